@@ -1,0 +1,52 @@
+// Float activations to int8, with one scale for each block of 32.
+#pragma once
+
+#include "vectors.h"
+
+namespace anyshard {
+namespace {
+
+// scale = max|x| / 127 and code = round(x / scale). A NaN or an infinity makes the scale NaN.
+inline void quantize_block(const float* x, float zero, ActivationBlock& out) {
+  // Magnitudes order as their bits do, and NaN is then the largest.
+  int32_t largest = 0;
+  for (int i = 0; i < kBlock; ++i) {
+    const int32_t bits = load<int32_t>(x + i) & 0x7fffffff;
+    largest = bits > largest ? bits : largest;
+  }
+  const float scale = largest < 0x7f800000 ? load<float>(&largest) / 127.0f : __builtin_nanf("");
+  const float divisor = scale == 0.0f ? 1.0f : scale;
+  int32_t codes[kBlock];
+  for (int i = 0; i < kBlock; i += kLanes) {
+    store(codes + i, to_ints(round_within(load<Floats>(x + i) / divisor, splat(-127), splat(127))));
+  }
+  int32_t sum = 0;
+  for (int i = 0; i < kBlock; ++i) {
+    out.codes[i] = static_cast<int8_t>(codes[i]);
+    sum += codes[i];
+  }
+  out.scale = scale;
+  out.offset = -zero * static_cast<float>(sum) * scale;
+}
+
+void quantize_tile(const Product& p, int64_t tile) {
+  const int64_t first = tile * kTileRows, rows = least(kTileRows, p.m - first);
+  const float zero = p.format.zero_point ? 1.0f : shared_zero(p.format.bits);
+  ActivationBlock* out = p.activations + first * p.format.blocks;
+  for (int64_t block = 0; block < p.format.blocks; ++block) {
+    const int64_t column = block * kBlock - p.lead;
+    for (int64_t row = first; row < first + rows; ++row) {
+      const float* x = p.x + row * p.k;
+      if (column >= 0 && column + kBlock <= p.k) {
+        quantize_block(x + column, zero, *out++);
+        continue;
+      }
+      float padded[kBlock];
+      for (int i = 0; i < kBlock; ++i) padded[i] = column + i >= 0 && column + i < p.k ? x[column + i] : 0.0f;
+      quantize_block(padded, zero, *out++);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace anyshard

@@ -1,0 +1,1 @@
+from anyshard.quant import *

@@ -1,0 +1,182 @@
+"""The quantized linear layer, and the embedding that shares its weight."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyshard import _torch
+from anyshard.quant import op
+from anyshard.quant.codec import decode, encode
+from anyshard.quant.format import BLOCK, PANEL, Format, to_panels, to_rows
+
+_STATE_VERSION = 1
+
+
+class QuantizedLinear(nn.Module):
+    """A linear layer with 1 to 8 bit weights, which rounds its input to int8 in blocks of 32.
+
+    `from_linear` makes one from a float layer. The constructor makes a zero weight, to load a state dict into.
+    """
+
+    _version = _STATE_VERSION
+    # Integer buffers, so that `.half()` and the like leave them alone. The scales are fp16 bit patterns.
+    codes: Tensor
+    scales: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        bits: int = 4,
+        group_size: int | None = 32,
+        zero_point: bool = False,
+    ) -> None:
+        super().__init__()
+        self._format = Format(out_features, in_features, bits, group_size, bool(zero_point))
+        self.register_buffer("codes", torch.zeros(self._format.codes_shape, dtype=torch.int32))
+        self.register_buffer("scales", torch.zeros(self._format.scales_shape, dtype=torch.int16))
+        self.bias: Tensor | None
+        self.register_parameter("bias", nn.Parameter(torch.zeros(out_features)) if bias else None)
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, bits: int = 4, group_size: int | None = 32, zero_point: bool = False
+    ) -> "QuantizedLinear":
+        """Quantizes a float layer, which is left as it was."""
+        weight = linear.weight
+        if type(weight.data) is not Tensor or weight.is_meta or not weight.is_floating_point():
+            raise TypeError(
+                f"only a plain floating-point weight can be quantized, not a {type(weight.data).__name__} "
+                f"of {weight.dtype} on {weight.device}"
+            )
+        form = Format(weight.shape[0], weight.shape[1], bits, group_size, bool(zero_point))
+        layer = cls._from_packed(form, *encode(weight, form))
+        if not (layer.scales[:, :, 0] & 0x7FFF).any() and weight.any():
+            raise ValueError(f"weights of at most {weight.detach().abs().max():.3g} are too small for fp16 scales")
+        if linear.bias is not None:
+            layer.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
+        return layer.to(weight.device).train(linear.training)
+
+    @classmethod
+    def _from_packed(cls, form: Format, codes: Tensor, scales: Tensor) -> "QuantizedLinear":
+        layer = cls(0, 0, bias=False)
+        layer._format, layer.codes, layer.scales = form, codes, scales
+        return layer
+
+    @classmethod
+    def _from_slabs(cls, form: Format, slabs: Iterable[Tensor], columns: range) -> "QuantizedLinear":
+        """Some columns of a weight that arrives a slab of rows at a time, on the whole weight's grid.
+
+        Each slab but the last has a multiple of 16 rows.
+        """
+        per_channel = form.group_size is None
+        lead = columns.start % (form.group_size or BLOCK) if columns else 0
+        piece = replace(form, k=len(columns), lead=lead)
+        block = (columns.start - lead) // BLOCK
+        group = 0 if per_channel else block // form.group_blocks
+        codes = torch.empty(piece.codes_shape, dtype=torch.int32, device="cpu")
+        scales = torch.empty(piece.scales_shape, dtype=torch.int16, device="cpu")
+        panel = 0
+        for slab in slabs if columns else ():
+            slab_codes, slab_scales = encode(slab, replace(form, n=len(slab)))
+            panels = slice(panel, panel := panel + len(slab_codes))
+            codes[panels] = slab_codes.narrow(1, block, codes.shape[1])
+            scales[panels] = slab_scales.narrow(1, group, scales.shape[1])
+        return cls._from_packed(piece, codes, scales)
+
+    @property
+    def in_features(self) -> int:
+        return self._format.k
+
+    @property
+    def out_features(self) -> int:
+        return self._format.n
+
+    @property
+    def bits(self) -> int:
+        return self._format.bits
+
+    @property
+    def group_size(self) -> int | None:
+        return self._format.group_size
+
+    @property
+    def zero_point(self) -> bool:
+        return self._format.zero_point
+
+    def forward(self, input: Tensor) -> Tensor:
+        form, bias = self._format, self.bias
+        tracked = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
+        if tracked or type(input) is not Tensor or _torch.is_intercepted():
+            sizes = (form.n, form.k, form.bits, form.group_size, form.zero_point, form.lead)
+            return op.linear(input, self.codes, self.scales, bias, *sizes)
+        # The dispatcher costs as much as a small layer's whole product.
+        return op.multiply(input, self.codes, self.scales, bias, form)
+
+    def dequantize(self) -> Tensor:
+        """The float32 weight that the layer stands for, of shape (out_features, in_features)."""
+        self._format.check(self.codes, self.scales)
+        return op.dequantize(self.codes, self.scales, self._format).contiguous()
+
+    def extra_repr(self) -> str:
+        names = ("in_features", "out_features", "bits", "group_size", "zero_point")
+        return ", ".join([*(f"{name}={getattr(self, name)}" for name in names), f"bias={self.bias is not None}"])
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:  # tracers ask for the live buffers
+            destination[prefix + "codes"] = to_rows(self.codes, self.out_features)
+            destination[prefix + "scales"] = to_rows(self.scales, self.out_features).view(torch.float16)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
+    ) -> None:
+        if local_metadata.get("version", _STATE_VERSION) > _STATE_VERSION:
+            raise ValueError(f"{prefix}codes was saved by a newer anyshard")
+        packed = {}
+        for name, dtype in (("codes", torch.int32), ("scales", torch.float16)):
+            if (rows := state_dict.get(prefix + name)) is None:
+                continue
+            buffer = getattr(self, name)
+            shape = (self.out_features, *buffer.shape[1:3])
+            if rows.shape != shape or rows.dtype != dtype:
+                raise ValueError(
+                    f"{prefix}{name} is {rows.dtype} of shape {tuple(rows.shape)}, but a layer with "
+                    f"{self.extra_repr()} needs {dtype} of shape {shape}"
+                )
+            if dtype.is_floating_point and not rows.isfinite().all():
+                raise ValueError(f"{prefix}{name} is damaged: it holds NaN or infinity")
+            packed[prefix + name] = to_panels(rows).view(buffer.dtype)
+        super()._load_from_state_dict(state_dict | packed, prefix, local_metadata, *args)
+
+
+class QuantizedEmbedding(nn.Module):
+    """Looks up rows of a quantized layer's weight, so that a tied table needs no float copy."""
+
+    table: QuantizedLinear
+    like: Tensor
+
+    def __init__(self, table: QuantizedLinear, dtype: torch.dtype) -> None:
+        super().__init__()
+        # Not a submodule: the output layer owns the weight, and moves and saves it once.
+        self.__dict__["table"] = table
+        self.num_embeddings, self.embedding_dim = table.out_features, table.in_features
+        # An empty buffer follows `.to(dtype)`, and so tells which dtype to return.
+        self.register_buffer("like", torch.empty(0, dtype=dtype, device=table.codes.device), persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        ids = input.flatten()
+        if not torch.compiler.is_compiling() and ((ids < 0) | (ids >= self.num_embeddings)).any():
+            raise IndexError(f"an id is outside the table's {self.num_embeddings} rows")
+        panel, lane = ids // PANEL, ids % PANEL
+        table = self.table
+        rows = decode(table.codes[panel, :, :, lane], table.scales[panel, :, :, lane], table._format)
+        return rows.to(self.like.dtype).reshape(*input.shape, self.embedding_dim)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.table.bits}"

@@ -1,0 +1,81 @@
+"""The low-bit product, and its registration as `torch.ops.anyshard.linear`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard.quant.codec import decode
+from anyshard.quant.engine import engine
+from anyshard.quant.format import Format, to_rows
+
+
+def _check_input(x: Tensor, k: int) -> None:
+    if not x.is_floating_point():
+        raise TypeError(f"a quantized layer takes a floating-point input, not {x.dtype}")
+    if x.ndim == 0 or x.shape[-1] != k:
+        raise ValueError(f"the layer takes {k} input features, but the input has shape {tuple(x.shape)}")
+
+
+def _dense_float32(x: Tensor) -> Tensor:
+    return x.float().resolve_neg().contiguous()
+
+
+def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, form: Format) -> Tensor:
+    """x @ weight.T + bias, outside autograd."""
+    _check_input(x, form.k)
+    form.check(codes, scales)
+    if bias is not None:
+        if bias.shape != (form.n,):
+            raise ValueError(f"the layer has {form.n} outputs, but its bias has shape {tuple(bias.shape)}")
+        bias = _dense_float32(bias)
+    rows = _dense_float32(x)
+    if not (x.is_cpu and codes.is_cpu and scales.is_cpu and (bias is None or bias.is_cpu)):
+        if x.device != codes.device:
+            raise RuntimeError(f"the input is on {x.device}, but the layer is on {codes.device}")
+        return torch.nn.functional.linear(rows, dequantize(codes, scales, form), bias).to(x.dtype)
+    leading = x.shape[:-1]
+    out = rows.new_empty((*leading, form.n))
+    engine().multiply(
+        leading.numel(), form.n, form.k, form.lead, form.bits, form.group_blocks, form.zero_point,
+        rows.data_ptr(), codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(),
+        out.data_ptr(),
+    )  # fmt: skip
+    return out if x.dtype is torch.float32 else out.to(x.dtype)
+
+
+def dequantize(codes: Tensor, scales: Tensor, form: Format) -> Tensor:
+    return decode(to_rows(codes, form.n), to_rows(scales, form.n), form)
+
+
+@torch.library.custom_op("anyshard::linear", mutates_args=())
+def linear(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None,
+    n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int,
+) -> Tensor:  # fmt: skip
+    return multiply(x, codes, scales, bias, Format(n, k, bits, group_size, zero_point, lead))
+
+
+@linear.register_fake
+def _linear_shape(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, n: int, k: int, *_: Any) -> Tensor:
+    _check_input(x, k)
+    return x.new_empty((*x.shape[:-1], n))
+
+
+def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:3])
+    ctx.form = Format(*inputs[4:])
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The rounding of activations counts as the identity."""
+    grad_x = grad_bias = None
+    if ctx.needs_input_grad[0]:
+        codes, scales = ctx.saved_tensors
+        grad_x = (grad.float() @ dequantize(codes, scales, ctx.form)).to(grad.dtype)
+    if ctx.needs_input_grad[3]:
+        grad_bias = grad.unsqueeze(0).flatten(0, -2).sum(0)
+    return grad_x, None, None, grad_bias, *[None] * 6
+
+
+linear.register_autograd(_linear_backward, setup_context=_save_weight)
