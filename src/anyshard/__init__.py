@@ -1,1 +1,25 @@
-from anyshard.quant import *
+"""Any model, any number of ranks, any split: the same answer as one process."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from anyshard.comm import all_reduce, init, launch, trace
+from anyshard.layout import Partial, Replicate, Shard
+from anyshard.quant import QuantizedLinear, quantize
+from anyshard.tensor import ShardedTensor, distribute, from_dtensor, register_rule, strict
+
+if TYPE_CHECKING:
+    from anyshard.models import from_pretrained, parallelize
+
+__all__ = [
+    "Partial", "QuantizedLinear", "Replicate", "Shard", "ShardedTensor", "all_reduce", "distribute",
+    "from_dtensor", "from_pretrained", "init", "launch", "parallelize", "quantize", "register_rule", "strict",
+    "trace",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    # transformers takes seconds to import, and only these need it.
+    if name in ("from_pretrained", "parallelize"):
+        return getattr(importlib.import_module("anyshard.models"), name)
+    raise AttributeError(f"module 'anyshard' has no attribute {name!r}")

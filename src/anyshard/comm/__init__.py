@@ -1,0 +1,9 @@
+"""Starting ranks, and collectives whose pieces may be uneven or empty."""
+
+from anyshard.comm.group import Group
+from anyshard.comm.launch import launch
+from anyshard.comm.ranks import Ranks, all_reduce, ranks_of
+from anyshard.comm.startup import init
+from anyshard.comm.tracing import on_behalf_of, trace
+
+__all__ = ["Group", "Ranks", "all_reduce", "init", "launch", "on_behalf_of", "ranks_of", "trace"]

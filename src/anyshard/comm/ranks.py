@@ -1,0 +1,117 @@
+"""All the ranks of a mesh: where this one stands, and how they come to agree."""
+
+import builtins
+import json
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from math import prod
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from anyshard.comm.group import Group
+
+
+class Ranks:
+    """One object stands for all meshes over the same process groups, so they can be compared by identity."""
+
+    def __init__(self, mesh: DeviceMesh, groups: tuple[Group, ...]) -> None:
+        self.mesh, self.groups = mesh, groups
+        self.shape = tuple(group.size for group in groups)
+        self.coordinate = tuple(group.rank for group in groups)
+        self.size = prod(self.shape)
+        self.index = sum(rank * prod(self.shape[axis + 1 :]) for axis, rank in enumerate(self.coordinate))
+        self.device = torch.empty(0, device=mesh.device_type).device
+
+    def __deepcopy__(self, memo: object) -> "Ranks":
+        return self
+
+    def all_reduce(self, tensor: Tensor, op: str = "sum") -> None:
+        for group in self.groups:
+            group.all_reduce(tensor, op)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Gives every rank the first one's values."""
+        for group in self.groups:
+            group.broadcast(tensor, 0)
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value, in row-major order. It travels as JSON, so that no rank runs another's code."""
+        data = torch.frombuffer(bytearray(json.dumps(value).encode() + b"\n"), dtype=torch.uint8)
+        data = data.to(self.device)
+        for group in reversed(self.groups):
+            counts = group.all_gather(torch.tensor([len(data)], device=self.device), [1] * group.size)
+            data = group.all_gather(data, counts.tolist())
+        return [json.loads(line) for line in data.cpu().numpy().tobytes().splitlines()]
+
+    def require_same(self, what: str, value: Any) -> None:
+        """Raises on every rank unless all give the same value."""
+        self.check_same(what, self.exchange(value))
+
+    @staticmethod
+    def check_same(what: str, values: list[Any]) -> None:
+        for rank, value in enumerate(values):
+            if value != values[0]:
+                raise ValueError(f"the ranks disagree on {what}: rank 0 has {values[0]}, rank {rank} has {value}")
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Wraps a step that has no collectives. If it raises on any rank, it raises on all."""
+        error = report = None
+        try:
+            yield
+        except Exception as caught:
+            kind = next(kind for kind in type(caught).__mro__ if kind.__module__ == "builtins")
+            error, report = caught, [kind.__name__, str(caught)]
+        failed = torch.tensor([error is not None], device=self.device)
+        self.all_reduce(failed, "max")
+        if failed:
+            rank, first = next((rank, each) for rank, each in enumerate(self.exchange(report)) if each)
+            if error is None or report != first:
+                error = _rebuild(*first)
+                error.add_note(f"This happened on rank {rank}.")
+            raise error
+
+
+def _rebuild(name: str, message: str) -> Exception:
+    kind = getattr(builtins, name, None)
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        with suppress(TypeError):  # a few kinds take more than a message
+            return kind(message)
+    return RuntimeError(message)
+
+
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
+_ranks: weakref.WeakValueDictionary[object, Ranks] = weakref.WeakValueDictionary()
+_recent: dict[int, tuple[DeviceMesh, Ranks]] = {}
+_RECENT_MESHES = 64
+
+
+def ranks_of(mesh: DeviceMesh) -> Ranks:
+    if known := _recent.get(id(mesh)):
+        return known[1]
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"expected a DeviceMesh, such as anyshard.init() returns, not {type(mesh).__name__}")
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"rank {dist.get_rank()} is not part of {mesh}")
+    for group in mesh.get_all_groups():
+        if group not in _groups:
+            _groups[group] = Group(group)
+    groups = tuple(_groups[group] for group in mesh.get_all_groups())
+    ranks = _ranks.setdefault((groups, mesh.device_type), Ranks(mesh, groups))
+    if len(_recent) == _RECENT_MESHES:
+        _recent.clear()
+    _recent[id(mesh)] = mesh, ranks
+    return ranks
+
+
+def all_reduce(tensor: Tensor, mesh: DeviceMesh, op: str = "sum") -> Tensor:
+    """Combines the ranks' tensors in place, by "sum", "prod", "max" or "min". Autograd does not see it."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        raise TypeError(f"all_reduce takes a plain tensor, not a {type(tensor).__name__}")
+    ranks_of(mesh).all_reduce(tensor, op)
+    return tensor

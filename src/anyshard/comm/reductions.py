@@ -1,0 +1,23 @@
+"""The ways that ranks' values combine."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+def combine(rows: Tensor, op: str) -> Tensor:
+    """Reduces the first dim in order, so that every rank gets the same bits."""
+    narrow = rows.is_floating_point() and rows.element_size() < 4
+    wide = rows.float() if narrow else rows
+    result = wide[0].clone()
+    for row in wide[1:]:
+        COMBINE[op](result, row, out=result)
+    return result.to(rows.dtype)

@@ -1,0 +1,79 @@
+"""Joins this process to its ranks."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from anyshard.comm.ranks import ranks_of
+
+_meshes: dict[object, DeviceMesh] = {}
+
+
+def init(
+    shape: Sequence[int] | None = None, *, names: Sequence[str] | None = None, device: str = "cpu"
+) -> DeviceMesh:
+    """A mesh of all ranks: those of `launch` or torchrun, of a live process group, or this process alone.
+
+    By default it has one axis. With `device="cuda"` each rank uses the GPU of its local rank.
+    """
+    if not dist.is_initialized():
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            dist.init_process_group(_backend())
+            atexit.register(leave)
+        else:
+            join_locally(dist.HashStore(), 0, 1)
+    world = dist.get_world_size()
+    shape = (world,) if shape is None else tuple(shape)
+    if not shape or min(shape) < 1 or prod(shape) != world:
+        raise ValueError(f"a mesh of shape {shape} does not fit the {world} running rank(s)")
+    if names is not None and len(set(names)) != len(shape):
+        raise ValueError(f"a mesh of shape {shape} needs {len(shape)} different names, not {names}")
+    key = (dist.group.WORLD, shape, names and tuple(names), device)
+    if key not in _meshes:
+        mesh = init_device_mesh(device, shape, mesh_dim_names=tuple(names) if names else None)
+        # Also a barrier: gloo fails if one rank leaves while another is still connecting.
+        ranks_of(mesh).require_same("the mesh", [shape, names, device])
+        _meshes[key] = mesh
+    return _meshes[key]
+
+
+def _backend() -> str:
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+
+
+def join_locally(store: dist.Store, rank: int, world: int) -> None:
+    with _on_loopback():
+        dist.init_process_group(_backend(), store=store, rank=rank, world_size=world)
+    atexit.register(leave)
+
+
+def loopback_environment() -> dict[str, str]:
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in loopback_environment()}
+    os.environ.update(loopback_environment())
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def leave() -> None:
+    _meshes.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,60 @@
+"""One rank of `launch`."""
+
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from anyshard.comm.startup import join_locally
+
+
+def main(folder: str, channel: str, lifeline: str) -> None:
+    del sys.argv[1:]
+    os.set_inheritable(int(channel), False)
+    threading.Thread(target=_die_with_parent, args=(int(lifeline), folder), daemon=True).start()
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    connection = Connection(int(channel))
+    os.register_at_fork(after_in_child=connection.close)  # or a data loader's child would hide this rank's death
+    with suppress(EOFError, ConnectionError):
+        while True:
+            job = connection.recv_bytes()
+            try:
+                if not dist.is_initialized():
+                    join_locally(dist.FileStore(os.path.join(folder, "store"), world), rank, world)
+                    dist.all_reduce(torch.zeros(1))  # no rank may leave while another is still connecting
+                fn, args = pickle.loads(job)
+                report = cloudpickle.dumps((None, fn(*args)))
+            except BaseException as error:
+                report = cloudpickle.dumps((time.monotonic(), _portable(error, rank)))
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError, AttributeError):
+                    stream.flush()
+            connection.send_bytes(report)
+
+
+def _die_with_parent(lifeline: int, folder: str) -> None:
+    os.read(lifeline, 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def _portable(error: BaseException, rank: int) -> BaseException:
+    """The error in a form that the parent can unpickle, with this rank's traceback as a note."""
+    note = f"Raised on rank {rank}:\n{''.join(traceback.format_exception(error)).rstrip()}"
+    try:
+        copy = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        copy = None
+    if not isinstance(copy, Exception) or str(copy) != str(error):
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(note)
+    return copy

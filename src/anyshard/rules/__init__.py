@@ -1,0 +1,14 @@
+"""How each op may be sharded, and the solver that picks a way. Nothing here communicates."""
+
+from anyshard.rules import ops  # noqa: F401  (registers the rules)
+from anyshard.rules.call import Arguments, Call, Operand, Slot, dense_strides, replaced, slots
+from anyshard.rules.device import Device, as_indices, identity, is_placeholder
+from anyshard.rules.registry import add_user_rule, has_user_rule, is_elementwise, maker_of
+from anyshard.rules.sharding import Decomposition, Remap, Sharding
+from anyshard.rules.solver import solve
+
+__all__ = [
+    "Arguments", "Call", "Decomposition", "Device", "Operand", "Remap", "Sharding", "Slot", "add_user_rule",
+    "as_indices", "dense_strides", "has_user_rule", "identity", "is_elementwise", "is_placeholder", "maker_of",
+    "replaced", "slots", "solve",
+]  # fmt: skip

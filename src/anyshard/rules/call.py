@@ -1,0 +1,131 @@
+"""One call of an op, with each tensor reduced to what all ranks know about it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import torch
+
+from anyshard import _torch
+from anyshard.layout import Cut, Layout, Shape
+
+Arguments = dict[str, Any]
+Slot = str | tuple[str, int]  # an argument's name, and the position if it is a list
+
+
+class Operand:
+    __slots__ = ("dtype", "layout", "offset", "shape", "strides")
+
+    def __init__(self, shape: Shape, strides: Shape, offset: int, dtype: torch.dtype, layout: Layout) -> None:
+        self.shape, self.strides, self.offset, self.dtype, self.layout = shape, strides, offset, dtype, layout
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def order(self) -> Shape | None:
+        """The dims from outermost in memory to innermost, or None if that is their own order."""
+        return memory_order(self.shape, self.strides)
+
+    def dim(self, dim: int) -> int:
+        count = max(self.ndim, 1)
+        if not -count <= dim < count:
+            raise IndexError(f"Dimension out of range: a tensor of shape {self.shape} has no dim {dim}")
+        return dim % count
+
+    def dims(self, dims: int | Sequence[int] | None) -> list[int]:
+        """The dims that a reduction's argument stands for: None and [] mean all."""
+        listed = [dims] if isinstance(dims, int) else dims or range(self.ndim)
+        wrapped = [self.dim(dim) for dim in listed]
+        if len(set(wrapped)) < len(wrapped):
+            raise RuntimeError(f"a dim appears multiple times in {dims}")
+        return wrapped if self.ndim else []
+
+    def is_cut(self, dims: Sequence[int]) -> bool:
+        """Whether the ranks hold different elements along one of these dims."""
+        return 0 not in self.shape and any(isinstance(axis, Cut) and axis.dim in dims for axis in self.layout)
+
+    def on_meta(self, strides: Shape | None = None) -> torch.Tensor:
+        strides = strides or self.strides
+        reach = self.offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, strides))
+        return torch.empty(reach, dtype=self.dtype, device="meta").as_strided(self.shape, strides, self.offset)
+
+
+def memory_order(shape: Shape, strides: Shape) -> Shape | None:
+    # Dims of one element and broadcast dims say nothing about the order, so they stay where they are.
+    telling = [dim for dim, size in enumerate(shape) if size > 1 and strides[dim]]
+    ranked = sorted(telling, key=lambda dim: -strides[dim])
+    if ranked == telling:
+        return None
+    replacement = dict(zip(telling, ranked))
+    return tuple(replacement.get(dim, dim) for dim in range(len(shape)))
+
+
+def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim] = step
+        step *= shape[dim] or 1
+    return tuple(strides)
+
+
+def slots(arguments: Arguments, names: Sequence[str], kind: type) -> Iterator[tuple[Slot, Any]]:
+    """Each value of this kind among the named arguments, with its place."""
+    for name in names:
+        value = arguments.get(name)
+        if isinstance(value, kind):
+            yield name, value
+        elif isinstance(value, (list, tuple)):
+            yield from (((name, i), item) for i, item in enumerate(value) if isinstance(item, kind))
+
+
+def replaced(arguments: Arguments, values: dict[Slot, Any]) -> Arguments:
+    result = dict(arguments)
+    for slot, value in values.items():
+        if isinstance(slot, str):
+            result[slot] = value
+        else:
+            name, i = slot
+            result[name] = [*result[name][:i], value, *result[name][i + 1 :]]
+    return result
+
+
+def name_of(slot: Slot) -> str:
+    return slot if isinstance(slot, str) else slot[0]
+
+
+class Call:
+    def __init__(self, op: _torch.Op, given: Arguments, describe: Callable[[torch.Tensor], Operand]) -> None:
+        self.op, self.signature = op, _torch.signature(op)
+        tensors = slots(given, self.signature.tensors, torch.Tensor)
+        self.operands: dict[Slot, Operand] = {slot: describe(tensor) for slot, tensor in tensors}
+        self.given = replaced(given, self.operands)
+        self.arguments = self.signature.defaults | self.given
+        self.written = [slot for slot in self.operands if name_of(slot) in self.signature.written]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def get(self, name: str) -> Any:
+        return self.arguments.get(name)
+
+    @property
+    def name(self) -> str:
+        """The op's name, without its namespace or the mark of an in-place form."""
+        name = self.signature.name.partition("::")[2]
+        return name if name.endswith("__") else name.removesuffix("_")
+
+    @property
+    def first(self) -> Operand:
+        return next(iter(self.operands.values()))
+
+    @cached_property
+    def on_meta(self) -> Any:
+        """What the op returns for tensors with no data. It is quick for views, but not for every op."""
+        return self.op(**replaced(self.given, {slot: x.on_meta() for slot, x in self.operands.items()}))

@@ -1,0 +1,13 @@
+"""The rules, by family. Importing a module registers its ops."""
+
+from anyshard.rules.ops import (  # noqa: F401
+    along,
+    arranging,
+    indexing,
+    layers,
+    losses,
+    pointwise,
+    products,
+    reductions,
+    views,
+)

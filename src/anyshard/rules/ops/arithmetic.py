@@ -1,0 +1,24 @@
+"""Steps that decompositions share. They work on plain and sharded tensors alike."""
+
+import torch
+from torch import Tensor
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in the dtype that torch's kernels accumulate in."""
+    return x.float() if x.is_floating_point() and x.element_size() < 4 else x
+
+
+def settled(x: Tensor) -> Tensor:
+    """`x` with any pending reduction done, once for all its uses. Any op that is not linear does that."""
+    return x.to(x.dtype, copy=True)
+
+
+def positions(x: Tensor, dims: list[int]) -> Tensor:
+    """Each element's row-major position within `dims`, sharded as `x` is."""
+    result, step = torch.zeros_like(x, dtype=torch.int64), 1
+    for dim in reversed(dims):
+        ramp = torch.arange(x.shape[dim], device=x.device) * step
+        result += ramp.view(-1, *[1] * (x.ndim - 1 - dim))
+        step *= x.shape[dim]
+    return result

@@ -1,0 +1,41 @@
+"""Losses. A mean is taken over the global count, whatever each rank holds."""
+
+from typing import Any
+
+from torch import Tensor
+
+from anyshard.rules.call import Call
+from anyshard.rules.ops.pointwise import pointwise
+from anyshard.rules.registry import as_torch_decomposes, rule
+from anyshard.rules.sharding import Decomposition, Rule
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _with_reduction(call: Call, args: tuple[Any, ...], reduction: int) -> Tensor:
+    return call.op(**dict(zip(call.signature.positional, args)) | {"reduction": reduction})
+
+
+@rule("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits")
+def _elementwise_loss(call: Call) -> Rule | Decomposition:
+    if call["reduction"] == _NONE:
+        return pointwise(call, fallible=("self", "target") if call.name == "binary_cross_entropy" else ())
+    reduce = Tensor.mean if call["reduction"] == _MEAN else Tensor.sum
+    return Decomposition(lambda *args: reduce(_with_reduction(call, args, _NONE)))
+
+
+@rule("""
+    mse_loss_backward smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward
+    binary_cross_entropy_backward
+""")
+def _elementwise_loss_backward(call: Call) -> Rule | Decomposition:
+    if call["reduction"] != _MEAN:
+        return pointwise(call)
+
+    def backward(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
+        return _with_reduction(call, (grad / max(x.numel(), 1), x, *rest), _SUM)
+
+    return Decomposition(backward)
+
+
+rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")(as_torch_decomposes)

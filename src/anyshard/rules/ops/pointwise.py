@@ -1,0 +1,160 @@
+"""Ops that work element by element, and ops that make a tensor like another."""
+
+import cmath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard import _torch
+from anyshard.layout import REDUCTIONS, Shape
+from anyshard.rules.call import Call, memory_order, name_of
+from anyshard.rules.notation import broadcast_labels, broadcast_shape
+from anyshard.rules.registry import FAMILIES, decomposed, rule
+from anyshard.rules.sharding import Decomposition, Fresh, Rule, Sharding
+
+
+@rule("""
+    _to_copy fill zero complex polar rsub masked_fill bitwise_left_shift bitwise_right_shift __ilshift__
+    __irshift__ _conj_physical hardswish hardswish_backward hardsigmoid_backward hardtanh_backward
+    hardshrink_backward softshrink_backward elu_backward leaky_relu_backward softplus_backward mish_backward
+    gelu_backward _prelu_kernel _prelu_kernel_backward isin.Tensor_Scalar
+    native_dropout normal uniform exponential cauchy geometric log_normal random
+""")
+def pointwise(call: Call, **options: Any) -> Rule:
+    shape = broadcast_shape([operand.shape for operand in call.operands.values()])
+    inputs = {slot: broadcast_labels(operand.shape, shape) for slot, operand in call.operands.items()}
+    if torch.Tag.nondeterministic_seeded in call.op.tags:  # parameters out of range make the kernel raise
+        options["fallible"] = [name_of(slot) for slot in call.operands if slot not in call.written]
+    return Rule(dict(inputs), [range(len(shape))], order=_order(call, shape), filler=1, **options)
+
+
+rule("bernoulli poisson binomial _standard_gamma")(pointwise)
+
+
+def _order(call: Call, shape: Shape) -> Shape | None:
+    memory_format = call.get("memory_format")
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        return (0, *range(2, len(shape)), 1)
+    like = next((operand for operand in call.operands.values() if operand.shape == shape), None)
+    return None if like is None or memory_format is torch.contiguous_format else like.order
+
+
+def _is_inexact(call: Call) -> bool:
+    """Whether the operands share one float or complex dtype, so that no cast meets a pending sum."""
+    dtype = call.first.dtype
+    return (dtype.is_floating_point or dtype.is_complex) and all(x.dtype is dtype for x in call.operands.values())
+
+
+def _keeps_sums(factor: object) -> bool:
+    # Zero and infinity would turn addends into NaN where their sum gives a number.
+    return isinstance(factor, (int, float)) and factor != 0 and cmath.isfinite(factor)
+
+
+@rule("add sub")
+def _add(call: Call) -> Rule:
+    is_linear = len(call.operands) == 2 and _is_inexact(call) and _keeps_sums(call["alpha"])
+    return pointwise(call, linear=("self", "other") if is_linear else ())
+
+
+@rule("neg")
+def _negate(call: Call) -> Rule:
+    return pointwise(call, linear=("self",))
+
+
+@rule("clone")
+def _clone(call: Call) -> Rule:
+    return pointwise(call, linear=("self",), commutes_with=REDUCTIONS)
+
+
+@rule("copy")
+def _copy(call: Call) -> Rule:
+    return pointwise(call, linear=("self", "src") if _is_inexact(call) else ())
+
+
+@rule("mul div")
+def _scale(call: Call) -> Rule:
+    if call.get("rounding_mode"):
+        return _divide_whole(call)
+    return pointwise(call, linear=("self",) if _is_inexact(call) and _keeps_sums(call["other"]) else ())
+
+
+@rule("floor_divide remainder fmod")
+def _divide_whole(call: Call) -> Rule:
+    has_floats = any(operand.dtype.is_floating_point for operand in call.operands.values())
+    return pointwise(call, fallible=() if has_floats else ("other",))
+
+
+@rule("log_sigmoid_forward log_sigmoid_backward")
+def _log_sigmoid(call: Call) -> Rule | Decomposition:
+    # The native forward returns a buffer whose shape depends on the device.
+    return Decomposition(_torch.decomposition(call.op))
+
+
+@rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like.default randint_like.low_dtype")
+def _like(call: Call) -> Fresh:
+    return Fresh(call.first.shape, order=_order(call, call.first.shape))
+
+
+@rule("new_empty new_zeros new_ones new_full new_empty_strided")
+def _new(call: Call) -> Fresh:
+    size = tuple(call["size"])
+    order = memory_order(size, tuple(call["stride"])) if call.get("stride") else None
+    if size != call.first.shape:
+        return Fresh(size, order=order)
+    return Fresh(size, order=order, arguments=lambda device: {"size": device.shape("self")})
+
+
+@decomposed("equal")
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())
+
+
+@decomposed("allclose")
+def _allclose(a: Tensor, b: Tensor, rtol: float, atol: float, equal_nan: bool) -> bool:
+    return bool(torch.isclose(a, b, rtol, atol, equal_nan).all())
+
+
+@decomposed("is_same_size")
+def _is_same_size(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape
+
+
+@rule("_local_scalar_dense _linalg_check_errors _assert_async")
+def _needs_values(call: Call) -> Sharding:
+    return Sharding()
+
+
+def _foreach(call: Call) -> Sharding | Decomposition | None:
+    """Lists are taken apart, as each entry has a layout of its own."""
+    if call.name in _FOREACH_REDUCTIONS:
+        return Decomposition(lambda xs, *rest: [_FOREACH_REDUCTIONS[call.name](x, *rest) for x in xs])
+    if len(call["self"]) == 1:
+        return None if call.name == "_foreach_mm" else pointwise(call)
+    op, listed = call.op, "scalars" in call.signature.tensors
+
+    def one_by_one(*args: Any, **kwargs: Any) -> list[Tensor] | None:
+        lists = [arg for arg in args if isinstance(arg, (list, tuple)) and arg]
+        if len({len(each) for each in lists}) > 1:
+            raise RuntimeError(f"{op} needs lists of one length, not {[len(each) for each in lists]}")
+        if listed:
+            args = (*args[:-1], args[-1].tolist())
+        target = op.overloadpacket if listed else op
+        parts = [
+            target(*(arg[i : i + 1] if isinstance(arg, (list, tuple)) else arg for arg in args), **kwargs)
+            for i in range(len(lists[0]))
+        ]
+        return None if parts[0] is None else [part[0] for part in parts]
+
+    return Decomposition(one_by_one)
+
+
+_FOREACH_REDUCTIONS: dict[str, Any] = {
+    "_foreach_norm": lambda x, power, dtype: torch.linalg.vector_norm(x, power, dtype=dtype),
+    "_foreach_powsum": lambda x, power, dtype: x.to(dtype or x.dtype).abs().pow(power).sum(),
+    "_foreach_max": torch.max,
+}
+
+rule("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")(_foreach)
+FAMILIES.append((lambda op: _torch.signature(op).name.startswith("aten::_foreach_"), _foreach))
+FAMILIES.append((lambda op: torch.Tag.pointwise in op.tags, pointwise))

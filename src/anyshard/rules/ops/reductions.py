@@ -1,0 +1,151 @@
+"""Reductions. Over a cut dim, the ranks exchange partial results and never the input."""
+
+from collections.abc import Callable, Sequence
+from math import inf, prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard.rules.call import Arguments, Call
+from anyshard.rules.device import Device
+from anyshard.rules.ops.arithmetic import positions, settled, widened
+from anyshard.rules.registry import decomposed, rule
+from anyshard.rules.sharding import Decomposition, Rule
+
+aten = torch.ops.aten
+Dims = Sequence[int] | None
+_PENDING = {"sum": "sum", "nansum": "sum", "count_nonzero": "sum", "prod": "prod", "any": "max", "all": "min"}
+
+
+def _dims(call: Call) -> list[int]:
+    if call.name in ("any", "all") and call.get("dim") == []:  # for these two, no dims means none
+        return []
+    return call.first.dims(call.get("dim"))
+
+
+@rule("median.dim nanmedian.dim mode kthvalue")
+def _over_dims(call: Call, **options: Any) -> Rule:
+    x, dims = call.first, _dims(call)
+    kept = [None if dim in dims else dim for dim in range(x.ndim) if dim not in dims or call.get("keepdim")]
+    return Rule({"self": range(x.ndim)}, [kept], **options)
+
+
+def _unless_cut(call: Call, define: Callable[..., Any]) -> Rule | Decomposition:
+    """The op's own kernel where each rank holds the reduced dims whole, else `define(x, dims, keepdim)`."""
+    dims, keepdim = _dims(call), bool(call.get("keepdim"))
+    return Decomposition(lambda x, *_, **__: define(x, dims, keepdim)) if call.first.is_cut(dims) else _over_dims(call)
+
+
+@rule("sum nansum mean prod count_nonzero any all")
+def _accumulate(call: Call) -> Rule | Decomposition:
+    x, dims, op = call.first, _dims(call), call.op
+    dtype = call.get("dtype") or x.dtype
+    if "dtype" in call.arguments and dtype.is_floating_point and dtype.itemsize < 4 and x.is_cut(dims):
+        # Rounding each rank's part would lose what torch's wider accumulator keeps.
+        return Decomposition(lambda x, *args, **_: op(x.to(dtype), *args, dtype=torch.float32).to(dtype))
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    linear = ("self",) if call.name in ("sum", "mean") and is_inexact and dtype is x.dtype else ()
+    if call.name != "mean":
+        return _over_dims(call, reduce=_PENDING[call.name], linear=linear)
+
+    def mean(device: Device, args: Arguments) -> Tensor:
+        if not is_inexact or not device.is_cut("self", dims):
+            return op(**args)
+        return args["self"].sum(dims, bool(call.get("keepdim")), dtype=dtype) / prod(x.shape[d] for d in dims)
+
+    return _over_dims(call, reduce="sum", linear=linear, local=mean)
+
+
+@rule("amax amin max.default min.default")
+def _extreme(call: Call) -> Rule:
+    return _over_dims(call, reduce=call.name[-3:])
+
+
+@decomposed("aminmax")
+def _both_extremes(x: Tensor, *, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    dims = [] if dim is None else [dim]
+    return x.amin(dims, keepdim), x.amax(dims, keepdim)
+
+
+@rule("argmax argmin max.dim min.dim")
+def _extreme_position(call: Call) -> Rule | Decomposition:
+    name = call.name
+    if call.first.dtype is torch.bool and name.startswith("arg"):
+        return _over_dims(call)  # which raises
+
+    def find(x: Tensor, dims: list[int], keepdim: bool) -> Tensor | tuple[Tensor, Tensor]:
+        best = settled(x.amax(dims, True) if "max" in name else x.amin(dims, True))
+        first = torch.where((x == best) | x.isnan(), positions(x, dims), x.numel()).amin(dims, keepdim)
+        return first if name.startswith("arg") else (best if keepdim else best.squeeze(dims), settled(first))
+
+    return _unless_cut(call, find)
+
+
+@rule("var.correction std.correction var_mean.correction std_mean.correction")
+def _variance(call: Call) -> Rule | Decomposition:
+    name, dtype = call.name, call.first.dtype
+    correction = 1 if call["correction"] is None else call["correction"]
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return _over_dims(call)
+
+    def variance(x: Tensor, dims: list[int], keepdim: bool) -> Tensor | tuple[Tensor, Tensor]:
+        x, count = widened(x), prod(x.shape[dim] for dim in dims)
+        rough = settled(x.mean(dims, keepdim=True))
+        # The second pass also measures the first one's rounding error, and takes it out.
+        offsets = x - rough
+        sums = [offsets.sum(dims, True), offsets.abs().square().sum(dims, True).to(x.dtype)]
+        drift, squares = settled(torch.stack(sums)).unbind()
+        spread = (squares.abs() - drift.abs().square() / count).clamp(min=0) / max(count - correction, 0)
+        spread = (spread.sqrt() if "std" in name else spread).to(dtype.to_real())
+        mean = torch.where(drift.isfinite(), rough + drift / count, rough).to(dtype)
+        spread, mean = (spread, mean) if keepdim else (spread.squeeze(dims), mean.squeeze(dims))
+        return (spread, mean) if name.endswith("mean") else spread
+
+    return _unless_cut(call, variance)
+
+
+@rule("linalg_vector_norm")
+def _norm(call: Call) -> Rule | Decomposition:
+    power, dtype = call["ord"], call["dtype"] or call.first.dtype
+    if not (call.first.dtype.is_floating_point or call.first.dtype.is_complex):
+        return _over_dims(call)
+
+    def norm(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+        sizes = widened(x.to(dtype)).abs()
+        if abs(power) == inf:
+            result = sizes.amax(dims, keepdim) if power > 0 else sizes.amin(dims, keepdim)
+        elif power == 0:
+            result = (sizes != 0).sum(dims, keepdim)
+        else:
+            result = sizes.pow_(power).sum(dims, keepdim).pow(1 / power)
+        return result.to(dtype.to_real())
+
+    return _unless_cut(call, norm)
+
+
+@decomposed("norm")
+def _old_norm(x: Tensor, power: float | None, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Tensor:
+    return torch.linalg.vector_norm(x, 2 if power is None else power, dims or None, keepdim, **dtype)
+
+
+@decomposed("dist")
+def _distance(a: Tensor, b: Tensor, power: float) -> Tensor:
+    return torch.linalg.vector_norm(a - b, power)
+
+
+@rule("logsumexp")
+def _logsumexp(call: Call) -> Rule | Decomposition:
+    def logsumexp(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+        dtype = torch.result_type(x, 1.0)
+        x = widened(x.to(dtype))
+        shift = (x.real if x.is_complex() else x).amax(dims, keepdim=True).nan_to_num(0, 0, 0)
+        result = ((x - shift).exp().sum(dims, keepdim=True).log() + shift).to(dtype)
+        return result if keepdim else result.squeeze(dims)
+
+    return _unless_cut(call, logsumexp)
+
+
+@rule("trace")
+def _trace(call: Call) -> Decomposition | None:
+    return Decomposition(lambda x: x.triu().tril().sum()) if call.first.ndim == 2 else None

@@ -1,0 +1,96 @@
+"""Decides how to run a call, from what all ranks know."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from anyshard import _torch
+from anyshard.comm import Ranks
+from anyshard.rules import Arguments, Call, Decomposition, Sharding, add_user_rule, has_user_rule, maker_of
+from anyshard.tensor import special
+from anyshard.tensor.running import Plan
+from anyshard.tensor.spec import Spec, spec_of_plain
+from anyshard.tensor.subclass import ShardedTensor
+
+Runner = Callable[..., Any]
+
+CACHE_SIZE = 4096
+cache: dict[tuple[Any, ...], Plan | Runner] = {}
+_warned: set[_torch.Op] = set()
+_strict_blocks: list[None] = []
+
+
+def register_rule(op: Any, rule: str, reduce: str | None = None) -> None:
+    """Says how an op from `torch.library` may be sharded, as in `"... m k, k n -> ... m n"`.
+
+    Dims with the same label are cut alike, and `_` marks a dim that must be whole. A label that an output
+    lacks may be cut if `reduce` ("sum", "prod", "max" or "min") combines the ranks' results.
+    """
+    add_user_rule(op, rule, reduce)
+    cache.clear()
+
+
+@contextmanager
+def strict() -> Iterator[None]:
+    """Inside, an op that has no rule raises, where it would otherwise be gathered with a warning."""
+    _strict_blocks.append(None)
+    try:
+        yield
+    finally:
+        _strict_blocks.pop()
+
+
+def plan(op: _torch.Op, args: tuple[Any, ...], kwargs: Arguments, ranks: Ranks) -> Plan | Runner:
+    """A plan, or a function that runs the op in terms of others."""
+    signature = _torch.signature(op)
+    if not has_user_rule(op):
+        # Autograd would have taken these apart, but under inference_mode they arrive whole.
+        if runner := _torch.composite_kernel(op) or special.runner_for(op):
+            return runner
+
+    def describe(tensor: Tensor) -> Spec:
+        spec = tensor._spec if isinstance(tensor, ShardedTensor) else spec_of_plain(ranks, tensor)
+        if spec.ranks is not ranks and "foreach" not in signature.name:
+            raise ValueError(f"{op} got tensors on different meshes: {ranks.mesh} and {spec.ranks.mesh}")
+        return spec
+
+    call = Call(op, dict(zip(signature.positional, args)) | kwargs, describe)
+    sharding = maker(call) if (maker := maker_of(op)) else None
+    if isinstance(sharding, Decomposition):
+        return _with_defaults(call, sharding.define)
+    if sharding is not None:
+        return Plan(call, sharding, ranks)
+    whole = Plan(call, Sharding(), ranks)
+    if not any(operand.is_cut(range(operand.ndim)) for operand in call.operands.values()):
+        return whole
+
+    def gather(*args: Any, **kwargs: Any) -> Any:
+        _announce(op)
+        return whole(*args, **kwargs)
+
+    return gather
+
+
+def _with_defaults(call: Call, define: Runner) -> Runner:
+    signature = call.signature
+    defaults = [signature.defaults[name] for name in signature.positional]
+    keywords = {name: value for name, value in signature.defaults.items() if name not in signature.positional}
+    # A definition of the functional op also serves its in-place form.
+    copies = signature.written == ("self",) and "self" in call.operands
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = define(*args, *defaults[len(args) :], **keywords | kwargs)
+        return args[0].copy_(result) if copies and result is not args[0] else result
+
+    return run
+
+
+def _announce(op: _torch.Op) -> None:
+    if _strict_blocks:
+        raise NotImplementedError(f"{op} has no sharding rule for these arguments, and strict() forbids gathering")
+    if op not in _warned:
+        warnings.warn(f"{op} has no sharding rule for these arguments, so every rank gathers them whole", stacklevel=6)
+        _warned.add(op)

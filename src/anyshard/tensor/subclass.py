@@ -1,0 +1,235 @@
+"""The tensor subclass. Its ops are in `dispatch`, and the ways in and out are in `creation`."""
+
+import copy
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from anyshard import _torch
+from anyshard.comm import on_behalf_of
+from anyshard.layout import REPLICATE, Layout, Partial, Placement, as_placements, resolve
+from anyshard.tensor.memory import Held, Memory
+from anyshard.tensor.spec import Spec, replicated, spec_of_plain
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+_base = _torch.TensorBase
+
+
+class ShardedTensor(Tensor):
+    """A tensor whose elements are spread over a mesh, in shards that may be uneven or empty.
+
+    Its shape is the global one, and every op gives what one process would. All ranks must run the same ops.
+    """
+
+    _local: Tensor
+    _spec: Spec
+    _memory: Memory
+    _gradient_hook: Any = None
+    __torch_function__: ClassVar[Any]
+    __torch_dispatch__: ClassVar[Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "ShardedTensor":
+        raise TypeError("make a ShardedTensor with anyshard.distribute or ShardedTensor.from_local")
+
+    @staticmethod
+    def from_local(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> "ShardedTensor":
+        """Joins the ranks' tensors, whose sizes along a sharded dim may be anything. Gradients flow back.
+
+        It shares memory with a contiguous `local`. Replicas are taken to be equal, unchecked.
+        """
+        from anyshard.tensor.creation import from_local
+
+        return from_local(local, mesh, placements)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return self._spec.ranks.mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """One for each mesh axis. A `Shard` always states its sizes."""
+        return as_placements(self._spec.layout, self._spec.ranks.shape)
+
+    def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """This rank's part, sharing its memory.
+
+        Its gradient is read as laid out like this tensor. Where the ranks use a replicated tensor for
+        different work, say `grad_placements=[Partial()]`, so that their gradients add up.
+        """
+        self._memory.refresh()
+        if not (torch.is_grad_enabled() and self.requires_grad):
+            return self._local.detach()
+        layout = gradient_layout(self._spec.layout) if grad_placements is None else self._resolve(grad_placements)
+        return _ToLocal.apply(self, layout)
+
+    def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """A plain copy of the whole tensor, on every rank."""
+        with on_behalf_of("full_tensor"):
+            whole = _Copy.apply(self, replicated(self._spec.ranks))
+        return whole.to_local(grad_placements=grad_placements)
+
+    def redistribute(self, placements: Sequence[Placement]) -> "ShardedTensor":
+        """A copy in another layout, or this tensor if it has that layout already."""
+        with on_behalf_of("redistribute"):
+            return relaid(self, self._resolve(placements))
+
+    def to_dtensor(self) -> "DTensor":
+        """The same values as a DTensor. Data moves wherever the shards are not those of `torch.chunk`."""
+        from anyshard.tensor.creation import to_dtensor
+
+        return to_dtensor(self)
+
+    def _resolve(self, placements: Sequence[Placement]) -> Layout:
+        return resolve(placements, self._spec.shape, self._spec.ranks.shape)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        spec = self._spec
+        return (
+            f"ShardedTensor(shape={spec.shape}, dtype={spec.dtype}, placements={list(self.placements)}, "
+            f"local_shape={spec.local_shape}{', requires_grad=True' if self.requires_grad else ''})"
+        )
+
+    # What follows overrides the parts of Tensor that would read the wrapper, which has no data.
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec and not self._spec.shape else format(repr(self), format_spec)
+
+    def tolist(self) -> Any:
+        return self.detach().full_tensor().tolist()  # type: ignore[attr-defined]
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.full_tensor().numpy(force=force)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise TypeError("a ShardedTensor cannot be pickled, as it is one rank's part: use its full_tensor()")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTensor":
+        if not self.is_leaf:
+            raise RuntimeError("only a tensor that is a leaf of the autograd graph can be deep-copied")
+        result: Any = self.detach().clone().requires_grad_(self.requires_grad)
+        memo[id(self)] = result
+        result.grad = copy.deepcopy(self.grad, memo)
+        extras = {name: value for name, value in vars(self).items() if name not in _OWN}
+        vars(result).update(copy.deepcopy(extras, memo))
+        return result
+
+    def backward(self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None) -> None:
+        # Not through __torch_function__, which would switch off its checks inside the user's hooks.
+        torch.autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "ShardedTensor":
+        with _torch.without_torch_function():
+            _base.requires_grad_(self, requires_grad)
+            if requires_grad and self.is_leaf and self._gradient_hook is None:
+                self._gradient_hook = self.register_hook(_lay_out_gradient(weakref.ref(self)))
+        return self
+
+    def _become(self, other: Tensor) -> None:
+        if not isinstance(other, ShardedTensor):
+            raise TypeError("the data of a ShardedTensor must be a ShardedTensor: use anyshard.distribute")
+        with _torch.without_torch_function():
+            _base.data.__set__(self, other)
+        self._local, self._spec, self._memory = other._local, other._spec, other._memory
+
+    data = property(_base.data.__get__, _become)  # type: ignore[assignment]
+    requires_grad = property(_base.requires_grad.__get__, requires_grad_)  # type: ignore[assignment, arg-type]
+
+
+_OWN = ("_local", "_spec", "_memory", "_gradient_hook")
+_torch.allow_foreach(ShardedTensor)
+
+
+def wrap(local: Tensor, spec: Spec, memory: Memory | None = None) -> ShardedTensor:
+    result: Any = _torch.make_wrapper(ShardedTensor, spec.shape, spec.strides, spec.offset, None, spec.dtype, torch.strided, local.device)
+    result._local, result._spec, result._memory = local, spec, memory or Memory()
+    return result
+
+
+def unwrap(tensor: Tensor, like: Spec) -> Held:
+    """The parts of a tensor, ready to read. A plain one counts as replicated."""
+    if not isinstance(tensor, ShardedTensor):
+        return Held(tensor, spec_of_plain(like.ranks, tensor), Memory())
+    tensor._memory.refresh()
+    return Held(tensor._local, tensor._spec, tensor._memory)
+
+
+def gradient_layout(layout: Layout) -> Layout:
+    """Each addend of a sum gets the whole gradient."""
+    if any(isinstance(axis, Partial) and axis.reduce_op != "sum" for axis in layout):
+        raise NotImplementedError("the local parts of a pending max, min or product have no gradient of their own")
+    return _settled(layout)
+
+
+def _settled(layout: Layout) -> Layout:
+    return tuple(REPLICATE if isinstance(axis, Partial) else axis for axis in layout)
+
+
+def relaid(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
+    return tensor if tensor._spec.layout == layout else _Copy.apply(tensor, layout)
+
+
+def gradient_in(grad: Tensor, spec: Spec) -> ShardedTensor:
+    """A gradient in the layout of the tensor that it belongs to."""
+    if not isinstance(grad, ShardedTensor):  # as autograd's own zeros are
+        grad = FromLocal.apply(grad.contiguous(), spec.laid_out(replicated(spec.ranks)))
+    assert isinstance(grad, ShardedTensor)
+    with on_behalf_of("gradient"):
+        return relaid(grad, _settled(spec.layout))
+
+
+def _lay_out_gradient(owner: "weakref.ref[ShardedTensor]") -> Callable[[Tensor | None], Tensor | None]:
+    def hook(grad: Tensor | None) -> Tensor | None:
+        tensor = owner()
+        return grad if grad is None or tensor is None else gradient_in(grad, tensor._spec)
+
+    return hook
+
+
+def owned(result: Tensor, source: Tensor) -> Tensor:
+    """`result` in contiguous memory that it does not share with `source`."""
+    shares = result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    return result.clone(memory_format=torch.contiguous_format) if shares else result.contiguous()
+
+
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
+        ctx.spec, spec = tensor._spec, tensor._spec.laid_out(layout)
+        return wrap(owned(unwrap(tensor, spec).moved(spec), tensor._local), spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return gradient_in(grad, ctx.spec), None
+
+
+class _ToLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor, layout: Layout) -> Tensor:
+        ctx.spec = tensor._spec.laid_out(layout)
+        if ctx.spec.local_shape != tensor._spec.local_shape:
+            raise ValueError(f"grad_placements must give each rank the shape that {tensor.placements} does")
+        # A view of the input would be tracked as one, and its writes could not be replayed on the wrapper.
+        return tensor._local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return FromLocal.apply(grad, ctx.spec), None
+
+
+class FromLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spec: Spec) -> ShardedTensor:
+        ctx.spec = spec
+        if ctx.needs_input_grad[0]:
+            gradient_layout(spec.layout)
+        return wrap(local.detach().resolve_conj().resolve_neg().contiguous(), spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return gradient_in(grad, ctx.spec).to_local(), None
