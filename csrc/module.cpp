@@ -14,17 +14,18 @@ T* at(uintptr_t address) {
 }
 
 template <void (Engine::*Step)(const Encoding&) const>
-void encoding_step(const Engine& engine, int64_t n, int64_t k, int bits, int64_t group_blocks, bool zero_point,
-                   uintptr_t weights, uintptr_t scales, uintptr_t codes) {
+void encoding_step(const Engine& engine, int64_t n, int64_t k, int bits, int64_t group_blocks,
+                   bool zero_point, uintptr_t weights, uintptr_t scales, uintptr_t codes) {
   const Format format{n, ceil_div(k, kBlock), group_blocks, bits, zero_point};
   (engine.*Step)({format, at<float>(weights), k, at<float>(scales), at<uint32_t>(codes)});
 }
 
-void multiply(const Engine& engine, int64_t m, int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks,
-              bool zero_point, uintptr_t x, uintptr_t codes, uintptr_t scales, uintptr_t bias, uintptr_t out) {
+void multiply(const Engine& engine, int64_t m, int64_t n, int64_t k, int64_t lead, int bits,
+              int64_t group_blocks, bool zero_point, uintptr_t x, uintptr_t codes, uintptr_t scales,
+              uintptr_t bias, uintptr_t out) {
   const Format format{n, ceil_div(lead + k, kBlock), group_blocks, bits, zero_point};
-  engine.multiply({format, at<uint32_t>(codes), at<uint16_t>(scales), at<float>(bias), at<float>(x), m, k, lead,
-                   nullptr, at<float>(out)});
+  engine.multiply({format, at<uint32_t>(codes), at<uint16_t>(scales), at<float>(bias), at<float>(x), m, k,
+                   lead, nullptr, at<float>(out)});
 }
 
 }  // namespace

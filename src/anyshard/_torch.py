@@ -71,7 +71,9 @@ def twin(op: Op, name: str) -> Op | None:
 def composite_kernel(op: Op) -> Callable[..., Any] | None:
     """torch's own definition of `op` in terms of other ops, if autograd would use one."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
-    if torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+    if torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), key
+    ):
         return functools.partial(op._op_dk, key)
     return None
 

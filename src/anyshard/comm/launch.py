@@ -1,7 +1,6 @@
 """Runs a function on local ranks, and ends them all when one fails."""
 
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -12,10 +11,10 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeVar
 
-import cloudpickle
 import torch
 
 from anyshard.comm.startup import loopback_environment
+from anyshard.comm.worker import dumps, loads
 
 Result = TypeVar("Result")
 
@@ -50,7 +49,9 @@ class Workers(ExitStack):
             raise
 
     def _start(self, ranks: int) -> None:
-        folder = self.enter_context(tempfile.TemporaryDirectory(prefix="anyshard-", ignore_cleanup_errors=True))
+        folder = self.enter_context(
+            tempfile.TemporaryDirectory(prefix="anyshard-", ignore_cleanup_errors=True)
+        )
         # Nothing is ever written to the lifeline. It closes when this process dies, however that happens.
         lifeline, held = os.pipe()
         self.callback(os.close, held)
@@ -93,7 +94,7 @@ class Workers(ExitStack):
     ) -> list[Result]:
         """With `last`, ranks exit once done, so one that waits for a finished rank fails and does not hang."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        job = cloudpickle.dumps((fn, args))
+        job = dumps((fn, args))
         for connection in self._connections:
             with suppress(ConnectionError):  # a rank that has died is reported below
                 connection.send_bytes(job)
@@ -101,7 +102,9 @@ class Workers(ExitStack):
         results: dict[int, Result] = {}
         while running:
             if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"rank(s) {list(running.values())} did not finish within {timeout} seconds")
+                raise TimeoutError(
+                    f"rank(s) {list(running.values())} did not finish within {timeout} seconds"
+                )
             if not (ready := wait(list(running), min(left, _GRACE_SECONDS))) and last:
                 for rank in results:
                     self._connections[rank].close()
@@ -118,7 +121,7 @@ class Workers(ExitStack):
     def _report(self, rank: int) -> tuple[Any, Any]:
         """When the rank failed and why, or None and its result."""
         try:
-            return pickle.loads(self._connections[rank].recv_bytes())
+            return loads(self._connections[rank].recv_bytes())
         except (EOFError, ConnectionError):
             code = self._processes[rank].wait()
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

@@ -52,11 +52,19 @@ class Ranks:
         """Raises on every rank unless all give the same value."""
         self.check_same(what, self.exchange(value))
 
+    def require_same_entries(self, what: str, entries: dict[str, Any]) -> None:
+        """As `require_same`, but the error names the first entry that differs."""
+        everyone = self.exchange(entries)
+        for name in dict.fromkeys(name for each in everyone for name in each):
+            self.check_same(f"{name} of {what}", [each.get(name) for each in everyone])
+
     @staticmethod
     def check_same(what: str, values: list[Any]) -> None:
         for rank, value in enumerate(values):
             if value != values[0]:
-                raise ValueError(f"the ranks disagree on {what}: rank 0 has {values[0]}, rank {rank} has {value}")
+                raise ValueError(
+                    f"the ranks disagree on {what}: rank 0 has {values[0]}, rank {rank} has {value}"
+                )
 
     @contextmanager
     def together(self) -> Iterator[None]:

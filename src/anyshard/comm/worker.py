@@ -1,7 +1,7 @@
 """One rank of `launch`."""
 
+import io
 import os
-import pickle
 import shutil
 import sys
 import threading
@@ -9,6 +9,7 @@ import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
 import cloudpickle
 import torch
@@ -17,13 +18,25 @@ import torch.distributed as dist
 from anyshard.comm.startup import join_locally
 
 
+def dumps(value: object) -> bytes:
+    # cloudpickle takes lambdas and a script's own functions; torch.save takes tensors of every dtype.
+    torch.save(value, buffer := io.BytesIO(), pickle_module=cloudpickle, pickle_protocol=5)
+    return buffer.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), weights_only=False)
+
+
 def main(folder: str, channel: str, lifeline: str) -> None:
     del sys.argv[1:]
     os.set_inheritable(int(channel), False)
     threading.Thread(target=_die_with_parent, args=(int(lifeline), folder), daemon=True).start()
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     connection = Connection(int(channel))
-    os.register_at_fork(after_in_child=connection.close)  # or a data loader's child would hide this rank's death
+    os.register_at_fork(
+        after_in_child=connection.close
+    )  # or a data loader's child would hide this rank's death
     with suppress(EOFError, ConnectionError):
         while True:
             job = connection.recv_bytes()
@@ -31,10 +44,10 @@ def main(folder: str, channel: str, lifeline: str) -> None:
                 if not dist.is_initialized():
                     join_locally(dist.FileStore(os.path.join(folder, "store"), world), rank, world)
                     dist.all_reduce(torch.zeros(1))  # no rank may leave while another is still connecting
-                fn, args = pickle.loads(job)
-                report = cloudpickle.dumps((None, fn(*args)))
+                fn, args = loads(job)
+                report = dumps((None, fn(*args)))
             except BaseException as error:
-                report = cloudpickle.dumps((time.monotonic(), _portable(error, rank)))
+                report = dumps((time.monotonic(), _portable(error, rank)))
             for stream in (sys.stdout, sys.stderr):
                 with suppress(OSError, ValueError, AttributeError):
                     stream.flush()
@@ -51,7 +64,7 @@ def _portable(error: BaseException, rank: int) -> BaseException:
     """The error in a form that the parent can unpickle, with this rank's traceback as a note."""
     note = f"Raised on rank {rank}:\n{''.join(traceback.format_exception(error)).rstrip()}"
     try:
-        copy = pickle.loads(cloudpickle.dumps(error))
+        copy = loads(dumps(error))
     except Exception:
         copy = None
     if not isinstance(copy, Exception) or str(copy) != str(error):

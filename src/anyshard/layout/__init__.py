@@ -23,6 +23,6 @@ from anyshard.layout.runs import Ranges, Runs, apportion, intersect, pieces, pos
 
 __all__ = [
     "REDUCTIONS", "REPLICATE", "Axis", "Cut", "Layout", "Partial", "Placement", "Ranges", "Replicate", "Runs",
-    "Shape", "Shard", "apportion", "as_placements", "cuts_of", "from_local_shapes", "held", "intersect", 
+    "Shape", "Shard", "apportion", "as_placements", "cuts_of", "from_local_shapes", "held", "intersect",
     "local_shape", "pieces", "positions", "resolve", "seen_from", "total",
 ]  # fmt: skip

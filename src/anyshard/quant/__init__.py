@@ -1,8 +1,13 @@
 """Linear layers with 1 to 8 bit weights and int8 activations."""
 
+from anyshard.quant.codec import encode
 from anyshard.quant.convert import quantize
 from anyshard.quant.engine import kernel_name
-from anyshard.quant.format import BLOCK, Format
+from anyshard.quant.format import BLOCK, PANEL, Format, to_panels, to_rows
+from anyshard.quant.kinds import is_linear, is_transposed, linear_shape
 from anyshard.quant.layers import QuantizedEmbedding, QuantizedLinear
 
-__all__ = ["BLOCK", "Format", "QuantizedEmbedding", "QuantizedLinear", "kernel_name", "quantize"]
+__all__ = [
+    "BLOCK", "PANEL", "Format", "QuantizedEmbedding", "QuantizedLinear", "encode", "is_linear",
+    "is_transposed", "kernel_name", "linear_shape", "quantize", "to_panels", "to_rows",
+]  # fmt: skip

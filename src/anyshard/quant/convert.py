@@ -61,5 +61,7 @@ def quantize(model: Model, bits: int = 4, group_size: int | None = 32, zero_poin
         if module in replacements:
             model.set_submodule(name, replacements[module])
     if skipped:
-        warnings.warn(f"left in floats, as their own code needs the weight: {', '.join(skipped)}", stacklevel=2)
+        warnings.warn(
+            f"left in floats, as their own code needs the weight: {', '.join(skipped)}", stacklevel=2
+        )
     return model

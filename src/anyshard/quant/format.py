@@ -4,7 +4,7 @@ The kernels read panels of 16 channels (see csrc/quant/format.h). State dicts ho
 for each channel, which can be cut anywhere.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -51,6 +51,14 @@ class Format:
     @cached_property
     def scales_shape(self) -> tuple[int, ...]:
         return (-(-self.n // PANEL), -(-self.blocks // self.group_blocks), 1 + self.zero_point, PANEL)
+
+    def piece(self, n: int, start: int, stop: int) -> tuple["Format", range, range]:
+        """The format of n channels of columns [start, stop), and which blocks and groups of this one it keeps."""
+        lead = start % (self.group_size or BLOCK) if start < stop else 0
+        piece = replace(self, n=n, k=stop - start, lead=lead)
+        block = (start - lead) // BLOCK
+        group = block // self.group_blocks
+        return piece, range(block, block + piece.blocks), range(group, group + piece.scales_shape[1])
 
     def check(self, codes: Tensor, scales: Tensor) -> None:
         """Raises unless the kernels can safely read these tensors."""

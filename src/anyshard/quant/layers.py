@@ -1,7 +1,6 @@
 """The quantized linear layer, and the embedding that shares its weight."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from anyshard import _torch
 from anyshard.quant import op
 from anyshard.quant.codec import decode, encode
-from anyshard.quant.format import BLOCK, PANEL, Format, to_panels, to_rows
+from anyshard.quant.format import PANEL, Format, to_panels, to_rows
 
 _STATE_VERSION = 1
 
@@ -57,7 +56,9 @@ class QuantizedLinear(nn.Module):
         form = Format(weight.shape[0], weight.shape[1], bits, group_size, bool(zero_point))
         layer = cls._from_packed(form, *encode(weight, form))
         if not (layer.scales[:, :, 0] & 0x7FFF).any() and weight.any():
-            raise ValueError(f"weights of at most {weight.detach().abs().max():.3g} are too small for fp16 scales")
+            raise ValueError(
+                f"weights of at most {weight.detach().abs().max():.3g} are too small for fp16 scales"
+            )
         if linear.bias is not None:
             layer.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
         return layer.to(weight.device).train(linear.training)
@@ -69,25 +70,15 @@ class QuantizedLinear(nn.Module):
         return layer
 
     @classmethod
-    def _from_slabs(cls, form: Format, slabs: Iterable[Tensor], columns: range) -> "QuantizedLinear":
-        """Some columns of a weight that arrives a slab of rows at a time, on the whole weight's grid.
-
-        Each slab but the last has a multiple of 16 rows.
-        """
-        per_channel = form.group_size is None
-        lead = columns.start % (form.group_size or BLOCK) if columns else 0
-        piece = replace(form, k=len(columns), lead=lead)
-        block = (columns.start - lead) // BLOCK
-        group = 0 if per_channel else block // form.group_blocks
-        codes = torch.empty(piece.codes_shape, dtype=torch.int32, device="cpu")
-        scales = torch.empty(piece.scales_shape, dtype=torch.int16, device="cpu")
-        panel = 0
-        for slab in slabs if columns else ():
-            slab_codes, slab_scales = encode(slab, replace(form, n=len(slab)))
-            panels = slice(panel, panel := panel + len(slab_codes))
-            codes[panels] = slab_codes.narrow(1, block, codes.shape[1])
-            scales[panels] = slab_scales.narrow(1, group, scales.shape[1])
-        return cls._from_packed(piece, codes, scales)
+    def _from_slabs(cls, form: Format, slabs: Iterable[tuple[Tensor, Tensor]]) -> "QuantizedLinear":
+        """A layer whose packed codes and scales arrive some panels at a time."""
+        codes = torch.empty(form.codes_shape, dtype=torch.int32, device="cpu")
+        scales = torch.empty(form.scales_shape, dtype=torch.int16, device="cpu")
+        first = 0
+        for slab_codes, slab_scales in slabs:
+            panels = slice(first, first := first + len(slab_codes))
+            codes[panels], scales[panels] = slab_codes, slab_scales
+        return cls._from_packed(form, codes, scales)
 
     @property
     def in_features(self) -> int:
@@ -111,7 +102,9 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         form, bias = self._format, self.bias
-        tracked = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
+        tracked = torch.is_grad_enabled() and (
+            input.requires_grad or (bias is not None and bias.requires_grad)
+        )
         if tracked or type(input) is not Tensor or _torch.is_intercepted():
             sizes = (form.n, form.k, form.bits, form.group_size, form.zero_point, form.lead)
             return op.linear(input, self.codes, self.scales, bias, *sizes)
@@ -125,7 +118,9 @@ class QuantizedLinear(nn.Module):
 
     def extra_repr(self) -> str:
         names = ("in_features", "out_features", "bits", "group_size", "zero_point")
-        return ", ".join([*(f"{name}={getattr(self, name)}" for name in names), f"bias={self.bias is not None}"])
+        return ", ".join(
+            [*(f"{name}={getattr(self, name)}" for name in names), f"bias={self.bias is not None}"]
+        )
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -57,7 +57,9 @@ def linear(
 
 
 @linear.register_fake
-def _linear_shape(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, n: int, k: int, *_: Any) -> Tensor:
+def _linear_shape(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, n: int, k: int, *_: Any
+) -> Tensor:
     _check_input(x, k)
     return x.new_empty((*x.shape[:-1], n))
 

@@ -9,8 +9,21 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard.comm import Ranks, on_behalf_of, ranks_of
-from anyshard.layout import REPLICATE, Axis, Cut, Layout, Partial, Placement, Runs, Shape, Shard
-from anyshard.layout import cuts_of, from_local_shapes, pieces, resolve
+from anyshard.layout import (
+    REPLICATE,
+    Axis,
+    Cut,
+    Layout,
+    Partial,
+    Placement,
+    Runs,
+    Shape,
+    Shard,
+    cuts_of,
+    from_local_shapes,
+    pieces,
+    resolve,
+)
 from anyshard.tensor.moving import move, scatter
 from anyshard.tensor.spec import replicated, spec_of
 from anyshard.tensor.subclass import FromLocal, ShardedTensor, owned, relaid, wrap
@@ -41,9 +54,18 @@ def distribute(
         if src is None or tensor.is_meta:
             local = move(whole, ranks, shape, replicated(ranks), layout)
         else:
-            local = scatter(whole.to(ranks.device), ranks, layout, list(product(*map(range, ranks.shape)))[src])
+            local = scatter(
+                whole.to(ranks.device), ranks, layout, list(product(*map(range, ranks.shape)))[src]
+            )
     result = wrap(_on_device(owned(local, whole), ranks), spec_of(ranks, shape, tensor.dtype, layout))
     return sharded_like(result, tensor)
+
+
+def assemble(local: Tensor, ranks: Ranks, shape: Shape, layout: Layout) -> ShardedTensor:
+    """Wraps a contiguous local tensor whose layout all ranks already know."""
+    spec = spec_of(ranks, shape, local.dtype, layout)
+    assert local.shape == spec.local_shape and local.is_contiguous()
+    return wrap(local, spec)
 
 
 def sharded_like(result: ShardedTensor, original: Tensor) -> Any:
@@ -53,15 +75,15 @@ def sharded_like(result: ShardedTensor, original: Tensor) -> Any:
     return result.requires_grad_(original.requires_grad)
 
 
-_DESCRIBED = ("the shape", "the kind of tensor", "the dtype", "requires_grad", "the placements")
+_DESCRIBED = ("the kind of tensor", "the shape", "the dtype", "requires_grad", "the placements")
 
 
 def _describe(tensor: Any, placements: object) -> list[Any]:
     if not isinstance(tensor, Tensor):
-        return [None, type(tensor).__name__, None, None, None]
+        return [type(tensor).__name__, None, None, None, None]
     kind = type(tensor.data).__name__, str(tensor.layout), "meta" if tensor.is_meta else "with data"
     text = repr(list(placements) if isinstance(placements, tuple) else placements)
-    return [tuple(tensor.shape), ", ".join(kind), str(tensor.dtype), tensor.requires_grad, text]
+    return [", ".join(kind), tuple(tensor.shape), str(tensor.dtype), tensor.requires_grad, text]
 
 
 def _check_plain(tensor: object) -> None:
@@ -76,8 +98,9 @@ def _on_device(local: Tensor, ranks: Ranks) -> Tensor:
 def from_local(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> ShardedTensor:
     ranks = ranks_of(mesh)
     with on_behalf_of("from_local"):
-        shapes, *others = zip(*ranks.exchange(_describe(local, placements)))
-    for what, values in zip(_DESCRIBED[1:], others):
+        described = dict(zip(_DESCRIBED, zip(*ranks.exchange(_describe(local, placements)))))
+    shapes = described.pop("the shape")
+    for what, values in described.items():
         ranks.check_same(what, list(values))
     _check_plain(local)
     shape, layout = from_local_shapes(placements, [tuple(shape) for shape in shapes], ranks.shape)
@@ -105,7 +128,11 @@ def to_dtensor(tensor: ShardedTensor) -> "DTensor":
     # DTensor's backward pass does not expect the gradient of an addend to be whole.
     ours = [REPLICATE if isinstance(p, Partial) and tensor.requires_grad else p for p in tensor.placements]
     theirs = [
-        dt.Shard(p.dim) if isinstance(p, Shard) else dt.Partial(_TO_DTENSOR[p.reduce_op]) if isinstance(p, Partial) else dt.Replicate()
+        dt.Shard(p.dim)
+        if isinstance(p, Shard)
+        else dt.Partial(_TO_DTENSOR[p.reduce_op])
+        if isinstance(p, Partial)
+        else dt.Replicate()
         for p in ours
     ]
     with on_behalf_of("to_dtensor"):
@@ -125,14 +152,22 @@ def from_dtensor(dtensor: "DTensor") -> ShardedTensor:
         raise TypeError(f"expected a DTensor, not a {type(dtensor).__name__}")
 
     def is_kept(p: Any) -> bool:
-        return type(p) is dt.Shard or (type(p) is dt.Partial and p.is_partial("sum") and not dtensor.requires_grad)
+        return type(p) is dt.Shard or (
+            type(p) is dt.Partial and p.is_partial("sum") and not dtensor.requires_grad
+        )
 
     kept: list[Any] = [p if is_kept(p) else dt.Replicate() for p in dtensor.placements]
-    ours: list[Placement] = [Shard(p.dim) if p.is_shard() else Partial() if p.is_partial() else REPLICATE for p in kept]
+    ours: list[Placement] = [
+        Shard(p.dim) if p.is_shard() else Partial() if p.is_partial() else REPLICATE for p in kept
+    ]
     ranks, shape = ranks_of(dtensor.device_mesh), tuple(dtensor.shape)
     spec = spec_of(ranks, shape, dtensor.dtype, _as_dtensor_cuts(ours, shape, ranks.shape))
     local = dtensor.redistribute(placements=kept).to_local()
-    local = local + 0 if type(local) is not Tensor and local.requires_grad else getattr(local, "wait", lambda: local)()
+    local = (
+        local + 0
+        if type(local) is not Tensor and local.requires_grad
+        else getattr(local, "wait", lambda: local)()
+    )
     with ranks.together():
         if tuple(local.shape) != spec.local_shape:
             raise ValueError(

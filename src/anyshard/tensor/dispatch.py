@@ -19,11 +19,17 @@ from anyshard.tensor.subclass import ShardedTensor
 _cache = planning.cache
 _is_elementwise = functools.cache(is_elementwise)
 _without_torch_function = _torch.without_torch_function
+# These read their second tensor's memory without dispatching an op.
+_READ_INDICES = {torch.tensor_split, Tensor.tensor_split}
 
 
-def _torch_function(cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _torch_function(
+    cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
     """Refuses the user's plain tensors. Below this point they are torch's own, and the same on every rank."""
     with _without_torch_function():
+        if func in _READ_INDICES:
+            args = [args[0], *(x.full_tensor().cpu() if type(x) is ShardedTensor else x for x in args[1:])]
         for arg in args:
             if type(arg) is not ShardedTensor and isinstance(arg, (Tensor, list, tuple)):
                 _refuse_plain(func, args, kwargs or {})

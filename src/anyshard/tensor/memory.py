@@ -45,7 +45,9 @@ class Held(NamedTuple):
 class Mirror(Memory):
     __slots__ = ("_base", "_convert", "_local", "_seen", "_spec")
 
-    def __init__(self, base: Held, local: Tensor, spec: Spec, convert: Callable[[Tensor], Tensor] | None = None) -> None:
+    def __init__(
+        self, base: Held, local: Tensor, spec: Spec, convert: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
         """`convert`, such as conjugation, is its own inverse."""
         super().__init__()
         self._base, self._local, self._spec, self._convert = base, local, spec, convert
@@ -61,7 +63,9 @@ class Mirror(Memory):
     def written(self) -> None:
         base = self._base
         if any(size > 1 and stride == 0 for size, stride in zip(base.spec.shape, base.spec.strides)):
-            raise RuntimeError("cannot write through a view that had to gather an expanded tensor: clone it first")
+            raise RuntimeError(
+                "cannot write through a view that had to gather an expanded tensor: clone it first"
+            )
         self._copy(base.local, Held(self._local, self._spec, self).moved(base.spec))
         base.memory.written()
         self._seen = base.memory.writes

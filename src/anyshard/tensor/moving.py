@@ -6,8 +6,20 @@ import torch
 from torch import Tensor
 
 from anyshard.comm import Group, Ranks
-from anyshard.layout import REPLICATE, Axis, Cut, Layout, Partial, Ranges, Replicate, Shape
-from anyshard.layout import intersect, positions, seen_from, total
+from anyshard.layout import (
+    REPLICATE,
+    Axis,
+    Cut,
+    Layout,
+    Partial,
+    Ranges,
+    Replicate,
+    Shape,
+    intersect,
+    positions,
+    seen_from,
+    total,
+)
 from anyshard.rules import as_indices, identity
 
 
@@ -17,13 +29,19 @@ def move(local: Tensor, ranks: Ranks, shape: Shape, source: Layout, target: Layo
         return local
     current = list(source)
     # Different reductions do not commute, so all old ones finish before a new one starts.
-    interim = [REPLICATE if isinstance(a, Partial) and isinstance(b, Partial) and a != b else b for a, b in zip(source, target)]
+    interim = [
+        REPLICATE if isinstance(a, Partial) and isinstance(b, Partial) and a != b else b
+        for a, b in zip(source, target)
+    ]
     steps = sorted(enumerate(interim), key=lambda step: _growth(source[step[0]], step[1]))
     for axis, want in [*steps, *enumerate(target)]:
         if (have := current[axis]) == want:
             continue
         others = (*current[:axis], REPLICATE, *current[axis + 1 :])
-        seen = [seen_from(each, others, ranks.coordinate) if isinstance(each, Cut) else each for each in (have, want)]
+        seen = [
+            seen_from(each, others, ranks.coordinate) if isinstance(each, Cut) else each
+            for each in (have, want)
+        ]
         current[axis] = want
         local = _step(local, ranks.groups[axis], *seen, has_data=0 not in shape)
     return local
@@ -90,7 +108,12 @@ def _exchange(local: Tensor, group: Group, have: Cut, want: Cut | Replicate, sha
         return flat.view(result_shape)
     result = local.new_empty(result_shape)
     for source, piece in zip(sources, flat.split(counts)):
-        put(result, have.dim, source, piece.view(*result_shape[: have.dim], total(source), *result_shape[have.dim + 1 :]))
+        put(
+            result,
+            have.dim,
+            source,
+            piece.view(*result_shape[: have.dim], total(source), *result_shape[have.dim + 1 :]),
+        )
     return result
 
 

@@ -90,7 +90,11 @@ def _with_defaults(call: Call, define: Runner) -> Runner:
 
 def _announce(op: _torch.Op) -> None:
     if _strict_blocks:
-        raise NotImplementedError(f"{op} has no sharding rule for these arguments, and strict() forbids gathering")
+        raise NotImplementedError(
+            f"{op} has no sharding rule for these arguments, and strict() forbids gathering"
+        )
     if op not in _warned:
-        warnings.warn(f"{op} has no sharding rule for these arguments, so every rank gathers them whole", stacklevel=6)
+        warnings.warn(
+            f"{op} has no sharding rule for these arguments, so every rank gathers them whole", stacklevel=6
+        )
         _warned.add(op)

@@ -1,16 +1,27 @@
 """Carries out a solved call: moves the inputs, runs the kernel, and wraps the results."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyshard.comm import Ranks
+from anyshard.comm.randomness import default_generator, draw_seed, reseeded
 from anyshard.layout import Cut, Layout, Shape
-from anyshard.rules import Arguments, Call, Device, Remap, Sharding, Slot
-from anyshard.rules import dense_strides, is_placeholder, replaced, slots, solve
+from anyshard.rules import (
+    Arguments,
+    Call,
+    Device,
+    Remap,
+    Sharding,
+    Slot,
+    dense_strides,
+    is_placeholder,
+    replaced,
+    slots,
+    solve,
+)
 from anyshard.tensor.memory import Held, Memory, Mirror
 from anyshard.tensor.spec import Spec, in_order, replicated, spec_of
 from anyshard.tensor.subclass import owned, unwrap, wrap
@@ -20,9 +31,12 @@ class Plan:
     def __init__(self, call: Call, sharding: Sharding, ranks: Ranks) -> None:
         self.call, self.ranks, self._order = call, ranks, sharding.order
         self._is_view = call.signature.returns_view
-        self._geometry = call.on_meta if self._is_view else None  # raises for a bad view, before any data moves
+        self._geometry = (
+            call.on_meta if self._is_view else None
+        )  # raises for a bad view, before any data moves
         self._solution = solve(call, sharding, ranks.shape)
         self._device = Device(call, sharding, self._solution, ranks.coordinate, self._add_up)
+        self._returns_first = call.signature.positional[0] in call.written
         self._copies = isinstance(sharding, Remap) and sharding.needs_dense_copy
         operands: dict[Slot, Any] = call.operands
         self._like: Spec = next(iter(operands.values()))
@@ -70,22 +84,17 @@ class Plan:
                 stack.enter_context(self.ranks.together())
             return self._device.compute(arguments)
 
-    @contextmanager
-    def _seeded(self, arguments: Arguments) -> Iterator[None]:
+    def _seeded(self, arguments: Arguments) -> AbstractContextManager[None]:
         """Replicas draw the same numbers and shards different ones. Every generator advances by one draw."""
         device = next(slots(arguments, self.call.signature.tensors, Tensor))[1].device
-        generator = arguments.get("generator") or _default_generator(torch.device(arguments.get("device") or device))
-        seed = torch.randint(1 << 62, (1,), generator=generator, device=generator.device).to(self.ranks.device)
-        self.ranks.broadcast(seed)
+        generator = arguments.get("generator") or default_generator(
+            torch.device(arguments.get("device") or device)
+        )
+        self.ranks.broadcast(seed := draw_seed(generator).to(self.ranks.device))
         shard = 0
         for axis, size, rank in zip(self._solution.output(0), self.ranks.shape, self.ranks.coordinate):
             shard = shard * size + (rank if isinstance(axis, Cut) else 0)
-        state = generator.get_state()
-        generator.manual_seed(int(seed) + shard)
-        try:
-            yield
-        finally:
-            generator.set_state(state)
+        return reseeded(generator, int(seed) + shard)
 
     def finish(self, result: Any, args: tuple[Any, ...], memory: Memory | None) -> Any:
         """The op's return value. `memory` is that of the first tensor, which a view shares."""
@@ -97,7 +106,7 @@ class Plan:
             return self._views(result, memory)
         if isinstance(result, (tuple, list)):
             return type(result)([self.output(each, index) for index, each in enumerate(result)])
-        return args[0] if self.call.written and result is not None else self.output(result)
+        return args[0] if self._returns_first and result is not None else self.output(result)
 
     def _views(self, result: Any, memory: Memory | None) -> Any:
         if isinstance(result, Tensor):
@@ -116,7 +125,10 @@ class Plan:
             return local
         known = self._specs.get(index)
         if known is None or local.shape != known[0] or local.dtype is not known[1].dtype:
-            known = self._specs[index] = tuple(local.shape), self._spec_for(local, self._solution.output(index))
+            known = self._specs[index] = (
+                tuple(local.shape),
+                self._spec_for(local, self._solution.output(index)),
+            )
         if known[1].dtype.is_complex:
             local = local.resolve_conj()
         return wrap(in_order(local, self._order), known[1])
@@ -130,16 +142,11 @@ class Plan:
                 return spec
         if is_placeholder(local):
             return spec_of(self.ranks, (0,), local.dtype, replicated(self.ranks))
-        raise RuntimeError(f"the rule for {self.call.op} does not fit its result of shape {tuple(local.shape)}")
+        raise RuntimeError(
+            f"the rule for {self.call.op} does not fit its result of shape {tuple(local.shape)}"
+        )
 
 
 def _draws(call: Call) -> bool:
     is_off = call.get("dropout_p") == 0 or call.get("train") is False or call.get("training") is False
     return torch.Tag.nondeterministic_seeded in call.op.tags and not is_off
-
-
-def _default_generator(device: torch.device) -> torch.Generator:
-    if device.type in ("cpu", "meta"):
-        return torch.default_generator
-    module = torch.get_device_module(device)
-    return module.default_generators[module.current_device() if device.index is None else device.index]

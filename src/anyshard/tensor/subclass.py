@@ -65,7 +65,9 @@ class ShardedTensor(Tensor):
         self._memory.refresh()
         if not (torch.is_grad_enabled() and self.requires_grad):
             return self._local.detach()
-        layout = gradient_layout(self._spec.layout) if grad_placements is None else self._resolve(grad_placements)
+        layout = (
+            gradient_layout(self._spec.layout) if grad_placements is None else self._resolve(grad_placements)
+        )
         return _ToLocal.apply(self, layout)
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -98,7 +100,11 @@ class ShardedTensor(Tensor):
     # What follows overrides the parts of Tensor that would read the wrapper, which has no data.
 
     def __format__(self, format_spec: str) -> str:
-        return format(self.item(), format_spec) if format_spec and not self._spec.shape else format(repr(self), format_spec)
+        return (
+            format(self.item(), format_spec)
+            if format_spec and not self._spec.shape
+            else format(repr(self), format_spec)
+        )
 
     def tolist(self) -> Any:
         return self.detach().full_tensor().tolist()  # type: ignore[attr-defined]
@@ -119,7 +125,9 @@ class ShardedTensor(Tensor):
         vars(result).update(copy.deepcopy(extras, memo))
         return result
 
-    def backward(self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None) -> None:
+    def backward(
+        self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None
+    ) -> None:
         # Not through __torch_function__, which would switch off its checks inside the user's hooks.
         torch.autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
 
@@ -146,7 +154,9 @@ _torch.allow_foreach(ShardedTensor)
 
 
 def wrap(local: Tensor, spec: Spec, memory: Memory | None = None) -> ShardedTensor:
-    result: Any = _torch.make_wrapper(ShardedTensor, spec.shape, spec.strides, spec.offset, None, spec.dtype, torch.strided, local.device)
+    result: Any = _torch.make_wrapper(
+        ShardedTensor, spec.shape, spec.strides, spec.offset, None, spec.dtype, torch.strided, local.device
+    )
     result._local, result._spec, result._memory = local, spec, memory or Memory()
     return result
 
@@ -162,7 +172,9 @@ def unwrap(tensor: Tensor, like: Spec) -> Held:
 def gradient_layout(layout: Layout) -> Layout:
     """Each addend of a sum gets the whole gradient."""
     if any(isinstance(axis, Partial) and axis.reduce_op != "sum" for axis in layout):
-        raise NotImplementedError("the local parts of a pending max, min or product have no gradient of their own")
+        raise NotImplementedError(
+            "the local parts of a pending max, min or product have no gradient of their own"
+        )
     return _settled(layout)
 
 
@@ -177,7 +189,7 @@ def relaid(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
 def gradient_in(grad: Tensor, spec: Spec) -> ShardedTensor:
     """A gradient in the layout of the tensor that it belongs to."""
     if not isinstance(grad, ShardedTensor):  # as autograd's own zeros are
-        grad = FromLocal.apply(grad.contiguous(), spec.laid_out(replicated(spec.ranks)))
+        grad = FromLocal.apply(grad.clone(), spec.laid_out(replicated(spec.ranks)))
     assert isinstance(grad, ShardedTensor)
     with on_behalf_of("gradient"):
         return relaid(grad, _settled(spec.layout))

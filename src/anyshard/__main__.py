@@ -1,0 +1,3 @@
+from anyshard.cli import main
+
+main()

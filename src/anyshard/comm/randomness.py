@@ -1,0 +1,37 @@
+"""Random numbers that agree between ranks, or differ, as the work demands."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from anyshard.comm.ranks import Ranks
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    return module.default_generators[module.current_device() if device.index is None else device.index]
+
+
+def adopt_first_state(generator: torch.Generator, ranks: Ranks) -> None:
+    """Sets every rank's generator to the first rank's."""
+    state = generator.get_state().to(ranks.device)
+    ranks.broadcast(state)
+    generator.set_state(state.cpu())
+
+
+def draw_seed(generator: torch.Generator) -> torch.Tensor:
+    return torch.randint(1 << 62, (1,), generator=generator, device=generator.device)
+
+
+@contextmanager
+def reseeded(generator: torch.Generator, seed: int) -> Iterator[None]:
+    """Draws inside come from `seed`, and leave the generator as it was."""
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)

@@ -1,0 +1,73 @@
+"""Finds a model's files, in a folder or on the hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+)
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+
+class Folder:
+    def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
+        self.name = os.path.expanduser(os.fspath(name_or_path))
+
+    def find(self, filename: str) -> Path | None:
+        if os.path.isdir(self.name):
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, filename))
+        except HFValidationError:
+            raise FileNotFoundError(
+                f"{self.name} is neither a folder nor the name of a model on the hub"
+            ) from None
+        except (LocalEntryNotFoundError, HfHubHTTPError) as error:
+            # Offline, a file that was never cached counts as absent.
+            if isinstance(error, EntryNotFoundError) and filename != "config.json":
+                return None
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, and the hub did not give its {filename}: check the name, the "
+                f"connection, and your access to it ({str(error).strip().splitlines()[0]})"
+            ) from None
+
+    def causal_config(self) -> Any:
+        if (path := self.find("config.json")) is None:
+            raise FileNotFoundError(f"{self.name} has no config.json, so it is not a transformers model")
+        kind = _read_json(path).get("model_type")
+        if kind not in CONFIG_MAPPING:
+            raise ValueError(f"{self.name} is of the model type {kind!r}, which transformers does not know")
+        config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"{self.name} is a {config.model_type} model, not a causal language model")
+        if getattr(config, "quantization_config", None):
+            raise ValueError(
+                f"{self.name} was quantized by another tool: load the float model, and pass bits"
+            )
+        return config
+
+    def weight_files(self) -> list[Path]:
+        if single := self.find("model.safetensors"):
+            return [single]
+        if (index := self.find("model.safetensors.index.json")) is None:
+            raise FileNotFoundError(
+                f"{self.name} has no model.safetensors, and no index of several such files"
+            )
+        found = {name: self.find(name) for name in sorted(set(_read_json(index)["weight_map"].values()))}
+        if missing := [name for name, path in found.items() if path is None]:
+            raise FileNotFoundError(f"{self.name} lacks {', '.join(missing)}, which its index lists")
+        return [path for path in found.values() if path]
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None

@@ -1,0 +1,80 @@
+"""Splits a model that is already in memory."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from anyshard.comm import Ranks, ranks_of
+from anyshard.models.agreement import keep_in_step
+from anyshard.models.building import Builder
+from anyshard.models.planner import check_shares, make_plan
+from anyshard.models.weights import Weights
+from anyshard.tensor import ShardedTensor
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(
+    model: Model,
+    mesh: DeviceMesh,
+    shares: Sequence[float] | None = None,
+    *,
+    plan: Mapping[str, str] | None = None,
+) -> Model:
+    """Splits a model in place over a mesh of one axis, with the first rank's weights. Returns the model.
+
+    `shares` sets each rank's part of the work. For a module that is not from transformers, `plan` names its
+    layers, as in `{"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}`.
+    """
+    ranks = one_axis(mesh)
+    with ranks.together():
+        shares = check_shares(shares, ranks.size)
+        planned = make_plan(model, shares, plan)
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise ValueError("the model is on the meta device and has no weights: use from_pretrained")
+    tensors = dict(model.to(ranks.device).state_dict(keep_vars=True))
+    ranks.require_same("the shares and the plan", [shares, repr(plan)])
+    ranks.require_same_entries(
+        "the model", {k: f"{tuple(x.shape)} {x.dtype} {x.requires_grad}" for k, x in tensors.items()}
+    )
+    for tensor in dict.fromkeys(tensors.values()):
+        ranks.broadcast(tensor)
+    builder = Builder(model, Weights({name: x.detach() for name, x in tensors.items()}), planned, ranks, None)
+    builder.read()
+    finish(model, builder, ranks)
+    return model
+
+
+def one_axis(mesh: DeviceMesh) -> Ranks:
+    ranks = ranks_of(mesh)
+    if len(ranks.shape) != 1:
+        raise ValueError(
+            f'a model is split over one mesh axis, not {ranks.shape}: pass one, as in mesh["tp"]'
+        )
+    return ranks
+
+
+def finish(model: Any, builder: Builder, ranks: Ranks | None) -> None:
+    builder.install()
+    if ranks:
+        keep_in_step(model, ranks)
+    if ranks and hasattr(model, "save_pretrained"):
+        model.save_pretrained = partial(_save_pretrained, model, ranks)
+
+
+def _save_pretrained(model: Any, ranks: Ranks, save_directory: Any, **options: Any) -> None:
+    """All ranks call this. The first gathers the weights, and writes a folder that plain transformers loads."""
+    state: dict[str, Tensor] = {}
+    wholes: dict[Tensor, Tensor] = {}
+    model.state_dict()  # raises for a quantized model
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor not in wholes:
+            whole = tensor.detach().full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
+            wholes[tensor] = whole.cpu() if ranks.index == 0 else whole.new_empty(0)
+        state[name] = wholes[tensor]
+    with ranks.together():
+        if ranks.index == 0:
+            type(model).save_pretrained(model, save_directory, state_dict=state, **options)

@@ -1,0 +1,76 @@
+"""The stretch of a model, from some column layers to a row layer, where each rank does different work."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyshard.comm import Ranks
+from anyshard.comm.randomness import adopt_first_state, default_generator, draw_seed
+from anyshard.parallel.crossings import enter, leave
+
+
+class Block:
+    def __init__(self, ranks: Ranks, drops_out: bool = False) -> None:
+        self.ranks, self._drops_out = ranks, drops_out
+        self._entered: tuple[Tensor, Tensor] | None = None
+        self._outer_state: Tensor | None = None
+
+    def enter(self, x: Tensor, training: bool) -> Tensor:
+        """Column layers that read the same tensor share one all-reduce of its gradient."""
+        if training and self._drops_out and self._outer_state is None:
+            # Ranks draw different amounts in here, and must still agree on the dropout that follows.
+            generator = default_generator(self.ranks.device)
+            seed, self._outer_state = int(draw_seed(generator)), generator.get_state()
+            generator.manual_seed(seed + self.ranks.index)
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return x
+        if self._entered is None or self._entered[0] is not x:
+            self._entered = x, enter(x, self.ranks)
+        return self._entered[1]
+
+    def close(self, *_: Any) -> None:
+        if self._outer_state is not None:
+            default_generator(self.ranks.device).set_state(self._outer_state)
+        self._entered = self._outer_state = None
+
+    def leave(self, x: Tensor) -> Tensor:
+        self.close()
+        return leave(x, self.ranks)
+
+
+def share_dropout(model: nn.Module, ranks: Ranks) -> None:
+    """Makes the ranks drop the same elements of the values that they all hold."""
+    model.register_forward_pre_hook(_SharedDropout(ranks))
+
+
+class _SharedDropout:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+
+    def __call__(self, module: nn.Module, args: object) -> None:
+        if module.training:
+            adopt_first_state(default_generator(self.ranks.device), self.ranks)
+
+
+def sum_gradients(module: nn.Module, ranks: Ranks) -> None:
+    """For a module inside a block, such as a norm of each head, whose parameters all ranks hold."""
+    hooks = _SummedGradients(ranks)
+    module.register_forward_pre_hook(hooks.substitute)
+    module.register_forward_hook(hooks.restore, always_call=True)
+
+
+class _SummedGradients:
+    """Instance attributes hide the parameters for one call. A hook on a parameter would not survive a copy."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+
+    def substitute(self, module: nn.Module, args: object) -> None:
+        vars(module).update(
+            {name: enter(p, self.ranks) for name, p in module.named_parameters(recurse=False)}
+        )
+
+    def restore(self, module: nn.Module, args: object, output: object) -> None:
+        for name, _ in module.named_parameters(recurse=False):
+            vars(module).pop(name, None)

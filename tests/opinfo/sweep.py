@@ -1,0 +1,139 @@
+"""Runs OpInfo samples on 4 real ranks, and compares every rank's result with one process's.
+
+python -m tests.opinfo.sweep [MODE ...] [--only NAME ...]
+
+anyshard  the first input in ragged shards on a random dim, the others replicated
+dtensor   the same dims, with DTensor's own shards
+gradients as anyshard, and the first input's gradient too
+awkward   every input in a random layout on a 2x2 mesh, interleaved and pending ones too, with all gradients
+"""
+
+import argparse
+import random
+import warnings
+from collections import Counter
+from contextlib import contextmanager
+
+import torch
+
+import anyshard as ash
+from anyshard.comm.launch import Workers
+from benchmarks.timing import print_table
+from tests.opinfo.samples import evaluate, in_float64, mismatch, operators, samples_of, tensors_in
+from tests.splits import awkwardly, ragged_sizes
+
+RANKS = 4
+GRADIENTS = {"anyshard": None, "dtensor": None, "gradients": "first", "awkward": "all"}
+# From best to worst. An op gets the worst outcome among its samples.
+OUTCOMES = ["right with no collective", "right", "raises", "hangs or crashes", "wrong"]
+
+
+def _on_rank(sample, mode, seed):
+    warnings.simplefilter("ignore")
+    rng, firsts, counts = random.Random(seed), len(tensors_in(sample.args[0])), []
+    draw = rng.random()
+    mesh = ash.init((2, 2)) if mode == "awkward" else ash.init()
+
+    def place(x):
+        nonlocal firsts
+        firsts -= 1
+        dim = int(draw * x.ndim) if firsts >= 0 and x.ndim else None
+        if mode == "awkward":
+            return awkwardly(rng, x, mesh)
+        if mode == "dtensor":
+            from torch.distributed import tensor as dt
+
+            return dt.distribute_tensor(
+                x, mesh, [dt.Replicate() if dim is None else dt.Shard(dim)], src_data_rank=None
+            )
+        placement = ash.Replicate() if dim is None else ash.Shard(dim, ragged_sizes(rng, x.shape[dim], RANKS))
+        return ash.distribute(x, mesh, [placement], src=None)
+
+    @contextmanager
+    def count_collectives():
+        # The process group's own counter, so that both libraries are measured alike.
+        group = mesh.get_group(0)
+        before = group._get_sequence_number_for_group()
+        with ash.trace() as log:
+            yield
+        counts.append(group._get_sequence_number_for_group() - before + len(log.collectives))
+
+    try:
+        fetch = lambda x: x.full_tensor().clone() if hasattr(x, "full_tensor") else x  # noqa: E731
+        return "returned", evaluate(sample, GRADIENTS[mode], place, fetch, count_collectives), counts[0]
+    except Exception as error:
+        return "raised", f"{type(error).__name__}: {error}"[:300], 0
+
+
+class Sweep:
+    def __init__(self, mode, patience=30):
+        self.mode, self.patience, self.workers = mode, patience, None
+
+    def close(self):
+        if self.workers:
+            self.workers.close()
+        self.workers = None
+
+    def judge(self, sample, seed):
+        """An outcome, and its reason."""
+        try:
+            expected = evaluate(sample, GRADIENTS[self.mode])
+        except (RuntimeError, ValueError):  # one process cannot differentiate it either
+            return OUTCOMES[0], ""
+        if not self.workers:
+            self.workers = Workers(RANKS)
+            self.workers.run(lambda: __import__("torch.distributed.tensor") and None, timeout=120)
+        try:
+            reports = self.workers.run(_on_rank, sample, self.mode, seed, timeout=self.patience)
+        except (TimeoutError, RuntimeError) as error:
+            self.close()
+            return "hangs or crashes", str(error)
+        if errors := [report[1] for report in reports if report[0] == "raised"]:
+            if len(errors) < RANKS:  # the others would wait for these ranks in their next collective
+                self.close()
+                return "hangs or crashes", f"only {len(errors)} raised {errors[0]}"
+            return "raises", errors[0]
+        for report in reports:
+            reason = mismatch(report[1], expected)
+            if reason and mismatch(report[1], in_float64(sample, GRADIENTS[self.mode], expected)):
+                return "wrong", reason
+        return OUTCOMES[any(report[2] for report in reports)], ""
+
+    def run(self, ops, count=4, seed=0, dtype=torch.float32):
+        """Each op's name, outcome and reason."""
+        warnings.simplefilter("ignore")
+        try:
+            for op in ops:
+                samples = samples_of(op, count, seed, dtype)
+                verdicts = [self.judge(each, f"{seed} {op.full_name} {i}") for i, each in enumerate(samples)]
+                if verdicts:
+                    yield op.full_name, *max(verdicts, key=lambda verdict: OUTCOMES.index(verdict[0]))
+        finally:
+            self.close()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("modes", nargs="*", default=list(GRADIENTS))
+    parser.add_argument("--only", nargs="+", help="names of ops")
+    parser.add_argument("--samples", type=int, default=4)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", default="float32")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    dtype = getattr(torch, options.dtype)
+    ops = [op for op in operators(dtype) if not options.only or {op.name, op.full_name} & set(options.only)]
+    table = []
+    for mode in options.modes:
+        tally = Counter()
+        for name, outcome, reason in Sweep(mode, patience=10).run(ops, options.samples, options.seed, dtype):
+            tally[outcome] += 1
+            if reason:
+                print(f"{mode}: {name} {outcome}: {reason}", flush=True)
+        free, right, *bad = (tally[outcome] for outcome in OUTCOMES)
+        table.append([mode, tally.total(), free + right, free, *bad])
+    print_table(["Mode", "Ops", "Right", "With no collective", "Raise", "Hang or crash", "Wrong"], table)
+
+
+if __name__ == "__main__":
+    main()

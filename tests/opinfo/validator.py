@@ -1,0 +1,192 @@
+"""Checks a rule against the dense op in one process, by playing each rank in turn."""
+
+import random
+from collections import defaultdict
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from anyshard import _torch
+from anyshard.layout import REDUCTIONS, REPLICATE, Cut, Partial, Runs, local_shape
+from anyshard.rules import (
+    Call,
+    Decomposition,
+    Device,
+    Operand,
+    as_indices,
+    is_placeholder,
+    maker_of,
+    replaced,
+    slots,
+)
+from anyshard.rules.solver import allowed, combine
+from tests.opinfo.samples import copied, mismatch
+from tests.splits import addends
+
+RANKS = 3
+REDUCE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
+
+
+class Recorder(TorchDispatchMode):
+    """Collects the ATen calls that some code makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = defaultdict(list)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        signature = _torch.signature(op)
+        given = dict(zip(signature.positional, args)) | (kwargs or {})
+        tensors = [x for _, x in slots(given, signature.tensors, torch.Tensor)]
+        is_usual = all(
+            x.layout is torch.strided and not x.is_conj() and not x.is_neg() and x.numel() < 5000
+            for x in tensors
+        )
+        if (
+            tensors
+            and is_usual
+            and not signature.outs
+            and torch.Tag.inplace_view not in op.tags
+            and maker_of(op)
+        ):
+            self.calls[op].append(copied(given))
+        return op(*args, **kwargs or {})
+
+
+def _awkward_cuts(size):
+    yield Runs.from_sizes([size - 1, 0, 1] if size else [0, 0, 0])
+    yield Runs.of((2 - index % 2, 1) for index in range(size))
+    yield Runs.of([(1, size // 2), (0, size - size // 2)])
+
+
+def _situations(tensors):
+    """How the inputs may be placed along one axis."""
+    yield {}
+    for op in REDUCTIONS:
+        if not (op in ("max", "min") and any(x.is_complex() or x.isnan().any() for x in tensors.values())):
+            yield dict.fromkeys(tensors, Partial(op))
+    for slot, x in tensors.items():
+        for dim, size in enumerate(x.shape):
+            yield from ({slot: Cut(dim, runs)} for runs in _awkward_cuts(size))
+
+
+def _part(x, axis, rank):
+    if isinstance(axis, Cut):
+        return x.index_select(axis.dim, as_indices(axis.runs.ranges(rank), x.device))
+    return (addends(x, axis.reduce_op, RANKS)[rank] if isinstance(axis, Partial) else x).clone()
+
+
+def _join(parts, axis):
+    if not isinstance(parts[0], torch.Tensor) or all(map(is_placeholder, parts)):
+        return parts[0]
+    if isinstance(axis, Partial):
+        return REDUCE[axis.reduce_op](REDUCE[axis.reduce_op](parts[0], parts[1]), parts[2])
+    if not isinstance(axis, Cut):
+        return parts[-1]
+    order = torch.cat([as_indices(axis.runs.ranges(rank), parts[0].device) for rank in range(RANKS)])
+    joined = torch.cat(parts, axis.dim).index_select(axis.dim, order.argsort())
+    assert [part.shape for part in parts] == [
+        local_shape((axis,), joined.shape, (rank,)) for rank in range(RANKS)
+    ]
+    return joined
+
+
+def _listed(result):
+    return list(result) if isinstance(result, (tuple, list)) else [result]
+
+
+def _play(call, sharding, strategy, given, tensors):
+    solution, shared = combine(call, [strategy]), []
+
+    def run(rank, add_up):
+        local = {slot: _part(x, solution.inputs[slot][0], rank) for slot, x in tensors.items()}
+        result = Device(call, sharding, solution, (rank,), add_up).compute(replaced(given, local))
+        return _listed(result), [local[slot] for slot in call.written]
+
+    # The first round collects what the ranks would add up, and the second hands each the sum.
+    rounds = [run(rank, lambda x, _: shared.append(x.clone())) for rank in range(RANKS)]
+    if shared:
+        rounds = [run(rank, lambda x, _: x.copy_(sum(shared))) for rank in range(RANKS)]
+    results, written = zip(*rounds)
+    return (
+        [_join(parts, solution.output(i)[0]) for i, parts in enumerate(zip(*results))],
+        [_join(parts, solution.output(0)[0]) for parts in zip(*written)],
+    )
+
+
+def _dense(op, given, call):
+    arguments = copied(given)
+    result = op(**arguments)
+    written = dict(slots(arguments, call.signature.tensors, torch.Tensor))
+    return _listed(result), [written[slot] for slot in call.written]
+
+
+def _decomposed(decomposition, given, call):
+    arguments = call.signature.defaults | copied(given)
+    written = dict(slots(arguments, call.signature.tensors, torch.Tensor))
+    positional = [arguments.pop(name) for name in call.signature.positional]
+    result = decomposition.define(*positional, **arguments)
+    if call.written == ["self"]:
+        written["self"].copy_(result)
+    return _listed(result), [written[slot] for slot in call.written]
+
+
+def _comparable(found, expected, call):
+    """Leaves out what the op does not define."""
+    if (
+        torch.Tag.nondeterministic_seeded in call.op.tags and "attention" not in call.name
+    ) or "empty" in call.name:
+        return tree_map_only(torch.Tensor, lambda x: (tuple(x.shape), str(x.dtype)), (found, expected))
+    wanted = call.get("output_mask") or [
+        call.name != "log_sigmoid_forward" or i == 0 for i in range(len(found[0]))
+    ]
+    if call.name.startswith("nll_loss") and call["reduction"] == 0:
+        wanted = [True, False]
+    return [
+        [x for x, keep in zip(results, wanted) if keep] + written for results, written in (found, expected)
+    ]
+
+
+def faults(op, given):
+    """Tries every strategy that the rule offers in every situation, and describes those that are wrong."""
+    tensors = dict(slots(given := copied(given), _torch.signature(op).tensors, torch.Tensor))
+    tried = set()
+    for situation in _situations(tensors):
+        axes = {id(x): situation.get(slot, REPLICATE) for slot, x in tensors.items()}
+        call = Call(
+            op, given, lambda x, axes=axes: Operand(tuple(x.shape), x.stride(), 0, x.dtype, (axes[id(x)],))
+        )
+        sharding = maker_of(op)(call)
+        if sharding is None:
+            continue
+        strategies = (
+            ["decomposed"]
+            if isinstance(sharding, Decomposition)
+            else allowed(call, sharding, list(axes.values()), RANKS)
+        )
+        for strategy in strategies:
+            if repr(strategy) in tried:
+                continue
+            tried.add(repr(strategy))
+            expected = _dense(op, given, call)
+            try:
+                found = (
+                    _decomposed(sharding, given, call)
+                    if strategy == "decomposed"
+                    else _play(call, sharding, strategy, given, tensors)
+                )
+                reason = mismatch(*_comparable(found, expected, call))
+            except Exception as error:
+                reason = repr(error)
+            if reason:
+                yield f"{op} on {[tuple(x.shape) for x in tensors.values()]} as {strategy}: {reason}"
+
+
+def pick(calls, count):
+    """A seeded few of an op's calls, favouring those with the most elements to cut."""
+    random.Random(0).shuffle(calls)
+    return sorted(
+        calls,
+        key=lambda given: -min(6, max(x.numel() for x in tree_leaves(given) if isinstance(x, torch.Tensor))),
+    )[:count]

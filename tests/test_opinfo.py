@@ -1,0 +1,16 @@
+"""A seeded part of the OpInfo sweep. `python -m tests.opinfo.sweep` runs all of it."""
+
+import random
+
+import pytest
+
+from tests.opinfo.samples import operators
+from tests.opinfo.sweep import Sweep
+
+
+@pytest.mark.parametrize("mode", ["gradients", "awkward"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_seeded_part_of_the_sweep(mode):
+    verdicts = list(Sweep(mode).run(random.Random(mode).sample(operators(), 150), count=2))
+    assert len(verdicts) > 120
+    assert not [verdict for verdict in verdicts if not verdict[1].startswith("right")]

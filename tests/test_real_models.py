@@ -1,0 +1,64 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import anyshard as ash
+
+pytestmark = pytest.mark.hub
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CASES = {
+    SMALL: (1, 2, 3, 4, 5),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": (2, 4),
+    "openai-community/gpt2": (2, 4),
+}
+
+
+@torch.no_grad()
+def answer(model, ids):
+    return model(ids).logits, model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=8, do_sample=False
+    )
+
+
+def split_answer(name, ids):
+    model = ash.from_pretrained(name, ash.init())
+    held = sum((p.to_local() if isinstance(p, ash.ShardedTensor) else p).numel() for p in model.parameters())
+    return *answer(model, ids), held
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_logits_and_greedy_tokens_match_transformers(name, on_ranks):
+    ids = AutoTokenizer.from_pretrained(name)(
+        "The capital of France is a city called", return_tensors="pt"
+    ).input_ids
+    dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    logits, tokens = answer(dense, ids)
+    for count in CASES[name]:
+        for found_logits, found_tokens, held in on_ranks(count, split_answer, name, ids):
+            assert (found_logits - logits).abs().max() < 2e-3 and found_tokens.equal(tokens)
+            assert count < 4 or held <= 0.35 * dense.num_parameters()
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_the_main_job(ranks):
+    arguments = [
+        "generate",
+        SMALL,
+        "--ranks",
+        str(ranks),
+        "--bits",
+        "8",
+        "--prompt",
+        "What is the capital of France?",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "anyshard", *arguments], capture_output=True, text=True, timeout=250
+    )
+    assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n"), done.stderr
+    assert all(
+        done.stderr.count(part) == 1
+        for part in ("loading: 100%", " hold" if ranks == 1 else "KV heads", "kernel:", "answer:")
+    )
