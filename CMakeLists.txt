@@ -1,16 +1,22 @@
 cmake_minimum_required(VERSION 3.20)
-project(anyshard LANGUAGES CXX)
+project(anyshard LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE)
+  message(FATAL_ERROR "anyshard needs a C++20 compiler (GCC 11 or Clang 14, or newer). "
+                      "On Debian or Ubuntu: apt install g++. On Fedora: dnf install gcc-c++.")
+endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
-
 add_library(kernels OBJECT csrc/quant/driver.cpp csrc/quant/isa/portable.cpp)
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 # Without contraction every CPU picks the same codes for the same weights.
-target_compile_options(kernels PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
+target_compile_options(kernels PRIVATE -ffp-contract=off -Wall -Wextra)
 
 # Only an instruction set's own file is built with its flags, so the library loads on any CPU.
 function(add_isa name)
@@ -20,9 +26,24 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx_vnni -mavx2 -mavxvnni -mfma -mf16c)
   add_isa(avx512_vnni -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
-nanobind_add_module(_native csrc/module.cpp)
-target_link_libraries(_native PRIVATE kernels)
-install(TARGETS _native LIBRARY DESTINATION anyshard)
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/quant/bindings.cpp)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    target_sources(_native PRIVATE csrc/comm/bindings.cpp csrc/comm/channel.cpp)
+  endif()
+  target_link_libraries(_native PRIVATE kernels)
+  install(TARGETS _native LIBRARY DESTINATION anyshard)
+else()
+  # Without Python: a check of the kernels alone, for sanitizers and other architectures.
+  add_executable(check_kernels tests/native/check_kernels.cpp)
+  target_include_directories(check_kernels PRIVATE csrc)
+  target_link_libraries(check_kernels PRIVATE kernels)
+endif()

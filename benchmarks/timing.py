@@ -19,3 +19,8 @@ def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int) -> 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")
+
+
+def repeat(function: Callable[[], object], count: int) -> None:
+    for _ in range(count):
+        function()

@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import pytest
 from hypothesis import settings
 
@@ -12,13 +15,15 @@ def on_ranks():
     """`on_ranks(count, fn, *args)` runs a function on a pool of real processes that tests share."""
     pools = {}
 
-    def run(count, fn, *args, timeout=200):
-        if count not in pools:
-            pools[count] = Workers(count)
+    def run(count, fn, *args, timeout=200, shared_memory=True):
+        key = count, shared_memory
+        if key not in pools:
+            with mock.patch.dict(os.environ, ANYSHARD_SHARED_MEMORY=str(int(shared_memory))):
+                pools[key] = Workers(count)
         try:
-            return pools[count].run(fn, *args, timeout=timeout)
+            return pools[key].run(fn, *args, timeout=timeout)
         except BaseException:
-            pools.pop(count).close()
+            pools.pop(key).close()
             raise
 
     yield run

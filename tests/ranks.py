@@ -6,18 +6,18 @@ import inspect
 import pytest
 
 
-def on(*counts):
+def on(*counts, both_transports=False):
     """Runs the test on pools of these sizes. It may take parameters and fixtures that can be pickled."""
+    pools = [pytest.param((count, True), id=str(count)) for count in counts]
+    pools += [pytest.param((count, False), id=f"{count}-gloo") for count in counts if both_transports and count > 1]
 
     def decorate(body):
         @functools.wraps(body)
-        def test(on_ranks, count, **kwargs):
-            on_ranks(count, functools.partial(body, **kwargs))
+        def test(on_ranks, pool, **kwargs):
+            on_ranks(pool[0], functools.partial(body, **kwargs), shared_memory=pool[1])
 
-        extra = [
-            inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("on_ranks", "count")
-        ]
+        extra = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("on_ranks", "pool")]
         test.__signature__ = inspect.Signature([*extra, *inspect.signature(body).parameters.values()])
-        return pytest.mark.parametrize("count", counts)(test)
+        return pytest.mark.parametrize("pool", pools)(test)
 
     return decorate

@@ -35,9 +35,7 @@ def run(monkeypatch, capfd):
 
 def test_a_seed_gives_one_sample_on_any_ranks(run, folder):
     def sample(*extra):
-        code, text, _ = run(
-            "generate", folder, "--prompt", "hello", "--temperature", 1, "--max-new-tokens", 12, *extra
-        )
+        code, text, _ = run("generate", folder, "--prompt", "hello", "--temperature", 1, "--max-new-tokens", 12, *extra)
         assert code == 0
         return text
 
@@ -49,11 +47,7 @@ def test_a_prompt_may_come_from_a_file_or_a_pipe(run, folder, tmp_path):
     expected = run(*command, "--prompt", "one\ntwo")[:2]
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         (tmp_path / "prompt").write_bytes(data := "one\r\ntwo\r\n".encode(encoding))
-        assert (
-            run(*command, "--prompt-file", tmp_path / "prompt")[:2]
-            == run(*command, stdin=data)[:2]
-            == expected
-        )
+        assert run(*command, "--prompt-file", tmp_path / "prompt")[:2] == run(*command, stdin=data)[:2] == expected
 
 
 @pytest.mark.parametrize(
@@ -76,10 +70,7 @@ def test_bad_arguments_get_one_message(run, folder, arguments, message):
 
 def test_unknown_and_unsupported_models_get_one_message(run, tmp_path):
     AutoConfig.for_model("t5").save_pretrained(tmp_path)
-    for model, message in [
-        (tmp_path / "missing", "neither a folder nor"),
-        (tmp_path, "not a causal language model"),
-    ]:
+    for model, message in [(tmp_path / "missing", "neither a folder nor"), (tmp_path, "not a causal language model")]:
         code, _, errors = run("generate", model, "--prompt", "hello", "--ranks", 2)
         assert code == 1 and message in errors and errors.count("\n") == 1
 

@@ -22,36 +22,29 @@ def values(rank, count, dtype):
     return ((torch.arange(count) * (rank + 2) + rank) % 4).to(dtype)
 
 
-@on(1, 2, 3)
+@on(1, 2, 3, both_transports=True)
 def test_all_reduce_of_every_dtype_op_and_size():
     mesh = ash.init()
     for dtype in DTYPES:
-        for op, reduce in {
-            "sum": torch.sum,
-            "prod": torch.prod,
-            "max": torch.amax,
-            "min": torch.amin,
-        }.items():
+        for op, reduce in {"sum": torch.sum, "prod": torch.prod, "max": torch.amax, "min": torch.amin}.items():
             for count in (0, 1, 7, 70_001) if not (dtype.is_complex and op in ("max", "min")) else ():
                 expected = reduce(torch.stack([values(rank, count, dtype) for rank in range(mesh.size())]), 0)
                 found = ash.all_reduce(values(mesh.get_rank(), count, dtype), mesh, op)
                 assert found.equal(expected.to(dtype)), (dtype, op, count)
 
 
-@on(3)
+@on(3, both_transports=True)
 def test_all_reduce_keeps_nan_and_writes_through_strides():
     mesh = ash.init()
     for op in ("max", "min"):
         for odd in range(3):
-            assert ash.all_reduce(
-                torch.tensor(float("nan") if mesh.get_rank() == odd else 1.0), mesh, op
-            ).isnan()
+            assert ash.all_reduce(torch.tensor(float("nan") if mesh.get_rank() == odd else 1.0), mesh, op).isnan()
     base = torch.ones(4, 6)
     ash.all_reduce(base[:, ::2].T, mesh)
     assert base.equal(torch.tensor([3.0, 1.0]).repeat(4, 3))
 
 
-@on(4)
+@on(4, both_transports=True)
 def test_all_reduce_over_a_mesh_or_one_axis():
     mesh = ash.init((2, 2), names=("dp", "tp"))
     rank = mesh.get_rank()
@@ -62,7 +55,7 @@ def test_all_reduce_over_a_mesh_or_one_axis():
 
 
 @pytest.mark.parametrize("counts", [(5, 0, 2), (0, 0, 0), (1, 1, 1), (700_001, 0, 1_300_003)])
-@on(3)
+@on(3, both_transports=True)
 def test_uneven_collectives(counts):
     (group,) = ranks_of(ash.init()).groups
     me, everyone = group.rank, range(3)
@@ -77,7 +70,7 @@ def test_uneven_collectives(counts):
         assert mine.equal(wholes[2])
 
 
-@on(3)
+@on(3, both_transports=True)
 def test_an_error_on_one_rank_is_raised_on_all():
     ranks = ranks_of(ash.init())
     with pytest.raises(FileNotFoundError, match="only here"), ranks.together():
@@ -87,7 +80,7 @@ def test_an_error_on_one_rank_is_raised_on_all():
         ranks.require_same("the size", ranks.index // 2)
 
 
-@on(2)
+@on(2, both_transports=True)
 def test_trace_names_the_op_and_counts_bytes():
     mesh = ash.init()
     x = ash.distribute(torch.ones(4, 10), mesh, [ash.Shard(0, (3, 1))])

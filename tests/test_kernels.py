@@ -17,9 +17,13 @@ def kernel(request, monkeypatch):
         monkeypatch.setattr(module, "engine", lambda: engines()[request.param])
 
 
+def by_channel(layer, key):
+    return layer.state_dict()[key].movedim(-1, 1).flatten(0, 1)[: layer.out_features]
+
+
 def stored_codes(layer):
     """Reads the state dict as docs/quantization.md describes it, one column at a time."""
-    words, bits = layer.state_dict()["codes"].long(), layer.bits
+    words, bits = by_channel(layer, "codes").long(), layer.bits
     codes = torch.zeros(*words.shape[:2], 32, dtype=torch.int64)
     for column in range(32):
         quad, below = column // 4, 0
@@ -31,7 +35,7 @@ def stored_codes(layer):
 
 
 def reference(layer, x):
-    codes, grid = stored_codes(layer), layer.state_dict()["scales"].double()
+    codes, grid = stored_codes(layer), by_channel(layer, "scales").double()
     blocks = codes.shape[1]
     grid = grid[:, torch.arange(blocks) // ((layer.group_size or 32 * max(blocks, 1)) // 32)]
     zero = (
@@ -46,9 +50,7 @@ def reference(layer, x):
     terms = dots * grid[..., 0] * step[:, None, :, 0]
     # What float32 may lose: a few units in the last place of the terms before the zero point cancels them.
     reach = (
-        (rounded.abs()[:, None] * (codes + zero.abs()[..., None])).sum(-1)
-        * grid[..., 0].abs()
-        * step[:, None, :, 0]
+        (rounded.abs()[:, None] * (codes + zero.abs()[..., None])).sum(-1) * grid[..., 0].abs() * step[:, None, :, 0]
     ).sum(-1)
     bias = 0 if layer.bias is None else layer.bias.detach().double()
     return terms.sum(-1) + bias, 3e-7 * (reach + abs(bias))

@@ -56,17 +56,9 @@ def test_one_failure_ends_all_ranks_and_is_the_reported_cause(fault, kind, messa
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
 def test_ranks_end_with_their_caller(sent, tmp_path):
-    script = (
-        "import anyshard, time; anyshard.launch(lambda: (print('up', flush=True), time.sleep(100)), ranks=2)"
-    )
-    pipes = {
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.PIPE,
-        "env": os.environ | {"TMPDIR": str(tmp_path)},
-    }
-    with subprocess.Popen(
-        [sys.executable, "-c", script], start_new_session=True, text=True, **pipes
-    ) as caller:
+    script = "import anyshard, time; anyshard.launch(lambda: (print('up', flush=True), time.sleep(100)), ranks=2)"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"TMPDIR": str(tmp_path)}}
+    with subprocess.Popen([sys.executable, "-c", script], start_new_session=True, text=True, **pipes) as caller:
         assert "up" in caller.stdout.readline()
         ranks = psutil.Process(caller.pid).children()
         # Ctrl-C goes to the whole process group.
@@ -78,8 +70,7 @@ def test_ranks_end_with_their_caller(sent, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "runner",
-    [[], ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]],
+    "runner", [[], ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]]
 )
 def test_one_program_runs_alone_and_under_torchrun(runner, tmp_path):
     script = tmp_path / "program.py"

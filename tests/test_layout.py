@@ -89,20 +89,13 @@ def test_two_axes_on_one_dim_hold_the_intersection(pairs):
         assert mine == intersect(outer, second.ranges(device[1]))
         assert local_shape(layout, (size,), device) == (pairs.count(device),)
         assert [indices(outer)[at] for at in indices(positions(mine, outer))] == indices(mine)
-        assert owners(seen_from(layout[1], layout[:1], device).runs) == [
-            b for a, b in pairs if a == device[0]
-        ]
+        assert owners(seen_from(layout[1], layout[:1], device).runs) == [b for a, b in pairs if a == device[0]]
 
 
 def test_default_sizes_are_balanced_and_nested():
     assert as_placements(resolve([Shard(-1)], (2, 9), (4,)), (4,)) == (Shard(1, (3, 2, 2, 2)),)
     layout = resolve([Shard(0), Shard(0)], (7,), (2, 2))
-    assert [held(layout, 0, 7, d) for d in product(range(2), repeat=2)] == [
-        [(0, 2)],
-        [(2, 4)],
-        [(4, 6)],
-        [(6, 7)],
-    ]
+    assert [held(layout, 0, 7, d) for d in product(range(2), repeat=2)] == [[(0, 2)], [(2, 4)], [(4, 6)], [(6, 7)]]
 
 
 @given(st.lists(small, min_size=6, max_size=6))

@@ -19,9 +19,7 @@ CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 
 def check_logits_and_gradients(dense, shares=None):
     model, batch = ash.parallelize(copy.deepcopy(dense), ash.init(), shares), padded_batch()
-    labels = batch["input_ids"].masked_fill(
-        batch["attention_mask"].roll(1, 1) * batch["attention_mask"] == 0, -100
-    )
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"].roll(1, 1) * batch["attention_mask"] == 0, -100)
     found, expected = model(**batch, labels=labels), dense(**batch, labels=labels)
     real = batch["attention_mask"].bool()
     assert type(found.logits) is torch.Tensor
@@ -90,10 +88,7 @@ def test_one_rank_can_stop_all():
     mesh = ash.init()
     model = ash.parallelize(tiny_model(), mesh)
     assert (
-        model.generate(
-            **padded_batch(), max_new_tokens=20, stopping_criteria=[Soon()] * mesh.get_rank()
-        ).shape[1]
-        == 10
+        model.generate(**padded_batch(), max_new_tokens=20, stopping_criteria=[Soon()] * mesh.get_rank()).shape[1] == 10
     )
 
 
@@ -101,9 +96,7 @@ def test_one_rank_can_stop_all():
 def test_attention_weights_are_whole():
     dense = tiny_model(attention="eager")
     model, ids = ash.parallelize(copy.deepcopy(dense), ash.init()), padded_batch()["input_ids"]
-    assert_close(
-        model(ids, output_attentions=True).attentions, dense(ids, output_attentions=True).attentions, **CLOSE
-    )
+    assert_close(model(ids, output_attentions=True).attentions, dense(ids, output_attentions=True).attentions, **CLOSE)
 
 
 @on(2)
@@ -185,18 +178,13 @@ def test_loading_equals_transformers_and_quantizing_equals_one_process(family, f
     mesh, ids = ash.init(), padded_batch()["input_ids"][:1]
     dense = AutoModelForCausalLM.from_pretrained(folders / family, dtype=torch.float32)
     for where in (mesh, None):
-        assert_close(
-            ash.from_pretrained(folders / family, where)(ids).logits, dense(ids).logits, rtol=1e-4, atol=1e-4
-        )
+        assert_close(ash.from_pretrained(folders / family, where)(ids).logits, dense(ids).logits, rtol=1e-4, atol=1e-4)
     for group_size in (32, 128, None):
         one = ash.from_pretrained(folders / family, bits=4, group_size=group_size)
         split = ash.from_pretrained(folders / family, mesh, bits=4, group_size=group_size)
         for name, layer in split.named_modules():
             if isinstance(getattr(layer, "kernel", None), ash.QuantizedLinear):
-                weight, used = (
-                    one.get_submodule(name).dequantize(),
-                    [i for span in layer.used for i in range(*span)],
-                )
+                weight, used = (one.get_submodule(name).dequantize(), [i for span in layer.used for i in range(*span)])
                 assert layer.kernel.dequantize().equal(
                     weight[:, used] if "Row" in type(layer).__name__ else weight[used]
                 )
@@ -208,13 +196,11 @@ def test_loading_equals_transformers_and_quantizing_equals_one_process(family, f
 def test_a_split_model_saves_as_an_ordinary_folder(tmp_path):
     dense = tiny_model("phi3", tie_word_embeddings=True)
     ash.parallelize(copy.deepcopy(dense), ash.init()).save_pretrained(tmp_path)
-    assert_close(
-        AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), dense.state_dict(), rtol=0, atol=0
-    )
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), dense.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
-    ("family", "reason"), [("mixtral", "style"), ("olmo2", "style"), ("opt", "no tensor-parallel plan")]
+    ("family", "reason"), [("mixtral", "how to cut"), ("olmo2", "style"), ("opt", "no tensor-parallel plan")]
 )
 @on(2)
 def test_a_model_that_cannot_be_split_is_refused_before_its_weights_load(family, reason, tmp_path):

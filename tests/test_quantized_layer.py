@@ -17,9 +17,7 @@ def seeded():
 
 
 def relative_error(found, expected):
-    return float(
-        (found.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm()
-    )
+    return float((found.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -61,12 +59,7 @@ def test_copies_and_casts_keep_the_weight():
     layer = ash.QuantizedLinear.from_linear(nn.Linear(70, 19), 5, 64, True)
     loaded = ash.QuantizedLinear(70, 19, bits=5, group_size=64, zero_point=True)
     loaded.load_state_dict(layer.state_dict())
-    for other in (
-        loaded,
-        copy.deepcopy(layer),
-        copy.deepcopy(layer).to(torch.bfloat16),
-        copy.deepcopy(layer).half(),
-    ):
+    for other in (loaded, copy.deepcopy(layer), copy.deepcopy(layer).to(torch.bfloat16), copy.deepcopy(layer).half()):
         assert other.dequantize().equal(layer.dequantize())
 
 
@@ -94,8 +87,7 @@ def test_bad_options(options, message):
 
 
 @pytest.mark.parametrize(
-    ("value", "message"),
-    [(float("nan"), "NaN"), (float("-inf"), "infinity"), (1e9, "too large"), (3e38, "too large")],
+    ("value", "message"), [(float("nan"), "NaN"), (float("-inf"), "infinity"), (1e9, "too large"), (3e38, "too large")]
 )
 def test_bad_weights_leave_the_model_unchanged(value, message):
     model = nn.Sequential(nn.Linear(64, 4), nn.Linear(4, 4))
@@ -112,10 +104,12 @@ def test_bad_inputs_and_damaged_data():
     with pytest.raises(TypeError, match="floating-point"):
         layer(torch.ones(2, 64, dtype=torch.int64))
     state = layer.state_dict()
-    with pytest.raises(ValueError, match="needs torch.int32 of shape"):
+    with pytest.raises(ValueError, match="expected contiguous torch.int32"):
         layer.load_state_dict(state | {"codes": state["codes"][:, :1]})
     with pytest.raises(ValueError, match="damaged"):
         layer.load_state_dict(state | {"scales": state["scales"] / 0})
+    with pytest.raises(ValueError, match="saved from a layer of"):
+        ash.QuantizedLinear(60, 20).load_state_dict(state)
     layer.codes = layer.codes[:1]
     with pytest.raises(ValueError, match="damaged"):
         layer(torch.ones(2, 64))

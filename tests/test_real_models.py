@@ -9,11 +9,7 @@ import anyshard as ash
 
 pytestmark = pytest.mark.hub
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CASES = {
-    SMALL: (1, 2, 3, 4, 5),
-    "HuggingFaceTB/SmolLM2-360M-Instruct": (2, 4),
-    "openai-community/gpt2": (2, 4),
-}
+CASES = {SMALL: (1, 2, 3, 4, 5), "HuggingFaceTB/SmolLM2-360M-Instruct": (2, 4), "openai-community/gpt2": (2, 4)}
 
 
 @torch.no_grad()
@@ -31,9 +27,7 @@ def split_answer(name, ids):
 
 @pytest.mark.parametrize("name", CASES)
 def test_logits_and_greedy_tokens_match_transformers(name, on_ranks):
-    ids = AutoTokenizer.from_pretrained(name)(
-        "The capital of France is a city called", return_tensors="pt"
-    ).input_ids
+    ids = AutoTokenizer.from_pretrained(name)("The capital of France is a city called", return_tensors="pt").input_ids
     dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     logits, tokens = answer(dense, ids)
     for count in CASES[name]:
@@ -44,19 +38,8 @@ def test_logits_and_greedy_tokens_match_transformers(name, on_ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_the_main_job(ranks):
-    arguments = [
-        "generate",
-        SMALL,
-        "--ranks",
-        str(ranks),
-        "--bits",
-        "8",
-        "--prompt",
-        "What is the capital of France?",
-    ]
-    done = subprocess.run(
-        [sys.executable, "-m", "anyshard", *arguments], capture_output=True, text=True, timeout=250
-    )
+    arguments = ["generate", SMALL, "--ranks", str(ranks), "--bits", "8", "--prompt", "What is the capital of France?"]
+    done = subprocess.run([sys.executable, "-m", "anyshard", *arguments], capture_output=True, text=True, timeout=250)
     assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n"), done.stderr
     assert all(
         done.stderr.count(part) == 1

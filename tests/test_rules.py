@@ -29,39 +29,15 @@ def calls_that_opinfo_lacks():
         getattr(x.clone(), name)()
     for make in (torch.rand_like, torch.randn_like, torch.empty_like, torch.poisson, torch._standard_gamma):
         make(x)
-    (
-        x.clone().geometric_(0.5),
-        torch.binomial(whole.float(), x),
-        torch.native_dropout(x, 0.5, True),
-        x.multinomial(2),
-    )
-    (
-        torch.randint_like(x, 5),
-        torch.randint_like(x, 2, 5),
-        x.new_empty(4, 6),
-        x.new_empty_strided((4, 6), (1, 4)),
-    )
+    (x.clone().geometric_(0.5), torch.binomial(whole.float(), x), torch.native_dropout(x, 0.5, True), x.multinomial(2))
+    (torch.randint_like(x, 5), torch.randint_like(x, 2, 5), x.new_empty(4, 6), x.new_empty_strided((4, 6), (1, 4)))
     (
         whole.clone().__ilshift__(1).__irshift__(1),
         torch.bitwise_left_shift(whole, 1),
         torch.bitwise_right_shift(whole, whole),
     )
-    (
-        whole // 2,
-        whole % whole,
-        whole.sum(0),
-        (whole > 4).any(1),
-        (whole > 4).max(0),
-        whole.cumsum(1),
-        whole.argmin(),
-    )
-    (
-        torch.isin(x, 0.5),
-        x.is_same_size(x),
-        torch._assert_async(x.sum()),
-        x.view(torch.int32),
-        x.view(torch.int16),
-    )
+    (whole // 2, whole % whole, whole.sum(0), (whole > 4).any(1), (whole > 4).max(0), whole.cumsum(1), whole.argmin())
+    (torch.isin(x, 0.5), x.is_same_size(x), torch._assert_async(x.sum()), x.view(torch.int32), x.view(torch.int16))
     (
         aten._reshape_alias(x, (24,), (1,)),
         aten.norm(x, 3),
@@ -70,20 +46,15 @@ def calls_that_opinfo_lacks():
         x.unsafe_split_with_sizes([1, 3]),
     )
     torch.view_as_complex(x.view(4, 3, 2)).conj_physical().var(0), aten._conj_physical(torch.complex(x, x))
-    x.clone().cumsum_(0).tril_().index_fill_(0, torch.tensor([-1, 1]), 2.0).scatter_add_(
-        1, whole % 6, x
-    ).addmm_(x, torch.rand(6, 6))
-    aten._index_put_impl_(x.clone(), [torch.tensor([3, 0, 3])], x[:3], True)
-    (
-        x[torch.tensor([[1], [3]]), torch.tensor([0, -1, 2])],
-        x[x > 0.5],
-        x.view(2, 2, 6)[whole[0] % 2, :, whole[1] % 6],
+    x.clone().cumsum_(0).tril_().index_fill_(0, torch.tensor([-1, 1]), 2.0).scatter_add_(1, whole % 6, x).addmm_(
+        x, torch.rand(6, 6)
     )
+    aten._index_put_impl_(x.clone(), [torch.tensor([3, 0, 3])], x[:3], True)
+    (x[torch.tensor([[1], [3]]), torch.tensor([0, -1, 2])], x[x > 0.5], x.view(2, 2, 6)[whole[0] % 2, :, whole[1] % 6])
+    x.slice_scatter(x[:2], 0, 1, 3), functional.soft_margin_loss(x.clone().requires_grad_(), x).backward()
+    functional.pad(x.view(2, 1, 2, 2, 3).requires_grad_(), [1] * 6, "replicate").sum().backward()
     for kv_heads in (1, 2, 6):
-        query, key = (
-            torch.randn(2, 6, 5, 4, requires_grad=True),
-            torch.randn(2, kv_heads, 5, 4, requires_grad=True),
-        )
+        query, key = (torch.randn(2, 6, 5, 4, requires_grad=True), torch.randn(2, kv_heads, 5, 4, requires_grad=True))
         for mask in (None, torch.randn(2, 6, 5, 5), torch.randn(5, 5)):
             functional.scaled_dot_product_attention(
                 query, key, key + 1, mask, enable_gqa=True
@@ -124,9 +95,7 @@ def test_the_samples_reach_every_rule(calls):
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_strategy_of_every_rule_gives_the_dense_result(calls):
-    found = [
-        next((fault for given in each for fault in faults(op, given)), None) for op, each in calls.items()
-    ]
+    found = [next((fault for given in each for fault in faults(op, given)), None) for op, each in calls.items()]
     assert not any(found), "\n".join(filter(None, found))
 
 

@@ -33,9 +33,7 @@ def sending_at_most(nbytes):
 @on(2)
 def test_small_cases_on_two_ranks():
     assert sharded(torch.arange(12.0).view(3, 4)).mean().item() == pytest.approx(5.5)
-    assert F.mse_loss(sharded(torch.tensor([1.0, 2, 6])), sharded(torch.zeros(3))).item() == pytest.approx(
-        41 / 3
-    )
+    assert F.mse_loss(sharded(torch.tensor([1.0, 2, 6])), sharded(torch.zeros(3))).item() == pytest.approx(41 / 3)
     x = sharded(torch.tensor([10, 5, 3, 8]))
     assert x.argmax() == 0 and [each.item() for each in x.max(0)] == [10, 0]
     assert (sharded(torch.arange(10.0)).sum() + 10).item() == 55
@@ -49,10 +47,7 @@ def test_small_cases_on_two_ranks():
         parts, y = x.split([3, 0, 5]), layer(batch)
         parts[2].zero_()
     assert [part.placements[0].sizes for part in parts] == [(3, 0), (0, 0), (1, 4)]
-    assert x.tolist() == [0, 1, 2, 0, 0, 0, 0, 0] and (y.shape, y.placements) == (
-        (2, 5, 4),
-        (Shard(1, (3, 2)),),
-    )
+    assert x.tolist() == [0, 1, 2, 0, 0, 0, 0, 0] and (y.shape, y.placements) == ((2, 5, 4), (Shard(1, (3, 2)),))
 
 
 @on(4)
@@ -66,9 +61,7 @@ def test_small_cases_on_four_ranks():
     dense = torch.arange(96).view(12, 8)
     assert whole(sharded(dense, 1).view(16, 6)).equal(dense.view(16, 6))
     for dim in range(2):
-        product = torch.addmm(
-            sharded(torch.arange(4.0)), sharded(torch.ones(12, 0), dim), sharded(torch.ones(0, 4))
-        )
+        product = torch.addmm(sharded(torch.arange(4.0)), sharded(torch.ones(12, 0), dim), sharded(torch.ones(0, 4)))
         assert product.tolist() == [[0, 1, 2, 3]] * 12
     table = torch.arange(6.0).view(3, 2)
     for dim in (None, 0):
@@ -79,15 +72,34 @@ def test_small_cases_on_four_ranks():
 
 
 VIEWS = [
-    lambda x: x.split([2, 0, 4])[2], lambda x: x.chunk(4, 1)[1], lambda x: x.narrow(0, 1, 4), lambda x: x[1::2, -5:],
-    lambda x: x.T, lambda x: x[4], lambda x: x[:, 3], lambda x: x.view(-1), lambda x: x.view(1, 6, 1, 8).squeeze(),
-    lambda x: x.unbind(1)[7], lambda x: x.reshape(-1).reshape(6, 8)[2:].T[1:], lambda x: x.detach()[5:1],
-]  # fmt: skip
+    lambda x: x.split([2, 0, 4])[2],
+    lambda x: x.chunk(4, 1)[1],
+    lambda x: x.narrow(0, 1, 4),
+    lambda x: x[1::2, -5:],
+    lambda x: x.T,
+    lambda x: x[4],
+    lambda x: x[:, 3],
+    lambda x: x.view(-1),
+    lambda x: x.view(1, 6, 1, 8).squeeze(),
+    lambda x: x.unbind(1)[7],
+    lambda x: x.reshape(-1).reshape(6, 8)[2:].T[1:],
+    lambda x: x.detach()[5:1],
+]
 COPIES = [
-    lambda x: torch.cat([x, x[1:] * 2]), lambda x: torch.cat([x, -x], 1), lambda x: torch.stack([x, x]), lambda x: x.flip(0, 1),
-    lambda x: x.expand(3, 6, 8), lambda x: x[:1].expand(4, 8), lambda x: x.roll((2, 3), (0, 1)), lambda x: x.repeat(2, 3),
-    lambda x: F.pad(x, (1, 2, -1, 3)), lambda x: x.T.reshape(-1), lambda x: x.tril(), torch.zeros_like, lambda x: x.new_ones(6, 8),
-]  # fmt: skip
+    lambda x: torch.cat([x, x[1:] * 2]),
+    lambda x: torch.cat([x, -x], 1),
+    lambda x: torch.stack([x, x]),
+    lambda x: x.flip(0, 1),
+    lambda x: x.expand(3, 6, 8),
+    lambda x: x[:1].expand(4, 8),
+    lambda x: x.roll((2, 3), (0, 1)),
+    lambda x: x.repeat(2, 3),
+    lambda x: F.pad(x, (1, 2, -1, 3)),
+    lambda x: x.T.reshape(-1),
+    lambda x: x.tril(),
+    torch.zeros_like,
+    lambda x: x.new_ones(6, 8),
+]
 
 
 @pytest.mark.parametrize(("dim", "sizes"), [(0, (5, 0, 1)), (1, (0, 3, 5))])
@@ -106,9 +118,15 @@ def test_rearranging_sends_nothing_and_views_are_views(dim, sizes, mode):
 
 
 GATHERED_VIEWS = [
-    lambda x: x[2, 3], lambda x: x.view(8, 6), lambda x: x.view(4, 12)[1:, 5], lambda x: x.diagonal(1),
-    lambda x: x.view(16, 3).T.diagonal()[1], lambda x: x[:, ::2].view(-1), lambda x: x.unfold(1, 2, 3), lambda x: x.T.diagonal(),
-]  # fmt: skip
+    lambda x: x[2, 3],
+    lambda x: x.view(8, 6),
+    lambda x: x.view(4, 12)[1:, 5],
+    lambda x: x.diagonal(1),
+    lambda x: x.view(16, 3).T.diagonal()[1],
+    lambda x: x[:, ::2].view(-1),
+    lambda x: x.unfold(1, 2, 3),
+    lambda x: x.T.diagonal(),
+]
 
 
 @on(4)
@@ -124,9 +142,7 @@ def test_a_random_program_of_views_and_writes_keeps_every_alias_right():
     for mesh in [ash.init(), ash.init((2, 2))] * 15:
         dense = torch.arange(48.0).view(6, 8)
         x = awkwardly(rng, dense, mesh)
-        pairs = [(x, dense)] + [
-            (view(x), view(dense)) for view in rng.sample(VIEWS, 2) + rng.sample(GATHERED_VIEWS, 2)
-        ]
+        pairs = [(x, dense)] + [(view(x), view(dense)) for view in rng.sample(VIEWS, 2) + rng.sample(GATHERED_VIEWS, 2)]
         for _ in range(5):
             write = rng.choice(writes)
             for each in rng.choice(pairs):
@@ -152,8 +168,7 @@ def test_gradients_pass_through_writes_to_views():
         (found,) = torch.autograd.grad(program(x), x, create_graph=True)
         assert_close(whole(found), expected)
         assert_close(
-            whole(torch.autograd.grad(found.sum(), x)),
-            torch.autograd.grad(expected.sum(), dense, retain_graph=True),
+            whole(torch.autograd.grad(found.sum(), x)), torch.autograd.grad(expected.sum(), dense, retain_graph=True)
         )
 
 
@@ -169,9 +184,21 @@ def test_conjugates_are_views_too():
 
 
 REDUCTIONS = [
-    torch.sum, torch.mean, torch.prod, torch.max, torch.min, torch.argmax, torch.argmin, torch.amax, torch.any, torch.all,
-    torch.var, torch.std_mean, torch.logsumexp, torch.linalg.vector_norm,
-]  # fmt: skip
+    torch.sum,
+    torch.mean,
+    torch.prod,
+    torch.max,
+    torch.min,
+    torch.argmax,
+    torch.argmin,
+    torch.amax,
+    torch.any,
+    torch.all,
+    torch.var,
+    torch.std_mean,
+    torch.logsumexp,
+    torch.linalg.vector_norm,
+]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -179,28 +206,18 @@ REDUCTIONS = [
 def test_reductions_exchange_partial_results_only(dtype):
     dense = (1 + torch.randn(2, 3000, generator=torch.Generator().manual_seed(0)) / 100).to(dtype)
     x = sharded(dense, 1, (2999, 0, 1))
-    along = [
-        lambda x, f=f, keep=keep: f(x, dim=1, keepdim=keep) for f in REDUCTIONS for keep in (False, True)
-    ]
+    along = [lambda x, f=f, keep=keep: f(x, dim=1, keepdim=keep) for f in REDUCTIONS for keep in (False, True)]
     along += [
         lambda x: x.softmax(1),
         lambda x: x.log_softmax(1),
         lambda x: x.cumsum(1),
         lambda x: F.layer_norm(x, (3000,)),
     ]
-    along += [
-        lambda x: x.norm(p=3),
-        torch.argmax,
-        torch.mean,
-        lambda x: (x > 1).nonzero(),
-        lambda x: x[x > 1],
-    ]
+    along += [lambda x: x.norm(p=3), torch.argmax, torch.mean, lambda x: (x > 1).nonzero(), lambda x: x[x > 1]]
     for number, function in enumerate(along):
         with sending_at_most(100):
             found = function(x)
-        expected = function(
-            dense.double() if number in (4, 5) else dense
-        )  # torch's bf16 product loses every digit
+        expected = function(dense.double() if number in (4, 5) else dense)  # torch's bf16 product loses every digit
         tolerance = {"rtol": 1e-4, "atol": 1e-4} if dtype is torch.float32 else {}
         assert_close(whole(found), expected, check_dtype=number not in (4, 5), **tolerance)
 
@@ -257,9 +274,7 @@ def test_grouped_attention_by_batch_or_heads(dim, kv_sizes):
     dense = [torch.randn(3, heads, 5, 8, requires_grad=True) for heads in (9, 3, 3)]
     inputs = [sharded(x, dim, [size * x.shape[dim] // 3 for size in kv_sizes]) for x in dense]
     with sending_at_most(0):
-        outputs = [
-            F.scaled_dot_product_attention(*each, is_causal=True, enable_gqa=True) for each in (inputs, dense)
-        ]
+        outputs = [F.scaled_dot_product_attention(*each, is_causal=True, enable_gqa=True) for each in (inputs, dense)]
         for output in outputs:
             output.square().sum().backward()
     assert_close(whole([outputs[0], *(x.grad for x in inputs)]), [outputs[1], *(x.grad for x in dense)])
@@ -290,11 +305,16 @@ def test_random_ops_agree_between_replicas_and_differ_between_shards():
 def test_in_place_and_out_forms_keep_the_destinations_layout():
     rng, mesh, a, b = random.Random(0), ash.init(), torch.arange(25.0).view(5, 5), torch.eye(5) + 1
     forms = [
-        lambda out, x: out.add_(x), lambda out, x: out.addmm_(x, x), lambda out, x: torch.mm(x, x, out=out),
-        lambda out, x: out.copy_(x[0]), lambda out, x: torch.cumsum(x, 0, out=out), lambda out, x: out.masked_fill_(x > 1, 7),
-        lambda out, x: torch.cat([x[:2], x[2:]], out=out), lambda out, x: out.index_add_(0, x[0].long(), x),
+        lambda out, x: out.add_(x),
+        lambda out, x: out.addmm_(x, x),
+        lambda out, x: torch.mm(x, x, out=out),
+        lambda out, x: out.copy_(x[0]),
+        lambda out, x: torch.cumsum(x, 0, out=out),
+        lambda out, x: out.masked_fill_(x > 1, 7),
+        lambda out, x: torch.cat([x[:2], x[2:]], out=out),
+        lambda out, x: out.index_add_(0, x[0].long(), x),
         lambda out, x: out.__setitem__(([0, 3], slice(1, 3)), x[:2, :2]) or out,
-    ]  # fmt: skip
+    ]
     for form in forms * 5:
         out, x = awkwardly(rng, a, mesh), awkwardly(rng, b, mesh)
         before = out.placements

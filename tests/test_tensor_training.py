@@ -25,28 +25,21 @@ class Layer(nn.Module):
     def forward(self, x):
         normed = self.norms[0](x)
         heads = [f(normed).unflatten(-1, (3, 4)).transpose(1, 2) for f in (self.query, self.key, self.value)]
-        x = x + self.mix(
-            functional.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
-        )
+        x = x + self.mix(functional.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
         return x + self.down(functional.gelu(self.up(self.norms[1](x))))
 
 
 def shard_module(module, mesh, placements_of):
     for name, tensor in module.state_dict(keep_vars=True).items():
         owner, _, attribute = name.rpartition(".")
-        setattr(
-            module.get_submodule(owner), attribute, ash.distribute(tensor, mesh, placements_of(name, tensor))
-        )
+        setattr(module.get_submodule(owner), attribute, ash.distribute(tensor, mesh, placements_of(name, tensor)))
     return module
 
 
 def transformer_pair(mesh):
     torch.manual_seed(0)
     dense = nn.Sequential(nn.Embedding(23, 12), Layer(), Layer(), nn.Linear(12, 23))
-    cuts = dict.fromkeys(("query", "key", "value"), Shard(0, (8, 4))) | {
-        "mix": Shard(1, (8, 4)),
-        "down": Shard(1),
-    }
+    cuts = dict.fromkeys(("query", "key", "value"), Shard(0, (8, 4))) | {"mix": Shard(1, (8, 4)), "down": Shard(1)}
     cuts |= dict.fromkeys(("up", "0", "3"), Shard(0))
 
     def placements(name, tensor):
@@ -70,16 +63,12 @@ def test_a_transformer_trains_as_in_one_process(options):
                 loss = functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
                 loss.backward()
                 power = [2, 1, float("inf"), 3.5][step % 4]
-                norm = nn.utils.clip_grad_norm_(
-                    model.parameters(), 1.0, power, foreach=options.get("foreach")
-                )
+                norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0, power, foreach=options.get("foreach"))
                 optimizer.step()
                 optimizer.zero_grad()
             outcomes.append(torch.tensor([loss.item(), norm.item()]))
         assert_close(*outcomes, rtol=1e-4, atol=1e-5)
-    assert_close(
-        [p.full_tensor() for p in models[0].parameters()], list(models[1].parameters()), rtol=1e-4, atol=1e-5
-    )
+    assert_close([p.full_tensor() for p in models[0].parameters()], list(models[1].parameters()), rtol=1e-4, atol=1e-5)
 
 
 @on(4)
@@ -93,14 +82,11 @@ def test_autocast_and_inference_mode():
         found, expected = model(batch), dense(ids)
     assert found.dtype is torch.bfloat16 and (found.full_tensor() - expected).norm() < 0.02 * expected.norm()
     found.sum().backward()
-    assert all(
-        p.grad.dtype is torch.float32 and p.grad.placements == p.placements for p in model.parameters()
-    )
+    assert all(p.grad.dtype is torch.float32 and p.grad.placements == p.placements for p in model.parameters())
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["SGD", "Adam", "Adagrad", "Adadelta", "Adamax", "RMSprop", "NAdam", "RAdam", "Adafactor", "Rprop"],
+    "name", ["SGD", "Adam", "Adagrad", "Adadelta", "Adamax", "RMSprop", "NAdam", "RAdam", "Adafactor", "Rprop"]
 )
 @on(3)
 def test_a_convolutional_net_trains_in_random_layouts(name):
@@ -116,12 +102,8 @@ def test_a_convolutional_net_trains_in_random_layouts(name):
     dense = nn.Sequential(
         *convolutions, nn.GroupNorm(2, 6), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 2)
     ).double()
-    model = shard_module(
-        copy.deepcopy(dense), mesh, lambda _, x: awkward_placements(rng, x.shape, (3,), pending=False)
-    )
-    optimizers = [
-        getattr(torch.optim, name)(each.parameters(), lr=0.01, foreach=True) for each in (model, dense)
-    ]
+    model = shard_module(copy.deepcopy(dense), mesh, lambda _, x: awkward_placements(rng, x.shape, (3,), pending=False))
+    optimizers = [getattr(torch.optim, name)(each.parameters(), lr=0.01, foreach=True) for each in (model, dense)]
     for dim in (0, 1, 2):
         images = torch.randn(4, 2, 7, 7).double()
         batches = ash.distribute(images, mesh, [Shard(dim, ragged_sizes(rng, images.shape[dim], 3))]), images

@@ -16,12 +16,7 @@ FAMILIES = {
 
 
 def tiny_model(family="llama", heads=9, kv_heads=3, width=8, attention=None, seed=0, **changes):
-    sizes = {
-        "vocab_size": 101,
-        "hidden_size": heads * width,
-        "num_hidden_layers": 2,
-        "num_attention_heads": heads,
-    }
+    sizes = {"vocab_size": 101, "hidden_size": heads * width, "num_hidden_layers": 2, "num_attention_heads": heads}
     if family != "gpt2":
         sizes |= {"num_key_value_heads": kv_heads, "intermediate_size": 100, "head_dim": width}
     tokens = {"pad_token_id": 60, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 128}

@@ -29,23 +29,35 @@ inline void quantize_block(const float* x, float zero, ActivationBlock& out) {
   out.offset = -zero * static_cast<float>(sum) * scale;
 }
 
-void quantize_tile(const Product& p, int64_t tile) {
-  const int64_t first = tile * kTileRows, rows = least(kTileRows, p.m - first);
+inline float widened(float value) { return value; }
+
+inline float widened(uint16_t bfloat16) {
+  const uint32_t bits = static_cast<uint32_t>(bfloat16) << 16;
+  return load<float>(&bits);
+}
+
+template <class Value>
+void quantize_rows(const Product& p, int64_t first, int64_t rows) {
   const float zero = p.format.zero_point ? 1.0f : shared_zero(p.format.bits);
   ActivationBlock* out = p.activations + first * p.format.blocks;
   for (int64_t block = 0; block < p.format.blocks; ++block) {
     const int64_t column = block * kBlock - p.lead;
     for (int64_t row = first; row < first + rows; ++row) {
-      const float* x = p.x + row * p.k;
+      const Value* x = static_cast<const Value*>(p.x) + row * p.k;
+      float values[kBlock];
       if (column >= 0 && column + kBlock <= p.k) {
-        quantize_block(x + column, zero, *out++);
-        continue;
+        for (int i = 0; i < kBlock; ++i) values[i] = widened(x[column + i]);
+      } else {
+        for (int i = 0; i < kBlock; ++i) values[i] = column + i >= 0 && column + i < p.k ? widened(x[column + i]) : 0;
       }
-      float padded[kBlock];
-      for (int i = 0; i < kBlock; ++i) padded[i] = column + i >= 0 && column + i < p.k ? x[column + i] : 0.0f;
-      quantize_block(padded, zero, *out++);
+      quantize_block(values, zero, *out++);
     }
   }
+}
+
+void quantize_tile(const Product& p, int64_t tile) {
+  const int64_t first = tile * kTileRows, rows = least(kTileRows, p.m - first);
+  (p.is_bfloat16 ? quantize_rows<uint16_t> : quantize_rows<float>)(p, first, rows);
 }
 
 }  // namespace

@@ -4,9 +4,15 @@
 #include <memory>
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace anyshard {
 
-extern const Kernels kPortable, kAvx2, kAvx512Vnni;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot;
 
 namespace {
 
@@ -25,6 +31,18 @@ void run_tasks(ParallelFor parallel_for, int64_t count, int64_t batch, const Tas
     throw std::runtime_error("torch's thread pool failed to run a kernel");
   }
 }
+
+#if defined(__x86_64__)
+// Older compilers' __builtin_cpu_supports does not know this one.
+bool has_avx_vnni() {
+  unsigned a, b, c, d;
+  return __builtin_cpu_supports("avx2") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
+}
+#elif defined(__aarch64__) && defined(__linux__)
+bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__aarch64__)
+bool has_dot_product() { return true; }  // every Arm Mac has it
+#endif
 
 }  // namespace
 
@@ -57,7 +75,10 @@ std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")) {
     found.emplace_back("avx512_vnni", &kAvx512Vnni);
   }
+  if (has_avx_vnni()) found.emplace_back("avx_vnni", &kAvxVnni);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", &kAvx2);
+#elif defined(__aarch64__)
+  if (has_dot_product()) found.emplace_back("neon_dot", &kNeonDot);
 #endif
   found.emplace_back("portable", &kPortable);
   return found;

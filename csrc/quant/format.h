@@ -39,10 +39,11 @@ struct Product {
   const uint32_t* codes;
   const uint16_t* scales;
   const float* bias;  // may be null
-  const float* x;
+  bool is_bfloat16;   // the type of x and out, which is otherwise float
+  const void* x;
   int64_t m, k, lead;
   ActivationBlock* activations;  // m * blocks of scratch, laid out [row tile][block][row]
-  float* out;
+  void* out;
 };
 
 // Float weights on their way to codes.

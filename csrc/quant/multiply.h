@@ -14,7 +14,8 @@ namespace {
 constexpr int kStrip = kTileVectors * kLanes;
 constexpr int kBandRows = 16 * kTileRows;
 constexpr int kChunkBlocks = 16384 / (kStrip * kBlock);  // unpacked, a chunk fills half of a small L1 cache
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kPrefetchBytes = 4096;
 
 // Where a strip's vectors start. They may lie in different panels.
 struct Strip {
@@ -52,11 +53,10 @@ struct Packed {
     return codes;
   }
 
-  ANYSHARD_INLINE void fetch_ahead(int64_t block) const {
-    for (int v = 0; v < kTileVectors; v += kPanel / kLanes) {
-      unroll<Bits>([&](auto line) ANYSHARD_INLINE {
-        prefetch(strip.codes[v] + (block * Bits + line) * kPanel, kPrefetchBytes);
-      });
+  ANYSHARD_INLINE void fetch_ahead(int64_t block, int vectors) const {
+    for (int v = 0; v < vectors; v += kPanelVectors) {
+      unroll<Bits>([&](auto line)
+                       ANYSHARD_INLINE { prefetch(strip.codes[v] + (block * Bits + line) * kPanel, kPrefetchBytes); });
     }
   }
 };
@@ -70,7 +70,7 @@ struct Unpacked {
   void fill(const Packed<Bits>& packed, int64_t begin, int64_t end) {
     first = begin;
     for (int64_t block = begin; block < end; ++block) {
-      packed.fetch_ahead(block);
+      packed.fetch_ahead(block, kTileVectors);
       unroll<kQuads>([&](auto q) ANYSHARD_INLINE {
         for (int v = 0; v < kTileVectors; ++v) codes[block - begin][q][v] = packed.template quad<q>(block, v);
       });
@@ -82,48 +82,48 @@ struct Unpacked {
     return codes[block - first][Quad][vector];
   }
 
-  ANYSHARD_INLINE void fetch_ahead(int64_t) const {}
+  ANYSHARD_INLINE void fetch_ahead(int64_t, int) const {}
 };
 
 // The exact dot products of one block. Codes too wide for `dot` go in as two nibbles, and a narrow sum
 // is widened before it can overflow.
-template <int Bits, int Rows, class Weights>
+template <int Bits, int Rows, int Vectors, class Weights>
 ANYSHARD_INLINE inline void dot_block(const Weights& weights, int64_t block, const ActivationBlock* x,
-                                      Ints (&dots)[Rows][kTileVectors]) {
+                                      Ints (&dots)[Rows][Vectors]) {
   constexpr int parts = Bits > kDotBits ? 2 : 1, part_bits = Bits / parts;
   constexpr int run = least(kQuads, kSumLimit / (2 * 127 << part_bits));
   unroll<parts * kQuads / run>([&](auto pass) ANYSHARD_INLINE {
     constexpr int first = pass * run % kQuads, shift = pass * run / kQuads * part_bits;
-    Ints sums[Rows][kTileVectors] = {};
+    Ints sums[Rows][Vectors] = {};
     unroll<run>([&](auto i) ANYSHARD_INLINE {
-      Words codes[kTileVectors];
-      unroll<kTileVectors>([&](auto v) ANYSHARD_INLINE {
+      Words codes[Vectors];
+      unroll<Vectors>([&](auto v) ANYSHARD_INLINE {
         codes[v] = weights.template quad<first + i>(block, v);
         if constexpr (parts == 2) codes[v] = (codes[v] >> shift) & 0x0f0f0f0f;
       });
       unroll<Rows>([&](auto r) ANYSHARD_INLINE {
         const Ints quad = Ints{} + load<int32_t>(x[r].codes + 4 * (first + i));
-        unroll<kTileVectors>([&](auto v) ANYSHARD_INLINE { sums[r][v] = dot(sums[r][v], codes[v], quad); });
+        unroll<Vectors>([&](auto v) ANYSHARD_INLINE { sums[r][v] = dot(sums[r][v], codes[v], quad); });
       });
     });
     unroll<Rows>([&](auto r) ANYSHARD_INLINE {
-      unroll<kTileVectors>([&](auto v) ANYSHARD_INLINE { dots[r][v] += widen(sums[r][v]) * (1 << shift); });
+      unroll<Vectors>([&](auto v) ANYSHARD_INLINE { dots[r][v] += widen(sums[r][v]) * (1 << shift); });
     });
   });
 }
 
 // Adds blocks [begin, end) of one register tile to `totals`.
-template <int Bits, bool ZeroPoint, int Rows, class Weights>
+template <int Bits, bool ZeroPoint, int Rows, int Vectors, class Weights>
 __attribute__((noinline)) void add_tile(const Weights& weights, const Strip& strip, int64_t group_blocks,
                                         const ActivationBlock* x, int64_t begin, int64_t end,
-                                        Floats (*__restrict totals)[kTileVectors]) {
+                                        Floats* __restrict totals) {
   int64_t group = begin / group_blocks, group_end = (group + 1) * group_blocks;
   for (int64_t block = begin; block < end; ++block) {
-    weights.fetch_ahead(block);
+    weights.fetch_ahead(block, Vectors);
     const ActivationBlock* rows = x + block * Rows;
-    Ints dots[Rows][kTileVectors] = {};
+    Ints dots[Rows][Vectors] = {};
     dot_block<Bits>(weights, block, rows, dots);
-    unroll<kTileVectors>([&](auto v) ANYSHARD_INLINE {
+    unroll<Vectors>([&](auto v) ANYSHARD_INLINE {
       const uint16_t* halves = strip.scales[v] + group * group_stride(ZeroPoint);
       if constexpr (v * kLanes % kPanel == 0) prefetch(halves, kPrefetchBytes / 4);
       const Floats scale = load_halves(halves);
@@ -131,7 +131,8 @@ __attribute__((noinline)) void add_tile(const Weights& weights, const Strip& str
         Floats offset = splat(rows[r].offset);
         if constexpr (ZeroPoint) offset *= load_halves(halves + kPanel);
         const Floats product = multiply_add(to_floats(dots[r][v]), splat(rows[r].scale), offset);
-        totals[r][v] = multiply_add(product, scale, totals[r][v]);
+        Floats& total = totals[r * kTileVectors + v];
+        total = multiply_add(product, scale, total);
       });
     });
     if (block + 1 == group_end) ++group, group_end += group_blocks;
@@ -141,22 +142,39 @@ __attribute__((noinline)) void add_tile(const Weights& weights, const Strip& str
 template <int Bits, bool ZeroPoint>
 void add_band(const Format& f, const Strip& strip, const ActivationBlock* x, int64_t rows,
               Floats (*totals)[kTileVectors]) {
+  // One row waits on memory, which serves one sequential stream best: so a panel at a time.
+  for (int v = 0; rows == 1 && v < kTileVectors; v += kPanelVectors) {
+    Strip panel;
+    for (int i = 0; i < kPanelVectors; ++i) panel.codes[i] = strip.codes[v + i], panel.scales[i] = strip.scales[v + i];
+    add_tile<Bits, ZeroPoint, 1, kPanelVectors>(Packed<Bits>{panel}, panel, f.group_blocks, x, 0, f.blocks,
+                                                *totals + v);
+  }
+  if (rows == 1) return;
+
   const Packed<Bits> packed{strip};
-  const int64_t whole = rows > kTileRows ? rows / kTileRows * kTileRows : 0;
-  for (int64_t begin = 0; whole > 0 && begin < f.blocks; begin += kChunkBlocks) {
+  const bool unpacks = rows > kTileRows;
+  // Up to 4 bits the arithmetic on unpacked codes is the same, and so it is for all that `dot` takes whole.
+  constexpr int kUnpackedBits = kSumLimit == INT32_MAX && Bits <= kDotBits ? kDotBits : Bits < 4 ? 4 : Bits;
+  for (int64_t begin = 0; unpacks && begin < f.blocks; begin += kChunkBlocks) {
     const int64_t end = least(begin + kChunkBlocks, f.blocks);
     Unpacked unpacked;
     unpacked.fill(packed, begin, end);
-    for (int64_t row = 0; row < whole; row += kTileRows) {
-      // Up to 4 bits the arithmetic on unpacked codes is the same.
-      add_tile<(Bits < 4 ? 4 : Bits), ZeroPoint, kTileRows>(unpacked, strip, f.group_blocks,
-                                                            x + row * f.blocks, begin, end, totals + row);
+    for (int64_t row = 0; row < rows; row += kTileRows) {
+      specialize<kTileRows>(least(kTileRows, rows - row), [&](auto count) {
+        add_tile<kUnpackedBits, ZeroPoint, count, kTileVectors>(unpacked, strip, f.group_blocks, x + row * f.blocks,
+                                                                begin, end, totals[row]);
+      });
     }
   }
-  specialize<kTileRows>(rows - whole, [&](auto rest) {
-    add_tile<Bits, ZeroPoint, rest>(packed, strip, f.group_blocks, x + whole * f.blocks, 0, f.blocks,
-                                    totals + whole);
+  specialize<kTileRows - 1>(unpacks ? 0 : rows - 1, [&](auto more) {
+    add_tile<Bits, ZeroPoint, more + 1, kTileVectors>(packed, strip, f.group_blocks, x, 0, f.blocks, *totals);
   });
+}
+
+// To nearest, ties to even. A NaN stays one.
+inline uint16_t to_bfloat16(float value) {
+  const uint32_t bits = load<uint32_t>(&value);
+  return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
 }
 
 void multiply(const Product& p, int64_t band, int64_t strip_index) {
@@ -184,8 +202,12 @@ void multiply(const Product& p, int64_t band, int64_t strip_index) {
   });
 
   for (int64_t row = 0; row < rows; ++row) {
-    float* out = p.out + (first_row + row) * f.n + first_channel;
-    if (channels == kStrip) {
+    const int64_t at = (first_row + row) * f.n + first_channel;
+    if (p.is_bfloat16) {
+      float values[kStrip];
+      __builtin_memcpy(values, totals[row], sizeof values);
+      for (int64_t i = 0; i < channels; ++i) static_cast<uint16_t*>(p.out)[at + i] = to_bfloat16(values[i]);
+    } else if (float* out = static_cast<float*>(p.out) + at; channels == kStrip) {
       __builtin_memcpy(out, totals[row], sizeof totals[row]);  // a constant size is inlined
     } else {
       __builtin_memcpy(out, totals[row], channels * sizeof(float));

@@ -80,8 +80,7 @@ void encode_panel(const Encoding& e, int64_t panel) {
   const Format& f = e.format;
   const Floats top = splat(static_cast<float>((1 << f.bits) - 1));
   for (int64_t block = 0; block < f.blocks; ++block) {
-    const float* grid =
-        e.scales + (panel * group_count(f) + block / f.group_blocks) * group_stride(f.zero_point);
+    const float* grid = e.scales + (panel * group_count(f) + block / f.group_blocks) * group_stride(f.zero_point);
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       const Floats scale = load<Floats>(grid + lane);
       const Floats zero = f.zero_point ? load<Floats>(grid + kPanel + lane) : splat(shared_zero(f.bits));

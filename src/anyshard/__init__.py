@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from anyshard.comm import all_reduce, init, launch, trace
 from anyshard.layout import Partial, Replicate, Shard
+from anyshard.parallel import DataParallel, ShardSampler, lockstep
 from anyshard.quant import QuantizedLinear, quantize
 from anyshard.tensor import ShardedTensor, distribute, from_dtensor, register_rule, strict
 
@@ -12,10 +13,26 @@ if TYPE_CHECKING:
     from anyshard.models import from_pretrained, parallelize
 
 __all__ = [
-    "Partial", "QuantizedLinear", "Replicate", "Shard", "ShardedTensor", "all_reduce", "distribute",
-    "from_dtensor", "from_pretrained", "init", "launch", "parallelize", "quantize", "register_rule", "strict",
+    "DataParallel",
+    "Partial",
+    "QuantizedLinear",
+    "Replicate",
+    "Shard",
+    "ShardSampler",
+    "ShardedTensor",
+    "all_reduce",
+    "distribute",
+    "from_dtensor",
+    "from_pretrained",
+    "init",
+    "launch",
+    "lockstep",
+    "parallelize",
+    "quantize",
+    "register_rule",
+    "strict",
     "trace",
-]  # fmt: skip
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -71,9 +72,7 @@ def twin(op: Op, name: str) -> Op | None:
 def composite_kernel(op: Op) -> Callable[..., Any] | None:
     """torch's own definition of `op` in terms of other ops, if autograd would use one."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
-    if torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        op.name(), key
-    ):
+    if torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
         return functools.partial(op._op_dk, key)
     return None
 
@@ -90,3 +89,30 @@ def allow_foreach(kind: type[Tensor]) -> None:
 
     optimizer._foreach_supported_types.append(kind)
     _foreach_utils._foreach_supported_types.append(kind)
+
+
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the in-place changes to a tensor."""
+    return tensor._version
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_full_backward() -> bool:
+    """Whether the running backward pass fills every `.grad`, unlike `autograd.grad`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def is_inside_a_node() -> bool:
+    """In a callback: whether the pass that has ended was nested in another."""
+    return torch._C._current_autograd_node() is not None

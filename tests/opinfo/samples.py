@@ -42,9 +42,7 @@ def tensors_in(tree):
 
 
 def copied(tree):
-    return tree_map_only(
-        torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), tree
-    )
+    return tree_map_only(torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), tree)
 
 
 class _NoticesDraws(TorchDispatchMode):
@@ -107,12 +105,13 @@ def in_float64(sample, gradients, like):
         torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, (sample.args, sample.kwargs)
     )
     try:
-        results = evaluate(Sample(sample.function, *wide, sample.differentiable), gradients)
+        # Under any dispatch mode, as for any subclass, torch picks gradient formulas that never divide by an input.
+        with _NoticesDraws():
+            results = evaluate(Sample(sample.function, *wide, sample.differentiable), gradients)
     except RuntimeError:
         return like
     return [
-        a.to(b.dtype) if isinstance(b, torch.Tensor) else a
-        for a, b in zip(tree_leaves(results), tree_leaves(like))
+        a.to(b.dtype) if isinstance(b, torch.Tensor) else a for a, b in zip(tree_leaves(results), tree_leaves(like))
     ]
 
 

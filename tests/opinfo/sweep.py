@@ -43,9 +43,7 @@ def _on_rank(sample, mode, seed):
         if mode == "dtensor":
             from torch.distributed import tensor as dt
 
-            return dt.distribute_tensor(
-                x, mesh, [dt.Replicate() if dim is None else dt.Shard(dim)], src_data_rank=None
-            )
+            return dt.distribute_tensor(x, mesh, [dt.Replicate() if dim is None else dt.Shard(dim)], src_data_rank=None)
         placement = ash.Replicate() if dim is None else ash.Shard(dim, ragged_sizes(rng, x.shape[dim], RANKS))
         return ash.distribute(x, mesh, [placement], src=None)
 

@@ -9,17 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from anyshard import _torch
 from anyshard.layout import REDUCTIONS, REPLICATE, Cut, Partial, Runs, local_shape
-from anyshard.rules import (
-    Call,
-    Decomposition,
-    Device,
-    Operand,
-    as_indices,
-    is_placeholder,
-    maker_of,
-    replaced,
-    slots,
-)
+from anyshard.rules import Call, Decomposition, Device, Operand, as_indices, is_placeholder, maker_of, replaced, slots
 from anyshard.rules.solver import allowed, combine
 from tests.opinfo.samples import copied, mismatch
 from tests.splits import addends
@@ -40,16 +30,9 @@ class Recorder(TorchDispatchMode):
         given = dict(zip(signature.positional, args)) | (kwargs or {})
         tensors = [x for _, x in slots(given, signature.tensors, torch.Tensor)]
         is_usual = all(
-            x.layout is torch.strided and not x.is_conj() and not x.is_neg() and x.numel() < 5000
-            for x in tensors
+            x.layout is torch.strided and not x.is_conj() and not x.is_neg() and x.numel() < 5000 for x in tensors
         )
-        if (
-            tensors
-            and is_usual
-            and not signature.outs
-            and torch.Tag.inplace_view not in op.tags
-            and maker_of(op)
-        ):
+        if tensors and is_usual and not signature.outs and torch.Tag.inplace_view not in op.tags and maker_of(op):
             self.calls[op].append(copied(given))
         return op(*args, **kwargs or {})
 
@@ -86,9 +69,7 @@ def _join(parts, axis):
         return parts[-1]
     order = torch.cat([as_indices(axis.runs.ranges(rank), parts[0].device) for rank in range(RANKS)])
     joined = torch.cat(parts, axis.dim).index_select(axis.dim, order.argsort())
-    assert [part.shape for part in parts] == [
-        local_shape((axis,), joined.shape, (rank,)) for rank in range(RANKS)
-    ]
+    assert [part.shape for part in parts] == [local_shape((axis,), joined.shape, (rank,)) for rank in range(RANKS)]
     return joined
 
 
@@ -134,18 +115,12 @@ def _decomposed(decomposition, given, call):
 
 def _comparable(found, expected, call):
     """Leaves out what the op does not define."""
-    if (
-        torch.Tag.nondeterministic_seeded in call.op.tags and "attention" not in call.name
-    ) or "empty" in call.name:
+    if (torch.Tag.nondeterministic_seeded in call.op.tags and "attention" not in call.name) or "empty" in call.name:
         return tree_map_only(torch.Tensor, lambda x: (tuple(x.shape), str(x.dtype)), (found, expected))
-    wanted = call.get("output_mask") or [
-        call.name != "log_sigmoid_forward" or i == 0 for i in range(len(found[0]))
-    ]
+    wanted = call.get("output_mask") or [call.name != "log_sigmoid_forward" or i == 0 for i in range(len(found[0]))]
     if call.name.startswith("nll_loss") and call["reduction"] == 0:
         wanted = [True, False]
-    return [
-        [x for x, keep in zip(results, wanted) if keep] + written for results, written in (found, expected)
-    ]
+    return [[x for x, keep in zip(results, wanted) if keep] + written for results, written in (found, expected)]
 
 
 def faults(op, given):
@@ -154,9 +129,7 @@ def faults(op, given):
     tried = set()
     for situation in _situations(tensors):
         axes = {id(x): situation.get(slot, REPLICATE) for slot, x in tensors.items()}
-        call = Call(
-            op, given, lambda x, axes=axes: Operand(tuple(x.shape), x.stride(), 0, x.dtype, (axes[id(x)],))
-        )
+        call = Call(op, given, lambda x, axes=axes: Operand(tuple(x.shape), x.stride(), 0, x.dtype, (axes[id(x)],)))
         sharding = maker_of(op)(call)
         if sharding is None:
             continue
@@ -187,6 +160,5 @@ def pick(calls, count):
     """A seeded few of an op's calls, favouring those with the most elements to cut."""
     random.Random(0).shuffle(calls)
     return sorted(
-        calls,
-        key=lambda given: -min(6, max(x.numel() for x in tree_leaves(given) if isinstance(x, torch.Tensor))),
+        calls, key=lambda given: -min(6, max(x.numel() for x in tree_leaves(given) if isinstance(x, torch.Tensor)))
     )[:count]

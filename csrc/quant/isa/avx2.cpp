@@ -16,15 +16,11 @@ ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
   return (Ints)total;
 }
 
-ANYSHARD_INLINE inline Ints widen(Ints sum) {
-  return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
-}
+ANYSHARD_INLINE inline Ints widen(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 
 ANYSHARD_INLINE inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
-ANYSHARD_INLINE inline Floats load_halves(const uint16_t* from) {
-  return _mm256_cvtph_ps(load<__m128i>(from));
-}
+ANYSHARD_INLINE inline Floats load_halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 }  // namespace
 }  // namespace anyshard

@@ -9,9 +9,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 
-def print_table(
-    console: Console, header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 0
-) -> None:
+def print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 0) -> None:
     """The first `left` columns are text, and the rest numbers."""
     table = Table(box=None, pad_edge=False)
     for position, name in enumerate(header):

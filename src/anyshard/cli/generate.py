@@ -34,9 +34,7 @@ class Job:
 
 def generate(
     model: options.Model,
-    prompt: Annotated[
-        str | None, typer.Option(help="The text to answer. By default, standard input.")
-    ] = None,
+    prompt: Annotated[str | None, typer.Option(help="The text to answer. By default, standard input.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="A text file that holds the prompt.")] = None,
     ranks: options.Ranks = None,
     shares: options.Shares = None,
@@ -69,12 +67,8 @@ def _read_prompt(prompt: str | None, path: Path | None, may_use_stdin: bool) -> 
     if prompt is not None and path is not None:
         raise ValueError("give --prompt or --prompt-file, not both")
     if prompt is None and path is None and (not may_use_stdin or sys.stdin is None or sys.stdin.isatty()):
-        raise ValueError(
-            "give a prompt with --prompt or --prompt-file" + ", or through a pipe" * may_use_stdin
-        )
-    data = (
-        os.fsencode(prompt) if prompt is not None else path.read_bytes() if path else sys.stdin.buffer.read()
-    )
+        raise ValueError("give a prompt with --prompt or --prompt-file" + ", or through a pipe" * may_use_stdin)
+    data = os.fsencode(prompt) if prompt is not None else path.read_bytes() if path else sys.stdin.buffer.read()
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -105,9 +99,7 @@ def _run(job: Job) -> None:
             display.print_holdings(log, holdings(job.model, job.shares, job.bits, job.group_size, job.dtype))
     started = time.perf_counter()
     with display.progress_bar(log, "loading") as progress:
-        model, form = load_model(
-            job.model, mesh, job.bits, job.group_size, job.shares, job.dtype, progress=progress
-        )
+        model, form = load_model(job.model, mesh, job.bits, job.group_size, job.shares, job.dtype, progress=progress)
     held = "" if mesh else f"one rank holds all {display.size_text(_nbytes(model))}, "
     kernel = f"{kernel_name()} at {form.bits} bits" if form else f"torch at {job.dtype}"
     log.print(f"loaded in {time.perf_counter() - started:.1f} s, {held}kernel: {kernel}")
@@ -125,9 +117,7 @@ def _run(job: Job) -> None:
             do_sample=bool(sampling),
             num_beams=1,
             streamer=streamer,
-            pad_token_id=tokenizer.pad_token_id
-            if tokenizer.pad_token_id is not None
-            else tokenizer.eos_token_id,
+            pad_token_id=tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id,
             **sampling,
         )
     if streamer:

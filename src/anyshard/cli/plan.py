@@ -3,6 +3,7 @@
 from typing import Any
 
 from anyshard.cli import display, options
+from anyshard.layout import check_shares
 from anyshard.quant import Format
 
 
@@ -23,7 +24,7 @@ def plan(
 def holdings(model: str, shares: list[float], bits: int | None, group_size: int, dtype: str) -> list[Any]:
     from anyshard.models.folders import Folder
     from anyshard.models.loading import skeleton
-    from anyshard.models.planner import check_shares, make_plan
+    from anyshard.models.planner import make_plan
     from anyshard.models.summary import holding
 
     form = None if bits is None else Format(0, 0, bits, group_size, False)

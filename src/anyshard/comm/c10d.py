@@ -1,23 +1,24 @@
-"""Collectives over torch.distributed, on flat contiguous tensors."""
+"""The transport for any device and any hosts: torch.distributed."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyshard.comm.reductions import combine
+from anyshard.comm.transport import Transport
 
 # Only sums of these are left to the back end. Gloo's max drops NaN, and it rounds half floats at every hop.
 _SUMMED_NATIVELY = (torch.float32, torch.float64, torch.int32, torch.int64)
-_SMALL_BYTES = 1 << 14
+# Below this, gloo's ring takes longer than one exchange of everything.
+_RING_BYTES = 1 << 14
 
 
-class C10d:
+class C10d(Transport):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = weakref.ref(group)
-        self._rank, self._size = group.rank(), group.size()
+        self.rank, self.size = group.rank(), group.size()
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -26,33 +27,30 @@ class C10d:
         return group
 
     def all_reduce(self, data: Tensor, op: str) -> None:
-        count, size = len(data), self._size
-        if data.is_cpu and data.nbytes <= _SMALL_BYTES:  # one exchange, where a ring takes several
-            data.copy_(combine(self.all_gather(data, [count] * size).view(size, count), op))
-        elif op == "sum" and data.dtype in _SUMMED_NATIVELY:
+        if op == "sum" and data.dtype in _SUMMED_NATIVELY and (data.nbytes > _RING_BYTES or not data.is_cpu):
             dist.all_reduce(data, group=self.group)
         else:
-            counts = [count // size + (rank < count % size) for rank in range(size)]
-            data.copy_(self.all_gather(self.reduce_scatter(data, counts, op), counts))
+            super().all_reduce(data, op)
+
+    def start_sum(self, data: Tensor) -> Callable[[], object]:
+        return dist.all_reduce(data, group=self.group, async_op=True).wait
 
     def broadcast(self, data: Tensor, source: int) -> None:
-        dist.broadcast(as_bytes(data), group=self.group, group_src=source)
+        dist.broadcast(_as_bytes(data), group=self.group, group_src=source)
 
-    def all_gather(self, data: Tensor, counts: Sequence[int]) -> Tensor:
+    def all_gather(self, data: Tensor, counts: Sequence[int], purpose: str = "all_gather") -> Tensor:
         # Gloo's own all-gather needs equal sizes.
-        return self.all_to_all(torch.cat([data] * self._size), [len(data)] * self._size, counts)
+        return self.all_to_all(torch.cat([data] * self.size), [len(data)] * self.size, counts)
 
-    def reduce_scatter(self, data: Tensor, counts: Sequence[int], op: str) -> Tensor:
-        mine = counts[self._rank]
-        return combine(self.all_to_all(data, counts, [mine] * self._size).view(self._size, mine), op)
-
-    def all_to_all(self, data: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def all_to_all(
+        self, data: Tensor, sent: Sequence[int], received: Sequence[int], purpose: str = "all_to_all"
+    ) -> Tensor:
         result, width = data.new_empty(sum(received)), data.element_size()
-        sizes = [[count * width for count in counts] for counts in (received, sent)]
-        dist.all_to_all_single(as_bytes(result), as_bytes(data), *sizes, group=self.group)
+        bytes_in, bytes_out = ([count * width for count in counts] for counts in (received, sent))
+        dist.all_to_all_single(_as_bytes(result), _as_bytes(data), bytes_in, bytes_out, group=self.group)
         return result
 
 
-def as_bytes(flat: Tensor) -> Tensor:
+def _as_bytes(flat: Tensor) -> Tensor:
     # A tensor of under two elements counts as contiguous with any stride, which `view` refuses.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

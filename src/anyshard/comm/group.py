@@ -1,13 +1,19 @@
 """The ranks along one mesh axis, and their collectives."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from anyshard.comm import shared
 from anyshard.comm.c10d import C10d
 from anyshard.comm.reductions import COMBINE
 from anyshard.comm.tracing import record
+from anyshard.comm.transport import Transport
 
 
 class Group:
@@ -17,37 +23,63 @@ class Group:
         self.rank, self.size = group.rank(), group.size()
         self._c10d = C10d(group)
 
+    @cached_property
+    def shared_memory(self) -> shared.SharedMemory | None:
+        """Set up by the first collective on the CPU."""
+        return shared.connect(self.rank, self.size, partial(gather_values, [self._c10d], torch.device("cpu")))
+
+    def _transport(self, kind: str, tensor: Tensor, bytes_sent: int) -> Transport:
+        record(kind, self.size, bytes_sent)
+        return (tensor.is_cpu and self.shared_memory) or self._c10d
+
     def all_reduce(self, tensor: Tensor, op: str = "sum") -> None:
         if op not in COMBINE:
             raise ValueError(f"op must be one of {tuple(COMBINE)}, not {op!r}")
-        if self.size > 1:
-            record("all_reduce", self.size, tensor.nbytes)
-            self._c10d.all_reduce(flat := _flat(tensor), op)
+        if self.size == 1:
+            return
+        transport = self._transport("all_reduce", tensor, tensor.nbytes)
+        is_plain = op == "sum" and tensor.is_contiguous() and not tensor.is_neg()
+        if not (is_plain and type(transport) is shared.SharedMemory and transport.sum_directly(tensor)):
+            transport.all_reduce(flat := _flat(tensor), op)
             _write_back(tensor, flat)
+
+    def start_sum(self, flat: Tensor) -> Callable[[], object]:
+        """Begins an all-reduce in the background, and returns a function that waits for it."""
+        if self.size == 1 or not len(flat):
+            return lambda: None
+        return self._transport("all_reduce", flat, flat.nbytes).start_sum(flat)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         if self.size > 1:
-            record("broadcast", self.size, tensor.nbytes * (self.rank == source))
-            self._c10d.broadcast(flat := _flat(tensor), source)
+            transport = self._transport("broadcast", tensor, tensor.nbytes * (self.rank == source))
+            transport.broadcast(flat := _flat(tensor), source)
             _write_back(tensor, flat)
 
     def all_gather(self, tensor: Tensor, counts: Sequence[int]) -> Tensor:
         if self.size == 1:
             return _flat(tensor).clone()
-        record("all_gather", self.size, tensor.nbytes)
-        return self._c10d.all_gather(_flat(tensor), counts)
+        return self._transport("all_gather", tensor, tensor.nbytes).all_gather(_flat(tensor), counts)
 
     def reduce_scatter(self, tensor: Tensor, counts: Sequence[int], op: str = "sum") -> Tensor:
         if self.size == 1:
             return _flat(tensor).clone()
-        record("reduce_scatter", self.size, tensor.nbytes - counts[self.rank] * tensor.element_size())
-        return self._c10d.reduce_scatter(_flat(tensor), counts, op)
+        leaving = tensor.nbytes - counts[self.rank] * tensor.element_size()
+        return self._transport("reduce_scatter", tensor, leaving).reduce_scatter(_flat(tensor), counts, op)
 
     def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         if self.size == 1:
             return _flat(tensor).clone()
-        record("all_to_all", self.size, tensor.nbytes - sent[self.rank] * tensor.element_size())
-        return self._c10d.all_to_all(_flat(tensor), sent, received)
+        leaving = tensor.nbytes - sent[self.rank] * tensor.element_size()
+        return self._transport("all_to_all", tensor, leaving).all_to_all(_flat(tensor), sent, received)
+
+
+def gather_values(axes: Sequence[Group | Transport], device: torch.device, value: Any) -> list[Any]:
+    """Every rank's value, in row-major order. It travels as JSON, so that no rank runs another's code."""
+    data = torch.frombuffer(bytearray(json.dumps(value).encode() + b"\n"), dtype=torch.uint8).to(device)
+    for axis in reversed(axes):
+        counts = axis.all_gather(torch.tensor([len(data)], device=device), [1] * axis.size)
+        data = axis.all_gather(data, counts.tolist())
+    return [json.loads(line) for line in data.cpu().numpy().tobytes().splitlines()]
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -49,9 +49,7 @@ class Workers(ExitStack):
             raise
 
     def _start(self, ranks: int) -> None:
-        folder = self.enter_context(
-            tempfile.TemporaryDirectory(prefix="anyshard-", ignore_cleanup_errors=True)
-        )
+        folder = self.enter_context(tempfile.TemporaryDirectory(prefix="anyshard-", ignore_cleanup_errors=True))
         # Nothing is ever written to the lifeline. It closes when this process dies, however that happens.
         lifeline, held = os.pipe()
         self.callback(os.close, held)
@@ -102,9 +100,7 @@ class Workers(ExitStack):
         results: dict[int, Result] = {}
         while running:
             if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(
-                    f"rank(s) {list(running.values())} did not finish within {timeout} seconds"
-                )
+                raise TimeoutError(f"rank(s) {list(running.values())} did not finish within {timeout} seconds")
             if not (ready := wait(list(running), min(left, _GRACE_SECONDS))) and last:
                 for rank in results:
                     self._connections[rank].close()

@@ -1,7 +1,6 @@
 """All the ranks of a mesh: where this one stands, and how they come to agree."""
 
 import builtins
-import json
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from anyshard.comm.group import Group
+from anyshard.comm.group import Group, gather_values
 
 
 class Ranks:
@@ -40,13 +39,8 @@ class Ranks:
             group.broadcast(tensor, 0)
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value, in row-major order. It travels as JSON, so that no rank runs another's code."""
-        data = torch.frombuffer(bytearray(json.dumps(value).encode() + b"\n"), dtype=torch.uint8)
-        data = data.to(self.device)
-        for group in reversed(self.groups):
-            counts = group.all_gather(torch.tensor([len(data)], device=self.device), [1] * group.size)
-            data = group.all_gather(data, counts.tolist())
-        return [json.loads(line) for line in data.cpu().numpy().tobytes().splitlines()]
+        """Every rank's value, in row-major order. It must fit in JSON."""
+        return gather_values(self.groups, self.device, value)
 
     def require_same(self, what: str, value: Any) -> None:
         """Raises on every rank unless all give the same value."""
@@ -62,9 +56,7 @@ class Ranks:
     def check_same(what: str, values: list[Any]) -> None:
         for rank, value in enumerate(values):
             if value != values[0]:
-                raise ValueError(
-                    f"the ranks disagree on {what}: rank 0 has {values[0]}, rank {rank} has {value}"
-                )
+                raise ValueError(f"the ranks disagree on {what}: rank 0 has {values[0]}, rank {rank} has {value}")
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -114,6 +106,13 @@ def ranks_of(mesh: DeviceMesh) -> Ranks:
     if len(_recent) == _RECENT_MESHES:
         _recent.clear()
     _recent[id(mesh)] = mesh, ranks
+    return ranks
+
+
+def one_axis(mesh: DeviceMesh, what: str) -> Ranks:
+    ranks = ranks_of(mesh)
+    if len(ranks.shape) != 1:
+        raise ValueError(f'{what} over one mesh axis, not {ranks.shape}: pick one by name, as in mesh["name"]')
     return ranks
 
 

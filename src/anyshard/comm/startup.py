@@ -5,27 +5,28 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from math import prod
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+import anyshard._torch as _torch
+from anyshard.comm import settings
 from anyshard.comm.ranks import ranks_of
 
 _meshes: dict[object, DeviceMesh] = {}
 
 
-def init(
-    shape: Sequence[int] | None = None, *, names: Sequence[str] | None = None, device: str = "cpu"
-) -> DeviceMesh:
+def init(shape: Sequence[int] | None = None, *, names: Sequence[str] | None = None, device: str = "cpu") -> DeviceMesh:
     """A mesh of all ranks: those of `launch` or torchrun, of a live process group, or this process alone.
 
     By default it has one axis. With `device="cuda"` each rank uses the GPU of its local rank.
     """
     if not dist.is_initialized():
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            dist.init_process_group(_backend())
+            dist.init_process_group(_backend(), timeout=_timeout())
             atexit.register(leave)
         else:
             join_locally(dist.HashStore(), 0, 1)
@@ -38,10 +39,16 @@ def init(
     key = (dist.group.WORLD, shape, names and tuple(names), device)
     if key not in _meshes:
         mesh = init_device_mesh(device, shape, mesh_dim_names=tuple(names) if names else None)
+        for group in mesh.get_all_groups() if len(shape) > 1 else ():
+            _torch.set_timeout(group, _timeout())
         # Also a barrier: gloo fails if one rank leaves while another is still connecting.
         ranks_of(mesh).require_same("the mesh", [shape, names, device])
         _meshes[key] = mesh
     return _meshes[key]
+
+
+def _timeout() -> timedelta:
+    return timedelta(seconds=settings.timeout_seconds())
 
 
 def _backend() -> str:
@@ -50,7 +57,7 @@ def _backend() -> str:
 
 def join_locally(store: dist.Store, rank: int, world: int) -> None:
     with _on_loopback():
-        dist.init_process_group(_backend(), store=store, rank=rank, world_size=world)
+        dist.init_process_group(_backend(), store=store, rank=rank, world_size=world, timeout=_timeout())
     atexit.register(leave)
 
 

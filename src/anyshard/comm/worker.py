@@ -34,9 +34,7 @@ def main(folder: str, channel: str, lifeline: str) -> None:
     threading.Thread(target=_die_with_parent, args=(int(lifeline), folder), daemon=True).start()
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     connection = Connection(int(channel))
-    os.register_at_fork(
-        after_in_child=connection.close
-    )  # or a data loader's child would hide this rank's death
+    os.register_at_fork(after_in_child=connection.close)  # or a data loader's child would hide this rank's death
     with suppress(EOFError, ConnectionError):
         while True:
             job = connection.recv_bytes()

@@ -19,10 +19,33 @@ from anyshard.layout.placements import (
     resolve,
     seen_from,
 )
-from anyshard.layout.runs import Ranges, Runs, apportion, intersect, pieces, positions, total
+from anyshard.layout.runs import Ranges, Runs, intersect, pieces, positions, total
+from anyshard.layout.shares import apportion, check_shares
 
 __all__ = [
-    "REDUCTIONS", "REPLICATE", "Axis", "Cut", "Layout", "Partial", "Placement", "Ranges", "Replicate", "Runs",
-    "Shape", "Shard", "apportion", "as_placements", "cuts_of", "from_local_shapes", "held", "intersect",
-    "local_shape", "pieces", "positions", "resolve", "seen_from", "total",
-]  # fmt: skip
+    "REDUCTIONS",
+    "REPLICATE",
+    "Axis",
+    "Cut",
+    "Layout",
+    "Partial",
+    "Placement",
+    "Ranges",
+    "Replicate",
+    "Runs",
+    "Shape",
+    "Shard",
+    "apportion",
+    "as_placements",
+    "check_shares",
+    "cuts_of",
+    "from_local_shapes",
+    "held",
+    "intersect",
+    "local_shape",
+    "pieces",
+    "positions",
+    "resolve",
+    "seen_from",
+    "total",
+]

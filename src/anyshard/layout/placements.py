@@ -134,9 +134,7 @@ def from_local_shapes(
     by_device = dict(zip(product(*map(range, mesh_shape)), shapes))
     shape, stated = list(shapes[0]), list(placements)
     for dim in range(len(shape)):
-        shards = {
-            a: p for a, p in enumerate(placements) if isinstance(p, Shard) and p.dim % len(shape) == dim
-        }
+        shards = {a: p for a, p in enumerate(placements) if isinstance(p, Shard) and p.dim % len(shape) == dim}
         if shards and all(shard.sizes is not None for shard in shards.values()):
             shape[dim] = sum(next(iter(shards.values())).sizes or ())
             continue
@@ -167,9 +165,7 @@ def local_shape(layout: Layout, shape: Shape, coordinate: Shape) -> Shape:
         if isinstance(axis, Cut):
             dim = axis.dim
             is_whole = sizes[dim] == shape[dim]
-            sizes[dim] = (
-                axis.runs.held_by(rank) if is_whole else total(held(layout, dim, shape[dim], coordinate))
-            )
+            sizes[dim] = axis.runs.held_by(rank) if is_whole else total(held(layout, dim, shape[dim], coordinate))
     return tuple(sizes)
 
 

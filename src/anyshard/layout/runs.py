@@ -1,8 +1,7 @@
 """The owners of one dim's indices along one mesh axis, and lists of index ranges."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from fractions import Fraction
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -151,15 +150,3 @@ def positions(part: Ranges, whole: Ranges) -> Ranges:
         first = found.pop()[0] if found and found[-1][1] == at else at
         found.append((first, at + stop - start))
     return found
-
-
-def apportion(count: int, shares: Sequence[float]) -> tuple[int, ...]:
-    """Whole parts of `count` in proportion to `shares`. Leftovers go by largest remainder, then by rank."""
-    if not all(0 <= share < float("inf") for share in shares) or not any(shares):
-        raise ValueError(f"shares must be finite and not negative, and one must be positive: got {shares}")
-    exact = [Fraction(share) for share in shares]
-    quotas = [count * share / sum(exact) for share in exact]
-    parts = [int(quota) for quota in quotas]
-    for rank in sorted(range(len(parts)), key=lambda rank: parts[rank] - quotas[rank])[: count - sum(parts)]:
-        parts[rank] += 1
-    return tuple(parts)

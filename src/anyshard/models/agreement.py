@@ -25,14 +25,8 @@ def fingerprint(tensors: list[Tensor]) -> int:
     digest = xxhash.xxh3_64()
     for tensor in tensors:
         digest.update(repr((tensor.shape, tensor.dtype)).encode())
-        digest.update(
-            tensor.detach()
-            .cpu()
-            .reshape(-1)
-            .clone(memory_format=torch.contiguous_format)
-            .view(torch.uint8)
-            .numpy()
-        )
+        flat = tensor.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+        digest.update(flat.view(torch.uint8).numpy().data)
     return digest.intdigest() >> 1
 
 
@@ -41,13 +35,9 @@ def _compare_inputs(ranks: Ranks, module: nn.Module, args: tuple[Any, ...], kwar
     tensors = [x for x in (*args, *(kwargs[name] for name in sorted(kwargs))) if type(x) is Tensor]
     shapes = torch.tensor([size for x in tensors for size in x.shape])
     mine = fingerprint([shapes, *(x for x in tensors if not x.is_floating_point())])
-    everyone = (
-        ranks.groups[0].all_gather(torch.tensor([mine], device=ranks.device), [1] * ranks.size).tolist()
-    )
+    everyone = ranks.groups[0].all_gather(torch.tensor([mine], device=ranks.device), [1] * ranks.size).tolist()
     if odd := [rank for rank, each in enumerate(everyone) if each != everyone[0]]:
-        raise ValueError(
-            f"every rank of a split model needs the same inputs, but rank {odd[0]}'s differ from rank 0's"
-        )
+        raise ValueError(f"every rank of a split model needs the same inputs, but rank {odd[0]}'s differ from rank 0's")
 
 
 def _generate(model: Any, ranks: Ranks, *args: Any, **kwargs: Any) -> Any:

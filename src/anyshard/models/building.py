@@ -10,18 +10,19 @@ from torch import Tensor, nn
 from anyshard.comm import Ranks
 from anyshard.layout import Cut
 from anyshard.models.attention import adapt_attention
-from anyshard.models.planner import Plan, is_plain_embedding
+from anyshard.models.planner import Plan
 from anyshard.models.weights import Weights
-from anyshard.parallel import (
-    Block,
-    ColumnLinear,
-    RowLinear,
-    Split,
-    VocabEmbedding,
-    share_dropout,
-    sum_gradients,
+from anyshard.parallel import Block, ColumnLinear, RowLinear, Split, VocabEmbedding, share_dropout, sum_gradients
+from anyshard.quant import (
+    Format,
+    QuantizedEmbedding,
+    QuantizedLinear,
+    is_linear,
+    is_plain_embedding,
+    is_transposed,
+    keep_embedding_scale,
+    linear_shape,
 )
-from anyshard.quant import Format, QuantizedEmbedding, QuantizedLinear, is_linear, is_transposed, linear_shape
 from anyshard.tensor import assemble, sharded_like
 
 Progress = Callable[[int, int], None]
@@ -86,22 +87,14 @@ class Builder:
         if isinstance(module, nn.Embedding):
             return self._embedding(name, module)
         ranks, transposed = self._ranks, is_transposed(module)
-        plan = next(
-            (block for block in self._plan.blocks if name == block.row or name in block.columns), None
-        )
+        plan = next((block for block in self._plan.blocks if name == block.row or name in block.columns), None)
         if ranks and plan and name == plan.row:
-            weight, bias = (
-                self._weight(name, module, plan.row_split, 1),
-                self._whole(f"{name}.bias", module.bias),
-            )
+            weight, bias = (self._weight(name, module, plan.row_split, 1), self._whole(f"{name}.bias", module.bias))
             return RowLinear(self._blocks[plan.name], plan.row_split, weight, bias, transposed=transposed)
         if ranks and (plan or name == self._plan.head):
             block = self._blocks[plan.name] if plan else Block(ranks)
             split = plan.columns[name] if plan else self._plan.vocabulary[name]
-            weight, bias = (
-                self._weight(name, module, split, 0),
-                self._sharded(f"{name}.bias", module.bias, split, 0),
-            )
+            weight, bias = (self._weight(name, module, split, 0), self._sharded(f"{name}.bias", module.bias, split, 0))
             return ColumnLinear(block, split, weight, bias, transposed=transposed, gathers=plan is None)
         if self._form and is_linear(module):
             layer = self._weight(name, module, None, 0)
@@ -118,10 +111,7 @@ class Builder:
             split = self._plan.vocabulary[name]
             weight = layer or self._sharded(f"{name}.weight", module.weight, split, 0)
             layer = VocabEmbedding(self._ranks, split, weight, module.embedding_dim, module.padding_idx)
-        if layer and type(module) is not nn.Embedding:
-            layer.register_buffer("embed_scale", torch.as_tensor(module.embed_scale).to(self._device), False)
-            layer.register_forward_hook(_scale_embedding)
-        return layer
+        return layer and keep_embedding_scale(layer, module).to(self._device)
 
     def _weight(self, name: str, module: Any, split: Split | None, dim: int) -> Any:
         """A linear layer's weight, cut along its outputs (0) or inputs (1): a parameter, or a kernel."""
@@ -155,13 +145,9 @@ class Builder:
         return None if old is None else self._parameters[old]
 
 
-def _scale_embedding(layer: Any, args: object, rows: Tensor) -> Tensor:
-    return rows * layer.embed_scale.to(rows.dtype)
-
-
 def has_dropout(model: nn.Module) -> bool:
     for module in model.modules():
         rates = [value for name, value in vars(module).items() if "drop" in name and isinstance(value, float)]
-        if any(rates) or (type(module).__name__.startswith("Dropout") and getattr(module, "p", 0)):
+        if any(rates) or (type(module).__name__.startswith("Dropout") and vars(module).get("p")):
             return True
     return False

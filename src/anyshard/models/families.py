@@ -10,12 +10,7 @@ STYLES = (COLUMN, ROW, FUSED_QKV, FUSED_PAIR, SUMMED)
 
 # Families whose own `tp_plan` is missing, or gathers around its fused layers.
 _PLANS = {
-    "gpt2": {
-        "h.*.attn.c_attn": FUSED_QKV,
-        "h.*.attn.c_proj": ROW,
-        "h.*.mlp.c_fc": COLUMN,
-        "h.*.mlp.c_proj": ROW,
-    },
+    "gpt2": {"h.*.attn.c_attn": FUSED_QKV, "h.*.attn.c_proj": ROW, "h.*.mlp.c_fc": COLUMN, "h.*.mlp.c_proj": ROW},
     "phi3": {
         "layers.*.self_attn.qkv_proj": FUSED_QKV,
         "layers.*.self_attn.o_proj": ROW,

@@ -6,12 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import (
-    EntryNotFoundError,
-    HfHubHTTPError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-)
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 
@@ -26,9 +21,7 @@ class Folder:
         try:
             return Path(hf_hub_download(self.name, filename))
         except HFValidationError:
-            raise FileNotFoundError(
-                f"{self.name} is neither a folder nor the name of a model on the hub"
-            ) from None
+            raise FileNotFoundError(f"{self.name} is neither a folder nor the name of a model on the hub") from None
         except (LocalEntryNotFoundError, HfHubHTTPError) as error:
             # Offline, a file that was never cached counts as absent.
             if isinstance(error, EntryNotFoundError) and filename != "config.json":
@@ -48,18 +41,14 @@ class Folder:
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"{self.name} is a {config.model_type} model, not a causal language model")
         if getattr(config, "quantization_config", None):
-            raise ValueError(
-                f"{self.name} was quantized by another tool: load the float model, and pass bits"
-            )
+            raise ValueError(f"{self.name} was quantized by another tool: load the float model, and pass bits")
         return config
 
     def weight_files(self) -> list[Path]:
         if single := self.find("model.safetensors"):
             return [single]
         if (index := self.find("model.safetensors.index.json")) is None:
-            raise FileNotFoundError(
-                f"{self.name} has no model.safetensors, and no index of several such files"
-            )
+            raise FileNotFoundError(f"{self.name} has no model.safetensors, and no index of several such files")
         found = {name: self.find(name) for name in sorted(set(_read_json(index)["weight_map"].values()))}
         if missing := [name for name, path in found.items() if path is None]:
             raise FileNotFoundError(f"{self.name} lacks {', '.join(missing)}, which its index lists")

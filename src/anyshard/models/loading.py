@@ -13,11 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from anyshard.comm import one_axis
+from anyshard.layout import check_shares
 from anyshard.models.agreement import fingerprint
 from anyshard.models.building import Builder, Progress
 from anyshard.models.folders import Folder
-from anyshard.models.planner import Plan, check_shares, make_plan
-from anyshard.models.splitting import finish, one_axis
+from anyshard.models.planner import Plan, make_plan
+from anyshard.models.splitting import finish
 from anyshard.models.weights import WeightFiles
 from anyshard.quant import Format
 
@@ -50,7 +52,7 @@ def load_model(
     attention: str | None = None,
     progress: Progress | None = None,
 ) -> tuple[Any, Format | None]:
-    ranks = None if mesh is None else one_axis(mesh)
+    ranks = None if mesh is None else one_axis(mesh, "a model is split")
     together = ranks.together if ranks else nullcontext
     with together():
         form = None if bits is None else Format(0, 0, bits, group_size, False)
@@ -64,18 +66,9 @@ def load_model(
             model.generation_config = GenerationConfig.from_pretrained(path.parent)
     if ranks:
         # Norms and biases are small, and tell one fine-tuning of a model from another.
-        small = [
-            weights.read(name, torch.float32)
-            for name, shape in sorted(weights.shapes.items())
-            if len(shape) == 1
-        ]
+        small = [weights.read(name, torch.float32) for name, shape in sorted(weights.shapes.items()) if len(shape) == 1]
         config = {name: repr(value) for name, value in model.config.to_diff_dict().items()}
-        call = {
-            "bits": repr(form),
-            "shares": shares,
-            "dtype": str(model.dtype),
-            "the weights": fingerprint(small),
-        }
+        call = {"bits": repr(form), "shares": shares, "dtype": str(model.dtype), "the weights": fingerprint(small)}
         ranks.require_same_entries("the model", call | config | {"transformers_version": None})
     builder = Builder(model, weights, plan, ranks, form)
     with together(), torch.inference_mode(False), torch.no_grad():
@@ -92,7 +85,7 @@ def skeleton(folder: Folder, dtype: torch.dtype | str | None = None, attention: 
     if chosen not in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f'dtype must be float32, bfloat16, float16, float64 or "auto", not {dtype!r}')
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         return (
             None
             if parameter is None or parameter.is_meta
@@ -123,24 +116,17 @@ def match_weights(model: nn.Module, weights: WeightFiles, source: str) -> None:
         for name in aliases if stored else ():
             if name not in stored:
                 weights.alias(name, stored[0])
-            elif name != stored[0] and not weights.are_equal(
-                name, stored[0]
-            ):  # transformers unties these too
+            elif name != stored[0] and not weights.are_equal(name, stored[0]):  # transformers unties these too
                 owner, _, attribute = name.rpartition(".")
                 setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(parameter)))
                 model.config.tie_word_embeddings = False  # type: ignore[union-attr]
     if missing:
-        raise ValueError(
-            f"{source} lacks {len(missing)} weight(s) that its config calls for, such as {missing[0]}"
-        )
+        raise ValueError(f"{source} lacks {len(missing)} weight(s) that its config calls for, such as {missing[0]}")
     known = {*model.state_dict(), *dict(model.named_buffers())}
     # Old checkpoints hold attention masks and rotary tables.
     if unused := [
-        n
-        for n in weights.shapes
-        if n not in known and not n.endswith((".attn.bias", "masked_bias", "inv_freq"))
+        n for n in weights.shapes if n not in known and not n.endswith((".attn.bias", "masked_bias", "inv_freq"))
     ]:
         warnings.warn(
-            f"{source} has {len(unused)} weight(s) that the model does not use, such as {unused[0]}",
-            stacklevel=4,
+            f"{source} has {len(unused)} weight(s) that the model does not use, such as {unused[0]}", stacklevel=4
         )

@@ -12,7 +12,7 @@ from torch import nn
 from anyshard.layout import apportion
 from anyshard.models.families import COLUMN, FUSED_PAIR, FUSED_QKV, ROW, STYLES, SUMMED, styles_of
 from anyshard.parallel import Split
-from anyshard.quant import BLOCK, is_linear, linear_shape
+from anyshard.quant import BLOCK, is_linear, is_plain_embedding, linear_shape
 
 
 @dataclass(frozen=True)
@@ -59,19 +59,12 @@ class Plan:
     vocabulary: dict[str, Split] = field(default_factory=dict)
 
 
-def check_shares(shares: Sequence[float] | None, ranks: int) -> list[float]:
-    shares = [1.0] * ranks if shares is None else [float(share) for share in shares]
-    if len(shares) != ranks:
-        raise ValueError(f"shares needs one number for each of the {ranks} rank(s), not {shares}")
-    apportion(0, shares)
-    return shares
-
-
 def make_plan(model: nn.Module, shares: Sequence[float], styles: Mapping[str, str] | None = None) -> Plan:
     try:
         styled = _styled(model, styles_of(model) if styles is None else styles, every=styles is not None)
         plan = Plan([_plan_block(model, name, parts, shares) for name, parts in styled.items()])
         if styles is None:
+            _check_coverage(model, plan)
             _plan_vocabulary(model, plan, shares)
         _check_ties(model, plan)
     except ValueError as reason:
@@ -125,9 +118,7 @@ def _plan_block(model: nn.Module, name: str, styles: dict[str, str], shares: Seq
         heads = [_heads(range(*edges), inner // kv) for edges in pairwise([0, *accumulate(counts)])]
         seen = [(each.kv_seen * each.group, each.first) for each in heads]
         split = Split.of_units(inner // width, width, [each.query for each in heads], seen)
-        keys = Split.of_units(
-            kv // width, width, [each.kv for each in heads], [(h.kv_seen, 0) for h in heads]
-        )
+        keys = Split.of_units(kv // width, width, [each.kv for each in heads], [(h.kv_seen, 0) for h in heads])
         options = {COLUMN: [split, keys], FUSED_QKV: [split + keys + keys]}
     else:
         split = Split.of_sizes(_in_blocks(inner, shares))
@@ -135,9 +126,7 @@ def _plan_block(model: nn.Module, name: str, styles: dict[str, str], shares: Seq
     splits = {}
     for part, size in outputs.items():
         if not (fitting := [option for option in options.get(styles[part], []) if option.size == size]):
-            raise ValueError(
-                f"the {size} outputs of {part} do not line up with the {inner} inputs of {rows[0]}"
-            )
+            raise ValueError(f"the {size} outputs of {part} do not line up with the {inner} inputs of {rows[0]}")
         splits[part] = fitting[0]
     return BlockPlan(name, splits, rows[0], split, summed, heads)
 
@@ -148,22 +137,23 @@ def _in_blocks(size: int, shares: Sequence[float]) -> list[int]:
     return [stop - start for start, stop in pairwise([0, *edges])]
 
 
+def _check_coverage(model: nn.Module, plan: Plan) -> None:
+    """A matrix in a decoder layer that the plan leaves out, such as an expert, would be whole on every rank."""
+    cut = {name for block in plan.blocks for name in (*block.columns, block.row, *block.summed)}
+    stacks = tuple({re.split(r"(?<=\.)\d+", block.name)[0] for block in plan.blocks})
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and name.startswith(stacks) and name.rpartition(".")[0] not in cut:
+            raise ValueError(f"its plan does not say how to cut {name}")
+
+
 def _plan_vocabulary(model: Any, plan: Plan, shares: Sequence[float]) -> None:
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not is_plain_embedding(embedding) or (head is not None and not is_linear(head)):
-        raise ValueError(
-            f"its {type(embedding).__name__} or {type(head).__name__} is not of a kind that is known"
-        )
+        raise ValueError(f"its {type(embedding).__name__} or {type(head).__name__} is not of a kind that is known")
     plan.embedding, plan.head = names[embedding], names.get(head)
     for name in filter(None, (plan.embedding, plan.head)):
         plan.vocabulary[name] = Split.of_sizes(apportion(len(model.get_submodule(name).weight), shares))
-
-
-def is_plain_embedding(module: nn.Module) -> bool:
-    """Whether it is a lookup, perhaps times `embed_scale`."""
-    is_known = type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
-    return is_known and module.max_norm is None and not module.scale_grad_by_freq and not module.sparse
 
 
 def _check_ties(model: nn.Module, plan: Plan) -> None:

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from anyshard.comm import Ranks, ranks_of
+from anyshard.comm import Ranks, one_axis
+from anyshard.layout import check_shares
 from anyshard.models.agreement import keep_in_step
 from anyshard.models.building import Builder
-from anyshard.models.planner import check_shares, make_plan
+from anyshard.models.planner import make_plan
 from anyshard.models.weights import Weights
 from anyshard.tensor import ShardedTensor
 
@@ -18,18 +19,14 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def parallelize(
-    model: Model,
-    mesh: DeviceMesh,
-    shares: Sequence[float] | None = None,
-    *,
-    plan: Mapping[str, str] | None = None,
+    model: Model, mesh: DeviceMesh, shares: Sequence[float] | None = None, *, plan: Mapping[str, str] | None = None
 ) -> Model:
     """Splits a model in place over a mesh of one axis, with the first rank's weights. Returns the model.
 
     `shares` sets each rank's part of the work. For a module that is not from transformers, `plan` names its
     layers, as in `{"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}`.
     """
-    ranks = one_axis(mesh)
+    ranks = one_axis(mesh, "a model is split")
     with ranks.together():
         shares = check_shares(shares, ranks.size)
         planned = make_plan(model, shares, plan)
@@ -48,15 +45,6 @@ def parallelize(
     return model
 
 
-def one_axis(mesh: DeviceMesh) -> Ranks:
-    ranks = ranks_of(mesh)
-    if len(ranks.shape) != 1:
-        raise ValueError(
-            f'a model is split over one mesh axis, not {ranks.shape}: pass one, as in mesh["tp"]'
-        )
-    return ranks
-
-
 def finish(model: Any, builder: Builder, ranks: Ranks | None) -> None:
     builder.install()
     if ranks:
@@ -72,7 +60,7 @@ def _save_pretrained(model: Any, ranks: Ranks, save_directory: Any, **options: A
     model.state_dict()  # raises for a quantized model
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor not in wholes:
-            whole = tensor.detach().full_tensor() if isinstance(tensor, ShardedTensor) else tensor.detach()
+            whole = (tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor).detach()
             wholes[tensor] = whole.cpu() if ranks.index == 0 else whole.new_empty(0)
         state[name] = wholes[tensor]
     with ranks.together():

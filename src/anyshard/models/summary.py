@@ -34,20 +34,14 @@ def holding(skeleton: nn.Module, plan: Plan, rank: int, form: Format | None) -> 
 
 def _weight_bytes(skeleton: nn.Module, plan: Plan, rank: int, form: Format | None) -> int:
     rows = {block.row: block.row_split for block in plan.blocks}
-    splits = (
-        plan.vocabulary
-        | rows
-        | {name: split for block in plan.blocks for name, split in block.columns.items()}
-    )
+    splits = plan.vocabulary | rows | {name: split for block in plan.blocks for name, split in block.columns.items()}
     floats, packed = {}, {}
     for name, module in skeleton.named_modules():
         split = splits.get(name)
         for key, parameter in module.named_parameters(recurse=False):
             is_cut = split is not None and split.runs is not None and not (name in rows and key == "bias")
             floats[parameter] = (
-                parameter.nbytes * total(split.used[rank]) // split.size
-                if split and is_cut
-                else parameter.nbytes
+                parameter.nbytes * total(split.used[rank]) // split.size if split and is_cut else parameter.nbytes
             )
         if form and is_linear(module):
             n, k = linear_shape(module)
@@ -55,4 +49,4 @@ def _weight_bytes(skeleton: nn.Module, plan: Plan, rank: int, form: Format | Non
             start, stop = (used or [(0, 0)])[0] if name in rows else (0, k)
             piece = replace(form, n=n, k=k).piece(n if name in rows else total(used), start, stop)[0]
             packed[module.weight] = 4 * prod(piece.codes_shape) + 2 * prod(piece.scales_shape)
-    return sum((floats | packed).values())  # type: ignore[operator]
+    return sum((floats | packed).values())

@@ -33,24 +33,18 @@ class Weights:
         ranges = [(wanted or {}).get(dim, [(0, size)] if size else []) for dim, size in enumerate(shape)]
         result = torch.empty([total(each) for each in ranges], dtype=dtype)
         rows = max(1, _SLAB // max(1, torch.Size(shape[1:]).numel()))
-        stretches = (
-            [[span for slab in _slabs(ranges[0], rows) for span in slab], *ranges[1:]] if shape else []
-        )
+        stretches = [[span for slab in _slabs(ranges[0], rows) for span in slab], *ranges[1:]] if shape else []
         for spans in product(*stretches):
             place = tuple(slice(*positions([span], whole)[0]) for span, whole in zip(spans, ranges))
             result[place] = self.box(name, tuple(slice(*span) for span in spans))
         return result
 
-    def quantized(
-        self, layer: str, form: Format, rows: Ranges, columns: Ranges, transposed: bool
-    ) -> QuantizedLinear:
+    def quantized(self, layer: str, form: Format, rows: Ranges, columns: Ranges, transposed: bool) -> QuantizedLinear:
         """Part of a layer, on the whole layer's grid: the same weights on any number of ranks."""
         piece, blocks, groups = form.piece(total(rows), *(columns[0] if columns else (0, 0)))
         step = max(1, _SLAB // (PANEL * max(1, form.k))) * PANEL
         pack = self._stored if f"{layer}.codes" in self.shapes else self._encoded
-        slabs = (
-            pack(layer, form, slab, blocks, groups, transposed) for slab in _slabs(rows, step) if columns
-        )
+        slabs = (pack(layer, form, slab, blocks, groups, transposed) for slab in _slabs(rows, step) if columns)
         try:
             return QuantizedLinear._from_slabs(piece, slabs)
         except ValueError as error:
@@ -63,9 +57,7 @@ class Weights:
         start, stop = groups.start * width, min(groups.stop * width, form.k)
         wanted = {int(transposed): rows, int(not transposed): [(start, stop)]}
         weight = self.read(f"{layer}.weight", torch.float32, wanted)
-        codes, scales = encode(
-            weight.T if transposed else weight, replace(form, n=total(rows), k=stop - start)
-        )
+        codes, scales = encode(weight.T if transposed else weight, replace(form, n=total(rows), k=stop - start))
         return codes.narrow(1, blocks.start - start // BLOCK, len(blocks)), scales
 
     def _stored(

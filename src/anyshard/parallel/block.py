@@ -67,9 +67,7 @@ class _SummedGradients:
         self.ranks = ranks
 
     def substitute(self, module: nn.Module, args: object) -> None:
-        vars(module).update(
-            {name: enter(p, self.ranks) for name, p in module.named_parameters(recurse=False)}
-        )
+        vars(module).update({name: enter(p, self.ranks) for name, p in module.named_parameters(recurse=False)})
 
     def restore(self, module: nn.Module, args: object, output: object) -> None:
         for name, _ in module.named_parameters(recurse=False):

@@ -21,9 +21,7 @@ class _SplitLayer(nn.Module):
     weight: Any
     bias: Any
 
-    def __init__(
-        self, ranks: Ranks, split: Split, weight: Tensor | nn.Module, bias: Tensor | None = None
-    ) -> None:
+    def __init__(self, ranks: Ranks, split: Split, weight: Tensor | nn.Module, bias: Tensor | None = None) -> None:
         super().__init__()
         self.ranks, self.split, self.used = ranks, split, split.used[ranks.index]
         self.kernel = weight if isinstance(weight, nn.Module) else None
@@ -108,9 +106,7 @@ class VocabEmbedding(_SplitLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         if (outside := (input < 0) | (input >= self.num_embeddings)).any():
-            raise IndexError(
-                f"id {int(input[outside][0])} is outside the vocabulary of {self.num_embeddings}"
-            )
+            raise IndexError(f"id {int(input[outside][0])} is outside the vocabulary of {self.num_embeddings}")
         start, stop = self.used[0] if self.used else (0, 0)
         mine = (input >= start) & (input < stop)
         ids = input[mine] - start

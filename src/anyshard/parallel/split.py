@@ -44,9 +44,7 @@ class Split:
         """Each feature's owner, or None if ranks share some."""
         if sum(map(total, self.used)) != self.size:
             return None
-        spans = sorted(
-            (start, rank, stop - start) for rank, own in enumerate(self.used) for start, stop in own
-        )
+        spans = sorted((start, rank, stop - start) for rank, own in enumerate(self.used) for start, stop in own)
         return Runs.of((rank, length) for _, rank, length in spans)
 
     def axis(self, dim: int) -> Axis:

@@ -4,10 +4,23 @@ from anyshard.quant.codec import encode
 from anyshard.quant.convert import quantize
 from anyshard.quant.engine import kernel_name
 from anyshard.quant.format import BLOCK, PANEL, Format, to_panels, to_rows
-from anyshard.quant.kinds import is_linear, is_transposed, linear_shape
-from anyshard.quant.layers import QuantizedEmbedding, QuantizedLinear
+from anyshard.quant.kinds import is_linear, is_plain_embedding, is_transposed, linear_shape
+from anyshard.quant.layers import QuantizedEmbedding, QuantizedLinear, keep_embedding_scale
 
 __all__ = [
-    "BLOCK", "PANEL", "Format", "QuantizedEmbedding", "QuantizedLinear", "encode", "is_linear",
-    "is_transposed", "kernel_name", "linear_shape", "quantize", "to_panels", "to_rows",
-]  # fmt: skip
+    "BLOCK",
+    "PANEL",
+    "Format",
+    "QuantizedEmbedding",
+    "QuantizedLinear",
+    "encode",
+    "is_linear",
+    "is_plain_embedding",
+    "is_transposed",
+    "keep_embedding_scale",
+    "kernel_name",
+    "linear_shape",
+    "quantize",
+    "to_panels",
+    "to_rows",
+]

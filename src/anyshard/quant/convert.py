@@ -1,12 +1,15 @@
 """Replaces a model's linear layers with quantized ones."""
 
 import warnings
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
 
 from torch import nn
 
 from anyshard.quant.format import Format
-from anyshard.quant.layers import QuantizedEmbedding, QuantizedLinear
+from anyshard.quant.kinds import is_linear, is_plain_embedding
+from anyshard.quant.layers import QuantizedEmbedding, QuantizedLinear, keep_embedding_scale
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -14,54 +17,76 @@ Model = TypeVar("Model", bound=nn.Module)
 _READS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
-def quantize(model: Model, bits: int = 4, group_size: int | None = 32, zero_point: bool = False) -> Model:
-    """Quantizes every `nn.Linear` of the model in place, and returns the model.
+def quantize(
+    model: Model,
+    bits: int = 4,
+    group_size: int | None = 32,
+    zero_point: bool = False,
+    *,
+    filter: Callable[[str, nn.Module], bool] | None = None,
+    layer_bits: Mapping[str, int] | None = None,
+) -> Model:
+    """Quantizes the model's `nn.Linear` and `Conv1D` layers in place, and returns the model.
 
-    An embedding that is tied to one of them stays tied. A warning names each layer that has to stay in floats.
-    After an error the model is unchanged.
+    `filter(name, layer)` picks the layers. `layer_bits` gives other widths by name, as in `{"*.down_proj": 8}`;
+    the first pattern that fits counts. A tied embedding stays tied. A warning names each layer that has to stay
+    in floats. After an error the model is unchanged.
     """
-    Format(0, 0, bits, group_size, zero_point)
-    if isinstance(model, nn.Linear):
-        raise TypeError("a bare nn.Linear cannot be replaced in place: use QuantizedLinear.from_linear")
-    modules = dict(model.named_modules(remove_duplicate=False))
+    layer_bits = layer_bits or {}
+    for width in (bits, *layer_bits.values()):
+        Format(0, 0, width, group_size, zero_point)
+    if is_linear(model):
+        raise TypeError("a bare linear layer cannot be replaced in place: use QuantizedLinear.from_linear")
+    modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+    linears = {name: each for name, each in modules.items() if isinstance(each, nn.Linear) or is_linear(each)}
+    chosen = {name: each for name, each in linears.items() if filter is None or filter(name, each)}
+    if not chosen:
+        raise ValueError(
+            f"the filter leaves out all {len(linears)} linear layers" if linears
+            else f"{type(model).__name__} has no linear layer to quantize. It may be quantized or split already; "
+            "to do both, use from_pretrained(..., bits=...)"
+        )  # fmt: skip
+    for pattern in layer_bits:
+        if not any(fnmatchcase(name, pattern) for name in chosen):
+            raise ValueError(f"no layer to quantize is named {pattern!r}")
+
     replacements: dict[nn.Module, nn.Module] = {}
-    by_weight: dict[int, QuantizedLinear] = {}
+    by_weight: dict[nn.Parameter, QuantizedLinear] = {}
     skipped = []
-    for name, module in modules.items():
-        if not isinstance(module, nn.Linear) or module in replacements:
-            continue
-        parent = modules[name.rpartition(".")[0]]
-        if type(module).forward is not nn.Linear.forward or isinstance(parent, _READS_WEIGHTS):
+    for name, module in chosen.items():
+        if not is_linear(module) or isinstance(modules[name.rpartition(".")[0]], _READS_WEIGHTS):
             skipped.append(name)
-            continue
-        if twin := by_weight.get(id(module.weight)):
-            layer = QuantizedLinear._from_packed(twin._format, twin.codes, twin.scales)
-        else:
+        elif module not in replacements:
+            width = next((each for pattern, each in layer_bits.items() if fnmatchcase(name, pattern)), bits)
             try:
-                layer = QuantizedLinear.from_linear(module, bits, group_size, zero_point)
+                replacements[module] = _convert(module, by_weight, width, group_size, zero_point)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{name}: {error}") from None
-            if isinstance(module.weight, nn.Parameter):  # a parametrized weight is made anew on each access
-                by_weight[id(module.weight)] = layer
-        layer.bias = module.bias
-        replacements[module] = layer.train(module.training)
     for name, module in modules.items():
-        if isinstance(module, nn.Embedding) and (table := by_weight.get(id(module.weight))):
-            if type(module).forward is nn.Embedding.forward and module.max_norm is None:
-                replacements[module] = QuantizedEmbedding(table, module.weight.dtype)
+        if isinstance(module, nn.Embedding) and (table := by_weight.get(module.weight)):  # type: ignore[call-overload]
+            if is_plain_embedding(module):
+                replacements[module] = keep_embedding_scale(QuantizedEmbedding(table, module.weight.dtype), module)
             else:
                 skipped.append(name)
 
-    if not replacements and not skipped:
-        raise ValueError(
-            f"{type(model).__name__} has no nn.Linear to quantize. It may be quantized or split already; "
-            "to do both, use from_pretrained(..., bits=...)"
-        )
     for name, module in modules.items():
         if module in replacements:
             model.set_submodule(name, replacements[module])
     if skipped:
-        warnings.warn(
-            f"left in floats, as their own code needs the weight: {', '.join(skipped)}", stacklevel=2
-        )
+        warnings.warn(f"left in floats, as their own code needs the weight: {', '.join(skipped)}", stacklevel=2)
     return model
+
+
+def _convert(
+    module: Any, by_weight: dict[nn.Parameter, QuantizedLinear], bits: int, group_size: int | None, zero_point: bool
+) -> QuantizedLinear:
+    if twin := by_weight.get(module.weight):
+        if twin.bits != bits:
+            raise ValueError(f"it shares its weight with a layer of {twin.bits} bits, so it cannot have {bits}")
+        layer = QuantizedLinear._from_packed(twin._format, twin.codes, twin.scales)
+    else:
+        layer = QuantizedLinear.from_linear(module, bits, group_size, zero_point)
+        if isinstance(module.weight, nn.Parameter):  # a parametrized weight is made anew on each access
+            by_weight[module.weight] = layer
+    layer.bias = module.bias
+    return layer.train(module.training)

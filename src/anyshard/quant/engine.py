@@ -8,15 +8,16 @@ from pathlib import Path
 
 import torch
 
-from anyshard import _native
+from anyshard._native import Engine
+from anyshard._native import engines as supported_engines
 
 
 @functools.cache
-def engines() -> dict[str, _native.Engine]:
+def engines() -> dict[str, Engine]:
     """The kernel sets that this CPU can run, fastest first."""
     suffix = "dylib" if sys.platform == "darwin" else "so"
     libtorch = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}"))
-    return _native.engines(ctypes.cast(libtorch.torch_parallel_for, ctypes.c_void_p).value or 0)
+    return supported_engines(ctypes.cast(libtorch.torch_parallel_for, ctypes.c_void_p).value or 0)
 
 
 def kernel_name() -> str:
@@ -28,5 +29,5 @@ def kernel_name() -> str:
 
 
 @functools.cache
-def engine() -> _native.Engine:
+def engine() -> Engine:
     return engines()[kernel_name()]

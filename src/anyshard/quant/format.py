@@ -1,8 +1,4 @@
-"""The sizes of a quantized weight, and its two arrangements.
-
-The kernels read panels of 16 channels (see csrc/quant/format.h). State dicts hold the same words as one row
-for each channel, which can be cut anywhere.
-"""
+"""The sizes of a quantized weight. It is stored in panels of 16 channels: see csrc/quant/format.h."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -30,8 +26,7 @@ class Format:
         size = self.group_size
         if size is not None and (type(size) is not int or size <= 0 or size % BLOCK):
             raise ValueError(
-                f"group_size must be a positive multiple of {BLOCK}, or None for one group per channel, "
-                f"not {size!r}"
+                f"group_size must be a positive multiple of {BLOCK}, or None for one group per channel, not {size!r}"
             )
         if min(self.n, self.k, self.lead) < 0:
             raise ValueError(f"a weight cannot have a negative size: {self}")
@@ -73,6 +68,11 @@ def _damaged(name: str, found: Tensor, dtype: torch.dtype, shape: tuple[int, ...
         f"the packed {name} are damaged: expected contiguous {dtype} of shape {shape}, "
         f"found {found.dtype} of shape {tuple(found.shape)}"
     )
+
+
+def check_scales(scales: Tensor) -> None:
+    if not scales.is_meta and not scales.view(torch.float16).isfinite().all():
+        raise ValueError("the packed scales are damaged: they hold NaN or infinity")
 
 
 def to_rows(panels: Tensor, n: int) -> Tensor:

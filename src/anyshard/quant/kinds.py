@@ -1,4 +1,4 @@
-"""Recognizes float linear layers: torch's, and transformers' Conv1D, whose weight is stored transposed."""
+"""Recognizes the float layers that can be replaced: torch's, and transformers' variants of them."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from torch import nn
 
 
 def is_transposed(module: nn.Module) -> bool:
+    """Whether it is transformers' Conv1D, a linear layer whose weight is stored transposed."""
     # By name, so that transformers need not be imported.
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
@@ -19,3 +20,9 @@ def linear_shape(module: Any) -> tuple[int, int]:
     """The numbers of outputs and inputs."""
     rows, columns = module.weight.shape
     return (columns, rows) if is_transposed(module) else (rows, columns)
+
+
+def is_plain_embedding(module: Any) -> bool:
+    """Whether it is a lookup, perhaps times `embed_scale`."""
+    is_known = type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
+    return is_known and module.max_norm is None and not module.scale_grad_by_freq and not module.sparse

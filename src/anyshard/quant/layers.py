@@ -1,6 +1,7 @@
 """The quantized linear layer, and the embedding that shares its weight."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from anyshard import _torch
 from anyshard.quant import op
 from anyshard.quant.codec import decode, encode
-from anyshard.quant.format import PANEL, Format, to_panels, to_rows
+from anyshard.quant.format import PANEL, Format, check_scales
+from anyshard.quant.kinds import is_transposed
 
 _STATE_VERSION = 1
 
@@ -46,8 +48,8 @@ class QuantizedLinear(nn.Module):
     def from_linear(
         cls, linear: nn.Linear, bits: int = 4, group_size: int | None = 32, zero_point: bool = False
     ) -> "QuantizedLinear":
-        """Quantizes a float layer, which is left as it was."""
-        weight = linear.weight
+        """Quantizes an `nn.Linear` or transformers' `Conv1D`, which is left as it was."""
+        weight = linear.weight.T if is_transposed(linear) else linear.weight
         if type(weight.data) is not Tensor or weight.is_meta or not weight.is_floating_point():
             raise TypeError(
                 f"only a plain floating-point weight can be quantized, not a {type(weight.data).__name__} "
@@ -56,9 +58,7 @@ class QuantizedLinear(nn.Module):
         form = Format(weight.shape[0], weight.shape[1], bits, group_size, bool(zero_point))
         layer = cls._from_packed(form, *encode(weight, form))
         if not (layer.scales[:, :, 0] & 0x7FFF).any() and weight.any():
-            raise ValueError(
-                f"weights of at most {weight.detach().abs().max():.3g} are too small for fp16 scales"
-            )
+            raise ValueError(f"weights of at most {weight.detach().abs().max():.3g} are too small for fp16 scales")
         if linear.bias is not None:
             layer.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
         return layer.to(weight.device).train(linear.training)
@@ -101,15 +101,13 @@ class QuantizedLinear(nn.Module):
         return self._format.zero_point
 
     def forward(self, input: Tensor) -> Tensor:
-        form, bias = self._format, self.bias
-        tracked = torch.is_grad_enabled() and (
-            input.requires_grad or (bias is not None and bias.requires_grad)
-        )
+        # Module's own attribute lookup, like the dispatcher, costs as much as a small layer's whole product.
+        form, bias, buffers = self._format, self._parameters["bias"], self._buffers
+        tracked = (input.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
         if tracked or type(input) is not Tensor or _torch.is_intercepted():
             sizes = (form.n, form.k, form.bits, form.group_size, form.zero_point, form.lead)
-            return op.linear(input, self.codes, self.scales, bias, *sizes)
-        # The dispatcher costs as much as a small layer's whole product.
-        return op.multiply(input, self.codes, self.scales, bias, form)
+            return op.linear(input, self.codes, self.scales, self.bias, *sizes)
+        return op.multiply(input, buffers["codes"], buffers["scales"], bias, form)  # type: ignore[arg-type]
 
     def dequantize(self) -> Tensor:
         """The float32 weight that the layer stands for, of shape (out_features, in_features)."""
@@ -118,36 +116,33 @@ class QuantizedLinear(nn.Module):
 
     def extra_repr(self) -> str:
         names = ("in_features", "out_features", "bits", "group_size", "zero_point")
-        return ", ".join(
-            [*(f"{name}={getattr(self, name)}" for name in names), f"bias={self.bias is not None}"]
-        )
+        return ", ".join([*(f"{name}={getattr(self, name)}" for name in names), f"bias={self.bias is not None}"])
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars:  # tracers ask for the live buffers
-            destination[prefix + "codes"] = to_rows(self.codes, self.out_features)
-            destination[prefix + "scales"] = to_rows(self.scales, self.out_features).view(torch.float16)
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Its entries share the layer's memory, so they can be filled in place."""
+        state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
+        if not kwargs.get("keep_vars"):  # tracers ask for the buffers themselves
+            state[prefix + "scales"] = self.scales.view(torch.float16)
+        if hasattr(state, "_metadata"):  # padding hides some differences from the tensors' shapes
+            state._metadata[prefix[:-1]]["format"] = asdict(self._format)
+        return state
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
         if local_metadata.get("version", _STATE_VERSION) > _STATE_VERSION:
             raise ValueError(f"{prefix}codes was saved by a newer anyshard")
-        packed = {}
-        for name, dtype in (("codes", torch.int32), ("scales", torch.float16)):
-            if (rows := state_dict.get(prefix + name)) is None:
-                continue
-            buffer = getattr(self, name)
-            shape = (self.out_features, *buffer.shape[1:3])
-            if rows.shape != shape or rows.dtype != dtype:
-                raise ValueError(
-                    f"{prefix}{name} is {rows.dtype} of shape {tuple(rows.shape)}, but a layer with "
-                    f"{self.extra_repr()} needs {dtype} of shape {shape}"
-                )
-            if dtype.is_floating_point and not rows.isfinite().all():
-                raise ValueError(f"{prefix}{name} is damaged: it holds NaN or infinity")
-            packed[prefix + name] = to_panels(rows).view(buffer.dtype)
-        super()._load_from_state_dict(state_dict | packed, prefix, local_metadata, *args)
+        if prefix + "codes" in state_dict and prefix + "scales" in state_dict:
+            if (saved := local_metadata.get("format", own := asdict(self._format))) != own:
+                raise ValueError(f"{prefix}codes was saved from a layer of {saved}, and this one is {own}")
+            codes, scales = state_dict[prefix + "codes"], state_dict[prefix + "scales"]
+            scales = scales.view(torch.int16) if scales.dtype is torch.float16 else scales
+            self._format.check(codes.contiguous(), scales.contiguous())
+            check_scales(scales)
+            state_dict = state_dict | {prefix + "scales": scales}
+        elif prefix + "codes" in state_dict or prefix + "scales" in state_dict:
+            raise ValueError(f"{prefix}codes and {prefix}scales can only be loaded together")
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
 
 class QuantizedEmbedding(nn.Module):
@@ -175,3 +170,15 @@ class QuantizedEmbedding(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.table.bits}"
+
+
+def keep_embedding_scale(layer: nn.Module, original: Any) -> nn.Module:
+    """Makes an embedding's replacement multiply by `embed_scale`, if the original does."""
+    if type(original) is not nn.Embedding:
+        layer.register_buffer("embed_scale", torch.as_tensor(original.embed_scale), persistent=False)
+        layer.register_forward_hook(_scale_embedding)
+    return layer
+
+
+def _scale_embedding(layer: Any, args: object, rows: Tensor) -> Tensor:
+    return rows * layer.embed_scale.to(rows.dtype)

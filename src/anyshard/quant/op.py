@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyshard.quant.codec import decode
 from anyshard.quant.engine import engine
-from anyshard.quant.format import Format, to_rows
+from anyshard.quant.format import BLOCK, Format, to_rows
 
 
 def _check_input(x: Tensor, k: int) -> None:
@@ -17,31 +17,43 @@ def _check_input(x: Tensor, k: int) -> None:
         raise ValueError(f"the layer takes {k} input features, but the input has shape {tuple(x.shape)}")
 
 
-def _dense_float32(x: Tensor) -> Tensor:
-    return x.float().resolve_neg().contiguous()
-
-
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, form: Format) -> Tensor:
     """x @ weight.T + bias, outside autograd."""
-    _check_input(x, form.k)
+    n, k, dtype, shape = form.n, form.k, x.dtype, x.shape
+    if not (dtype.is_floating_point and shape and shape[-1] == k):
+        _check_input(x, k)
     form.check(codes, scales)
     if bias is not None:
-        if bias.shape != (form.n,):
-            raise ValueError(f"the layer has {form.n} outputs, but its bias has shape {tuple(bias.shape)}")
-        bias = _dense_float32(bias)
-    rows = _dense_float32(x)
+        if bias.shape != (n,):
+            raise ValueError(f"the layer has {n} outputs, but its bias has shape {tuple(bias.shape)}")
+        bias = bias.float().resolve_neg().contiguous()
     if not (x.is_cpu and codes.is_cpu and scales.is_cpu and (bias is None or bias.is_cpu)):
         if x.device != codes.device:
             raise RuntimeError(f"the input is on {x.device}, but the layer is on {codes.device}")
-        return torch.nn.functional.linear(rows, dequantize(codes, scales, form), bias).to(x.dtype)
-    leading = x.shape[:-1]
-    out = rows.new_empty((*leading, form.n))
+        return multiply_in_torch(x, codes, scales, bias, form)
+    is_bfloat16 = dtype is torch.bfloat16
+    is_native = is_bfloat16 or dtype is torch.float32
+    rows = x if is_native and x.is_contiguous() and not x.is_neg() else _as_kernel_input(x, is_native)
+    leading = shape[:-1]
+    out = rows.new_empty(*leading, n)
     engine().multiply(
-        leading.numel(), form.n, form.k, form.lead, form.bits, form.group_blocks, form.zero_point,
-        rows.data_ptr(), codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(),
-        out.data_ptr(),
+        leading.numel(), n, k, form.lead, form.bits, form.group_blocks, form.zero_point, is_bfloat16,
+        rows.data_ptr(), codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr(),
     )  # fmt: skip
-    return out if x.dtype is torch.float32 else out.to(x.dtype)
+    return out if is_native else out.to(dtype)
+
+
+def _as_kernel_input(x: Tensor, is_native: bool) -> Tensor:
+    return (x if is_native else x.float()).resolve_neg().contiguous()
+
+
+def multiply_in_torch(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, form: Format) -> Tensor:
+    """For devices with no kernel: the same rounding of activations, and a float copy of the weight."""
+    spare = form.blocks * BLOCK - form.lead - form.k
+    blocks = torch.nn.functional.pad(x.float(), (form.lead, spare)).unflatten(-1, (form.blocks, BLOCK))
+    step = blocks.abs().amax(-1, keepdim=True) / 127
+    rounded = ((blocks / step.where(step != 0, 1)).round() * step).flatten(-2).narrow(-1, form.lead, form.k)
+    return torch.nn.functional.linear(rounded, dequantize(codes, scales, form), bias).to(x.dtype)
 
 
 def dequantize(codes: Tensor, scales: Tensor, form: Format) -> Tensor:
@@ -57,9 +69,7 @@ def linear(
 
 
 @linear.register_fake
-def _linear_shape(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, n: int, k: int, *_: Any
-) -> Tensor:
+def _linear_shape(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, n: int, k: int, *_: Any) -> Tensor:
     _check_input(x, k)
     return x.new_empty((*x.shape[:-1], n))
 

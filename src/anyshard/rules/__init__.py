@@ -8,7 +8,23 @@ from anyshard.rules.sharding import Decomposition, Remap, Sharding
 from anyshard.rules.solver import solve
 
 __all__ = [
-    "Arguments", "Call", "Decomposition", "Device", "Operand", "Remap", "Sharding", "Slot", "add_user_rule",
-    "as_indices", "dense_strides", "has_user_rule", "identity", "is_elementwise", "is_placeholder", "maker_of",
-    "replaced", "slots", "solve",
-]  # fmt: skip
+    "Arguments",
+    "Call",
+    "Decomposition",
+    "Device",
+    "Operand",
+    "Remap",
+    "Sharding",
+    "Slot",
+    "add_user_rule",
+    "as_indices",
+    "dense_strides",
+    "has_user_rule",
+    "identity",
+    "is_elementwise",
+    "is_placeholder",
+    "maker_of",
+    "replaced",
+    "slots",
+    "solve",
+]

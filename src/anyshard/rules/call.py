@@ -54,9 +54,7 @@ class Operand:
     def on_meta(self, strides: Shape | None = None) -> torch.Tensor:
         strides = strides or self.strides
         reach = self.offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, strides))
-        return torch.empty(reach, dtype=self.dtype, device="meta").as_strided(
-            self.shape, strides, self.offset
-        )
+        return torch.empty(reach, dtype=self.dtype, device="meta").as_strided(self.shape, strides, self.offset)
 
 
 def memory_order(shape: Shape, strides: Shape) -> Shape | None:

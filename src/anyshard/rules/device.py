@@ -108,9 +108,7 @@ class Device:
         """The local result, from the arguments as given, with local tensors laid out as the solution says."""
         if self._skips:
             result = self.call.on_meta
-            return next(iter(arguments.values())).new_empty(
-                self.output_shape(result.shape), dtype=result.dtype
-            )
+            return next(iter(arguments.values())).new_empty(self.output_shape(result.shape), dtype=result.dtype)
         arguments = arguments | self._changes
         if isinstance(rule := self.sharding, Rule) and self._stand_ins:
             tensors = dict(slots(arguments, self.call.signature.tensors, Tensor))

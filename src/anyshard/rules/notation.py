@@ -25,11 +25,7 @@ def parse(text: str) -> tuple[Terms, Terms]:
         words = [word for word in term[term[:1] in (["..."], ["~"]) :] if word != "_"]
         if len(sides) != 2 or len(set(words)) < len(words) or not all(re.fullmatch(r"\w+", w) for w in words):
             raise ValueError(f'expected a rule such as "... m k, k n -> ... m n", not {text!r}')
-    if (
-        new := {word for term in sides[1] for word in term}
-        - {word for term in sides[0] for word in term}
-        - {"_"}
-    ):
+    if new := {word for term in sides[1] for word in term} - {word for term in sides[0] for word in term} - {"_"}:
         raise ValueError(f"in {text!r}, no input has the label {min(new)!r}: write _ for a new dim")
     return sides[0], sides[1]
 

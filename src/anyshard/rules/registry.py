@@ -87,6 +87,4 @@ def has_user_rule(op: _torch.Op) -> bool:
 
 def is_elementwise(op: _torch.Op) -> bool:
     """Whether the op treats its numbers as values, never as dims or sizes."""
-    return torch.Tag.pointwise in op.tags or _torch.signature(op).name.startswith(
-        ("aten::_foreach", "aten::_fused_")
-    )
+    return torch.Tag.pointwise in op.tags or _torch.signature(op).name.startswith(("aten::_foreach", "aten::_fused_"))

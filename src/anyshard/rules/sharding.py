@@ -48,14 +48,8 @@ class Sharding:
     def strategies(self, call: Call, axes: Sequence[Axis], ranks: int) -> Iterator[Strategy]:
         """The ways to run on inputs placed as `axes`, the most promising first."""
         pending = {axis for slot, axis in zip(call.operands, axes) if name_of(slot) in self.linear}
-        if (
-            len(pending) == 1
-            and isinstance(kept := pending.pop(), Partial)
-            and kept.reduce_op in self.commutes_with
-        ):
-            yield Strategy(
-                [kept if name_of(slot) in self.linear else REPLICATE for slot in call.operands], [kept]
-            )
+        if len(pending) == 1 and isinstance(kept := pending.pop(), Partial) and kept.reduce_op in self.commutes_with:
+            yield Strategy([kept if name_of(slot) in self.linear else REPLICATE for slot in call.operands], [kept])
         yield from self.cut_strategies(call, axes, ranks)
         yield Strategy([REPLICATE] * len(axes), [REPLICATE])
 
@@ -113,8 +107,7 @@ class Rule(Sharding):
             return Cut(found[0], runs.scale(found[1])) if found else None
 
         outputs: list[Axis] = [
-            REPLICATE if labels is None else cut(labels) or Partial(self.reduce or "")
-            for labels in self.outputs
+            REPLICATE if labels is None else cut(labels) or Partial(self.reduce or "") for labels in self.outputs
         ]
         addend = outputs[0] if isinstance(outputs[0], Partial) else REPLICATE
         inputs = [

@@ -33,11 +33,7 @@ def solve(call: Call, sharding: Sharding, mesh_shape: Shape) -> Solution:
 def allowed(call: Call, sharding: Sharding, axes: Sequence[Axis], ranks: int) -> Iterator[Strategy]:
     for strategy in sharding.strategies(call, axes, ranks):
         # What an op overwrites is also its result.
-        if all(
-            p == strategy.outputs[0]
-            for slot, p in zip(call.operands, strategy.inputs)
-            if slot in call.written
-        ):
+        if all(p == strategy.outputs[0] for slot, p in zip(call.operands, strategy.inputs) if slot in call.written):
             yield strategy
 
 

@@ -7,6 +7,13 @@ from anyshard.tensor.planning import register_rule, strict
 from anyshard.tensor.subclass import ShardedTensor
 
 __all__ = [
-    "ShardedTensor", "assemble", "distribute", "from_dtensor", "move", "register_rule", "sharded_like", "strict",
+    "ShardedTensor",
+    "assemble",
+    "distribute",
+    "from_dtensor",
+    "move",
+    "register_rule",
+    "sharded_like",
+    "strict",
     "take",
-]  # fmt: skip
+]

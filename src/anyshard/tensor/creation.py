@@ -32,9 +32,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-def distribute(
-    tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], src: int | None = 0
-) -> ShardedTensor:
+def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], src: int | None = 0) -> ShardedTensor:
     """Splits the tensor of rank `src`, counted through the mesh. The others give one of its shape and dtype.
 
     With `src=None` each rank cuts its own copy, and nothing is sent or compared. The result is a new leaf.
@@ -54,9 +52,7 @@ def distribute(
         if src is None or tensor.is_meta:
             local = move(whole, ranks, shape, replicated(ranks), layout)
         else:
-            local = scatter(
-                whole.to(ranks.device), ranks, layout, list(product(*map(range, ranks.shape)))[src]
-            )
+            local = scatter(whole.to(ranks.device), ranks, layout, list(product(*map(range, ranks.shape)))[src])
     result = wrap(_on_device(owned(local, whole), ranks), spec_of(ranks, shape, tensor.dtype, layout))
     return sharded_like(result, tensor)
 
@@ -152,22 +148,14 @@ def from_dtensor(dtensor: "DTensor") -> ShardedTensor:
         raise TypeError(f"expected a DTensor, not a {type(dtensor).__name__}")
 
     def is_kept(p: Any) -> bool:
-        return type(p) is dt.Shard or (
-            type(p) is dt.Partial and p.is_partial("sum") and not dtensor.requires_grad
-        )
+        return type(p) is dt.Shard or (type(p) is dt.Partial and p.is_partial("sum") and not dtensor.requires_grad)
 
     kept: list[Any] = [p if is_kept(p) else dt.Replicate() for p in dtensor.placements]
-    ours: list[Placement] = [
-        Shard(p.dim) if p.is_shard() else Partial() if p.is_partial() else REPLICATE for p in kept
-    ]
+    ours: list[Placement] = [Shard(p.dim) if p.is_shard() else Partial() if p.is_partial() else REPLICATE for p in kept]
     ranks, shape = ranks_of(dtensor.device_mesh), tuple(dtensor.shape)
     spec = spec_of(ranks, shape, dtensor.dtype, _as_dtensor_cuts(ours, shape, ranks.shape))
     local = dtensor.redistribute(placements=kept).to_local()
-    local = (
-        local + 0
-        if type(local) is not Tensor and local.requires_grad
-        else getattr(local, "wait", lambda: local)()
-    )
+    local = local + 0 if type(local) is not Tensor and local.requires_grad else getattr(local, "wait", lambda: local)()
     with ranks.together():
         if tuple(local.shape) != spec.local_shape:
             raise ValueError(

@@ -23,9 +23,7 @@ _without_torch_function = _torch.without_torch_function
 _READ_INDICES = {torch.tensor_split, Tensor.tensor_split}
 
 
-def _torch_function(
-    cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-) -> Any:
+def _torch_function(cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Refuses the user's plain tensors. Below this point they are torch's own, and the same on every rank."""
     with _without_torch_function():
         if func in _READ_INDICES:
@@ -77,7 +75,8 @@ def _refuse_plain(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
         updates = plain and plain[0] is tensors[0] and name.endswith("_") and not name.endswith("__")
         is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         if plain and sharded and not (updates and not is_tracked and all(x.ndim == 0 for x in sharded)):
-            raise TypeError(
+            # Not a TypeError, which operators turn into NotImplemented: `==` would then return False.
+            raise RuntimeError(
                 f"{name} got a plain tensor of shape {tuple(plain[0].shape)} beside a ShardedTensor, and cannot "
                 "tell if it is the whole or this rank's part. Wrap a whole with anyshard.distribute(tensor, mesh, "
                 "[Replicate()]) and a part with ShardedTensor.from_local, or leave with .full_tensor()."
@@ -139,4 +138,4 @@ def _torch_dispatch(cls: type, op: Any, types: Any, args: Any = (), kwargs: Any 
 
 
 ShardedTensor.__torch_function__ = classmethod(_torch_function)
-ShardedTensor.__torch_dispatch__ = classmethod(_torch_dispatch)
+ShardedTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]

@@ -30,18 +30,14 @@ def move(local: Tensor, ranks: Ranks, shape: Shape, source: Layout, target: Layo
     current = list(source)
     # Different reductions do not commute, so all old ones finish before a new one starts.
     interim = [
-        REPLICATE if isinstance(a, Partial) and isinstance(b, Partial) and a != b else b
-        for a, b in zip(source, target)
+        REPLICATE if isinstance(a, Partial) and isinstance(b, Partial) and a != b else b for a, b in zip(source, target)
     ]
     steps = sorted(enumerate(interim), key=lambda step: _growth(source[step[0]], step[1]))
     for axis, want in [*steps, *enumerate(target)]:
         if (have := current[axis]) == want:
             continue
         others = (*current[:axis], REPLICATE, *current[axis + 1 :])
-        seen = [
-            seen_from(each, others, ranks.coordinate) if isinstance(each, Cut) else each
-            for each in (have, want)
-        ]
+        seen = [seen_from(each, others, ranks.coordinate) if isinstance(each, Cut) else each for each in (have, want)]
         current[axis] = want
         local = _step(local, ranks.groups[axis], *seen, has_data=0 not in shape)
     return local

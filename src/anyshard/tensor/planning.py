@@ -46,10 +46,9 @@ def strict() -> Iterator[None]:
 def plan(op: _torch.Op, args: tuple[Any, ...], kwargs: Arguments, ranks: Ranks) -> Plan | Runner:
     """A plan, or a function that runs the op in terms of others."""
     signature = _torch.signature(op)
-    if not has_user_rule(op):
-        # Autograd would have taken these apart, but under inference_mode they arrive whole.
-        if runner := _torch.composite_kernel(op) or special.runner_for(op):
-            return runner
+    # Autograd takes composite ops apart, but under inference_mode they arrive whole.
+    if not has_user_rule(op) and (runner := _torch.composite_kernel(op) or special.runner_for(op)):
+        return runner
 
     def describe(tensor: Tensor) -> Spec:
         spec = tensor._spec if isinstance(tensor, ShardedTensor) else spec_of_plain(ranks, tensor)
@@ -90,11 +89,7 @@ def _with_defaults(call: Call, define: Runner) -> Runner:
 
 def _announce(op: _torch.Op) -> None:
     if _strict_blocks:
-        raise NotImplementedError(
-            f"{op} has no sharding rule for these arguments, and strict() forbids gathering"
-        )
+        raise NotImplementedError(f"{op} has no sharding rule for these arguments, and strict() forbids gathering")
     if op not in _warned:
-        warnings.warn(
-            f"{op} has no sharding rule for these arguments, so every rank gathers them whole", stacklevel=6
-        )
+        warnings.warn(f"{op} has no sharding rule for these arguments, so every rank gathers them whole", stacklevel=6)
         _warned.add(op)

@@ -31,9 +31,7 @@ class Plan:
     def __init__(self, call: Call, sharding: Sharding, ranks: Ranks) -> None:
         self.call, self.ranks, self._order = call, ranks, sharding.order
         self._is_view = call.signature.returns_view
-        self._geometry = (
-            call.on_meta if self._is_view else None
-        )  # raises for a bad view, before any data moves
+        self._geometry = call.on_meta if self._is_view else None  # raises for a bad view, before any data moves
         self._solution = solve(call, sharding, ranks.shape)
         self._device = Device(call, sharding, self._solution, ranks.coordinate, self._add_up)
         self._returns_first = call.signature.positional[0] in call.written
@@ -87,9 +85,7 @@ class Plan:
     def _seeded(self, arguments: Arguments) -> AbstractContextManager[None]:
         """Replicas draw the same numbers and shards different ones. Every generator advances by one draw."""
         device = next(slots(arguments, self.call.signature.tensors, Tensor))[1].device
-        generator = arguments.get("generator") or default_generator(
-            torch.device(arguments.get("device") or device)
-        )
+        generator = arguments.get("generator") or default_generator(torch.device(arguments.get("device") or device))
         self.ranks.broadcast(seed := draw_seed(generator).to(self.ranks.device))
         shard = 0
         for axis, size, rank in zip(self._solution.output(0), self.ranks.shape, self.ranks.coordinate):
@@ -125,10 +121,7 @@ class Plan:
             return local
         known = self._specs.get(index)
         if known is None or local.shape != known[0] or local.dtype is not known[1].dtype:
-            known = self._specs[index] = (
-                tuple(local.shape),
-                self._spec_for(local, self._solution.output(index)),
-            )
+            known = self._specs[index] = (tuple(local.shape), self._spec_for(local, self._solution.output(index)))
         if known[1].dtype.is_complex:
             local = local.resolve_conj()
         return wrap(in_order(local, self._order), known[1])
@@ -142,9 +135,7 @@ class Plan:
                 return spec
         if is_placeholder(local):
             return spec_of(self.ranks, (0,), local.dtype, replicated(self.ranks))
-        raise RuntimeError(
-            f"the rule for {self.call.op} does not fit its result of shape {tuple(local.shape)}"
-        )
+        raise RuntimeError(f"the rule for {self.call.op} does not fit its result of shape {tuple(local.shape)}")
 
 
 def _draws(call: Call) -> bool:

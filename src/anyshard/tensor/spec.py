@@ -25,12 +25,7 @@ _specs: weakref.WeakValueDictionary[object, Spec] = weakref.WeakValueDictionary(
 
 
 def spec_of(
-    ranks: Ranks,
-    shape: Shape,
-    dtype: torch.dtype,
-    layout: Layout,
-    strides: Shape | None = None,
-    offset: int = 0,
+    ranks: Ranks, shape: Shape, dtype: torch.dtype, layout: Layout, strides: Shape | None = None, offset: int = 0
 ) -> Spec:
     key = (shape, strides or dense_strides(shape), offset, dtype, layout, ranks)
     if (spec := _specs.get(key)) is None:

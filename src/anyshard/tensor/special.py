@@ -39,13 +39,9 @@ def _into_out(op: _torch.Op, *args: Any, **kwargs: Any) -> Any:
     functional = _torch.twin(op, signature.name) or op.overloadpacket
     results = functional(*args, **kwargs)
     is_listed = isinstance(outs[0], (list, tuple))
-    for out, result in zip(
-        outs[0] if is_listed else outs, [results] if isinstance(results, Tensor) else results
-    ):
+    for out, result in zip(outs[0] if is_listed else outs, [results] if isinstance(results, Tensor) else results):
         if not torch.can_cast(result.dtype, out.dtype):
-            raise RuntimeError(
-                f"result type {result.dtype} can't be cast to the desired output type {out.dtype}"
-            )
+            raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {out.dtype}")
         if out.shape != result.shape and isinstance(out, ShardedTensor) and isinstance(result, ShardedTensor):
             out._become(result.to(out.dtype))
         else:
@@ -108,9 +104,7 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     def thinned(runs: Runs) -> Cut:
         spans = list(runs.spans())
         ends = [stop for _, _, stop in spans]
-        return Cut(
-            0, Runs.of((spans[bisect_right(ends, start)][0], n) for (start, _), n in zip(stretches, kept))
-        )
+        return Cut(0, Runs.of((spans[bisect_right(ends, start)][0], n) for (start, _), n in zip(stretches, kept)))
 
     layout = tuple(thinned(axis.runs) if isinstance(axis, Cut) else axis for axis in spec.layout)
     return wrap(values._local[keep], spec_of(ranks, (sum(kept),), spec.dtype, layout))

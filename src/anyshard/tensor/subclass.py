@@ -32,7 +32,6 @@ class ShardedTensor(Tensor):
     _memory: Memory
     _gradient_hook: Any = None
     __torch_function__: ClassVar[Any]
-    __torch_dispatch__: ClassVar[Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "ShardedTensor":
         raise TypeError("make a ShardedTensor with anyshard.distribute or ShardedTensor.from_local")
@@ -65,9 +64,7 @@ class ShardedTensor(Tensor):
         self._memory.refresh()
         if not (torch.is_grad_enabled() and self.requires_grad):
             return self._local.detach()
-        layout = (
-            gradient_layout(self._spec.layout) if grad_placements is None else self._resolve(grad_placements)
-        )
+        layout = gradient_layout(self._spec.layout) if grad_placements is None else self._resolve(grad_placements)
         return _ToLocal.apply(self, layout)
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -90,7 +87,7 @@ class ShardedTensor(Tensor):
     def _resolve(self, placements: Sequence[Placement]) -> Layout:
         return resolve(placements, self._spec.shape, self._spec.ranks.shape)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         spec = self._spec
         return (
             f"ShardedTensor(shape={spec.shape}, dtype={spec.dtype}, placements={list(self.placements)}, "
@@ -145,8 +142,8 @@ class ShardedTensor(Tensor):
             _base.data.__set__(self, other)
         self._local, self._spec, self._memory = other._local, other._spec, other._memory
 
-    data = property(_base.data.__get__, _become)  # type: ignore[assignment]
-    requires_grad = property(_base.requires_grad.__get__, requires_grad_)  # type: ignore[assignment, arg-type]
+    data = property(_base.data.__get__, _become)
+    requires_grad = property(_base.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type]
 
 
 _OWN = ("_local", "_spec", "_memory", "_gradient_hook")
@@ -172,9 +169,7 @@ def unwrap(tensor: Tensor, like: Spec) -> Held:
 def gradient_layout(layout: Layout) -> Layout:
     """Each addend of a sum gets the whole gradient."""
     if any(isinstance(axis, Partial) and axis.reduce_op != "sum" for axis in layout):
-        raise NotImplementedError(
-            "the local parts of a pending max, min or product have no gradient of their own"
-        )
+        raise NotImplementedError("the local parts of a pending max, min or product have no gradient of their own")
     return _settled(layout)
 
 

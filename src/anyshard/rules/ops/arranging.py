@@ -42,14 +42,10 @@ def _cat(call: Call) -> Rule | Decomposition | None:
         raise RuntimeError(f"cannot concatenate tensors of shapes {[part.shape for part in parts]}")
     dim = parts[0].dim(call["dim"])
     if len({part.shape[:dim] + part.shape[dim + 1 :] for part in parts}) > 1:
-        raise RuntimeError(
-            f"Sizes of tensors must match except in dimension {dim}: {[p.shape for p in parts]}"
-        )
+        raise RuntimeError(f"Sizes of tensors must match except in dimension {dim}: {[p.shape for p in parts]}")
     labels = all_but([dim], ndim)
     linear = ("tensors",) if len({part.dtype for part in parts}) == 1 else ()
-    return _Cat(
-        dict.fromkeys(call.operands, labels), [labels], dim=dim, linear=linear, commutes_with=REDUCTIONS
-    )
+    return _Cat(dict.fromkeys(call.operands, labels), [labels], dim=dim, linear=linear, commutes_with=REDUCTIONS)
 
 
 def _cat_without_placeholders(parts: Sequence[Tensor], dim: int) -> Tensor:
@@ -136,9 +132,7 @@ def _pad(call: Call) -> Remap | Decomposition | None:
         return {"pad": local}
 
     return Remap(
-        lambda cut: Cut(cut.dim, _ends(cut.runs, *widths.get(cut.dim, (0, 0)))),
-        arguments=arguments,
-        linear=(),
+        lambda cut: Cut(cut.dim, _ends(cut.runs, *widths.get(cut.dim, (0, 0)))), arguments=arguments, linear=()
     )
 
 

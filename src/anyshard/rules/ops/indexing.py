@@ -22,9 +22,7 @@ def _locate(device: Device, slot: str, dim: int, index: Tensor, wraps: bool = Fa
     if index.dtype not in (torch.int64, torch.int32):
         raise IndexError(f"indices must be int64 or int32, not {index.dtype}")
     if (outside := (index >= size) | (index < (-size if wraps else 0))).any():
-        raise IndexError(
-            f"index {int(index[outside][0])} is out of bounds for dimension {dim} with size {size}"
-        )
+        raise IndexError(f"index {int(index[outside][0])} is out of bounds for dimension {dim} with size {size}")
     wanted = (index % size if wraps else index).long().contiguous()
     held = device.indices(slot, dim, index.device)
     position = torch.searchsorted(held, wanted).clamp_(max=len(held) - 1)
@@ -45,9 +43,7 @@ def _reading(table: str, dim: int, index: str, spread: Callable[[Tensor], Tensor
 
 def _with_spare(x: Tensor, dims: Sequence[int]) -> Tensor:
     """A copy with one more index along these dims, to take the writes that are meant for other ranks."""
-    return aten.constant_pad_nd(
-        x, [width for dim in reversed(range(x.ndim)) for width in (0, int(dim in dims))]
-    )
+    return aten.constant_pad_nd(x, [width for dim in reversed(range(x.ndim)) for width in (0, int(dim in dims))])
 
 
 def _without_spare(call: Call, x: Tensor, result: Tensor) -> Tensor:
@@ -101,19 +97,13 @@ def _gather(call: Call) -> Rule | None:
     if call["index"].ndim != x.ndim or not x.ndim or 0 in call["index"].shape:
         return None
     labels = _swapped(x.ndim, dim, "picked")
-    return Rule(
-        {"self": range(x.ndim), "index": labels}, [labels], **_reading("self", dim, "index", lambda m: m)
-    )
+    return Rule({"self": range(x.ndim), "index": labels}, [labels], **_reading("self", dim, "index", lambda m: m))
 
 
 @rule("scatter scatter_add scatter_reduce")
 def _scatter(call: Call) -> Rule | None:
     x, dim = call.first, call.first.dim(call["dim"])
-    if (
-        not x.ndim
-        or any(operand.ndim != x.ndim for operand in call.operands.values())
-        or 0 in call["index"].shape
-    ):
+    if not x.ndim or any(operand.ndim != x.ndim for operand in call.operands.values()) or 0 in call["index"].shape:
         return None
     labels = _swapped(x.ndim, dim, "picked")
     options = _writing(call, dim, adds=call.name == "scatter_add")
@@ -125,11 +115,7 @@ def _index_write(call: Call) -> Rule | None:
     x, dim = call.first, call.first.dim(call["dim"])
     if not x.ndim or (call.get("source") and call["source"].ndim != x.ndim):
         return None
-    inputs: dict[Slot, Labels] = {
-        "self": range(x.ndim),
-        "index": ["picked"],
-        "source": _swapped(x.ndim, dim, "picked"),
-    }
+    inputs: dict[Slot, Labels] = {"self": range(x.ndim), "index": ["picked"], "source": _swapped(x.ndim, dim, "picked")}
     return Rule(inputs, [range(x.ndim)], **_writing(call, dim, adds=call.name == "index_add"))
 
 
@@ -149,17 +135,13 @@ def _advanced(call: Call) -> Rule | Decomposition | None:
     shape = (*(x.shape[dim] for dim in rest[:at]), *picked, *(x.shape[dim] for dim in rest[at:]))
     inputs: dict[Slot, Labels] = {"self": range(x.ndim)}
     for dim, index in given.items():
-        inputs["indices", dim] = [
-            i if i is None else ("picked", i) for i in broadcast_labels(index.shape, picked)
-        ]
+        inputs["indices", dim] = [i if i is None else ("picked", i) for i in broadcast_labels(index.shape, picked)]
 
     def local(device: Device, args: Arguments) -> Tensor:
         table, changed = args["self"], list(args["indices"])
         found = {d: _locate(device, "self", d, changed[d], True) for d in given if device.is_cut("self", [d])}
         for dim, (position, mine) in found.items():
-            changed[dim] = (
-                position if call.name == "index" else position.masked_fill_(~mine, table.shape[dim])
-            )
+            changed[dim] = position if call.name == "index" else position.masked_fill_(~mine, table.shape[dim])
         if call.name != "index" and found:
             result = call.op(**args | {"self": _with_spare(table, list(found)), "indices": changed})
             return _without_spare(call, table, result)
@@ -186,9 +168,7 @@ def _by_mask(op: Any, x: Tensor, indices: Sequence[Tensor | None], *rest: Any) -
     for index in indices:
         is_mask = index is not None and index.dtype in _MASKS
         if index is not None and is_mask and index.shape != x.shape[dim : dim + index.ndim]:
-            raise IndexError(
-                f"a mask of shape {tuple(index.shape)} does not fit dim {dim} of {tuple(x.shape)}"
-            )
+            raise IndexError(f"a mask of shape {tuple(index.shape)} does not fit dim {dim} of {tuple(x.shape)}")
         dim += index.ndim if index is not None and is_mask else 1
     if len(indices) == 1 and indices[0] is not None:
         mask, inner = indices[0].bool(), x.shape[dim:]

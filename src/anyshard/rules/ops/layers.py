@@ -50,14 +50,12 @@ def _attention(call: Call) -> Rule | None:
     # A single KV head serves every rank, and its gradient is a sum.
     head = Scaled(1, heads // kv_heads) if kv_heads > 1 else 1
     per_query, per_key = [0, head], [0, 1 if kv_heads > 1 or heads == 1 else None]
-    inputs: dict[Slot, Labels] = dict.fromkeys(
-        ("query", "out", "grad_out", "grad_out_", "logsumexp"), per_query
-    )
+    inputs: dict[Slot, Labels] = dict.fromkeys(("query", "out", "grad_out", "grad_out_", "logsumexp"), per_query)
     inputs |= {"key": per_key, "value": per_key}
     mask: Labels = ()
     for name in {"attn_mask", "attn_bias"} & call.operands.keys():
         labels = broadcast_labels(call[name].shape, query.shape)
-        inputs[name] = mask = [{0: 0, 1: head}.get(label) for label in labels]  # type: ignore[arg-type]
+        inputs[name] = mask = [0 if label == 0 else head if label == 1 else None for label in labels]
     if "backward" in call.name:
         return Rule(inputs, [per_query, per_key, per_key, mask], reduce="sum")
     return Rule(inputs, [per_query, per_query, None])
@@ -73,12 +71,7 @@ def _convolution(call: Call) -> Rule:
     if groups > 1:
         inner, outer = Scaled("group", x.shape[1] // groups), Scaled("group", per_group)
         kernel = [inner if transposed else outer]
-    inputs: dict[Slot, Labels] = {
-        "input": ["n", inner],
-        "weight": kernel,
-        "bias": [outer],
-        "grad_output": ["n", outer],
-    }
+    inputs: dict[Slot, Labels] = {"input": ["n", inner], "weight": kernel, "bias": [outer], "grad_output": ["n", outer]}
 
     def arguments(device: Device) -> Arguments:
         local = device.shape("input")[1] * groups // x.shape[1] if groups > 1 else groups
@@ -104,9 +97,7 @@ def _spatial(dims: int, call: Call) -> Rule:
 
     def arguments(device: Device) -> Arguments:
         size = call.get("input_size")
-        return (
-            {"input_size": [*device.shape("grad_output")[: len(batch)], *size[len(batch) :]]} if size else {}
-        )
+        return {"input_size": [*device.shape("grad_output")[: len(batch)], *size[len(batch) :]]} if size else {}
 
     return Rule(dict.fromkeys(call.operands, batch), [batch], arguments=arguments)
 

@@ -16,9 +16,7 @@ def _with_reduction(call: Call, args: tuple[Any, ...], reduction: int) -> Tensor
     return call.op(**dict(zip(call.signature.positional, args)) | {"reduction": reduction})
 
 
-@rule(
-    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits"
-)
+@rule("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits")
 def _elementwise_loss(call: Call) -> Rule | Decomposition:
     if call["reduction"] == _NONE:
         return pointwise(call, fallible=("self", "target") if call.name == "binary_cross_entropy" else ())

@@ -43,9 +43,7 @@ def _order(call: Call, shape: Shape) -> Shape | None:
 def _is_inexact(call: Call) -> bool:
     """Whether the operands share one float or complex dtype, so that no cast meets a pending sum."""
     dtype = call.first.dtype
-    return (dtype.is_floating_point or dtype.is_complex) and all(
-        x.dtype is dtype for x in call.operands.values()
-    )
+    return (dtype.is_floating_point or dtype.is_complex) and all(x.dtype is dtype for x in call.operands.values())
 
 
 def _keeps_sums(factor: object) -> bool:
@@ -93,9 +91,7 @@ def _log_sigmoid(call: Call) -> Rule | Decomposition:
     return Decomposition(_torch.decomposition(call.op))
 
 
-@rule(
-    "empty_like zeros_like ones_like full_like rand_like randn_like randint_like.default randint_like.low_dtype"
-)
+@rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like.default randint_like.low_dtype")
 def _like(call: Call) -> Fresh:
     return Fresh(call.first.shape, order=_order(call, call.first.shape))
 

@@ -34,11 +34,7 @@ def _over_dims(call: Call, **options: Any) -> Rule:
 def _unless_cut(call: Call, define: Callable[..., Any]) -> Rule | Decomposition:
     """The op's own kernel where each rank holds the reduced dims whole, else `define(x, dims, keepdim)`."""
     dims, keepdim = _dims(call), bool(call.get("keepdim"))
-    return (
-        Decomposition(lambda x, *_, **__: define(x, dims, keepdim))
-        if call.first.is_cut(dims)
-        else _over_dims(call)
-    )
+    return Decomposition(lambda x, *_, **__: define(x, dims, keepdim)) if call.first.is_cut(dims) else _over_dims(call)
 
 
 @rule("sum nansum mean prod count_nonzero any all")
@@ -129,9 +125,7 @@ def _norm(call: Call) -> Rule | Decomposition:
 
 
 @decomposed("norm")
-def _old_norm(
-    x: Tensor, power: float | None, dims: Dims = None, keepdim: bool = False, **dtype: Any
-) -> Tensor:
+def _old_norm(x: Tensor, power: float | None, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Tensor:
     return torch.linalg.vector_norm(x, 2 if power is None else power, dims or None, keepdim, **dtype)
 
 

@@ -66,9 +66,7 @@ def _diagonal(call: Call) -> Remap:
 
 @rule("unfold")
 def _unfold(call: Call) -> Remap:
-    return _moving(
-        [None if dim == call.first.dim(call["dimension"]) else dim for dim in range(call.first.ndim)]
-    )
+    return _moving([None if dim == call.first.dim(call["dimension"]) else dim for dim in range(call.first.ndim)])
 
 
 def _refolded(cut: Cut, old: Shape, new: Shape) -> Cut | None:
@@ -111,9 +109,7 @@ def _plain_view(x: Tensor, size: Sequence[int], *strides: object) -> Tensor:
 @rule("squeeze")
 def _squeeze(call: Call) -> Remap | Decomposition:
     x = call.first
-    listed = (
-        range(x.ndim) if "dim" not in call.arguments else x.dims(call["dim"]) if call["dim"] != [] else []
-    )
+    listed = range(x.ndim) if "dim" not in call.arguments else x.dims(call["dim"]) if call["dim"] != [] else []
     # A local size of 1 must stay, so the dims are always spelled out.
     dims = [dim for dim in listed if x.shape[dim] == 1]
     if call.op is not aten.squeeze.dims:
@@ -154,10 +150,7 @@ def _slice(call: Call) -> Remap:
 
     def arguments(device: Device) -> Arguments:
         first = start + len(range(start, device.held("self", dim)[0][0], step)) * step
-        return {
-            "start": device.count_before("self", dim, first),
-            "end": device.count_before("self", dim, stop),
-        }
+        return {"start": device.count_before("self", dim, first), "end": device.count_before("self", dim, stop)}
 
     return Remap(follow, arguments=arguments)
 
@@ -222,8 +215,7 @@ def _copy_of_view(call: Call) -> Decomposition:
     def copied(*args: Any, **kwargs: Any) -> Tensor | list[Tensor]:
         result = view(*args, **kwargs)
         copies = [
-            x.clone(memory_format=torch.contiguous_format)
-            for x in ([result] if isinstance(result, Tensor) else result)
+            x.clone(memory_format=torch.contiguous_format) for x in ([result] if isinstance(result, Tensor) else result)
         ]
         return copies[0] if isinstance(result, Tensor) else copies
 

@@ -1,0 +1,253 @@
+#include "channel.h"
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <chrono>
+#include <climits>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+
+namespace anyshard {
+namespace {
+
+constexpr int64_t kBufferBytes = 256 << 10;
+// Up to this size every rank sums everything. Above it each sums a slice, which takes a second step.
+constexpr int64_t kSmallBytes = 16 << 10;
+constexpr double kSpinSeconds = 1e-3;
+constexpr timespec kNap{0, 50'000'000};
+
+double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// A rank holds a lock on one byte of the file. It is not inherited by a fork, and ends with the process.
+struct flock life_of(int rank) {
+  struct flock lock{};
+  lock.l_type = F_WRLCK, lock.l_whence = SEEK_SET, lock.l_start = rank, lock.l_len = 1;
+  return lock;
+}
+
+struct Bfloat16 {
+  uint16_t bits;
+  explicit Bfloat16(float value) {
+    const auto wide = std::bit_cast<uint32_t>(value);
+    bits = value == value ? (wide + 0x7fff + (wide >> 16 & 1)) >> 16 : 0x7fc0;
+  }
+  operator float() const { return std::bit_cast<float>(static_cast<uint32_t>(bits) << 16); }
+};
+
+// `result` may be one of the addends.
+template <class Value, class Total>
+void add_up(char* result, const char* const* addends, int size, int64_t bytes) {
+  constexpr int64_t kStretch = 512;
+  const int64_t count = bytes / sizeof(Value);
+  for (int64_t first = 0; first < count; first += kStretch) {
+    const int64_t n = std::min(kStretch, count - first);
+    const auto values = [&](int rank) { return reinterpret_cast<const Value*>(addends[rank]) + first; };
+    Total totals[kStretch];
+    const Value* sofar = values(0);
+    for (int64_t i = 0; i < n; ++i) totals[i] = sofar[i];
+    for (int rank = 1; rank < size; ++rank) {
+      const Value* next = values(rank);
+      for (int64_t i = 0; i < n; ++i) totals[i] += next[i];
+    }
+    for (int64_t i = 0; i < n; ++i) reinterpret_cast<Value*>(result)[first + i] = Value(totals[i]);
+  }
+}
+
+struct Adder {
+  int64_t width;
+  void (*add)(char*, const char* const*, int, int64_t);
+};
+
+// In the order of Summed. Integers are unsigned here so that they may wrap.
+constexpr Adder kAdders[] = {{4, add_up<float, float>},
+                             {8, add_up<double, double>},
+                             {2, add_up<Bfloat16, float>},
+                             {4, add_up<uint32_t, uint32_t>},
+                             {8, add_up<uint64_t, uint64_t>}};
+
+}  // namespace
+
+struct alignas(64) Channel::Header {
+  char label[56];
+  int64_t bytes;
+  struct {
+    int64_t start, sent, received;
+  } routes[kMostRanks];
+};
+
+struct Channel::Seat {
+  alignas(128) std::atomic<uint32_t> steps;
+  alignas(128) std::atomic<uint32_t> sleepers;
+  std::atomic<bool> gave_up;
+  Header headers[2];
+  alignas(4096) char buffers[2][kBufferBytes];
+};
+
+int64_t Channel::file_bytes(int size) { return size * sizeof(Seat); }
+
+Channel::Channel(int fd, int rank, int size, bool spins, double timeout_seconds, std::function<void()> poll)
+    : fd_(fd), rank_(rank), size_(size), spins_(spins), timeout_seconds_(timeout_seconds), poll_(std::move(poll)) {
+  struct flock lock = life_of(rank);
+  void* memory = MAP_FAILED;
+  if (fcntl(fd, F_SETLK, &lock) == 0)
+    memory = mmap(nullptr, file_bytes(size), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  if (memory == MAP_FAILED) {
+    const int error = errno;
+    close(fd);
+    throw std::system_error(error, std::generic_category(), "cannot map shared memory");
+  }
+  seats_ = static_cast<Seat*>(memory);
+}
+
+Channel::~Channel() {
+  munmap(seats_, file_bytes(size_));
+  close(fd_);
+}
+
+char* Channel::outgoing() const { return seats_[rank_].buffers[(steps_ + 1) & 1]; }
+const char* Channel::incoming(int peer) const { return seats_[peer].buffers[steps_ & 1]; }
+const Channel::Header& Channel::header(int peer) const { return seats_[peer].headers[steps_ & 1]; }
+
+Channel::Header& Channel::announce(const char* label, int64_t bytes) {
+  if (seats_[rank_].gave_up) throw std::runtime_error("an earlier collective failed, so the ranks are out of step");
+  Header& mine = seats_[rank_].headers[(steps_ + 1) & 1];
+  std::strncpy(mine.label, label, sizeof mine.label - 1);
+  mine.bytes = bytes;
+  return mine;
+}
+
+void Channel::step() {
+  Seat& mine = seats_[rank_];
+  mine.steps = ++steps_;
+  if (mine.sleepers) syscall(SYS_futex, &mine.steps, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  try {
+    for (int peer = 0; peer < size_; ++peer) wait_for(peer);
+  } catch (...) {
+    mine.gave_up = true;
+    throw;
+  }
+}
+
+void Channel::wait_for(int peer) {
+  Seat& seat = seats_[peer];
+  const auto is_behind = [&](const Seat& other) { return other.steps.load(std::memory_order_acquire) == steps_ - 1; };
+  if (!is_behind(seat)) return;
+  const double start = now();
+  while (spins_ && is_behind(seat) && now() - start < kSpinSeconds) relax();
+  while (is_behind(seat)) {
+    ++seat.sleepers;
+    const bool was_woken = syscall(SYS_futex, &seat.steps, FUTEX_WAIT, steps_ - 1, &kNap, nullptr, 0) == 0;
+    --seat.sleepers;
+    if (was_woken || !is_behind(seat)) continue;
+    poll_();
+    // Any rank that this step lacks may be the cause. One that gave up only follows from another's fault.
+    int quitter = -1;
+    for (int other = 0; other < size_; ++other) {
+      struct flock lock = life_of(other);
+      const bool has_ended = other != rank_ && fcntl(fd_, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
+      if (!is_behind(seats_[other])) continue;
+      if (seats_[other].gave_up) {
+        quitter = other;
+      } else if (has_ended) {
+        throw std::runtime_error("rank " + std::to_string(other) + " ended while this rank waited for it");
+      }
+    }
+    if (quitter >= 0) throw std::runtime_error("rank " + std::to_string(quitter) + " gave up on a collective");
+    if (now() - start > timeout_seconds_) {
+      throw std::runtime_error("rank " + std::to_string(peer) + " did not join a collective within " +
+                               std::to_string(static_cast<int64_t>(timeout_seconds_)) + " seconds");
+    }
+  }
+}
+
+// Every rank reads every header, so all come to the same verdict.
+void Channel::check_headers(bool has_routes) const {
+  const auto call_of = [&](int rank) {
+    return "rank " + std::to_string(rank) + " calls " + header(rank).label + " with " +
+           std::to_string(header(rank).bytes) + " bytes";
+  };
+  const auto require = [&](bool matches, int a, int b) {
+    if (!matches) throw std::runtime_error("the ranks' collectives do not match: " + call_of(a) + ", " + call_of(b));
+  };
+  for (int a = 1; a < size_; ++a) {
+    const bool same_label = std::strcmp(header(a).label, header(0).label) == 0;
+    require(same_label && (has_routes || header(a).bytes == header(0).bytes), 0, a);
+  }
+  for (int a = 0; has_routes && a < size_; ++a) {
+    for (int b = 0; b < size_; ++b) require(header(a).routes[b].sent == header(b).routes[a].received, a, b);
+  }
+}
+
+void Channel::all_reduce(const char* label, Summed type, char* data, int64_t count) {
+  const auto [width, add] = kAdders[static_cast<int>(type)];
+  const int64_t total = count * width;
+  announce(label, total);
+  for (int64_t done = 0; done == 0 || done < total; done += kBufferBytes) {
+    char* chunk = data + done;
+    const int64_t bytes = std::min(kBufferBytes, total - done);
+    const bool is_sliced = bytes > kSmallBytes;
+    const auto edge = [&](int rank) { return bytes / width * rank / size_ * width; };
+    const int64_t begin = is_sliced ? edge(rank_) : 0, end = is_sliced ? edge(rank_ + 1) : bytes;
+
+    std::copy_n(chunk, is_sliced ? begin : bytes, outgoing());
+    std::copy_n(chunk + end, bytes - end, outgoing() + end);
+    step();
+    if (done == 0) check_headers(false);
+    const char* addends[kMostRanks];
+    for (int peer = 0; peer < size_; ++peer) addends[peer] = (peer == rank_ ? chunk : incoming(peer)) + begin;
+    add(chunk + begin, addends, size_, end - begin);
+    if (!is_sliced) continue;
+
+    std::copy_n(chunk + begin, end - begin, outgoing());
+    step();
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer != rank_) std::copy_n(incoming(peer), edge(peer + 1) - edge(peer), chunk + edge(peer));
+    }
+  }
+}
+
+void Channel::exchange(const char* label, const char* data, const std::vector<int64_t>& starts,
+                       const std::vector<int64_t>& sent, char* result, const std::vector<int64_t>& received) {
+  int64_t total = 0;
+  for (int peer = 0; peer < size_; ++peer) total = std::max(total, starts.at(peer) + sent.at(peer));
+  Header& mine = announce(label, total);
+  for (int peer = 0; peer < size_; ++peer) mine.routes[peer] = {starts[peer], sent[peer], received.at(peer)};
+
+  int64_t longest = 1, sources[kMostRanks];
+  for (int64_t done = 0; done < longest; done += kBufferBytes) {
+    if (done < total) std::copy_n(data + done, std::min(kBufferBytes, total - done), outgoing());
+    step();
+    if (done == 0) {
+      check_headers(true);
+      for (int peer = 0; peer < size_; ++peer) {
+        longest = std::max(longest, header(peer).bytes);
+        sources[peer] = header(peer).routes[rank_].start;
+      }
+    }
+    char* place = result;
+    for (int peer = 0; peer < size_; place += received[peer++]) {
+      const int64_t begin = std::max(sources[peer], done);
+      const int64_t end = std::min(sources[peer] + received[peer], done + kBufferBytes);
+      if (begin < end) std::copy_n(incoming(peer) + begin - done, end - begin, place + begin - sources[peer]);
+    }
+  }
+}
+
+}  // namespace anyshard

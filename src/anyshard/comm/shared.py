@@ -1,0 +1,128 @@
+"""The transport for CPU tensors on one host: shared memory."""
+
+import importlib
+import os
+import secrets
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from anyshard.comm import settings
+from anyshard.comm.transport import Transport
+
+if TYPE_CHECKING:
+    from anyshard._native import Channel
+
+# The dtypes that the native code sums, with their numbers there and their labels.
+_SUMMED = {
+    dtype: (number, f"all_reduce sum of {dtype}")
+    for number, dtype in enumerate((torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.int64))
+}
+
+
+class SharedMemory(Transport):
+    def __init__(self, rank: int, size: int, channel: "Channel", background: "Channel | None" = None) -> None:
+        self.rank, self.size, self._channel = rank, size, channel
+        self._background: Transport | None = SharedMemory(rank, size, background) if background else None
+        self._thread = ThreadPoolExecutor(1, "anyshard")
+
+    def sum_directly(self, tensor: Tensor) -> bool:
+        """All-reduces a contiguous tensor of any shape, if the native code knows its dtype."""
+        if known := _SUMMED.get(tensor.dtype):
+            self._channel.all_reduce(known[1], known[0], tensor.data_ptr(), tensor.numel())
+        return known is not None
+
+    def all_reduce(self, data: Tensor, op: str) -> None:
+        if op != "sum" or not self.sum_directly(data):
+            super().all_reduce(data, op)
+
+    def start_sum(self, data: Tensor) -> Callable[[], object]:
+        assert self._background is not None
+        return self._thread.submit(self._background.all_reduce, data, "sum").result
+
+    def broadcast(self, data: Tensor, source: int) -> None:
+        everyone, nbytes = range(self.size), data.nbytes
+        sent = [nbytes * (self.rank == source != rank) for rank in everyone]
+        received = [nbytes * (rank == source != self.rank) for rank in everyone]
+        label = f"broadcast from rank {source} of {data.dtype}"
+        self._channel.exchange(label, data.data_ptr(), [0] * self.size, sent, data.data_ptr(), received)
+
+    def all_gather(self, data: Tensor, counts: Sequence[int], purpose: str = "all_gather") -> Tensor:
+        return self._exchange(purpose, data, [0] * self.size, [len(data)] * self.size, counts)
+
+    def all_to_all(
+        self, data: Tensor, sent: Sequence[int], received: Sequence[int], purpose: str = "all_to_all"
+    ) -> Tensor:
+        if sum(sent) != len(data):
+            raise ValueError(f"{purpose} cannot send {sent} of {len(data)} elements")
+        return self._exchange(purpose, data, [0, *accumulate(sent)][:-1], sent, received)
+
+    def _exchange(self, purpose: str, data: Tensor, *counts: Sequence[int]) -> Tensor:
+        result, width = data.new_empty(sum(counts[-1])), data.element_size()
+        starts, sent, received = ([count * width for count in each] for each in counts)
+        self._channel.exchange(f"{purpose} of {data.dtype}", data.data_ptr(), starts, sent, result.data_ptr(), received)
+        return result
+
+
+def connect(rank: int, size: int, exchange: Callable[[Any], list[Any]]) -> SharedMemory | None:
+    """Shared memory for all these ranks, or for none. `exchange` gathers a value from each.
+
+    The files have no name, so nothing outlives the ranks. The others open the first rank's through /proc.
+    """
+    with ExitStack() as files:
+        offers, host, cores = [], None, []
+        with suppress(OSError):
+            if sys.platform == "linux" and settings.allows_shared_memory() and size <= _channel_type().MOST_RANKS:
+                offers = [_offer(size, files) for _ in range(2)] if rank == 0 else []
+                host, cores = _host(), sorted(os.sched_getaffinity(0))
+        hosts, everyones_cores, all_offers = zip(*exchange([host, cores, offers]))
+        if None in hosts or len(set(hosts)) > 1:
+            return None
+        neighbours = max(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+        has_own_core = neighbours <= len({core for each in everyones_cores for core in each})
+        opened: list[int] = []
+        with suppress(OSError):
+            opened.extend(_open(path, nonce, size) for path, nonce in all_offers[0])
+        exchange(None)
+    # Only now, as closing any descriptor of a file drops this process's lock on it.
+    channels = []
+    with suppress(RuntimeError):
+        for descriptor, spins in zip(opened, (has_own_core, False)):
+            channels.append(_channel_type()(descriptor, rank, size, spins, settings.timeout_seconds()))
+    return SharedMemory(rank, size, *channels) if all(exchange(len(channels) == 2)) else None
+
+
+def _channel_type() -> "type[Channel]":
+    return importlib.import_module("anyshard._native").Channel  # which only Linux has
+
+
+def _host() -> str:
+    """Containers with a network or a /dev/shm of their own count as other hosts."""
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return f"{file.read()} {os.stat('/proc/self/ns/net').st_ino} {os.stat('/dev/shm').st_dev}"
+
+
+def _offer(size: int, files: ExitStack) -> tuple[str, str]:
+    descriptor, nonce, end = os.memfd_create("anyshard"), secrets.token_hex(16), _channel_type().file_bytes(size)
+    files.callback(os.close, descriptor)
+    os.fchmod(descriptor, 0o600)
+    os.posix_fallocate(descriptor, 0, end)  # or a lack of memory would come later, as a crash
+    os.pwrite(descriptor, nonce.encode(), end)
+    return f"/proc/{os.getpid()}/fd/{descriptor}", nonce
+
+
+def _open(path: str, nonce: str, size: int) -> int:
+    # With separate process namespaces, the path may be some other program's file.
+    if not os.readlink(path).startswith("/memfd:anyshard"):
+        raise FileNotFoundError(path)
+    descriptor = os.open(path, os.O_RDWR)
+    if os.pread(descriptor, len(nonce), _channel_type().file_bytes(size)) != nonce.encode():
+        os.close(descriptor)
+        raise FileNotFoundError(path)
+    return descriptor

@@ -1,0 +1,202 @@
+"""Data-parallel training in which the ranks' batches may have any sizes."""
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from anyshard import _torch
+from anyshard.comm import one_axis
+from anyshard.parallel.batch_norm import MergedBatchNorm
+from anyshard.parallel.buckets import local_part
+from anyshard.parallel.reducer import Reducer
+from anyshard.tensor import ShardedTensor
+
+_reducers: weakref.WeakKeyDictionary[nn.Module, Callable[[], object]] = weakref.WeakKeyDictionary()
+
+
+class DataParallel(nn.Module):
+    """After each backward pass, every rank has the gradient that one process gets from all ranks' batches.
+
+    A rank's loss is taken to be a mean over its rows, or with `reduction="sum"` a sum. With `sync_batch_norm`,
+    batch norm uses the statistics of all ranks' rows. All ranks must run the same number of backward passes.
+    """
+
+    def __init__(
+        self, module: nn.Module, mesh: DeviceMesh, *, reduction: str = "mean", sync_batch_norm: bool = False
+    ) -> None:
+        super().__init__()
+        self.module, self._ranks = module, one_axis(mesh, "DataParallel works")
+        self._ranks.require_same("the options of DataParallel", [reduction, sync_batch_norm])
+        if reduction not in ("mean", "sum"):
+            raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}')
+        self._averages, self._reduces = reduction == "mean", True
+        self._rows_may_come_second = any(getattr(each, "batch_first", True) is False for each in module.modules())
+        self._reducer: Reducer | None = None
+        self._trained: list[object] = []
+        self._rows = math.nan  # of the last forward pass
+        self._pass: _Pass | None = None
+        self._check_ranks_agree()
+        for tensor in (*module.parameters(), *module.buffers()):
+            self._ranks.broadcast(local_part(tensor))
+        self._batch_norm = MergedBatchNorm(module, self._ranks) if sync_batch_norm else None
+        self._prepare()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_reducer": None, "_trained": [], "_pass": None}
+
+    def _check_ranks_agree(self) -> None:
+        entries = {}
+        with self._ranks.together():
+            for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
+                if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                    raise ValueError(f"{name} has no values yet: initialize the module first")
+                if (
+                    isinstance(tensor, ShardedTensor)
+                    and self._ranks.size > 1
+                    and self._ranks.groups[0] in tensor._spec.ranks.groups
+                ):
+                    raise ValueError(f"{name} is spread over the mesh axis that DataParallel was given")
+                layout = f" as {tensor.placements}" if isinstance(tensor, ShardedTensor) else ""
+                entries[name] = (
+                    f"{tuple(tensor.shape)} {tensor.dtype}{layout}{'' if tensor.requires_grad else ', frozen'}"
+                )
+        self._ranks.require_same_entries("the module", entries | {"the order of the tensors": [*entries]})
+
+    def _prepare(self) -> None:
+        """Follows parameters that are frozen, thawed, cast or replaced."""
+        if self._pass is not None and not _torch.is_in_backward():  # the last backward pass raised
+            self._pass = None
+            if self._reducer:
+                self._reducer.abandon()
+        parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        trained: list[object] = [(id(parameter), parameter.dtype, parameter.device) for parameter in parameters]
+        if self._reducer is None or trained != self._trained or not self._reducer.close.alive:
+            if close := _reducers.get(self.module):
+                close()
+            self._reducer, self._trained = Reducer(parameters, self._ranks, self._averages, self._on_gradient), trained
+            _reducers[self.module] = self._reducer.close
+            if self._batch_norm:
+                self._batch_norm.weight_of_pass = partial(_weight_of_pass, weakref.ref(self))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.module(*args, **kwargs)
+        self._prepare()
+        if self._batch_norm:
+            self._batch_norm.outputs.clear()
+        sizes = {len(tensor) for tensor in _tensors((args, kwargs)) if tensor.ndim}
+        is_clear = len(sizes) == 1 and not self._rows_may_come_second
+        self._rows = float(sizes.pop()) if is_clear else math.nan if self._averages else 1.0
+        output = self.module(*args, **kwargs)
+        for tensor in _tensors(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(partial(self._on_output, self._rows))
+        return output
+
+    def backward(self, loss: Tensor | None, weight: float | Tensor | None = None) -> Tensor:
+        """`loss.backward()` with a weight, such as a token count. Returns the loss of all ranks together.
+
+        A rank with nothing to do passes None. Under `no_sync` the result covers this rank alone.
+        """
+        given = 0.0 if loss is None else self._rows if weight is None else float(weight)
+        if loss is not None and weight is not None and not 0 <= given < math.inf:
+            given = math.nan  # which raises on every rank
+        self._prepare()
+        roots = self._batch_norm.outputs if self._batch_norm and loss is not None and not given else []
+        self._pass = _Pass(given, is_explicit=True, counts_rows=weight is None)
+        total = self._begin(float(loss.detach()) if loss is not None and given else 0.0, always_counts=bool(roots))
+        if loss is not None and given and loss.requires_grad:
+            loss.backward()
+        elif roots:  # its rows still moved the statistics, and so the other ranks' losses
+            torch.autograd.backward([edge for edge, _ in roots], [zeros for _, zeros in roots])
+        self._finish()
+        return torch.tensor(
+            total, dtype=torch.promote_types(torch.float32 if loss is None else loss.dtype, torch.float32)
+        )
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes inside send nothing. They join the next one outside, each with its weight."""
+        before, self._reduces = self._reduces, False
+        try:
+            yield
+        finally:
+            self._reduces = before
+
+    def _begin(self, loss: float, always_counts: bool = False) -> float:
+        assert self._reducer is not None and self._pass is not None
+        current, self._pass = self._pass, None  # stays None if the ranks raise
+        if self._batch_norm:
+            self._batch_norm.serve_others()
+        total = self._reducer.begin(current.weight, loss, self._reduces, not self._batch_norm, always_counts)
+        self._pass = current
+        return total
+
+    def _on_output(self, rows: float, grads: object) -> None:
+        # Here, outside any reentrant checkpoint, a callback waits for the whole backward pass.
+        if _torch.is_full_backward():
+            self._on_gradient(rows)
+        if self._pass and self._pass.counts_rows and self._averages:
+            self._pass.is_weight_wrong |= rows != self._pass.weight
+
+    def _on_gradient(self, rows: float | None = None) -> None:
+        if self._pass is None:
+            self._pass = _Pass(self._rows if rows is None else rows, is_explicit=False, counts_rows=True)
+            self._begin(0.0)
+            _torch.after_backward(self._finish)
+
+    def _finish(self) -> None:
+        assert self._reducer is not None and self._pass is not None
+        if not self._pass.is_explicit and _torch.is_inside_a_node():
+            raise RuntimeError(
+                "with reentrant checkpointing, return tensors from forward, or call model.backward(loss)"
+            )
+        finished, self._pass, self._rows = self._pass, None, math.nan if self._averages else 1.0
+        if self._batch_norm:
+            self._batch_norm.outputs.clear()
+            self._batch_norm.serve_others()
+        self._reducer.finish(finished.is_weight_wrong)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The bare module's, with no "module." before its keys."""
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for key in [key for key in state_dict if key.startswith(prefix)]:  # when this is part of a larger module
+            state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+
+
+@dataclasses.dataclass
+class _Pass:
+    weight: float
+    is_explicit: bool
+    counts_rows: bool
+    is_weight_wrong: bool = False  # it reached forward passes with different numbers of rows
+
+
+def _weight_of_pass(owner: "weakref.ref[DataParallel]") -> float:
+    model = owner()
+    if model is None or model._pass is None or not model._averages:
+        return 1.0
+    return model._pass.weight or 1.0
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, Mapping)):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(each)
+    elif dataclasses.is_dataclass(value):
+        yield from _tensors([getattr(value, field.name, None) for field in dataclasses.fields(value)])

@@ -1,0 +1,109 @@
+// Every kernel set that this CPU runs, against scalar integer arithmetic. It needs no Python, so it can run
+// under sanitizers and emulators. Buffers have their exact sizes, so that a sanitizer sees any overrun.
+#include <cmath>
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "quant/driver.h"
+
+using namespace anyshard;
+
+namespace {
+
+int32_t in_this_thread(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*), void* context) {
+  body(begin, end, context);
+  return 0;
+}
+
+double from_half(uint16_t half) { return std::ldexp(1024 + (half & 1023), (half >> 10 & 31) - 25) * (half >> 15 ? -1 : 1); }
+
+int code_at(const Format& f, const std::vector<uint32_t>& codes, int64_t channel, int64_t column) {
+  const uint32_t* words = &codes[((channel / kPanel) * f.blocks + column / kBlock) * f.bits * kPanel + channel % kPanel];
+  const int quad = column % kBlock / 4;
+  int code = 0;
+  for (int width = 8, below = 0; width > 0; below += f.bits & width, width /= 2) {
+    if (!(f.bits & width)) continue;
+    const uint32_t word = words[(below + quad % width) * kPanel];
+    code |= (word >> (column % 4 * 8 + quad / width * width) & ((1 << width) - 1)) << below;
+  }
+  return code;
+}
+
+int64_t grid_at(const Format& f, int64_t channel, int64_t block) {
+  return (channel / kPanel * group_count(f) + block / f.group_blocks) * group_stride(f.zero_point) + channel % kPanel;
+}
+
+bool product_is_right(const Engine& engine, const Format& f, int64_t m, int64_t k, int64_t lead, std::mt19937& random) {
+  const int64_t panels = ceil_div(f.n, kPanel);
+  std::vector<uint32_t> codes(panels * f.blocks * f.bits * kPanel);
+  std::vector<uint16_t> scales(panels * group_count(f) * group_stride(f.zero_point));
+  std::vector<float> x(m * k), bias(f.n), out(m * f.n);
+  std::normal_distribution<float> normal;
+  for (auto& word : codes) word = random();
+  for (auto& half : scales) half = (random() & 0x83ff) | (10 + random() % 8) << 10;
+  for (auto& value : x) value = normal(random);
+  for (auto& value : bias) value = normal(random);
+  engine.multiply({f, codes.data(), scales.data(), bias.data(), false, x.data(), m, k, lead, nullptr, out.data()});
+
+  for (int64_t at = 0; at < m * f.n; ++at) {
+    const int64_t row = at / f.n, channel = at % f.n;
+    const auto input = [&](int64_t column) { return column >= lead && column < lead + k ? x[row * k + column - lead] : 0; };
+    double expected = bias[channel], reach = std::abs(expected);
+    for (int64_t block = 0; block < f.blocks; ++block) {
+      const uint16_t* grid = &scales[grid_at(f, channel, block)];
+      const double scale = from_half(grid[0]), zero = f.zero_point ? from_half(grid[kPanel]) : shared_zero(f.bits);
+      float step = 0;
+      for (int i = 0; i < kBlock; ++i) step = std::fmax(step, std::abs(input(block * kBlock + i)) / 127);
+      for (int64_t column = block * kBlock; step > 0 && column < (block + 1) * kBlock; ++column) {
+        const double term = std::nearbyint(input(column) / step) * scale * step;
+        const int code = code_at(f, codes, channel, column);
+        expected += term * (code - zero);
+        reach += std::abs(term) * (code + std::abs(zero));
+      }
+    }
+    if (!(std::abs(out[at] - expected) <= 3e-7 * reach)) return false;
+  }
+  return true;
+}
+
+// Each weight must get the code nearest to it on the fitted grid.
+bool encoding_is_right(const Engine& engine, Format f, int64_t k, std::mt19937& random) {
+  f.blocks = ceil_div(k, kBlock);
+  const int64_t panels = ceil_div(f.n, kPanel);
+  std::vector<float> weights(panels * k * kPanel), scales(panels * group_count(f) * group_stride(f.zero_point));
+  std::vector<uint32_t> codes(panels * f.blocks * f.bits * kPanel);
+  std::normal_distribution<float> normal;
+  for (auto& weight : weights) weight = normal(random);
+  const Encoding encoding{f, weights.data(), k, scales.data(), codes.data()};
+  engine.fit(encoding);
+  engine.encode(encoding);
+  for (int64_t at = 0; at < f.n * k; ++at) {
+    const int64_t channel = at / k, column = at % k;
+    const float* grid = &scales[grid_at(f, channel, column / kBlock)];
+    const float weight = weights[(channel / kPanel * k + column) * kPanel + channel % kPanel];
+    const float exact = weight / grid[0] + (f.zero_point ? grid[kPanel] : shared_zero(f.bits));
+    if (code_at(f, codes, channel, column) != std::nearbyint(std::fmin(std::fmax(exact, 0), (1 << f.bits) - 1))) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+int main() {
+  for (const auto& [name, kernels] : supported_kernels()) {
+    const Engine engine{kernels, in_this_thread};
+    std::mt19937 random(0);
+    const auto one_of = [&](std::initializer_list<int64_t> values) { return values.begin()[random() % values.size()]; };
+    for (int trial = 0; trial < 640; ++trial) {
+      const int64_t m = one_of({0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 11, 17, 98}), lead = one_of({0, 0, 5, 40});
+      const int64_t k = one_of({0, 1, 32, 33, 100, m < 10 ? 1100 : 70}), n = one_of({0, 1, 16, 17, 33, m < 10 ? 70 : 5});
+      const Format f{n, ceil_div(lead + k, kBlock), one_of({1, 2, 3, 100}), trial % 8 + 1, trial / 8 % 2 == 1};
+      if (!product_is_right(engine, f, m, k, lead, random) || !encoding_is_right(engine, f, k, random)) {
+        std::printf("%s is wrong in trial %d, at %d bits\n", name.c_str(), trial, f.bits);
+        return 1;
+      }
+    }
+    std::printf("%s\n", name.c_str());
+  }
+}
