@@ -14,6 +14,7 @@ T* at(uintptr_t address) {
 }
 
 void bind_comm(nb::module_& m);
+void bind_decoder(nb::module_& m);
 void bind_quant(nb::module_& m);
 
 }  // namespace anyshard

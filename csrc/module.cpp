@@ -3,6 +3,7 @@
 NB_MODULE(_native, m) {
   nanobind::set_leak_warnings(false);
   anyshard::bind_quant(m);
+  anyshard::bind_decoder(m);
 #if defined(__linux__)
   anyshard::bind_comm(m);
 #endif

@@ -1,23 +1,20 @@
 import io
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, decoders, models
-from transformers import AutoConfig, PreTrainedTokenizerFast
+import torch
+from transformers import AutoConfig
 
+import anyshard as ash
 from anyshard.cli import main
-from tests.tiny import tiny_model
+from tests.tiny import save_with_tokenizer, tiny_model
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("modèle de poche")
-    tiny_model().save_pretrained(path)
-    tokenizer = Tokenizer(models.BPE({chr(27 + i) if i else "\n": i for i in range(101)}, []))
-    tokenizer.decoder = decoders.Fuse()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(path)
-    return path
+    return save_with_tokenizer(tmp_path_factory.mktemp("modèle de poche"))
 
 
 @pytest.fixture
@@ -91,3 +88,30 @@ def test_a_closed_output_ends_quietly(folder):
         process.stdout.close()
         errors = process.stderr.read()
     assert process.returncode and "Traceback" not in errors and "Exception" not in errors
+
+
+def test_a_quantized_folder_is_self_contained_and_verified(run, folder, tmp_path):
+    output, command = tmp_path / "small", ("--prompt", "hello", "--max-new-tokens", 9)
+    code, _, errors = run("quantize", folder, "--bits", 5, "-o", output)
+    assert code == 0 and "quantizing: 100%" in errors and list(tmp_path.iterdir()) == [output]
+    assert run("generate", output, *command)[:2] == run("generate", folder, "--bits", 5, *command)[:2]
+    assert run("plan", output)[1] == run("plan", folder, "--bits", 5)[1]
+    assert "not an empty folder" in run("quantize", folder, "-o", output)[2]
+    assert "quantized already" in run("quantize", output, "-o", tmp_path / "again")[2]
+    assert "holds 5-bit weights" in run("generate", output, "--bits", 4, *command)[2]
+    largest = max(output.glob("*.safetensors"), key=lambda path: path.stat().st_size)
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 2] ^= 1
+    largest.write_bytes(data)
+    assert f"{largest.name} is damaged" in run("generate", output, *command)[2]
+
+
+def test_inspect_lists_and_verifies(run, tmp_path):
+    ash.save({"weights": torch.ones(1000)}, path := tmp_path / "file")
+    code, text, _ = run("inspect", path, "--verify")
+    assert code == 0 and text.splitlines()[1].split() == ["weights", "float32", "(1000,)", "whole", "4", "kB"]
+    assert "dim 0: 2 + 2 + 2" in run("inspect", Path(__file__).parent / "data" / "sharded-v1", "--verify")[1]
+    path.write_bytes(path.read_bytes()[:-100] + bytes(100))
+    assert run("inspect", path)[0] == 0
+    code, _, errors = run("inspect", path, "--verify")
+    assert code == 1 and "weights does not match" in errors

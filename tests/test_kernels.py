@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import anyshard as ash
-from anyshard.quant import codec, op
+from anyshard.quant import codec, kernel_name, op
 from anyshard.quant.engine import engines
 
 
@@ -113,3 +113,18 @@ def test_a_row_is_unaffected_by_its_neighbours(kernel):
     assert y[3:5].isnan().all() and not y[5].any()
     for row in (0, 2, 6, 29):
         assert y[row].equal(layer(x[row]))
+
+
+@torch.no_grad()
+def test_bfloat16_is_converted_as_torch_does(kernel):
+    layer, x = ash.QuantizedLinear.from_linear(torch.nn.Linear(70, 45)), torch.randn(9, 70).bfloat16()
+    x[2, 0] = float("nan")
+    torch.testing.assert_close(layer(x), layer(x.float()).bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_setting_forces_a_kernel(monkeypatch):
+    monkeypatch.setenv("ANYSHARD_KERNEL", "portable")
+    assert kernel_name() == "portable"
+    monkeypatch.setenv("ANYSHARD_KERNEL", "nonesuch")
+    with pytest.raises(ValueError, match="runs only .*portable"):
+        kernel_name()

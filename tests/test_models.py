@@ -160,38 +160,6 @@ def test_a_plan_for_a_users_own_module():
         ash.parallelize(dense, ash.init(), plan={"*.upp": "colwise", "*.down": "rowwise"})
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    """As on the hub: half precision, several files, and tied weights left out."""
-    root = tmp_path_factory.mktemp("models")
-    for family in FAMILIES:
-        dtype = torch.float16 if family == "gpt2" else torch.bfloat16
-        tiny_model(family, width=32, intermediate_size=300).to(dtype).save_pretrained(
-            root / family, max_shard_size="500KB"
-        )
-    return root
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@on(4)
-def test_loading_equals_transformers_and_quantizing_equals_one_process(family, folders):
-    mesh, ids = ash.init(), padded_batch()["input_ids"][:1]
-    dense = AutoModelForCausalLM.from_pretrained(folders / family, dtype=torch.float32)
-    for where in (mesh, None):
-        assert_close(ash.from_pretrained(folders / family, where)(ids).logits, dense(ids).logits, rtol=1e-4, atol=1e-4)
-    for group_size in (32, 128, None):
-        one = ash.from_pretrained(folders / family, bits=4, group_size=group_size)
-        split = ash.from_pretrained(folders / family, mesh, bits=4, group_size=group_size)
-        for name, layer in split.named_modules():
-            if isinstance(getattr(layer, "kernel", None), ash.QuantizedLinear):
-                weight, used = (one.get_submodule(name).dequantize(), [i for span in layer.used for i in range(*span)])
-                assert layer.kernel.dequantize().equal(
-                    weight[:, used] if "Row" in type(layer).__name__ else weight[used]
-                )
-        # A sum in another order can round an activation to the next int8 value.
-        assert (split(ids).logits - one(ids).logits).norm() < 0.02 * one(ids).logits.norm()
-
-
 @on(3)
 def test_a_split_model_saves_as_an_ordinary_folder(tmp_path):
     dense = tiny_model("phi3", tie_word_embeddings=True)

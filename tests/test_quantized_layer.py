@@ -5,8 +5,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 import anyshard as ash
+from anyshard.quant import op
 
 DATA = Path(__file__).parent / "data"
 
@@ -142,3 +144,21 @@ def test_no_layer_is_skipped_silently():
         ash.quantize(model)
     with pytest.raises(ValueError, match="no .*[Ll]inear"):
         ash.quantize(nn.Sequential(nn.ReLU()))
+
+
+def test_a_filter_per_layer_widths_and_conv1d():
+    model = nn.Sequential(nn.Linear(40, 70), Conv1D(33, 70), nn.Linear(33, 8), nn.Linear(8, 8))
+    weight = model[1].weight.detach().clone()
+    with pytest.raises(ValueError, match="no layer to quantize is named 'typo'"):
+        ash.quantize(model, layer_bits={"typo": 8})
+    ash.quantize(model, 3, filter=lambda name, _: name != "3", layer_bits={"[12]": 8, "2": 2})
+    assert [getattr(layer, "bits", None) for layer in model] == [3, 8, 8, None]
+    assert relative_error(model[1].dequantize(), weight.T) < 0.01
+
+
+@pytest.mark.parametrize("k", [0, 70, 128])
+@torch.no_grad()
+def test_the_path_for_other_devices_gives_the_kernels_result(k):
+    layer, x = ash.QuantizedLinear.from_linear(nn.Linear(k, 19), 3, 64, True), torch.randn(2, 5, k)
+    x[0, 0] = 0
+    torch.testing.assert_close(op.multiply_in_torch(x, layer.codes, layer.scales, layer.bias, layer._format), layer(x))

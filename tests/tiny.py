@@ -1,7 +1,8 @@
 """Tiny random models with sizes that divide badly."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
@@ -36,3 +37,12 @@ def padded_batch():
 
 def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def save_with_tokenizer(path, **options):
+    """A folder whose tokenizer has one token for each ASCII character."""
+    tiny_model(**options).save_pretrained(path)
+    tokenizer = Tokenizer(models.BPE({chr(27 + i) if i else "\n": i for i in range(101)}, []))
+    tokenizer.decoder = decoders.Fuse()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="~").save_pretrained(path)
+    return path

@@ -16,8 +16,8 @@ void multiply(const Engine& engine, int64_t m, int64_t n, int64_t k, int64_t lea
               bool zero_point, bool is_bfloat16, uintptr_t x, uintptr_t codes, uintptr_t scales, uintptr_t bias,
               uintptr_t out) {
   const Format format{n, ceil_div(lead + k, kBlock), group_blocks, bits, zero_point};
-  engine.multiply({format, at<uint32_t>(codes), at<uint16_t>(scales), at<float>(bias), is_bfloat16, at<void>(x), m, k,
-                   lead, nullptr, at<void>(out)});
+  engine.multiply(Product{format, at<uint32_t>(codes), at<uint16_t>(scales), at<float>(bias), is_bfloat16, at<void>(x),
+                          m, k, lead, nullptr, at<void>(out), n});
 }
 
 }  // namespace

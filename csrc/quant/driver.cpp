@@ -1,8 +1,6 @@
 #include "driver.h"
 
-#include <atomic>
 #include <memory>
-#include <stdexcept>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -15,22 +13,6 @@ namespace anyshard {
 extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot;
 
 namespace {
-
-// Runs task(0) ... task(count - 1). Threads claim `batch` tasks at a time, so a slow core holds up nobody.
-template <class Task>
-void run_tasks(ParallelFor parallel_for, int64_t count, int64_t batch, const Task& task) {
-  std::atomic<int64_t> next{0};
-  auto work = [&] {
-    for (int64_t first; (first = next.fetch_add(batch, std::memory_order_relaxed)) < count;) {
-      for (int64_t i = first; i < least(first + batch, count); ++i) task(i);
-    }
-  };
-  if (count <= batch) return work();
-  const auto body = [](int64_t, int64_t, void* context) { (*static_cast<decltype(work)*>(context))(); };
-  if (parallel_for(0, ceil_div(count, batch), 1, body, &work) != 0) {
-    throw std::runtime_error("torch's thread pool failed to run a kernel");
-  }
-}
 
 #if defined(__x86_64__)
 // Older compilers' __builtin_cpu_supports does not know this one.
@@ -46,19 +28,22 @@ bool has_dot_product() { return true; }  // every Arm Mac has it
 
 }  // namespace
 
-void Engine::multiply(Product p) const {
-  if (p.m == 0 || p.format.n == 0) return;
+void Engine::multiply(std::span<Product> products) const {
+  const Product& p = products.front();
+  const auto strips_of = [&](const Product& each) { return ceil_div(each.format.n, kernels->strip_channels); };
   const std::unique_ptr<ActivationBlock[]> scratch(new ActivationBlock[p.m * p.format.blocks]);
-  p.activations = scratch.get();
+  int64_t strips = 0;
+  for (Product& each : products) each.activations = scratch.get(), strips += strips_of(each);
+  if (p.m == 0 || strips == 0) return;
   const int64_t blocks = p.format.blocks + 1;  // never zero
   run_tasks(parallel_for, ceil_div(p.m, kernels->tile_rows), ceil_div(256, blocks),
             [&](int64_t tile) { kernels->quantize_tile(p, tile); });
-
-  // A batch is a long run of memory for the prefetcher, and still a small part of the whole.
-  const int64_t strips = ceil_div(p.format.n, kernels->strip_channels);
-  const int64_t batch = least(ceil_div(2048, blocks), ceil_div(strips, 16));
-  run_tasks(parallel_for, ceil_div(p.m, kernels->band_rows) * strips, batch,
-            [&](int64_t task) { kernels->multiply(p, task / strips, task % strips); });
+  run_tasks(parallel_for, ceil_div(p.m, kernels->band_rows) * strips, ceil_div(128, blocks), [&](int64_t task) {
+    int64_t strip = task % strips;
+    const Product* product = products.data();
+    for (; strip >= strips_of(*product); ++product) strip -= strips_of(*product);
+    kernels->multiply(*product, task / strips, strip);
+  });
 }
 
 void Engine::fit(const Encoding& e) const {

@@ -1,6 +1,9 @@
 // Picks a kernel set for this CPU, and spreads its work over the caller's thread pool.
 #pragma once
 
+#include <atomic>
+#include <span>
+#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,12 +16,39 @@ namespace anyshard {
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
                                 void (*body)(int64_t begin, int64_t end, void* context), void* context);
 
+// Runs task(0) ... task(count - 1). Each thread claims a part of what is left, and at least `batch` tasks: long
+// runs of memory at first, and short ones at the end, so that a slow core holds up nobody.
+template <class Task>
+void run_tasks(ParallelFor parallel_for, int64_t count, int64_t batch, const Task& task) {
+  std::atomic<int64_t> next{0};
+  // The pool gives each thread an equal part of a range, whose length tells about how many threads there are.
+  auto work = [&](int64_t threads) {
+    for (int64_t first = next.load(std::memory_order_relaxed); first < count;) {
+      const int64_t last = least(count, first + batch + (count - first) / (2 * threads));
+      if (!next.compare_exchange_weak(first, last, std::memory_order_relaxed)) continue;
+      for (; first < last; ++first) task(first);
+      first = next.load(std::memory_order_relaxed);
+    }
+  };
+  if (count <= batch) return work(1);
+  const int64_t tickets = ceil_div(count, batch);
+  auto enter = [&](int64_t length) { work(ceil_div(tickets, length)); };
+  const auto body = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<decltype(enter)*>(context))(end - begin);
+  };
+  if (parallel_for(0, tickets, 1, body, &enter) != 0) {
+    throw std::runtime_error("torch's thread pool failed to run a kernel");
+  }
+}
+
 struct Engine {
   const Kernels* kernels;
   ParallelFor parallel_for;
 
-  // Fills in the product's scratch memory itself.
-  void multiply(Product product) const;
+  // The products share their input and its rounding, so they may differ only in n and in their addresses.
+  // Their scratch memory is filled in here.
+  void multiply(std::span<Product> products) const;
+  void multiply(Product product) const { multiply(std::span<Product>(&product, 1)); }
   void fit(const Encoding& encoding) const;
   void encode(const Encoding& encoding) const;
 };

@@ -44,6 +44,7 @@ struct Product {
   int64_t m, k, lead;
   ActivationBlock* activations;  // m * blocks of scratch, laid out [row tile][block][row]
   void* out;
+  int64_t out_stride;
 };
 
 // Float weights on their way to codes.
@@ -55,6 +56,17 @@ struct Encoding {
   uint32_t* codes;
 };
 
+// One query against the cached tokens of one KV head.
+struct Attention {
+  const float *query, *keys, *values;
+  int64_t width, tokens, key_stride, value_stride;
+  float scaling, softcap;  // a cap of 0 is none
+  const bool* allowed;     // one kind of mask or the other, or neither
+  const float* added;
+  float* scores;  // scratch, for the tokens rounded up to a multiple of 16
+  float* out;
+};
+
 // Each function does one independent piece of work. None allocates or starts a thread.
 struct Kernels {
   int tile_rows;
@@ -64,6 +76,9 @@ struct Kernels {
   void (*multiply)(const Product&, int64_t band, int64_t strip);
   void (*fit_panel)(const Encoding&, int64_t panel);
   void (*encode_panel)(const Encoding&, int64_t panel);
+  void (*attend)(const Attention&);
+  // x = activation(x) * gated, which may be null. The activation is SiLU, or else GELU in its tanh form.
+  void (*activate)(float* x, const float* gated, int64_t count, bool is_silu);
 };
 
 // Internal linkage, so that the linker cannot pick a copy built for another instruction set.

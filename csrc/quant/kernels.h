@@ -10,13 +10,15 @@
 #pragma once
 
 #include "activations.h"
+#include "floats.h"
 #include "multiply.h"
 #include "weights.h"
 
 namespace anyshard {
 namespace {
 
-constexpr Kernels kKernels = {kTileRows, kBandRows, kStrip, quantize_tile, multiply, fit_panel, encode_panel};
+constexpr Kernels kKernels = {kTileRows, kBandRows,    kStrip, quantize_tile, multiply,
+                              fit_panel, encode_panel, attend, activate};
 
 }  // namespace
 }  // namespace anyshard

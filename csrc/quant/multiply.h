@@ -15,17 +15,12 @@ constexpr int kStrip = kTileVectors * kLanes;
 constexpr int kBandRows = 16 * kTileRows;
 constexpr int kChunkBlocks = 16384 / (kStrip * kBlock);  // unpacked, a chunk fills half of a small L1 cache
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kPrefetchBytes = 4096;
 
 // Where a strip's vectors start. They may lie in different panels.
 struct Strip {
   const uint32_t* codes[kTileVectors];
   const uint16_t* scales[kTileVectors];
 };
-
-ANYSHARD_INLINE inline void prefetch(const void* address, int64_t ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + ahead));
-}
 
 // Weights read where they are stored: best when few rows use them.
 template <int Bits>
@@ -202,7 +197,7 @@ void multiply(const Product& p, int64_t band, int64_t strip_index) {
   });
 
   for (int64_t row = 0; row < rows; ++row) {
-    const int64_t at = (first_row + row) * f.n + first_channel;
+    const int64_t at = (first_row + row) * p.out_stride + first_channel;
     if (p.is_bfloat16) {
       float values[kStrip];
       __builtin_memcpy(values, totals[row], sizeof values);

@@ -32,6 +32,12 @@ ANYSHARD_INLINE inline Floats to_floats(Ints x) { return __builtin_convertvector
 ANYSHARD_INLINE inline Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
 ANYSHARD_INLINE inline Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
+constexpr int kPrefetchBytes = 4096;
+
+ANYSHARD_INLINE inline void prefetch(const void* address, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + ahead));
+}
+
 // The nearest whole number within [low, high], ties to even. NaN gives low.
 ANYSHARD_INLINE inline Floats round_within(Floats x, Floats low, Floats high) {
   constexpr float kNoFraction = 12582912.0f;  // 1.5 * 2^23

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from anyshard.checkpoint import CheckpointError, load, load_sharded, save, save_sharded
 from anyshard.comm import all_reduce, init, launch, trace
 from anyshard.layout import Partial, Replicate, Shard
 from anyshard.parallel import DataParallel, ShardSampler, lockstep
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from anyshard.models import from_pretrained, parallelize
 
 __all__ = [
+    "CheckpointError",
     "DataParallel",
     "Partial",
     "QuantizedLinear",
@@ -26,10 +28,14 @@ __all__ = [
     "from_pretrained",
     "init",
     "launch",
+    "load",
+    "load_sharded",
     "lockstep",
     "parallelize",
     "quantize",
     "register_rule",
+    "save",
+    "save_sharded",
     "strict",
     "trace",
 ]

@@ -34,3 +34,43 @@ class Channel:
     def exchange(
         self, label: str, data: int, starts: list[int], sent: list[int], result: int, received: list[int], /
     ) -> None: ...
+
+class Norm:
+    def __init__(self, weight: int, bias: int, epsilon: float, offset: float, is_centred: bool, /) -> None: ...
+
+class Projection:
+    def add_layer(
+        self, n: int, k: int, lead: int, bits: int, group_blocks: int, zero_point: bool, codes: int, scales: int, /
+    ) -> None: ...
+    def add_bias(self, bias: int, count: int, /) -> None: ...
+
+class DecoderLayer:
+    def __init__(
+        self,
+        engine: Engine,
+        sizes: tuple[int, ...],
+        scaling: float,
+        softcap: float,
+        is_silu: bool,
+        is_gated: bool,
+        projections: list[Projection],
+        norms: list[Norm | None],
+        /,
+    ) -> None: ...
+    def project(self, rows: int, x: int, cos: int, sin: int, stride: int, rotated: int, projected: int, /) -> None: ...
+    def attend(
+        self,
+        rows: int,
+        projected: int,
+        keys: tuple[int, ...],
+        values: tuple[int, ...],
+        tokens: int,
+        appends: bool,
+        allowed: int,
+        added: int,
+        mask_stride: int,
+        attended: int,
+        /,
+    ) -> None: ...
+    def feed_forward(self, rows: int, x: int, attended: int, out: int, /) -> None: ...
+    def finish(self, rows: int, residual: int, out: int, /) -> None: ...

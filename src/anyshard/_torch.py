@@ -91,6 +91,21 @@ def allow_foreach(kind: type[Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(kind)
 
 
+def hook_tables(module: Any) -> list[dict[int, Any]]:
+    """Where the hooks that run around a module's forward are kept, those of all modules included."""
+    everywhere = torch.nn.modules.module
+    return [
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        everywhere._global_forward_pre_hooks,
+        everywhere._global_forward_hooks,
+    ]
+
+
+def member_tables(module: Any) -> list[dict[str, Any]]:
+    return [module._modules, module._parameters, module._buffers]
+
+
 def set_timeout(group: Any, timeout: timedelta) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
 
@@ -116,3 +131,10 @@ def is_full_backward() -> bool:
 def is_inside_a_node() -> bool:
     """In a callback: whether the pass that has ended was nested in another."""
     return torch._C._current_autograd_node() is not None
+
+
+def make_quantized(codes: Tensor, scale: Any, zero_point: Any, axis: int | None = None) -> Tensor:
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(codes, scale, zero_point)
+    zeros = torch.tensor(zero_point) if zero_point else torch.empty(0, dtype=torch.int64)
+    return torch._make_per_channel_quantized_tensor(codes, torch.tensor(scale, dtype=torch.float64), zeros, axis)

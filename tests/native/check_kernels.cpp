@@ -2,6 +2,7 @@
 // under sanitizers and emulators. Buffers have their exact sizes, so that a sanitizer sees any overrun.
 #include <cmath>
 #include <cstdio>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -44,7 +45,7 @@ bool product_is_right(const Engine& engine, const Format& f, int64_t m, int64_t 
   for (auto& half : scales) half = (random() & 0x83ff) | (10 + random() % 8) << 10;
   for (auto& value : x) value = normal(random);
   for (auto& value : bias) value = normal(random);
-  engine.multiply({f, codes.data(), scales.data(), bias.data(), false, x.data(), m, k, lead, nullptr, out.data()});
+  engine.multiply(Product{f, codes.data(), scales.data(), bias.data(), false, x.data(), m, k, lead, nullptr, out.data(), f.n});
 
   for (int64_t at = 0; at < m * f.n; ++at) {
     const int64_t row = at / f.n, channel = at % f.n;
@@ -88,6 +89,33 @@ bool encoding_is_right(const Engine& engine, Format f, int64_t k, std::mt19937& 
   return true;
 }
 
+bool floats_are_right(const Kernels& kernels, int64_t width, int64_t tokens, std::mt19937& random) {
+  std::vector<float> query(width), keys(tokens * width), values(keys), scores(ceil_div(tokens, 16) * 16), out(width);
+  std::normal_distribution<float> normal(0, 3);
+  for (auto* each : {&query, &keys, &values}) {
+    for (auto& value : *each) value = normal(random);
+  }
+  kernels.attend({query.data(), keys.data(), values.data(), width, tokens, width, width, 0.02f, 0, nullptr, nullptr, scores.data(), out.data()});
+  std::vector<double> sums(width);
+  double total = 0;
+  for (int64_t token = 0; token < tokens; ++token) {
+    const double weight = std::exp(0.02 * std::inner_product(query.begin(), query.end(), &keys[token * width], 0.0));
+    for (int64_t i = 0; i < width; ++i) sums[i] += weight * values[token * width + i];
+    total += weight;
+  }
+  std::vector<float> silu = query, gelu = query;
+  kernels.activate(silu.data(), values.data(), width, true);
+  kernels.activate(gelu.data(), nullptr, width, false);
+  for (int64_t i = 0; i < width; ++i) {
+    const double x = query[i], inner = std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x);
+    const double errors[] = {out[i] - sums[i] / total, silu[i] - x / (1 + std::exp(-x)) * values[i], gelu[i] - x / 2 * (1 + std::tanh(inner))};
+    for (const double error : errors) {
+      if (!(std::abs(error) < 3e-5)) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 int main() {
@@ -99,7 +127,7 @@ int main() {
       const int64_t m = one_of({0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 11, 17, 98}), lead = one_of({0, 0, 5, 40});
       const int64_t k = one_of({0, 1, 32, 33, 100, m < 10 ? 1100 : 70}), n = one_of({0, 1, 16, 17, 33, m < 10 ? 70 : 5});
       const Format f{n, ceil_div(lead + k, kBlock), one_of({1, 2, 3, 100}), trial % 8 + 1, trial / 8 % 2 == 1};
-      if (!product_is_right(engine, f, m, k, lead, random) || !encoding_is_right(engine, f, k, random)) {
+      if (!product_is_right(engine, f, m, k, lead, random) || !encoding_is_right(engine, f, k, random) || !floats_are_right(*kernels, one_of({2, 8, 64, 80, 150}), m + 1, random)) {
         std::printf("%s is wrong in trial %d, at %d bits\n", name.c_str(), trial, f.bits);
         return 1;
       }

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from anyshard.cli import generate, plan
+from anyshard.cli import generate, inspect, plan, quantize
 
 app = typer.Typer(
     help="Any model, any number of ranks, any split: the same answer as one process.",
@@ -16,6 +16,8 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(plan.plan)
+app.command()(quantize.quantize)
+app.command()(inspect.inspect)
 
 
 def main() -> None:

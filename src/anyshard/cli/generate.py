@@ -138,7 +138,7 @@ def _prepare(job: Job) -> tuple[Any, dict[str, torch.Tensor], int]:
 
     folder = Folder(job.model)
     config = folder.causal_config()
-    if not any(map(folder.find, ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))):
+    if not folder.has_tokenizer():
         raise FileNotFoundError(f"{folder.name} has no tokenizer files")
     tokenizer = AutoTokenizer.from_pretrained(folder.name, trust_remote_code=False)
     if job.chat and tokenizer.chat_template:

@@ -4,7 +4,6 @@ from typing import Any
 
 from anyshard.cli import display, options
 from anyshard.layout import check_shares
-from anyshard.quant import Format
 
 
 def plan(
@@ -27,7 +26,7 @@ def holdings(model: str, shares: list[float], bits: int | None, group_size: int,
     from anyshard.models.planner import make_plan
     from anyshard.models.summary import holding
 
-    form = None if bits is None else Format(0, 0, bits, group_size, False)
-    empty = skeleton(Folder(model), dtype)
+    empty = skeleton(folder := Folder(model), dtype)
+    form = folder.format_for(bits, group_size)
     planned = make_plan(empty, check_shares(shares, len(shares)))
     return [holding(empty, planned, rank, form) for rank in range(len(shares))]

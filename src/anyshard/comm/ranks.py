@@ -1,14 +1,16 @@
 """All the ranks of a mesh: where this one stands, and how they come to agree."""
 
 import builtins
+import json
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from math import prod
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -48,6 +50,8 @@ class Ranks:
 
     def require_same_entries(self, what: str, entries: dict[str, Any]) -> None:
         """As `require_same`, but the error names the first entry that differs."""
+        if len(set(self.exchange(xxhash.xxh3_128_hexdigest(json.dumps(entries).encode())))) == 1:
+            return
         everyone = self.exchange(entries)
         for name in dict.fromkeys(name for each in everyone for name in each):
             self.check_same(f"{name} of {what}", [each.get(name) for each in everyone])
@@ -75,6 +79,21 @@ class Ranks:
                 error = _rebuild(*first)
                 error.add_note(f"This happened on rank {rank}.")
             raise error
+
+
+class Alone:
+    """Agrees with itself, in a process that has no others."""
+
+    size, index = 1, 0
+    together = staticmethod(nullcontext)
+
+    def exchange(self, value: Any) -> list[Any]:
+        return [value]
+
+    def require_same(self, what: str, value: Any) -> None:
+        pass
+
+    require_same_entries = require_same
 
 
 def _rebuild(name: str, message: str) -> Exception:

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import anyshard._torch as _torch
 from anyshard.comm import settings
-from anyshard.comm.ranks import ranks_of
+from anyshard.comm.ranks import Alone, Ranks, ranks_of
 
 _meshes: dict[object, DeviceMesh] = {}
 
@@ -45,6 +45,13 @@ def init(shape: Sequence[int] | None = None, *, names: Sequence[str] | None = No
         ranks_of(mesh).require_same("the mesh", [shape, names, device])
         _meshes[key] = mesh
     return _meshes[key]
+
+
+def everyone() -> Ranks | Alone:
+    """All running ranks. Without a process group, none is started."""
+    if not dist.is_initialized():
+        return Alone()
+    return ranks_of(init(device="cuda" if dist.get_backend() == "nccl" else "cpu"))
 
 
 def _timeout() -> timedelta:

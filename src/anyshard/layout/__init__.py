@@ -19,7 +19,7 @@ from anyshard.layout.placements import (
     resolve,
     seen_from,
 )
-from anyshard.layout.runs import Ranges, Runs, intersect, pieces, positions, total
+from anyshard.layout.runs import Ranges, Runs, intersect, pieces, positions, total, whole
 from anyshard.layout.shares import apportion, check_shares
 
 __all__ = [
@@ -48,4 +48,5 @@ __all__ = [
     "resolve",
     "seen_from",
     "total",
+    "whole",
 ]

@@ -1,7 +1,7 @@
 """The owners of one dim's indices along one mesh axis, and lists of index ranges."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -123,6 +123,11 @@ def pieces(cuts: Iterable[Runs], size: int) -> Ranges:
     """The longest stretches of a dim within which none of the cuts changes owner."""
     edges = sorted({0, size, *(stop for runs in cuts for _, _, stop in runs.spans())})
     return list(pairwise(edges))
+
+
+def whole(shape: Sequence[int]) -> list[Ranges]:
+    """All the indices along each dim."""
+    return [[(0, size)] if size else [] for size in shape]
 
 
 def total(ranges: Ranges) -> int:

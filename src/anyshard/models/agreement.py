@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor, nn
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteria
 
+from anyshard.checkpoint.buffers import fingerprint
 from anyshard.comm import Ranks
 from anyshard.comm.randomness import adopt_first_state, default_generator
 
@@ -19,15 +19,6 @@ def keep_in_step(model: Any, ranks: Ranks) -> None:
     if hasattr(model, "generate"):
         model.generate = partial(_generate, model, ranks)
         model._get_stopping_criteria = partial(_stopping_criteria, model, ranks)
-
-
-def fingerprint(tensors: list[Tensor]) -> int:
-    digest = xxhash.xxh3_64()
-    for tensor in tensors:
-        digest.update(repr((tensor.shape, tensor.dtype)).encode())
-        flat = tensor.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
-        digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.intdigest() >> 1
 
 
 def _compare_inputs(ranks: Ranks, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -2,12 +2,19 @@
 
 import json
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from anyshard.checkpoint.header import CheckpointError, parsing
+from anyshard.quant import Format
+
+# Not a name that transformers knows, or it would load such a folder with random linear layers.
+QUANTIZED_INDEX, QUANTIZED_VERSION = "anyshard.json", 1
 
 
 class Folder:
@@ -44,12 +51,44 @@ class Folder:
             raise ValueError(f"{self.name} was quantized by another tool: load the float model, and pass bits")
         return config
 
+    def has_tokenizer(self) -> bool:
+        return any(map(self.find, ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")))
+
+    @cached_property
+    def _quantized(self) -> tuple[Format, list[str]] | None:
+        if (path := self.find(QUANTIZED_INDEX)) is None:
+            return None
+        index = _read_json(path)
+        with parsing(str(path), "content"):
+            if index["version"] > QUANTIZED_VERSION:
+                raise CheckpointError(f"{self.name} was written by a newer anyshard: upgrade it")
+            return Format(0, 0, index["bits"], index["group_size"], False), [*map(str, index["files"])]
+
+    def quantized_as(self) -> Format | None:
+        return self._quantized[0] if self._quantized else None
+
+    def format_for(self, bits: int | None, group_size: int | None) -> Format | None:
+        """What the caller asks for, or what a quantized folder holds."""
+        asked, stored = None if bits is None else Format(0, 0, bits, group_size, False), self.quantized_as()
+        if stored and (bits not in (None, stored.bits) or group_size not in (32, stored.group_size)):
+            raise ValueError(
+                f"{self.name} holds {stored.bits}-bit weights in groups of {stored.group_size}, and no others"
+            )
+        return stored or asked
+
     def weight_files(self) -> list[Path]:
+        if self._quantized:
+            return self._listed(self._quantized[1])
         if single := self.find("model.safetensors"):
             return [single]
         if (index := self.find("model.safetensors.index.json")) is None:
             raise FileNotFoundError(f"{self.name} has no model.safetensors, and no index of several such files")
-        found = {name: self.find(name) for name in sorted(set(_read_json(index)["weight_map"].values()))}
+        with parsing(str(index), "content"):
+            names = sorted({*map(str, _read_json(index)["weight_map"].values())})
+        return self._listed(names)
+
+    def _listed(self, names: list[str]) -> list[Path]:
+        found = {name: self.find(name) if Path(name).name == name else None for name in names}
         if missing := [name for name, path in found.items() if path is None]:
             raise FileNotFoundError(f"{self.name} lacks {', '.join(missing)}, which its index lists")
         return [path for path in found.values() if path]

@@ -1,20 +1,21 @@
 """Reads parts of a model's weights, from its files or from memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import product
+from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from anyshard.layout import Ranges, Shape, positions, total
-from anyshard.quant import BLOCK, PANEL, Format, QuantizedLinear, encode, to_panels
+from anyshard.checkpoint.buffers import allocate
+from anyshard.checkpoint.readers import Box, FileReader, take_box
+from anyshard.layout import Ranges, Shape, total, whole
+from anyshard.quant import BLOCK, PANEL, Format, QuantizedLinear, check_scales, encode, to_panels, to_rows
 
-# Weights pass through memory this many at a time.
-_SLAB = 1 << 22
+# Weights that must be converted pass through memory this many at a time.
+_SLAB = 1 << 21
 
 
 class Weights:
@@ -23,49 +24,66 @@ class Weights:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
 
-    def box(self, name: str, index: tuple[slice, ...]) -> Tensor:
-        return self._tensors[name][index]
+    def fill(self, name: str, destination: Tensor, box: Box) -> None:
+        destination.copy_(take_box(self._tensors[name], box))
 
-    def read(self, name: str, dtype: torch.dtype, wanted: Mapping[int, Ranges] | None = None) -> Tensor:
+    def read(self, name: str, dtype: torch.dtype | None = None, wanted: Mapping[int, Ranges] | None = None) -> Tensor:
         """A copy of the wanted indices along some dims, and of all along the others."""
-        shape = self.shapes[name]
-        ranges = [(wanted or {}).get(dim, [(0, size)] if size else []) for dim, size in enumerate(shape)]
-        result = torch.empty([total(each) for each in ranges], dtype=dtype)
-        rows = max(1, _SLAB // max(1, torch.Size(shape[1:]).numel()))
-        stretches = [[span for slab in _slabs(ranges[0], rows) for span in slab], *ranges[1:]] if shape else []
-        for spans in product(*stretches):
-            place = tuple(slice(*positions([span], whole)[0]) for span, whole in zip(spans, ranges))
-            result[place] = self.box(name, tuple(slice(*span) for span in spans))
+        box = [(wanted or {}).get(dim, everything) for dim, everything in enumerate(whole(self.shapes[name]))]
+        result = allocate(tuple(map(total, box)), dtype or self.dtypes[name])
+        if result.dtype is self.dtypes[name]:
+            self.fill(name, result, box)
+        elif result.numel() <= _SLAB:
+            result.copy_(self.read(name, None, wanted))
+        else:
+            rows = max(1, _SLAB // prod(result.shape[1:]))
+            for part, slab in zip(result.split(rows), _slabs(box[0], rows)):
+                part.copy_(self.read(name, None, dict(enumerate(box)) | {0: slab}))
         return result
 
     def quantized(self, layer: str, form: Format, rows: Ranges, columns: Ranges, transposed: bool) -> QuantizedLinear:
         """Part of a layer, on the whole layer's grid: the same weights on any number of ranks."""
         piece, blocks, groups = form.piece(total(rows), *(columns[0] if columns else (0, 0)))
-        step = max(1, _SLAB // (PANEL * max(1, form.k))) * PANEL
-        pack = self._stored if f"{layer}.codes" in self.shapes else self._encoded
-        slabs = (pack(layer, form, slab, blocks, groups, transposed) for slab in _slabs(rows, step) if columns)
+        codes, scales = allocate(piece.codes_shape, torch.int32), allocate(piece.scales_shape, torch.float16)
+        step, is_stored = max(1, _SLAB // (PANEL * max(1, form.k))), f"{layer}.codes" in self.shapes
         try:
-            return QuantizedLinear._from_slabs(piece, slabs)
+            for index, slab in enumerate(_slabs(rows, step * PANEL) if columns else ()):
+                parts = codes[index * step : (index + 1) * step], scales[index * step : (index + 1) * step]
+                if is_stored:
+                    self._copy_channels(f"{layer}.codes", parts[0], slab, blocks)
+                    self._copy_channels(f"{layer}.scales", parts[1], slab, groups)
+                    continue
+                width = form.group_blocks * BLOCK
+                start, stop = groups.start * width, min(groups.stop * width, form.k)
+                weight = self.read(f"{layer}.weight", None, {transposed: slab, not transposed: [(start, stop)]})
+                packed = encode(weight.T if transposed else weight, replace(form, n=total(slab), k=stop - start))
+                parts[0].copy_(packed[0].narrow(1, blocks.start - start // BLOCK, len(blocks)))
+                parts[1].copy_(packed[1].view(torch.float16))
+            check_scales(scales)
         except ValueError as error:
-            raise ValueError(f"{layer}: {error}") from None
+            raise type(error)(f"{layer}: {error}") from None
+        return QuantizedLinear._from_packed(piece, codes, scales.view(torch.int16))
 
-    def _encoded(
-        self, layer: str, form: Format, rows: Ranges, blocks: range, groups: range, transposed: bool
-    ) -> tuple[Tensor, Tensor]:
-        width = form.group_blocks * BLOCK
-        start, stop = groups.start * width, min(groups.stop * width, form.k)
-        wanted = {int(transposed): rows, int(not transposed): [(start, stop)]}
-        weight = self.read(f"{layer}.weight", torch.float32, wanted)
-        codes, scales = encode(weight.T if transposed else weight, replace(form, n=total(rows), k=stop - start))
-        return codes.narrow(1, blocks.start - start // BLOCK, len(blocks)), scales
+    def _copy_channels(self, name: str, destination: Tensor, rows: Ranges, columns: range) -> None:
+        def panels(start: int, stop: int) -> Box:
+            return [
+                [(start // PANEL, -(-stop // PANEL))],
+                [(columns.start, columns.stop)],
+                *whole(self.shapes[name][2:]),
+            ]
 
-    def _stored(
-        self, layer: str, form: Format, rows: Ranges, blocks: range, groups: range, transposed: bool
-    ) -> tuple[Tensor, Tensor]:
-        codes = self.read(f"{layer}.codes", torch.int32, {0: rows, 1: [(blocks.start, blocks.stop)]})
-        scales = self.read(f"{layer}.scales", torch.float16, {0: rows, 1: [(groups.start, groups.stop)]})
-        return to_panels(codes), to_panels(scales).view(torch.int16)
+        if len(rows) == 1 and rows[0][0] % PANEL == 0:
+            self.fill(name, destination, panels(*rows[0]))
+            return
+        parts = [
+            to_rows(self.read(name, None, dict(enumerate(panels(start, stop)))), stop - start // PANEL * PANEL)[
+                start % PANEL :
+            ]
+            for start, stop in rows
+        ]
+        destination.copy_(to_panels(torch.cat(parts)))
 
 
 def _slabs(ranges: Ranges, count: int) -> Iterator[Ranges]:
@@ -82,35 +100,24 @@ def _slabs(ranges: Ranges, count: int) -> Iterator[Ranges]:
 
 
 class WeightFiles(Weights):
-    def __init__(self, paths: Sequence[Path], prefix: str) -> None:
+    def __init__(self, paths: Sequence[Path], prefix: str, files: ExitStack) -> None:
         """Some checkpoints are of the base model alone, and leave out its `prefix`."""
         super().__init__({})
-        self._homes: dict[str, tuple[Path, str]] = {}
-        for path in paths:
-            with _opened(path) as file:
-                keys = list(file.keys())
-                self._homes |= {key: (path, key) for key in keys}
-                self.shapes |= {key: tuple(file.get_slice(key).get_shape()) for key in keys}
-        if not any(key.startswith(f"{prefix}.") for key in self._homes):
-            self._homes = {f"{prefix}.{key}": home for key, home in self._homes.items()}
-            self.shapes = {f"{prefix}.{key}": shape for key, shape in self.shapes.items()}
+        readers = [files.enter_context(FileReader(path)) for path in paths]
+        keys = [(reader, key) for reader in readers for key in reader.header.entries]
+        missing = "" if any(key.startswith(f"{prefix}.") for _, key in keys) else f"{prefix}."
+        self._homes = {missing + key: (reader, key) for reader, key in keys}
+        for name in self._homes:
+            self.alias(name, name)
 
     def alias(self, name: str, stored: str) -> None:
-        self._homes[name], self.shapes[name] = self._homes[stored], self.shapes[stored]
+        reader, key = self._homes[name] = self._homes[stored]
+        self.dtypes[name], self.shapes[name] = reader.header.entries[key][:2]
 
     def are_equal(self, a: str, b: str) -> bool:
-        rows = (slice(*slab[0]) for slab in _slabs([(0, self.shapes[a][0])], 1024))
-        return all(self.box(a, (each,)).equal(self.box(b, (each,))) for each in rows)
+        slabs = _slabs([(0, self.shapes[a][0])], 1024)
+        return all(self.read(a, None, {0: rows}).equal(self.read(b, self.dtypes[a], {0: rows})) for rows in slabs)
 
-    def box(self, name: str, index: tuple[slice, ...]) -> Tensor:
-        path, key = self._homes[name]
-        # Opened anew, because the pages of a mapped file count as this process's memory until it closes.
-        with _opened(path) as file:
-            return file.get_slice(key)[index] if index else file.get_tensor(key)
-
-
-def _opened(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except SafetensorError as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+    def fill(self, name: str, destination: Tensor, box: Box) -> None:
+        reader, key = self._homes[name]
+        reader.read(key, destination, box)

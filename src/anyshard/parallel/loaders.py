@@ -34,7 +34,13 @@ class ShardSampler(Sampler[int]):
     """
 
     def __init__(
-        self, dataset: Sized, mesh: DeviceMesh, shares: Sequence[float] | None = None, *, shuffle: bool = True, seed: int = 0
+        self,
+        dataset: Sized,
+        mesh: DeviceMesh,
+        shares: Sequence[float] | None = None,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
     ) -> None:
         ranks = ranks_of(mesh)
         described = {"length": len(dataset), "shares": repr(shares), "shuffle": shuffle, "seed": seed}

@@ -3,7 +3,7 @@
 from anyshard.quant.codec import encode
 from anyshard.quant.convert import quantize
 from anyshard.quant.engine import kernel_name
-from anyshard.quant.format import BLOCK, PANEL, Format, to_panels, to_rows
+from anyshard.quant.format import BLOCK, PANEL, Format, check_scales, to_panels, to_rows
 from anyshard.quant.kinds import is_linear, is_plain_embedding, is_transposed, linear_shape
 from anyshard.quant.layers import QuantizedEmbedding, QuantizedLinear, keep_embedding_scale
 
@@ -13,6 +13,7 @@ __all__ = [
     "Format",
     "QuantizedEmbedding",
     "QuantizedLinear",
+    "check_scales",
     "encode",
     "is_linear",
     "is_plain_embedding",

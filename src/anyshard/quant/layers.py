@@ -1,6 +1,5 @@
 """The quantized linear layer, and the embedding that shares its weight."""
 
-from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -68,17 +67,6 @@ class QuantizedLinear(nn.Module):
         layer = cls(0, 0, bias=False)
         layer._format, layer.codes, layer.scales = form, codes, scales
         return layer
-
-    @classmethod
-    def _from_slabs(cls, form: Format, slabs: Iterable[tuple[Tensor, Tensor]]) -> "QuantizedLinear":
-        """A layer whose packed codes and scales arrive some panels at a time."""
-        codes = torch.empty(form.codes_shape, dtype=torch.int32, device="cpu")
-        scales = torch.empty(form.scales_shape, dtype=torch.int16, device="cpu")
-        first = 0
-        for slab_codes, slab_scales in slabs:
-            panels = slice(first, first := first + len(slab_codes))
-            codes[panels], scales[panels] = slab_codes, slab_scales
-        return cls._from_packed(form, codes, scales)
 
     @property
     def in_features(self) -> int:

@@ -1,0 +1,48 @@
+"""Replaces a file in one step, so that a kill or a full disk leaves the old one whole."""
+
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+TEMPORARY_NAMES = r"\.anyshard-[0-9a-f]{16}\.tmp"
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device; for a folder, open raises
+        with open(path, "wb", buffering=0) as file:
+            yield file
+        return
+    target, temporary = Path(path).resolve(), f".anyshard-{secrets.token_hex(8)}.tmp"
+    folder = os.open(target.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        descriptor, has_name = _create(folder, temporary)
+        with open(descriptor, "wb", buffering=0) as file:
+            with suppress(FileNotFoundError):
+                os.fchmod(descriptor, stat.S_IMODE(target.stat().st_mode))
+            yield file
+            os.fsync(descriptor)
+            if not has_name:
+                os.link(f"/proc/self/fd/{descriptor}", temporary, dst_dir_fd=folder)
+        os.replace(temporary, target.name, src_dir_fd=folder, dst_dir_fd=folder)
+        os.fsync(folder)
+    except OSError as error:
+        if error.errno and error.filename in (None, temporary):
+            error.filename = os.fspath(path)
+        raise
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary, dir_fd=folder)
+        os.close(folder)
+
+
+def _create(folder: int, name: str) -> tuple[int, bool]:
+    """Where the system allows, the file has no name until it is complete, and a kill leaves nothing behind."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+        with suppress(OSError):
+            return os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder), False
+    return os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666, dir_fd=folder), True

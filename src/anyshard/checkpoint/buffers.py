@@ -1,0 +1,102 @@
+"""A tensor's memory as bytes, with no copy where it is contiguous and on the CPU."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterator
+
+import torch
+import xxhash
+from torch import Tensor
+
+from anyshard.checkpoint.header import BLOCK_BYTES, CheckpointError
+from anyshard.layout import Shape
+
+SLAB_BYTES = 8 << 20
+_HUGE_PAGE = 2 << 20
+_ANY_BYTES = ctypes.c_ubyte * (1 << 48)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_libc = ctypes.CDLL(None)
+
+
+def is_raw(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def memory_of(tensor: Tensor) -> memoryview:
+    """Of a raw tensor. `numpy()` lacks some dtypes, and would stop the tensor from ever being resized."""
+    if not (nbytes := tensor.nbytes):
+        return memoryview(bytearray())
+    array = _ANY_BYTES.from_address(tensor.data_ptr())
+    array.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(array).cast("B")[:nbytes]
+
+
+def copyable(tensor: Tensor) -> Tensor:
+    """The same memory, in a dtype that torch has copy kernels for."""
+    return tensor if tensor.is_complex() or tensor.is_neg() else tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def slabs(tensor: Tensor) -> Iterator[Tensor]:
+    """Views of a few MiB each that cover the tensor in row-major order."""
+    if tensor.nbytes <= SLAB_BYTES:
+        yield tensor
+    elif rows := SLAB_BYTES // (tensor.nbytes // len(tensor)):
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from slabs(row)
+
+
+def bytes_of(tensor: Tensor) -> Iterator[memoryview]:
+    if is_raw(tensor):
+        yield memory_of(tensor)
+        return
+    for slab in slabs(copyable(tensor.detach())):
+        yield memory_of(torch.empty(slab.shape, dtype=slab.dtype, device="cpu").copy_(slab))
+
+
+def fingerprint(tensors: list[Tensor]) -> int:
+    digest = xxhash.xxh3_64()
+    for tensor in tensors:
+        digest.update(repr((tensor.shape, tensor.dtype)).encode())
+        for data in bytes_of(tensor):
+            digest.update(data)
+    return digest.intdigest() >> 1
+
+
+def allocate(shape: Shape, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
+    """Pages cost nothing until data arrives for them, so a false size does not use up memory."""
+    try:
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+    except (RuntimeError, AssertionError) as error:
+        advice = "" if torch.device(device).type == "cpu" else ' (map_location="cpu" loads it there)'
+        raise CheckpointError(f"cannot make a tensor of shape {shape} on {device}{advice}: {error}") from None
+    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
+        # Most of a load's time is page faults, and huge pages have 512 times fewer.
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
+        _libc.madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+class Checksums:
+    """The checksum of each block of each tensor, from their bytes in pieces of any size."""
+
+    def __init__(self) -> None:
+        self.digests = bytearray()
+        self._hasher, self._filled = xxhash.xxh3_64(), 0
+
+    def update(self, data: memoryview) -> None:
+        while data:
+            part, data = data[: BLOCK_BYTES - self._filled], data[BLOCK_BYTES - self._filled :]
+            self._hasher.update(part)
+            self._filled += len(part)
+            if self._filled == BLOCK_BYTES:
+                self.end_tensor()
+
+    def end_tensor(self) -> None:
+        if self._filled:
+            self.digests += self._hasher.digest()
+            self._hasher.reset()
+            self._filled = 0

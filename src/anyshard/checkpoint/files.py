@@ -1,0 +1,90 @@
+"""One object to or from one file or stream."""
+
+import os
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard.checkpoint.atomic import replacing
+from anyshard.checkpoint.buffers import allocate, copyable
+from anyshard.checkpoint.header import Header
+from anyshard.checkpoint.loading import Loading
+from anyshard.checkpoint.readers import Box, FileReader, StreamReader, take_box
+from anyshard.checkpoint.structure import Encoder, flat_structure
+from anyshard.checkpoint.writer import Writer
+from anyshard.tensor import ShardedTensor
+
+
+def save(obj: Any, path_or_stream: Any) -> None:
+    """Writes tensors and plain values, nested in any way, to a path, a socket or a binary file object.
+
+    A path is replaced in one step. Modules and optimizers stand for their state dicts. Sharded tensors are
+    gathered one at a time, so all their ranks must call this, and each writes what it was given.
+    """
+    encoded = Encoder(obj)
+    writer = Writer(encoded.structure, encoded.tensors)
+    tensors = [encoded.tensors[name] for name in writer.names]
+    values = (x.detach().full_tensor() if isinstance(x, ShardedTensor) else x for x in tensors)  # type: ignore[attr-defined]
+    meshes = dict.fromkeys(x._spec.ranks for x in tensors if isinstance(x, ShardedTensor))
+    with ExitStack() as stack:
+        for ranks in meshes:
+            stack.enter_context(ranks.together())
+        try:
+            with replacing(path_or_stream) if _is_path(path_or_stream) else nullcontext(path_or_stream) as stream:
+                writer.write(stream, values)
+        except Exception:
+            for _ in values:  # the other ranks are still gathering
+                pass
+            raise
+
+
+def load(path_or_stream: Any, into: Any = None, map_location: torch.device | str | None = None) -> Any:
+    """Reads one saved object, or a plain safetensors file, and verifies every byte that has a checksum.
+
+    `into` has the object's structure, and is filled in place. A stream that has ended cleanly raises EOFError,
+    and damage raises CheckpointError.
+    """
+    if not _is_path(path_or_stream):
+        return _load_stream(path_or_stream, into, map_location)
+    if os.path.isdir(path_or_stream):
+        raise IsADirectoryError(f"{path_or_stream} is a directory: a sharded checkpoint needs load_sharded")
+    if not os.path.isfile(path_or_stream):
+        with open(path_or_stream, "rb", buffering=0) as pipe:
+            return _load_stream(pipe, into, map_location)
+    with FileReader(path_or_stream) as reader:
+        loading = Loading(reader.source, structure_of(reader.header), reader.header.entries, into, map_location)
+        for name in reader.header.entries:
+            loading.read(name, reader.read)
+    return loading.result()
+
+
+def _is_path(target: object) -> bool:
+    # fsspec's open local files are path-like too.
+    return isinstance(target, (str, os.PathLike)) and not hasattr(target, "read")
+
+
+def structure_of(header: Header) -> Any:
+    return header.structure[0] if header.structure else flat_structure(header.entries)
+
+
+def _load_stream(stream: Any, into: Any, map_location: torch.device | str | None) -> Any:
+    reader = StreamReader(stream)
+    loading = Loading(reader.source, structure_of(reader.header), reader.header.entries, into, map_location)
+    whole: Tensor | None = None
+
+    def read(name: str, destination: Tensor, box: Box | None) -> None:
+        """A stream gives each tensor once, so further places get copies."""
+        nonlocal whole
+        if whole is None:
+            whole = destination if box is None else allocate(reader.header.entries[name].shape, destination.dtype)
+            reader.read_next(name, whole)
+        if whole is not destination:
+            copyable(destination).copy_(take_box(copyable(whole), box or []))
+
+    for name in reader.header.entries:
+        whole = None
+        loading.read(name, read)
+    reader.finish()
+    return loading.result()

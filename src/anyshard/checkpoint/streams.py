@@ -1,0 +1,90 @@
+"""Whole reads and writes on files, pipes and sockets, which may each do only part of what they are asked."""
+
+import io
+from typing import Any
+
+from anyshard.checkpoint.header import CheckpointError
+
+_CHUNK_BYTES = 1 << 20
+
+
+def _require_binary(stream: Any, *methods: str) -> None:
+    if isinstance(stream, io.TextIOBase) or not any(hasattr(stream, method) for method in methods):
+        raise TypeError(f"expected a path, a socket or an open binary file, not a {type(stream).__name__}")
+
+
+class Sink:
+    """Small writes are gathered into one."""
+
+    def __init__(self, stream: Any) -> None:
+        _require_binary(stream, "send", "write")
+        self._stream, self._pending = stream, bytearray()
+        self._send = stream.write if hasattr(stream, "write") else stream.send
+
+    def write(self, data: memoryview) -> None:
+        if len(self._pending) + len(data) > _CHUNK_BYTES // 8:
+            self._drain()
+            self._write_all(data)
+        else:
+            self._pending += data
+
+    def flush(self) -> None:
+        self._drain()
+        if hasattr(self._stream, "flush"):
+            self._stream.flush()
+
+    def _drain(self) -> None:
+        pending, self._pending = self._pending, bytearray()
+        self._write_all(memoryview(pending))
+
+    def _write_all(self, data: memoryview) -> None:
+        while data:
+            count = self._send(data)
+            if count == 0 or (count is None and isinstance(self._stream, io.RawIOBase)):
+                raise BlockingIOError("the stream took no bytes: it must be a blocking one")
+            data = data[len(data) if count is None else count :]
+
+
+class Source:
+    """Never reads ahead, so the next object in the stream stays where it is."""
+
+    def __init__(self, stream: Any) -> None:
+        _require_binary(stream, "recv_into", "readinto", "read")
+        name = getattr(stream, "name", None) or getattr(stream, "path", None)
+        self.name = name if isinstance(name, str) else "the stream"
+        self._stream = stream
+        self._read_into = getattr(stream, "recv_into", None) or getattr(stream, "readinto", self._through_read)
+
+    def _through_read(self, buffer: memoryview) -> int | None:
+        if (data := self._stream.read(len(buffer))) is None:
+            return None
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _fill(self, buffer: memoryview) -> int:
+        done = 0
+        while done < len(buffer):
+            try:
+                count = self._read_into(buffer[done:])
+            except NotImplementedError:  # a raw stream that defines read alone
+                count = self._through_read(buffer[done:])
+            if count is None:
+                raise BlockingIOError("the stream has no bytes ready: it must be a blocking one")
+            if not count:
+                break
+            done += count
+        return done
+
+    def read(self, count: int) -> bytes:
+        """Up to `count` bytes. Memory grows with what arrives, not with what was claimed."""
+        result = bytearray()
+        while len(result) < count:
+            chunk = bytearray(min(_CHUNK_BYTES, count - len(result)))
+            result += chunk[: (filled := self._fill(memoryview(chunk)))]
+            if filled < len(chunk):
+                break
+        return bytes(result)
+
+    def read_into(self, buffer: memoryview, what: str) -> None:
+        if self._fill(buffer) < len(buffer):
+            raise CheckpointError(f"{self.name} is cut short, within {what}")

@@ -1,0 +1,36 @@
+"""Writes one file's bytes, in one pass."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import xxhash
+from torch import Tensor
+
+from anyshard.checkpoint.buffers import Checksums, bytes_of
+from anyshard.checkpoint.header import BLOCK_BYTES, encode_header
+from anyshard.checkpoint.streams import Sink
+
+_STRIDE = 2 * BLOCK_BYTES  # still in cache when it is read the second time
+
+
+class Writer:
+    def __init__(self, structure: Any, tensors: Mapping[str, Tensor]) -> None:
+        """Of the tensors, only shapes and dtypes are read here."""
+        # The widest first, so that every tensor starts at a multiple of its element's size.
+        self.names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+        described = ((name, tensors[name].dtype, tuple(tensors[name].shape)) for name in self.names)
+        self._header = encode_header(described, structure)
+
+    def write(self, stream: Any, values: Iterable[Tensor]) -> str:
+        """Takes the tensors' values in the order of `names`, and returns the file's digest."""
+        sink, checksums = Sink(stream), Checksums()
+        sink.write(memoryview(self._header))
+        for tensor in values:
+            for data in bytes_of(tensor):
+                for start in range(0, len(data), _STRIDE):
+                    checksums.update(part := data[start : start + _STRIDE])
+                    sink.write(part)
+            checksums.end_tensor()
+        sink.write(memoryview(checksums.digests))
+        sink.flush()
+        return xxhash.xxh3_64_hexdigest(checksums.digests)

@@ -1,0 +1,24 @@
+"""anyshard quantize"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from anyshard.cli import display, options
+from anyshard.quant import Format
+
+
+def quantize(
+    model: options.Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    bits: Annotated[int, typer.Option(min=1, max=8, help="Bits for each weight of the linear layers.")] = 4,
+    group_size: options.GroupSize = 32,
+) -> None:
+    """Write a quantized model as a folder that loads on any number of ranks."""
+    form, log = Format(0, 0, bits, group_size, False), display.console(stderr=True)
+    from anyshard.models.exporting import write_quantized
+
+    with display.progress_bar(log, "quantizing") as progress:
+        write_quantized(model, form, output, progress)
+    log.print(f"wrote {display.size_text(sum(path.stat().st_size for path in output.iterdir()))} to {output}")

@@ -1,0 +1,64 @@
+"""Writes a quantized model as a folder, one layer at a time."""
+
+import json
+import re
+import secrets
+import shutil
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from anyshard.checkpoint import save
+from anyshard.models.building import Progress
+from anyshard.models.folders import QUANTIZED_INDEX, QUANTIZED_VERSION, Folder
+from anyshard.models.loading import open_weights, skeleton
+from anyshard.models.weights import Weights
+from anyshard.quant import Format, is_linear, is_transposed, linear_shape
+
+
+def write_quantized(name_or_path: str, form: Format, output: Path, progress: Progress) -> None:
+    """The folder appears only once it is complete."""
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise FileExistsError(f"{output} exists and is not an empty folder")
+    folder, target = Folder(name_or_path), output.resolve()
+    model = skeleton(folder, "auto")
+    if folder.quantized_as():
+        raise ValueError(f"{folder.name} is quantized already: start from the float model")
+    staging = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    with ExitStack() as stack:
+        weights = open_weights(folder, model, stack)
+        staging.mkdir(parents=True)
+        stack.callback(shutil.rmtree, staging, ignore_errors=True)
+        layers: dict[str, list[tuple[str, Any]]] = defaultdict(list)
+        for name, module in model.named_modules():
+            layers[re.sub(r"(\.\d+)\..*", r"\1", name)].append((name, module))
+        packed = {module.weight for module in model.modules() if is_linear(module)}
+        files: list[str] = []
+        for done, modules in enumerate(layers.values(), 1):
+            if tensors := {k: x for each in modules for k, x in _stored(*each, weights, form, packed).items()}:
+                files.append(f"quantized-{len(files):05d}.safetensors")
+                save(tensors, staging / files[-1])
+            progress(done, len(layers))
+        model.config.save_pretrained(staging)
+        if path := folder.find("generation_config.json"):
+            shutil.copyfile(path, staging / path.name)
+        if folder.has_tokenizer():
+            AutoTokenizer.from_pretrained(folder.name, trust_remote_code=False).save_pretrained(staging)
+        index = {"version": QUANTIZED_VERSION, "bits": form.bits, "group_size": form.group_size, "files": files}
+        (staging / QUANTIZED_INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        staging.rename(target)
+
+
+def _stored(name: str, module: Any, weights: Weights, form: Format, packed: set[Tensor]) -> dict[str, Tensor]:
+    own = (*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False))
+    tensors = {key: weights.read(key) for key, tensor in own if tensor not in packed and key in weights.shapes}
+    if is_linear(module):
+        n, k = linear_shape(module)
+        layer = weights.quantized(name, replace(form, n=n, k=k), [(0, n)], [(0, k)], is_transposed(module))
+        tensors |= layer.state_dict(prefix=f"{name}.")
+    return tensors
