@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find csrc -type f)
+NATIVE := $(shell find csrc tests/native -type f)
+OTHER := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
+APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 
-.PHONY: run test check format
+.PHONY: run test check format system-packages
 
 run: .venv/installed
 	$(BIN)/anyshard generate HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2 --bits 8 \
 		--prompt "What is the capital of France?"
 
-test: check
+test: check system-packages
 	$(BIN)/pytest
 
 check: .venv/installed
@@ -22,6 +24,11 @@ format: .venv/installed
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(NATIVE)
+
+# For the tests of the other architecture's kernels, and of several hosts.
+system-packages:
+	@(command -v $(OTHER)-linux-gnu-g++ && command -v qemu-$(OTHER) && command -v ip) >/dev/null || \
+		($(APT) update && $(APT) install -y g++-$(subst _,-,$(OTHER))-linux-gnu qemu-user iproute2 >/dev/null)
 
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,7 @@
-"""A 4096x4096 layer at 4 bits, group 32, on 2 threads, beside torch's int4 kernel."""
+"""The quantized layer at every width beside its peers: 2 threads, group 32, through the module.
+
+Each contender's turn runs through several layers, and the others' turns push them out of the cache.
+"""
 
 import copy
 from functools import partial
@@ -7,45 +10,66 @@ import torch
 
 import anyshard as ash
 from anyshard.quant import kernel_name
+from benchmarks import peers
 from benchmarks.timing import interleaved, print_table
 
-SIZE, GROUP = 4096, 32
-LAYERS = 64  # 600 MB of weights, so that each is out of cache when its turn comes
-TARGETS = {1: 1.1, 256: 2.5}
+SHAPES = [(4096, 4096), (2048, 2048), (8192, 2048), (2048, 8192), (49152, 2048)]
+WIDTHS = range(1, 9)
+NEAREST = {1: "Q2_K", 2: "Q2_K", 3: "Q3_K", 4: "Q4_0", 5: "Q5_0", 6: "Q6_K", 7: "Q8_0", 8: "Q8_0"}
 
 
-class TorchInt4(torch.nn.Module):
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        codes = torch.randint(16, (SIZE, SIZE), dtype=torch.int32)
-        self.packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
-        self.grid = torch.rand(SIZE // GROUP, SIZE, 2).to(dtype)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.ops.aten._weight_int4pack_mm_for_cpu(x, self.packed, GROUP, self.grid)
-
-
-def cycle(layers: list[torch.nn.Module], x: torch.Tensor, count: int) -> None:
-    for _ in range(count):
-        layers.append(layers.pop(0))
-        layers[-1](x)
+def ours(bits: int, x: torch.Tensor, n: int, count: int) -> peers.Run:
+    layer = ash.QuantizedLinear.from_linear(torch.nn.Linear(x.shape[1], n, bias=False), bits, peers.GROUP)
+    layers = [copy.deepcopy(layer) for _ in range(count)]
+    return lambda: [layer(x) for layer in layers]
 
 
 @torch.inference_mode()
+def measure(n: int, k: int, rows: int, with_peers: bool = True) -> dict[str, float]:
+    """Seconds for one layer, and under "memory" for reading one byte."""
+    makers = {str(bits): partial(ours, bits) for bits in WIDTHS}
+    if with_peers:
+        makers |= {"int4": peers.torch_int4, "bf16": peers.torch_bf16}
+        makers |= {f"onnx{bits}": partial(peers.onnxruntime, bits) for bits in (2, 4, 8)}
+        makers |= {kind: partial(peers.Ggml, kind) for kind in (*NEAREST.values(), "Q4_K")}
+    x, count, memory = torch.randn(rows, k), max(1, (1 << (24 if rows > 8 else 27)) // (n * k)), torch.ones(1 << 25)
+    seconds = interleaved(
+        {name: make(x, n, count) for name, make in makers.items()} | {"memory": memory.sum}, 7 if rows > 8 else 21
+    )
+    return {name: each / (memory.nbytes if name == "memory" else count) for name, each in seconds.items()}
+
+
 def main() -> None:
-    torch.set_num_threads(2)
-    ours = ash.QuantizedLinear.from_linear(torch.nn.Linear(SIZE, SIZE, bias=False), 4, GROUP)
-    # Both take bf16, the only dtype for which torch's kernel is vectorized.
-    kinds = {"anyshard": ours, "torch": TorchInt4(torch.bfloat16)}
-    stacks = {name: [copy.deepcopy(layer) for _ in range(LAYERS)] for name, layer in kinds.items()}
-    table = []
-    for rows, target in TARGETS.items():
-        x, count = torch.randn(rows, SIZE).bfloat16(), LAYERS if rows == 1 else 4
-        seconds = interleaved({name: partial(cycle, stack, x, count) for name, stack in stacks.items()}, 15)
-        times = [f"{each / count * 1e3:.2f} ms" for each in seconds.values()]
-        table.append([rows, *times, f"{seconds['torch'] / seconds['anyshard']:.2f}x", f"{target}x"])
-    print(f"kernel: {kernel_name()}")
-    print_table(["Rows", "anyshard", "torch int4", "Ratio", "Target"], table)
+    torch.set_num_threads(peers.THREADS)
+    print(f"kernel: {kernel_name()}. A cell has the ratio at 4096x4096, then its range over the other shapes.")
+    for rows in (1, 8, 256):
+        results = {shape: measure(*shape, rows) for shape in SHAPES}
+        first = results[SHAPES[0]]
+
+        def cell(ratios: list[float]) -> str:
+            return f"{ratios[0]:.2f} ({min(ratios[1:]):.2f} to {max(ratios[1:]):.2f})"
+
+        table = []
+        for bits in WIDTHS:
+            against = [f"onnx{bits}", NEAREST[bits], *["Q4_K", "int4"] * (bits == 4)]
+            against = [*against, "", ""][:4] + ["bf16"]
+            ratios = [
+                cell([t[name] / t[str(bits)] for t in results.values()]) if name in first else "" for name in against
+            ]
+            shares = [n * k * (bits + 0.5) / 8 * t["memory"] / t[str(bits)] for (n, k), t in results.items()]
+            table.append([bits, f"{first[str(bits)] * 1e3:.2f}", *[cell(shares)] * (rows == 1), *ratios])
+        print(f"\n{rows} row(s). Memory reads at {1e-9 / first['memory']:.0f} GB/s.\n")
+        header = [
+            "Bits",
+            "ms",
+            *["Share of bandwidth"] * (rows == 1),
+            "onnxruntime",
+            "ggml, nearest",
+            "ggml Q4_K",
+            "torch int4",
+            "torch bf16",
+        ]
+        print_table(header, table)
 
 
 if __name__ == "__main__":

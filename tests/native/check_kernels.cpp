@@ -17,10 +17,13 @@ int32_t in_this_thread(int64_t begin, int64_t end, int64_t, void (*body)(int64_t
   return 0;
 }
 
-double from_half(uint16_t half) { return std::ldexp(1024 + (half & 1023), (half >> 10 & 31) - 25) * (half >> 15 ? -1 : 1); }
+double from_half(uint16_t half) {
+  return std::ldexp(1024 + (half & 1023), (half >> 10 & 31) - 25) * (half >> 15 ? -1 : 1);
+}
 
 int code_at(const Format& f, const std::vector<uint32_t>& codes, int64_t channel, int64_t column) {
-  const uint32_t* words = &codes[((channel / kPanel) * f.blocks + column / kBlock) * f.bits * kPanel + channel % kPanel];
+  const uint32_t* words =
+      &codes[((channel / kPanel) * f.blocks + column / kBlock) * f.bits * kPanel + channel % kPanel];
   const int quad = column % kBlock / 4;
   int code = 0;
   for (int width = 8, below = 0; width > 0; below += f.bits & width, width /= 2) {
@@ -45,11 +48,14 @@ bool product_is_right(const Engine& engine, const Format& f, int64_t m, int64_t 
   for (auto& half : scales) half = (random() & 0x83ff) | (10 + random() % 8) << 10;
   for (auto& value : x) value = normal(random);
   for (auto& value : bias) value = normal(random);
-  engine.multiply(Product{f, codes.data(), scales.data(), bias.data(), false, x.data(), m, k, lead, nullptr, out.data(), f.n});
+  engine.multiply(
+      Product{f, codes.data(), scales.data(), bias.data(), false, x.data(), m, k, lead, nullptr, out.data(), f.n});
 
   for (int64_t at = 0; at < m * f.n; ++at) {
     const int64_t row = at / f.n, channel = at % f.n;
-    const auto input = [&](int64_t column) { return column >= lead && column < lead + k ? x[row * k + column - lead] : 0; };
+    const auto input = [&](int64_t column) {
+      return column >= lead && column < lead + k ? x[row * k + column - lead] : 0;
+    };
     double expected = bias[channel], reach = std::abs(expected);
     for (int64_t block = 0; block < f.blocks; ++block) {
       const uint16_t* grid = &scales[grid_at(f, channel, block)];
@@ -84,7 +90,8 @@ bool encoding_is_right(const Engine& engine, Format f, int64_t k, std::mt19937& 
     const float* grid = &scales[grid_at(f, channel, column / kBlock)];
     const float weight = weights[(channel / kPanel * k + column) * kPanel + channel % kPanel];
     const float exact = weight / grid[0] + (f.zero_point ? grid[kPanel] : shared_zero(f.bits));
-    if (code_at(f, codes, channel, column) != std::nearbyint(std::fmin(std::fmax(exact, 0), (1 << f.bits) - 1))) return false;
+    if (code_at(f, codes, channel, column) != std::nearbyint(std::fmin(std::fmax(exact, 0), (1 << f.bits) - 1)))
+      return false;
   }
   return true;
 }
@@ -95,7 +102,8 @@ bool floats_are_right(const Kernels& kernels, int64_t width, int64_t tokens, std
   for (auto* each : {&query, &keys, &values}) {
     for (auto& value : *each) value = normal(random);
   }
-  kernels.attend({query.data(), keys.data(), values.data(), width, tokens, width, width, 0.02f, 0, nullptr, nullptr, scores.data(), out.data()});
+  kernels.attend({query.data(), keys.data(), values.data(), width, tokens, width, width, 0.02f, 0, nullptr, nullptr,
+                  scores.data(), out.data()});
   std::vector<double> sums(width);
   double total = 0;
   for (int64_t token = 0; token < tokens; ++token) {
@@ -108,7 +116,8 @@ bool floats_are_right(const Kernels& kernels, int64_t width, int64_t tokens, std
   kernels.activate(gelu.data(), nullptr, width, false);
   for (int64_t i = 0; i < width; ++i) {
     const double x = query[i], inner = std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x);
-    const double errors[] = {out[i] - sums[i] / total, silu[i] - x / (1 + std::exp(-x)) * values[i], gelu[i] - x / 2 * (1 + std::tanh(inner))};
+    const double errors[] = {out[i] - sums[i] / total, silu[i] - x / (1 + std::exp(-x)) * values[i],
+                             gelu[i] - x / 2 * (1 + std::tanh(inner))};
     for (const double error : errors) {
       if (!(std::abs(error) < 3e-5)) return false;
     }
@@ -125,9 +134,11 @@ int main() {
     const auto one_of = [&](std::initializer_list<int64_t> values) { return values.begin()[random() % values.size()]; };
     for (int trial = 0; trial < 640; ++trial) {
       const int64_t m = one_of({0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 11, 17, 98}), lead = one_of({0, 0, 5, 40});
-      const int64_t k = one_of({0, 1, 32, 33, 100, m < 10 ? 1100 : 70}), n = one_of({0, 1, 16, 17, 33, m < 10 ? 70 : 5});
+      const int64_t k = one_of({0, 1, 32, 33, 100, m < 10 ? 1100 : 70}),
+                    n = one_of({0, 1, 16, 17, 33, m < 10 ? 70 : 5});
       const Format f{n, ceil_div(lead + k, kBlock), one_of({1, 2, 3, 100}), trial % 8 + 1, trial / 8 % 2 == 1};
-      if (!product_is_right(engine, f, m, k, lead, random) || !encoding_is_right(engine, f, k, random) || !floats_are_right(*kernels, one_of({2, 8, 64, 80, 150}), m + 1, random)) {
+      if (!product_is_right(engine, f, m, k, lead, random) || !encoding_is_right(engine, f, k, random) ||
+          !floats_are_right(*kernels, one_of({2, 8, 64, 80, 150}), m + 1, random)) {
         std::printf("%s is wrong in trial %d, at %d bits\n", name.c_str(), trial, f.bits);
         return 1;
       }

@@ -1,0 +1,125 @@
+"""Saving and loading 1 GiB on tmpfs, with checksums on, beside other formats.
+
+python -m benchmarks.checkpoint [DIRECTORY]    it needs 4 GiB free, and is /dev/shm by default
+"""
+
+import io
+import re
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed import tensor as dt
+from torch.distributed._serialization import _streaming_load, _streaming_save
+
+import anyshard as ash
+from benchmarks.timing import interleaved, print_table
+
+
+def gibibyte() -> dict[str, torch.Tensor]:
+    return {f"layer{i}": torch.rand(2048, 2048) for i in range(64)}
+
+
+def row(title: str, target: str, contenders: dict[str, Callable[[], object]]) -> list[str]:
+    """The first contender is anyshard, and it is compared with the fastest of the rest."""
+    ours, *others = interleaved(contenders, 5).items()
+    name, theirs = min(others, key=lambda named: named[1])
+    return [title, f"{ours[1]:.2f} s", f"{theirs:.2f} s, {name}", f"{theirs / ours[1]:.2f}x", target]
+
+
+def over_a_socket(state: Any, save: Any, load: Any) -> None:
+    left, right = socket.socketpair()
+    with left, right, left.makefile("wb") as sink, right.makefile("rb") as source:
+        sender = threading.Thread(target=lambda: (save(state, sink), sink.flush()))
+        sender.start()
+        load(source)
+        sender.join()
+
+
+def single_files(folder: Path) -> list[list[str]]:
+    state, ours, plain, zipped = gibibyte(), *(folder / name for name in ("ours", "plain", "zipped"))
+    torch.save(state, zipped)
+    rows = [
+        row("save", "1x", {"": partial(ash.save, state, ours), "safetensors": partial(safetensors.torch.save_file, state, plain)}),
+        row("load into owned memory", "1x", {
+            "": partial(ash.load, ours),
+            "torch.load": partial(torch.load, zipped),
+            "safetensors": lambda: {name: x.clone() for name, x in safetensors.torch.load_file(plain).items()},
+        }),
+        row("over a socket", "2x", {
+            "": partial(over_a_socket, state, ash.save, ash.load),
+            "torch's streaming": partial(over_a_socket, state, _streaming_save, _streaming_load),
+        }),
+    ]  # fmt: skip
+    for path in (ours, plain, zipped):
+        path.unlink()
+    return rows
+
+
+def sharded(folder: Path) -> list[list[str]]:
+    mesh, dense, ours, theirs = ash.init(), gibibyte(), folder / "sharded", folder / "dcp"
+    mine = [{name: ash.distribute(x, mesh, [ash.Shard(dim)], src=None) for name, x in dense.items()} for dim in (0, 1)]
+    peer = [
+        {name: dt.distribute_tensor(x, mesh, [dt.Shard(dim)], src_data_rank=None) for name, x in dense.items()}
+        for dim in (0, 1)
+    ]
+    return [
+        row(
+            "sharded save, 2 ranks",
+            "1x",
+            {"": partial(ash.save_sharded, mine[0], ours), "DCP": partial(dcp.save, peer[0], checkpoint_id=theirs)},
+        ),
+        row(
+            "load, rows to columns",
+            "1x",
+            {"": partial(ash.load_sharded, ours, mine[1]), "DCP": partial(dcp.load, peer[1], checkpoint_id=theirs)},
+        ),
+    ]
+
+
+def extra_memory(path: Path) -> str:
+    def mebibytes(field: str) -> float:
+        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+    state, peaks = {name: x.T if name < "layer4" else x for name, x in gibibyte().items()}, []
+    for step, kept in (
+        (partial(ash.save, state, path), 0),
+        (partial(ash.load, path, state), 0),
+        (partial(ash.load, path), 1024),
+    ):
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = mebibytes("VmRSS")
+        step()
+        peaks.append(max(0, mebibytes("VmHWM") - before - kept))
+    path.unlink()
+    return "Beyond the tensors, half of them transposed: save {:.0f} MiB, load in place {:.0f} MiB, load {:.0f} MiB".format(
+        *peaks
+    )
+
+
+def scaling() -> str:
+    def round_trip(state: Any) -> None:
+        ash.save(state, stream := io.BytesIO())
+        stream.seek(0)
+        ash.load(stream)
+
+    states = {str(count): {f"t{i}": torch.ones(4) for i in range(count)} for count in (10_000, 100_000)}
+    few, many = interleaved({name: partial(round_trip, state) for name, state in states.items()}, 3).values()
+    return f"Saving and loading 10,000 small tensors: {few:.2f} s. 100,000: {many:.2f} s, or {many / few:.1f} times as long"
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(2)
+    with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else "/dev/shm") as name:
+        memory = ash.launch(extra_memory, Path(name, "file"), ranks=1, timeout=600)[0]
+        rows = single_files(Path(name)) + ash.launch(sharded, Path(name), ranks=2, timeout=600)[0]
+    print_table(["Job", "anyshard", "Peer", "Ratio", "Target"], rows)
+    print(memory, scaling(), sep="\n")

@@ -1,0 +1,77 @@
+"""What each width costs in quality: KL divergence from fp32, with SmolLM2-135M-Instruct's decoder layers quantized.
+
+The text is the first 4,096 tokens of the prose in Python's own help topics. This also draws docs/widths.png.
+"""
+
+import copy
+import re
+import time
+from pydoc_data.topics import topics
+from typing import Any
+
+import gguf
+import matplotlib.pyplot as plt
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import anyshard as ash
+from benchmarks.linear import WIDTHS, measure
+from benchmarks.timing import print_table
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def divergence(model: Any, ids: torch.Tensor, expected: list[torch.Tensor]) -> float:
+    found = (model(row[None]).logits[0].log_softmax(-1) for row in ids)
+    return sum(float((b.exp() * (b - a)).sum()) for a, b in zip(found, expected)) / ids.numel()
+
+
+def with_q4_0(model: Any) -> Any:
+    kind = gguf.GGMLQuantizationType.Q4_0
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(layer.weight.numpy(), kind), kind))
+    return model
+
+
+@torch.no_grad()
+def main() -> None:
+    torch.set_num_threads(2)
+    paragraphs = dict.fromkeys(p for name in sorted(topics) for p in topics[name].split("\n\n"))
+    text = "\n\n".join(" ".join(p.split()) for p in paragraphs if re.match(r"[A-Z][a-z ]", p) and len(p) > 200)
+    ids = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(text[:40_000]).input_ids[:4096]).view(8, 512)
+    dense = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
+    expected = [dense(row[None]).logits[0].log_softmax(-1) for row in ids]
+
+    def loss(bits: int, zero_point: bool) -> float:
+        model = ash.quantize(copy.deepcopy(dense), bits, 32, zero_point, filter=lambda name, _: name != "lm_head")
+        return divergence(model, ids, expected)
+
+    losses = {zero_point: [loss(bits, zero_point) for bits in WIDTHS] for zero_point in (False, True)}
+    peer, seconds = divergence(with_q4_0(copy.deepcopy(dense)), ids, expected), measure(4096, 4096, 1, with_peers=False)
+    times = [seconds[str(bits)] * 1e3 for bits in WIDTHS]
+    rows = [
+        [bits, bits + 0.5, f"{a:.3g}", f"{b:.3g}", f"{t:.2f}"] for bits, a, b, t in zip(WIDTHS, *losses.values(), times)
+    ]
+    print_table(
+        ["Bits", "Bits stored", "KL", "KL with zero points (0.5 bit more)", "ms for one row"],
+        [*rows, ["Q4_0", 4.5, f"{peer:.3g}", "", ""]],
+    )
+
+    figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3), layout="constrained")
+    for zero_point, label in ((False, "anyshard"), (True, "with zero points")):
+        left.semilogy([bits + 0.5 + zero_point / 2 for bits in WIDTHS], losses[zero_point], "o-", label=label)
+    left.plot(4.5, peer, "kx", label="Q4_0")
+    left.set(xlabel="bits stored for each weight", ylabel="KL divergence from fp32")
+    left.legend()
+    right.plot([bits + 0.5 for bits in WIDTHS], times, "o-")
+    right.set(xlabel="bits stored for each weight", ylabel="ms for one row, 4096x4096", ylim=0)
+    figure.savefig("docs/widths.png", dpi=100)
+
+    start = time.perf_counter()
+    ash.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", bits=4)
+    print(f"Loading and quantizing the 1.7B model: {time.perf_counter() - start:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
