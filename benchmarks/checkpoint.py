@@ -48,7 +48,10 @@ def single_files(folder: Path) -> list[list[str]]:
     state, ours, plain, zipped = gibibyte(), *(folder / name for name in ("ours", "plain", "zipped"))
     torch.save(state, zipped)
     rows = [
-        row("save", "1x", {"": partial(ash.save, state, ours), "safetensors": partial(safetensors.torch.save_file, state, plain)}),
+        row("save", "1x", {
+            "": partial(ash.save, state, ours),
+            "safetensors": partial(safetensors.torch.save_file, state, plain),
+        }),
         row("load into owned memory", "1x", {
             "": partial(ash.load, ours),
             "torch.load": partial(torch.load, zipped),
@@ -100,9 +103,7 @@ def extra_memory(path: Path) -> str:
         step()
         peaks.append(max(0, mebibytes("VmHWM") - before - kept))
     path.unlink()
-    return "Beyond the tensors, half of them transposed: save {:.0f} MiB, load in place {:.0f} MiB, load {:.0f} MiB".format(
-        *peaks
-    )
+    return "Beyond the tensors: save {:.0f} MiB, load in place {:.0f} MiB, load {:.0f} MiB".format(*peaks)
 
 
 def scaling() -> str:
@@ -113,7 +114,7 @@ def scaling() -> str:
 
     states = {str(count): {f"t{i}": torch.ones(4) for i in range(count)} for count in (10_000, 100_000)}
     few, many = interleaved({name: partial(round_trip, state) for name, state in states.items()}, 3).values()
-    return f"Saving and loading 10,000 small tensors: {few:.2f} s. 100,000: {many:.2f} s, or {many / few:.1f} times as long"
+    return f"Round trip of 10,000 small tensors: {few:.2f} s; of 100,000: {many:.2f} s, or {many / few:.1f}x"
 
 
 if __name__ == "__main__":

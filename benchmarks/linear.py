@@ -52,7 +52,7 @@ def main() -> None:
         table = []
         for bits in WIDTHS:
             against = [f"onnx{bits}", NEAREST[bits], *["Q4_K", "int4"] * (bits == 4)]
-            against = [*against, "", ""][:4] + ["bf16"]
+            against = [*against, *[""] * (4 - len(against)), "bf16"]
             ratios = [
                 cell([t[name] / t[str(bits)] for t in results.values()]) if name in first else "" for name in against
             ]

@@ -32,7 +32,10 @@ if __name__ == "__main__":
     )
     for title, source in sources.items():
         for ranks in (1, 2):
-            runs = [[*map(max, zip(*ash.launch(load, source, ranks=ranks, timeout=600)))] for _ in range(3)]
+            runs = [
+                [*map(max, zip(*ash.launch(load, source, ranks=ranks, timeout=600)))]
+                for _ in range(3 if title == "quantized folder" else 1)
+            ]
             seconds, peak, target = map(statistics.median, zip(*runs))
             table.append([title, ranks, f"{seconds:.1f} s", f"{peak:.0f} MB", f"{target:.0f} MB"])
     print_table(["From", "Ranks", "First token", "Peak of a rank", "Target"], table)

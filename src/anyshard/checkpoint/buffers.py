@@ -14,6 +14,7 @@ from anyshard.layout import Shape
 
 SLAB_BYTES = 8 << 20
 _HUGE_PAGE = 2 << 20
+_MADV_POPULATE_WRITE = 23
 _ANY_BYTES = ctypes.c_ubyte * (1 << 48)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _libc = ctypes.CDLL(None)
@@ -49,11 +50,14 @@ def slabs(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def bytes_of(tensor: Tensor) -> Iterator[memoryview]:
+    """Each piece is valid until the next is asked for."""
     if is_raw(tensor):
         yield memory_of(tensor)
         return
-    for slab in slabs(copyable(tensor.detach())):
-        yield memory_of(torch.empty(slab.shape, dtype=slab.dtype, device="cpu").copy_(slab))
+    source = copyable(tensor.detach())
+    buffer = torch.empty(min(source.numel(), SLAB_BYTES // source.element_size()), dtype=source.dtype, device="cpu")
+    for slab in slabs(source):
+        yield memory_of(buffer[: slab.numel()].view(slab.shape).copy_(slab))
 
 
 def fingerprint(tensors: list[Tensor]) -> int:
@@ -74,10 +78,19 @@ def allocate(shape: Shape, dtype: torch.dtype, device: torch.device | str = "cpu
         raise CheckpointError(f"cannot make a tensor of shape {shape} on {device}{advice}: {error}") from None
     if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
         # Most of a load's time is page faults, and huge pages have 512 times fewer.
-        skipped = -tensor.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
-        _libc.madvise(start, length, mmap.MADV_HUGEPAGE)
+        _advise(tensor.data_ptr(), tensor.nbytes, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def prefault(data: memoryview) -> None:
+    """Makes the pages of `data` present without writing to them, where the system can."""
+    if sys.platform == "linux" and data:
+        _advise(ctypes.addressof(ctypes.c_char.from_buffer(data)), len(data), _MADV_POPULATE_WRITE)
+
+
+def _advise(address: int, nbytes: int, advice: int) -> None:
+    if (skipped := -address % mmap.PAGESIZE) < nbytes:
+        _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped), advice)
 
 
 class Checksums:

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from anyshard.checkpoint.buffers import SLAB_BYTES, Checksums, allocate, copyable, is_raw, memory_of, slabs
+from anyshard.checkpoint.buffers import SLAB_BYTES, Checksums, allocate, copyable, is_raw, memory_of, prefault, slabs
 from anyshard.checkpoint.header import BLOCK_BYTES, CheckpointError, Entry, read_header
 from anyshard.checkpoint.streams import Source
 from anyshard.layout import Ranges, Shape, total, whole
@@ -26,14 +26,18 @@ def _mismatch(source: str, name: str) -> CheckpointError:
 class StreamReader:
     def __init__(self, stream: Any) -> None:
         self._source, self._checksums = Source(stream), Checksums()
+        # Fresh pages take longer to get than to fill, so a thread fetches them a little ahead.
+        self._helper = ThreadPoolExecutor(1)
         self.source = self._source.name
         self.header = read_header(self._source.read, self.source)
 
     def read_next(self, name: str, destination: Tensor) -> None:
         for slab in [destination] if is_raw(destination) else slabs(copyable(destination)):
             buffer = slab if is_raw(slab) else allocate(tuple(slab.shape), slab.dtype)
-            data = memory_of(buffer)
+            data, window = memory_of(buffer), 2 * SLAB_BYTES
             for start in range(0, len(data), 2 * BLOCK_BYTES):
+                if start % window == 0 and len(data) - start > window // 4:
+                    self._helper.submit(prefault, data[start + window // 4 : start + window])
                 self._source.read_into(part := data[start : start + 2 * BLOCK_BYTES], f"the tensor {name}")
                 self._checksums.update(part)
             if buffer is not slab:
@@ -41,6 +45,7 @@ class StreamReader:
         self._checksums.end_tensor()
 
     def finish(self) -> None:
+        self._helper.shutdown()
         if not self.header.is_verified:
             return
         stored, found = bytearray(len(self._checksums.digests)), self._checksums.digests

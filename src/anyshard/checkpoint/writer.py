@@ -7,10 +7,10 @@ import xxhash
 from torch import Tensor
 
 from anyshard.checkpoint.buffers import Checksums, bytes_of
-from anyshard.checkpoint.header import BLOCK_BYTES, encode_header
+from anyshard.checkpoint.header import encode_header
 from anyshard.checkpoint.streams import Sink
 
-_STRIDE = 2 * BLOCK_BYTES  # still in cache when it is read the second time
+_STRIDE = 1 << 19  # still in cache when it is read the second time
 
 
 class Writer:
@@ -28,8 +28,8 @@ class Writer:
         for tensor in values:
             for data in bytes_of(tensor):
                 for start in range(0, len(data), _STRIDE):
-                    checksums.update(part := data[start : start + _STRIDE])
-                    sink.write(part)
+                    sink.write(part := data[start : start + _STRIDE])
+                    checksums.update(part)
             checksums.end_tensor()
         sink.write(memoryview(checksums.digests))
         sink.flush()

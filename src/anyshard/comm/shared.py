@@ -5,7 +5,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -24,13 +24,18 @@ _SUMMED = {
     dtype: (number, f"all_reduce sum of {dtype}")
     for number, dtype in enumerate((torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.int64))
 }
+_YIELD_SECONDS = 0.02
 
 
 class SharedMemory(Transport):
-    def __init__(self, rank: int, size: int, channel: "Channel", background: "Channel | None" = None) -> None:
+    def __init__(
+        self, rank: int, size: int, cores: int, channel: "Channel", background: "Channel | None" = None
+    ) -> None:
         self.rank, self.size, self._channel = rank, size, channel
-        self._background: Transport | None = SharedMemory(rank, size, background) if background else None
+        self._background: Transport | None = SharedMemory(rank, size, cores, background) if background else None
         self._thread = ThreadPoolExecutor(1, "anyshard")
+        self._cores = cores  # for each rank
+        self._last: Future[None] | None = None
 
     def sum_directly(self, tensor: Tensor) -> bool:
         """All-reduces a contiguous tensor of any shape, if the native code knows its dtype."""
@@ -44,7 +49,13 @@ class SharedMemory(Transport):
 
     def start_sum(self, data: Tensor) -> Callable[[], object]:
         assert self._background is not None
-        return self._thread.submit(self._background.all_reduce, data, "sum").result
+        is_idle = self._last is None or self._last.done()
+        self._last = self._thread.submit(self._background.all_reduce, data, "sum")
+        # With no core to spare, the thread and its caller would only slow each other. The wait has a limit,
+        # because a peer may need this rank for something else before it gets here.
+        if is_idle and self._cores <= torch.get_num_threads():
+            wait([self._last], _YIELD_SECONDS)
+        return self._last.result
 
     def broadcast(self, data: Tensor, source: int) -> None:
         everyone, nbytes = range(self.size), data.nbytes
@@ -76,16 +87,16 @@ def connect(rank: int, size: int, exchange: Callable[[Any], list[Any]]) -> Share
     The files have no name, so nothing outlives the ranks. The others open the first rank's through /proc.
     """
     with ExitStack() as files:
-        offers, host, cores = [], None, []
+        offers, host, allowed = [], None, []
         with suppress(OSError):
             if sys.platform == "linux" and settings.allows_shared_memory() and size <= _channel_type().MOST_RANKS:
                 offers = [_offer(size, files) for _ in range(2)] if rank == 0 else []
-                host, cores = _host(), sorted(os.sched_getaffinity(0))
-        hosts, everyones_cores, all_offers = zip(*exchange([host, cores, offers]))
+                host, allowed = _host(), sorted(os.sched_getaffinity(0))
+        hosts, everyones_cores, all_offers = zip(*exchange([host, allowed, offers]))
         if None in hosts or len(set(hosts)) > 1:
             return None
         neighbours = max(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-        has_own_core = neighbours <= len({core for each in everyones_cores for core in each})
+        cores = len({core for each in everyones_cores for core in each}) // neighbours
         opened: list[int] = []
         with suppress(OSError):
             opened.extend(_open(path, nonce, size) for path, nonce in all_offers[0])
@@ -93,9 +104,9 @@ def connect(rank: int, size: int, exchange: Callable[[Any], list[Any]]) -> Share
     # Only now, as closing any descriptor of a file drops this process's lock on it.
     channels = []
     with suppress(RuntimeError):
-        for descriptor, spins in zip(opened, (has_own_core, False)):
-            channels.append(_channel_type()(descriptor, rank, size, spins, settings.timeout_seconds()))
-    return SharedMemory(rank, size, *channels) if all(exchange(len(channels) == 2)) else None
+        for descriptor in opened:
+            channels.append(_channel_type()(descriptor, rank, size, cores > 0, settings.timeout_seconds()))
+    return SharedMemory(rank, size, cores, *channels) if all(exchange(len(channels) == 2)) else None
 
 
 def _channel_type() -> "type[Channel]":
