@@ -275,3 +275,53 @@ def test_on_one_axis_of_a_mesh_whose_other_axis_splits_the_model():
             optimizer.step()
             optimizer.zero_grad()
     assert_close([whole(p) for p in model.parameters()], list(dense.parameters()))
+
+
+@on(2)
+def test_freezing_and_thawing_between_micro_batches():
+    def make():
+        model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1)).double()
+        model[0].bias.requires_grad_(False)
+        return model
+
+    (model, dense, rank), x = pair(make), torch.randn(2, 8, 3).double()
+    for step, batch in enumerate(x):
+        mine = batch.split((6, 2) if step else (1, 7))[rank]
+        with nullcontext() if step else model.no_sync():
+            model(mine).square().mean().backward()
+        (dense(batch).square().mean() / 2).backward()
+        for each in (model, dense):
+            each.requires_grad_(False)(mine)
+            each.requires_grad_(True)
+    assert_same_gradients(model, dense)
+
+
+@on(2)
+def test_rows_come_from_the_forward_pass_behind_the_loss():
+    (model, dense, rank), x = pair(lambda: nn.Linear(3, 1)), torch.randn(8, 3)
+    mine = x.split((6, 2))[rank]
+    loss = model(mine).square().mean()
+    model(x[:4])
+    loss.backward(inputs=list(model.parameters()))
+    for each in [model(mine).square().mean() for _ in range(2)]:
+        model.backward(each)
+    (3 * dense(x).square().mean()).backward()
+    assert_same_gradients(model, dense)
+    with pytest.raises(ValueError, match="weight="):
+        model.module(mine).mean().backward()
+
+
+@on(2)
+def test_two_wrappers_in_one_graph():
+    (first, dense_first, rank), (second, dense_second, _) = (pair(lambda: nn.Linear(3, 3)) for _ in range(2))
+    x = torch.randn(4, 3)
+    second(first(x.split((3, 1))[rank])).square().mean().backward()
+    dense_second(dense_first(x)).square().mean().backward()
+    assert_same_gradients(nn.ModuleList([first, second]), nn.ModuleList([dense_first, dense_second]))
+    with pytest.raises(RuntimeError, match="second DataParallel"):
+        first.backward(second(first(x)).mean(), weight=1 + rank)
+    second.requires_grad_(False)
+    first.backward(None if rank else second(first(x)).square().mean())
+    dense_first.zero_grad()
+    dense_second(dense_first(x)).square().mean().backward()
+    assert_same_gradients(first, dense_first)

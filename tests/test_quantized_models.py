@@ -164,11 +164,15 @@ def test_a_growing_cache_keeps_its_tokens_and_copies_stay_apart(folders):
 def test_changes_to_the_model_are_noticed(folders):
     model, batch = copy.deepcopy(ash.from_pretrained(folders / "llama", bits=8)), padded_batch()
     layer, handles = model.model.layers[0], []
+    patched = mock.patch.object(type(layer.mlp), "forward", lambda self, x: x)
     for change, native_layers in (
         (lambda: None, 2),
         (lambda: setattr(layer.input_layernorm.weight, "data", layer.input_layernorm.weight * 2), 2),
         (lambda: handles.append(layer.mlp.up_proj.register_forward_hook(lambda *args: args[2] * 2)), 1),
         (lambda: handles.pop().remove(), 2),
+        (lambda: setattr(layer.self_attn, "scaling", 1.0), 2),
+        (patched.start, 0),
+        (patched.stop, 2),
         (lambda: setattr(layer.mlp, "down_proj", torch.nn.Sequential(layer.mlp.down_proj, torch.nn.Tanh())), 1),
     ):
         change()

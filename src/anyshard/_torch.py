@@ -110,6 +110,14 @@ def set_timeout(group: Any, timeout: timedelta) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def has_hooks(module: Any) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
+
+
 def version(tensor: Tensor) -> int:
     """A count of the in-place changes to a tensor."""
     return tensor._version
@@ -119,8 +127,9 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def backward_id() -> int:
+    """Of the running backward pass, or -1."""
+    return torch._C._current_graph_task_id()
 
 
 def is_full_backward() -> bool:

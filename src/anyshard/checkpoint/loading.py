@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
@@ -16,6 +17,10 @@ from anyshard.layout import Partial, Shape, held
 from anyshard.tensor import ShardedTensor
 
 Read = Callable[[str, Tensor, Box | None], None]
+# Values in `into` that only hold a place for the saved one.
+_REPLACED = (type(None), int, float, str, bytes, bytearray, list, tuple, np.ndarray)
+# State of torch's own optimizers that has its parameter's shape. Other state may have any.
+_MOMENTS = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
 class Stored(Protocol):
@@ -45,7 +50,6 @@ class Loading:
         self._leaves: dict[str, list[Leaf]] = {name: [] for name in stored}
         self._devices: dict[str, torch.device] = {}
         self._values: dict[str, Any] = {}
-        self._states: dict[int, Any] = {}
         self._filled: dict[object, tuple[str, Tensor]] = {}
         self._optimizers: list[tuple[Any, Any]] = []
         leaves: list[Leaf] = []
@@ -69,7 +73,9 @@ class Loading:
     def _match(self, saved: Any, into: Any, path: Path) -> None:
         owner = into
         if is_stateful(into):
-            into = self._states.setdefault(id(into), into.state_dict())
+            into = into.state_dict()
+            if not isinstance(owner, (nn.Module, torch.optim.Optimizer)):  # it may not expect its own tensors back
+                into = _with_fresh_tensors(into)
         if isinstance(into, Tensor):
             self._match_tensor(saved, into, path)
         elif isinstance(into, dict):
@@ -79,22 +85,33 @@ class Loading:
                 counts = [[len(group["params"]) for group in each["param_groups"]] for each in (saved, into)]
                 if counts[0] != counts[1]:
                     raise self._mismatch(path, f"its optimizer has {counts[0]} parameters, not {counts[1]}")
+                options = [{key for group in each["param_groups"] for key in group} for each in (saved, into)]
+                if options[0] - options[1] and options[1] - options[0]:
+                    raise self._mismatch(
+                        path, f"its optimizer is of another kind, with {sorted(options[0] - options[1])}"
+                    )
                 self._optimizers.append((saved, owner))
-            elif _holds_tensors(saved) or _holds_tensors(into) or not path:
+            elif into or _holds_tensors(saved) or not path:
                 if saved.keys() != into.keys():
                     only = ([key for key in a if key not in b] for a, b in ((saved, into), (into, saved)))
                     raise self._mismatch(path, "only the checkpoint has {}, and only `into` has {}".format(*only))
                 for key in saved:
                     self._match(saved[key], into[key], (*path, key))
-        elif isinstance(into, (list, tuple)) and _holds_tensors(into):
-            if not isinstance(saved, (list, tuple)) or len(saved) != len(into):
+        elif isinstance(into, (list, tuple)) and (_holds_tensors(into) or _are_as_long(saved, into)):
+            if not _are_as_long(saved, into):
                 raise self._mismatch(path, f"it has a {_kind(saved)}, not {len(into)} items")
             for index, pair in enumerate(zip(saved, into)):
                 self._match(*pair, (*path, index))
+        elif _holds_tensors(saved) and not isinstance(into, _REPLACED):
+            raise self._mismatch(
+                path, f"a {type(into).__name__} cannot be filled. Put None there to get the saved value"
+            )
 
     def _match_tensor(self, saved: Any, tensor: Tensor, path: Path) -> None:
         if isinstance(saved, Leaf) and saved.tag == "quantized":
-            return
+            raise self._mismatch(
+                path, "torch's quantized tensors cannot be filled. Put None there to get the saved one"
+            )
         if not (isinstance(saved, Leaf) and saved.is_tensor):
             raise self._mismatch(path, f"it has a {_kind(saved)}, not a tensor")
         stored = self._stored[saved.name]
@@ -131,9 +148,10 @@ class Loading:
             like = known[position] if known else (by_shape[shape] or [None])[0]
             if len(by_shape[shape]) > 1 and not known:
                 by_shape[shape].pop(0)
+            moments = [saved["state"].get(index, {}).get(key) for key in _MOMENTS]
             for leaf in leaves:
                 stored = self._stored[leaf.name]
-                if known and stored.shape and not _broadcasts(stored.shape, tuple(like.shape)):
+                if known and leaf in moments and stored.shape != like.shape:
                     raise self._mismatch(
                         ("state", index), f"it has {stored.shape} for a parameter of {tuple(like.shape)}"
                     )
@@ -194,9 +212,16 @@ class Loading:
         return saved
 
 
-def _broadcasts(shape: Shape, whole: Shape) -> bool:
-    """Whether some optimizer could keep state of this shape. Those of another rank are let through."""
-    return len(shape) != len(whole) or all(size in (1, full) for size, full in zip(shape, whole))
+def _with_fresh_tensors(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_fresh_tensors(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_with_fresh_tensors(item) for item in value]
+    return torch.empty_like(value) if isinstance(value, Tensor) else value
+
+
+def _are_as_long(saved: Any, into: Any) -> bool:
+    return isinstance(saved, (list, tuple)) and len(saved) == len(into)
 
 
 def _kind(saved: Any) -> str:

@@ -43,7 +43,9 @@ def generate(
     dtype: options.Dtype = "float32",
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
-    top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample from this much probability.")] = 1.0,
+    top_p: Annotated[
+        float, typer.Option(min=0, max=1, help="With --temperature: sample from this much probability.")
+    ] = 1.0,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
     chat: Annotated[bool, typer.Option(help="Apply the model's chat template, if it has one.")] = True,
 ) -> None:
@@ -108,7 +110,7 @@ def _run(job: Job) -> None:
         torch.manual_seed(job.seed)
     else:
         torch.seed()
-    sampling = {"temperature": job.temperature, "top_p": job.top_p, "top_k": 0} if job.temperature else {}
+    sampling = {"temperature": job.temperature, "top_p": job.top_p, "top_k": 0} if job.temperature > 1e-6 else {}
     streamer = _timed_streamer(tokenizer) if speaks else None
     with torch.inference_mode():
         model.generate(
@@ -116,6 +118,7 @@ def _run(job: Job) -> None:
             max_new_tokens=min(job.max_new_tokens, room),
             do_sample=bool(sampling),
             num_beams=1,
+            num_return_sequences=1,
             streamer=streamer,
             pad_token_id=tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id,
             **sampling,
@@ -147,6 +150,8 @@ def _prepare(job: Job) -> tuple[Any, dict[str, torch.Tensor], int]:
     else:
         encoded = tokenizer(job.prompt)
     ids = torch.tensor([encoded["input_ids"]])
+    if not ids.numel():
+        raise ValueError("the model's tokenizer has no token for anything in the prompt")
     context = getattr(config, "max_position_embeddings", None) or sys.maxsize
     if ids.shape[1] >= context:
         raise ValueError(

@@ -6,7 +6,7 @@ import typer
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")]
 Bits = Annotated[int | None, typer.Option(min=1, max=8, help="Quantize the linear layers to this many bits.")]
-GroupSize = Annotated[int, typer.Option(help="Weights that share a scale: a multiple of 32.")]
+GroupSize = Annotated[int, typer.Option(help="With --bits: weights that share a scale, a multiple of 32.")]
 Ranks = Annotated[int | None, typer.Option(min=1, help="Processes to split the model over.  [default: 1]")]
 Shares = Annotated[str | None, typer.Option(metavar="3,1", help="Each rank's part of the work.")]
 Dtype = Annotated[str, typer.Option(help="Of activations and float weights: float32, bfloat16 or float16.")]

@@ -1,7 +1,7 @@
 """All the ranks of a mesh: where this one stands, and how they come to agree."""
 
-import builtins
 import json
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -69,13 +69,12 @@ class Ranks:
         try:
             yield
         except Exception as caught:
-            kind = next(kind for kind in type(caught).__mro__ if kind.__module__ == "builtins")
-            error, report = caught, [kind.__name__, str(caught)]
+            error, report = caught, [[(k.__module__, k.__name__) for k in type(caught).__mro__], str(caught)]
         failed = torch.tensor([error is not None], device=self.device)
         self.all_reduce(failed, "max")
         if failed:
             rank, first = next((rank, each) for rank, each in enumerate(self.exchange(report)) if each)
-            if error is None or report != first:
+            if error is None or json.loads(json.dumps(report)) != first:
                 error = _rebuild(*first)
                 error.add_note(f"This happened on rank {rank}.")
             raise error
@@ -96,11 +95,13 @@ class Alone:
     require_same_entries = require_same
 
 
-def _rebuild(name: str, message: str) -> Exception:
-    kind = getattr(builtins, name, None)
-    if isinstance(kind, type) and issubclass(kind, Exception):
-        with suppress(TypeError):  # a few kinds take more than a message
-            return kind(message)
+def _rebuild(kinds: list[list[str]], message: str) -> Exception:
+    """As the nearest of the error's classes that is loaded here, so that `except` acts alike on all ranks."""
+    for module, name in kinds:
+        kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
+        if isinstance(kind, type) and issubclass(kind, Exception):
+            with suppress(TypeError):  # a few kinds take more than a message
+                return kind(message)
     return RuntimeError(message)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,6 +71,10 @@ class Builder:
             module.register_forward_hook(self._blocks[block.name].close, always_call=True)
             for name in block.summed:
                 sum_gradients(model.get_submodule(name), ranks)
+            for name, child in module.named_children():
+                path = f"{block.name}.{name}".lstrip(".")
+                if path not in (*block.columns, block.row, *block.summed) and list(child.parameters(recurse=False)):
+                    child.register_forward_pre_hook(partial(self._blocks[block.name].require_outside, path))
             if block.heads:
                 adapt_attention(module, block.heads, ranks)
         if self._drops_out:

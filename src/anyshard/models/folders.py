@@ -20,6 +20,8 @@ QUANTIZED_INDEX, QUANTIZED_VERSION = "anyshard.json", 1
 class Folder:
     def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
         self.name = os.path.expanduser(os.fspath(name_or_path))
+        if os.path.isfile(self.name):
+            raise NotADirectoryError(f"{self.name} is a file: give the model's folder")
 
     def find(self, filename: str) -> Path | None:
         if os.path.isdir(self.name):

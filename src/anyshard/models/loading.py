@@ -21,7 +21,7 @@ from anyshard.models.matching import FLOATS, match_weights
 from anyshard.models.planner import Plan, make_plan
 from anyshard.models.splitting import finish
 from anyshard.models.weights import WeightFiles
-from anyshard.quant import Format
+from anyshard.quant import Format, forbid_save_pretrained
 
 
 def from_pretrained(
@@ -78,6 +78,7 @@ def load_model(
             ranks.require_same("the checksum of the model's weights", fingerprint(small))
     finish(model, builder, ranks)
     if form:
+        forbid_save_pretrained(model)
         speed_up_decoding(model, plan, ranks)
     return model, form
 

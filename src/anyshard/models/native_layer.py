@@ -66,6 +66,8 @@ ANATOMIES = {
 _IS_SILU = {"SiLU": True, "SiLUActivation": True, "NewGELUActivation": False, "GELUTanh": False}
 # Hooks from here do nothing for one token in inference, unless attention weights are asked for.
 _HARMLESS_HOOKS = ("anyshard.", "transformers.utils.output_capturing")
+_KNOWN_CODE = ("anyshard.", "torch.", "transformers.")
+_forward_of = attrgetter("forward")
 
 
 class _Unsupported(Exception):
@@ -86,12 +88,15 @@ class NativeLayer:
             (table, key) for each in modules.values() for table in _torch.member_tables(each) for key in table
         ]
         self._members += [(vars(each), "forward") for each in inner]
+        self._members += [(vars(each), key) for each in inner for key, x in vars(each).items() if type(x) is float]
+        self._classes = list({type(each) for each in modules.values()})
         self._hooks = list({id(table): table for each in inner for table in _torch.hook_tables(each)}.values())
         self.native: DecoderLayer | None = None
         try:
             hooks = [hook for table in self._hooks for hook in table.values()]
             _require(all(getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS) for hook in hooks))
             _require({name: type(each) for name, each in modules.items()} == kinds)
+            _require(all(kind.forward.__module__.startswith(_KNOWN_CODE) for kind in self._classes))
             _require(not any("forward" in vars(each) for each in inner))
             self._describe(layer, anatomy, heads)
         except _Unsupported:
@@ -102,7 +107,7 @@ class NativeLayer:
         self._storages = [tensor.untyped_storage() for tensor in self._tensors]  # so no address is ever reused
 
     def _current_numbers(self) -> list[int]:
-        return [*map(len, self._hooks), *map(Tensor.data_ptr, self._tensors)]
+        return [*map(len, self._hooks), *map(id, map(_forward_of, self._classes)), *map(Tensor.data_ptr, self._tensors)]
 
     def is_current(self) -> bool:
         members = map(dict.get, self._tables, self._keys)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from anyshard._torch import has_hooks
 from anyshard.layout import apportion
 from anyshard.models.families import COLUMN, FUSED_PAIR, FUSED_QKV, ROW, STYLES, SUMMED, styles_of
 from anyshard.parallel import Split
@@ -66,7 +67,7 @@ def make_plan(model: nn.Module, shares: Sequence[float], styles: Mapping[str, st
         if styles is None:
             _check_coverage(model, plan)
             _plan_vocabulary(model, plan, shares)
-        _check_ties(model, plan)
+        _check_replaceable(model, plan)
     except ValueError as reason:
         raise ValueError(f"{type(model).__name__} cannot be split: {reason}") from None
     return plan
@@ -100,7 +101,7 @@ def _plan_block(model: nn.Module, name: str, styles: dict[str, str], shares: Seq
     for part in (*rows, *columns):
         if not is_linear(layer := model.get_submodule(part)):
             raise ValueError(
-                f"{part} is a {type(layer).__name__}, not a plain linear layer. If the model is split or "
+                f"{part} is a {type(layer).__name__}, not a plain linear layer. Merge any adapters first. If the model is split or "
                 "quantized already, load it with from_pretrained instead"
             )
     if hasattr(model, "config"):  # a user's own plan may leave out what lies outside the block
@@ -113,7 +114,7 @@ def _plan_block(model: nn.Module, name: str, styles: dict[str, str], shares: Seq
     if width := getattr(block, "head_dim", None) or getattr(block, "head_size", None):
         kv = min((size - inner) // 2 if styles[part] == FUSED_QKV else size for part, size in outputs.items())
         if kv <= 0 or inner % kv or kv % width:
-            raise ValueError(f"the layers of {name} do not hold whole groups of heads of {width} features")
+            raise ValueError(f"{name}'s layers are fused in an unknown way, or do not hold whole heads")
         counts = apportion(inner // width, shares)
         heads = [_heads(range(*edges), inner // kv) for edges in pairwise([0, *accumulate(counts)])]
         seen = [(each.kv_seen * each.group, each.first) for each in heads]
@@ -156,8 +157,10 @@ def _plan_vocabulary(model: Any, plan: Plan, shares: Sequence[float]) -> None:
         plan.vocabulary[name] = Split.of_sizes(apportion(len(model.get_submodule(name).weight), shares))
 
 
-def _check_ties(model: nn.Module, plan: Plan) -> None:
+def _check_replaceable(model: nn.Module, plan: Plan) -> None:
     cut = {name for block in plan.blocks for name in (*block.columns, block.row)} | plan.vocabulary.keys()
+    if hooked := sorted(name for name in cut if has_hooks(model.get_submodule(name))):
+        raise ValueError(f"{hooked[0]} has hooks, which its split form could not honour")
     owners = defaultdict(set)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         owners[parameter].add(name.rpartition(".")[0])

@@ -57,7 +57,6 @@ def _save_pretrained(model: Any, ranks: Ranks, save_directory: Any, **options: A
     """All ranks call this. The first gathers the weights, and writes a folder that plain transformers loads."""
     state: dict[str, Tensor] = {}
     wholes: dict[Tensor, Tensor] = {}
-    model.state_dict()  # raises for a quantized model
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor not in wholes:
             whole = (tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor).detach()

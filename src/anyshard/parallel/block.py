@@ -15,9 +15,11 @@ class Block:
         self.ranks, self._drops_out = ranks, drops_out
         self._entered: tuple[Tensor, Tensor] | None = None
         self._outer_state: Tensor | None = None
+        self._is_open = False
 
     def enter(self, x: Tensor, training: bool) -> Tensor:
         """Column layers that read the same tensor share one all-reduce of its gradient."""
+        self._is_open = True
         if training and self._drops_out and self._outer_state is None:
             # Ranks draw different amounts in here, and must still agree on the dropout that follows.
             generator = default_generator(self.ranks.device)
@@ -33,6 +35,12 @@ class Block:
         if self._outer_state is not None:
             default_generator(self.ranks.device).set_state(self._outer_state)
         self._entered = self._outer_state = None
+        self._is_open = False
+
+    def require_outside(self, name: str, *_: Any) -> None:
+        """A hook for a module that the plan leaves out. Inside, it would get only this rank's gradient."""
+        if self._is_open:
+            raise RuntimeError(f"{name} runs between a block's column and row layers, so its plan must give it a style")
 
     def leave(self, x: Tensor) -> Tensor:
         self.close()

@@ -5,6 +5,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from anyshard.parallel.reducer import Reducer
 from anyshard.tensor import ShardedTensor
 
 _reducers: weakref.WeakKeyDictionary[nn.Module, Callable[[], object]] = weakref.WeakKeyDictionary()
+_leader: ContextVar[nn.Module | None] = ContextVar("leader", default=None)  # whose `backward` is running
 
 
 class DataParallel(nn.Module):
@@ -41,7 +43,9 @@ class DataParallel(nn.Module):
         self._rows_may_come_second = any(getattr(each, "batch_first", True) is False for each in module.modules())
         self._reducer: Reducer | None = None
         self._trained: list[object] = []
-        self._rows = math.nan  # of the last forward pass
+        # The rows of the last forward pass, which is fresh until a backward pass follows it.
+        self._rows, self._is_fresh = math.nan if self._averages else 1.0, False
+        self._reached: tuple[int, set[float]] = (-1, set())  # a backward pass, and the rows of the outputs in it
         self._pass: _Pass | None = None
         self._check_ranks_agree()
         for tensor in (*module.parameters(), *module.buffers()):
@@ -72,16 +76,21 @@ class DataParallel(nn.Module):
 
     def _prepare(self) -> None:
         """Follows parameters that are frozen, thawed, cast or replaced."""
-        if self._pass is not None and not _torch.is_in_backward():  # the last backward pass raised
+        if self._pass is not None and _torch.backward_id() < 0:  # the last backward pass raised
             self._pass = None
             if self._reducer:
                 self._reducer.abandon()
-        parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        # One that is frozen for a while keeps its place, and any gradient that is waiting there.
+        known = self._reducer.parameters if self._reducer else set()
+        parameters = [each for each in self.module.parameters() if each.requires_grad or each in known]
         trained: list[object] = [(id(parameter), parameter.dtype, parameter.device) for parameter in parameters]
         if self._reducer is None or trained != self._trained or not self._reducer.close.alive:
             if close := _reducers.get(self.module):
                 close()
-            self._reducer, self._trained = Reducer(parameters, self._ranks, self._averages, self._on_gradient), trained
+            old, self._reducer = self._reducer, Reducer(parameters, self._ranks, self._averages, self._on_gradient)
+            self._trained = trained
+            if old:
+                self._reducer.take_over(old)
             _reducers[self.module] = self._reducer.close
             if self._batch_norm:
                 self._batch_norm.weight_of_pass = partial(_weight_of_pass, weakref.ref(self))
@@ -96,7 +105,9 @@ class DataParallel(nn.Module):
         is_clear = len(sizes) == 1 and not self._rows_may_come_second
         self._rows = float(sizes.pop()) if is_clear else math.nan if self._averages else 1.0
         output = self.module(*args, **kwargs)
-        for tensor in _tensors(output):
+        self._is_fresh = True
+        is_trained = self._batch_norm or any(parameter.requires_grad for parameter in self.module.parameters())
+        for tensor in _tensors(output) if is_trained else ():
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(partial(self._on_output, self._rows))
         return output
@@ -111,10 +122,15 @@ class DataParallel(nn.Module):
             given = math.nan  # which raises on every rank
         self._prepare()
         roots = self._batch_norm.outputs if self._batch_norm and loss is not None and not given else []
+        self._reached = -1, set()
         self._pass = _Pass(given, is_explicit=True, counts_rows=weight is None)
         total = self._begin(float(loss.detach()) if loss is not None and given else 0.0, always_counts=bool(roots))
         if loss is not None and given and loss.requires_grad:
-            loss.backward()
+            token = _leader.set(self)
+            try:
+                loss.backward()
+            finally:
+                _leader.reset(token)
         elif roots:  # its rows still moved the statistics, and so the other ranks' losses
             torch.autograd.backward([edge for edge, _ in roots], [zeros for _, zeros in roots])
         self._finish()
@@ -141,15 +157,23 @@ class DataParallel(nn.Module):
         return total
 
     def _on_output(self, rows: float, grads: object) -> None:
+        if self._pass is None and self._reached[0] != _torch.backward_id():
+            self._reached = _torch.backward_id(), set()
+        self._reached[1].add(rows)
         # Here, outside any reentrant checkpoint, a callback waits for the whole backward pass.
         if _torch.is_full_backward():
-            self._on_gradient(rows)
-        if self._pass and self._pass.counts_rows and self._averages:
-            self._pass.is_weight_wrong |= rows != self._pass.weight
+            self._on_gradient()
 
-    def _on_gradient(self, rows: float | None = None) -> None:
+    def _on_gradient(self) -> None:
         if self._pass is None:
-            self._pass = _Pass(self._rows if rows is None else rows, is_explicit=False, counts_rows=True)
+            if _leader.get() not in (None, self):
+                raise RuntimeError(
+                    "model.backward reached a second DataParallel, which would not know its weight. Wrap both "
+                    "modules in one, freeze the other, or call loss.backward()"
+                )
+            if self._reached[0] != _torch.backward_id():
+                self._reached = _torch.backward_id(), set()
+            self._pass = _Pass(next(iter(self._reached[1]), self._rows), is_explicit=False, counts_rows=True)
             self._begin(0.0)
             _torch.after_backward(self._finish)
 
@@ -159,11 +183,13 @@ class DataParallel(nn.Module):
             raise RuntimeError(
                 "with reentrant checkpointing, return tensors from forward, or call model.backward(loss)"
             )
-        finished, self._pass, self._rows = self._pass, None, math.nan if self._averages else 1.0
+        finished, reached = self._pass, self._reached[1]
+        is_confirmed = reached == {finished.weight} if reached else self._is_fresh or not finished.weight
+        self._pass, self._is_fresh = None, False
         if self._batch_norm:
             self._batch_norm.outputs.clear()
             self._batch_norm.serve_others()
-        self._reducer.finish(finished.is_weight_wrong)
+        self._reducer.finish(is_weight_wrong=self._averages and finished.counts_rows and not is_confirmed)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The bare module's, with no "module." before its keys."""
@@ -182,7 +208,6 @@ class _Pass:
     weight: float
     is_explicit: bool
     counts_rows: bool
-    is_weight_wrong: bool = False  # it reached forward passes with different numbers of rows
 
 
 def _weight_of_pass(owner: "weakref.ref[DataParallel]") -> float:

@@ -25,10 +25,11 @@ class Reducer:
     ) -> None:
         """`on_gradient` is a bound method that calls `begin`, unless a pass has begun."""
         self._ranks, self._averages, self._on_gradient = ranks, averages, weakref.WeakMethod(on_gradient)
+        self.parameters = set(parameters)
         self._buckets = make_buckets(parameters)
         self._gradients = [gradient for bucket in self._buckets for gradient in bucket.gradients]
         # An accumulator lives, and keeps its hooks, only while something holds it.
-        self._nodes = [get_gradient_edge(each.parameter).node for each in self._gradients]
+        self._nodes = [_accumulator(each.parameter) for each in self._gradients]
         hooks = [node.register_prehook(partial(_arrive, weakref.ref(self), i)) for i, node in enumerate(self._nodes)]
         self.close = weakref.finalize(self, _remove, hooks)
         self._reset()
@@ -38,10 +39,29 @@ class Reducer:
         self._loss = 0.0
         self._scale, self._reduces, self._overlaps, self._next_bucket = 0.0, False, False, 0
         self._is_accumulating = False
+        self._versions: list[int] = []  # of the gradients, after the last pass
         self._earlier: dict[Gradient, Tensor] = {}  # what `.grad` held before, which is equal on all ranks
         self._late: dict[Gradient, Tensor] = {}  # what came after its bucket had left
         for gradient in self._gradients:
             gradient.is_used = gradient.holds_value = False
+
+    @torch.no_grad()
+    def take_over(self, old: "Reducer") -> None:
+        """Keeps the passes that another reducer had not yet reduced."""
+        if not old._is_accumulating or old._was_cleared():
+            return
+        before = {gradient.parameter: gradient for gradient in old._gradients}
+        self._set_earlier_aside([each for each in self._gradients if each.parameter not in before])
+        for gradient in self._gradients:
+            if previous := before.get(gradient.parameter):
+                gradient.is_used = previous.is_used
+                if previous in old._earlier:
+                    self._earlier[gradient] = old._earlier[previous]
+                if previous.holds_value:
+                    gradient.add(previous.view.to(gradient.view), 1.0)
+                    gradient.publish()
+        self._weight, self._loss = old._weight, old._loss
+        self._is_accumulating, self._versions = True, self._grad_versions()
 
     def begin(self, weight: float, loss: float, reduces: bool, overlaps: bool, always_counts: bool = False) -> float:
         """Starts a backward pass, and returns the loss of all passes and ranks. A NaN weight is unknown.
@@ -65,9 +85,9 @@ class Reducer:
         self._scale = ((weight if self._averages else bool(weight)) or always_counts) / whole
         self._reduces, self._overlaps, self._next_bucket = reduces, reduces and overlaps, 0
         if not self._is_accumulating:
-            self._set_earlier_aside()
+            self._set_earlier_aside(self._gradients)
         for bucket in self._buckets:
-            bucket.missing = len(bucket.gradients)
+            bucket.missing = sum(gradient.parameter.requires_grad for gradient in bucket.gradients)
             if self._is_accumulating and self._averages:
                 bucket.flat.mul_((before or 1.0) / whole)
         for gradient in self._gradients:
@@ -84,8 +104,8 @@ class Reducer:
     def _grad_versions(self) -> list[int]:
         return [_torch.version(each.parameter.grad) for each in self._gradients if each.parameter.grad is not None]
 
-    def _set_earlier_aside(self) -> None:
-        for gradient in self._gradients:
+    def _set_earlier_aside(self, gradients: list[Gradient]) -> None:
+        for gradient in gradients:
             if (grad := gradient.parameter.grad) is None:
                 continue
             gradient.is_used, values = True, local_part(grad)
@@ -117,7 +137,7 @@ class Reducer:
     def _send(self, only_complete: bool) -> None:
         """Buckets leave in one order on all ranks, whatever order their gradients come in."""
         for bucket in self._buckets[self._next_bucket :]:
-            if only_complete and bucket.missing:
+            if only_complete and bucket.missing > 0:
                 return
             for gradient in bucket.gradients:
                 if not gradient.holds_value:
@@ -171,6 +191,13 @@ class UnknownWeight(ValueError):
             "the model's inputs: call "
             "model.backward(loss, weight=...) with the number of items that the loss is a mean of"
         )
+
+
+def _accumulator(parameter: Tensor) -> Any:
+    was_trained = parameter.requires_grad
+    node = get_gradient_edge(parameter.requires_grad_()).node
+    parameter.requires_grad_(was_trained)
+    return node
 
 
 def _remove(hooks: list[Any]) -> None:

@@ -1,7 +1,7 @@
 """Linear layers with 1 to 8 bit weights and int8 activations."""
 
 from anyshard.quant.codec import encode
-from anyshard.quant.convert import quantize
+from anyshard.quant.convert import forbid_save_pretrained, quantize
 from anyshard.quant.engine import kernel_name
 from anyshard.quant.format import BLOCK, PANEL, Format, check_scales, to_panels, to_rows
 from anyshard.quant.kinds import is_linear, is_plain_embedding, is_transposed, linear_shape
@@ -15,6 +15,7 @@ __all__ = [
     "QuantizedLinear",
     "check_scales",
     "encode",
+    "forbid_save_pretrained",
     "is_linear",
     "is_plain_embedding",
     "is_transposed",

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from anyshard._torch import has_hooks
 from anyshard.quant.format import Format
 from anyshard.quant.kinds import is_linear, is_plain_embedding
 from anyshard.quant.layers import QuantizedEmbedding, QuantizedLinear, keep_embedding_scale
@@ -54,7 +55,7 @@ def quantize(
     by_weight: dict[nn.Parameter, QuantizedLinear] = {}
     skipped = []
     for name, module in chosen.items():
-        if not is_linear(module) or isinstance(modules[name.rpartition(".")[0]], _READS_WEIGHTS):
+        if not is_linear(module) or has_hooks(module) or isinstance(modules[name.rpartition(".")[0]], _READS_WEIGHTS):
             skipped.append(name)
         elif module not in replacements:
             width = next((each for pattern, each in layer_bits.items() if fnmatchcase(name, pattern)), bits)
@@ -64,7 +65,7 @@ def quantize(
                 raise type(error)(f"{name}: {error}") from None
     for name, module in modules.items():
         if isinstance(module, nn.Embedding) and (table := by_weight.get(module.weight)):  # type: ignore[call-overload]
-            if is_plain_embedding(module):
+            if is_plain_embedding(module) and not has_hooks(module):
                 replacements[module] = keep_embedding_scale(QuantizedEmbedding(table, module.weight.dtype), module)
             else:
                 skipped.append(name)
@@ -72,9 +73,22 @@ def quantize(
     for name, module in modules.items():
         if module in replacements:
             model.set_submodule(name, replacements[module])
+    forbid_save_pretrained(model)
     if skipped:
-        warnings.warn(f"left in floats, as their own code needs the weight: {', '.join(skipped)}", stacklevel=2)
+        warnings.warn(
+            f"left in floats, as they have hooks, or code that needs the weight: {', '.join(skipped)}", stacklevel=2
+        )
     return model
+
+
+def forbid_save_pretrained(model: Any) -> None:
+    """transformers would load that folder with random weights in place of the quantized ones."""
+    if getattr(getattr(type(model), "save_pretrained", None), "__module__", "").startswith("transformers."):
+        model.save_pretrained = _refuse_to_save
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError("transformers cannot load quantized weights: write a folder with `anyshard quantize`")
 
 
 def _convert(

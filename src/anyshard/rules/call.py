@@ -29,6 +29,10 @@ class Operand:
         return prod(self.shape) * self.dtype.itemsize
 
     @property
+    def is_expanded(self) -> bool:
+        return 0 not in self.shape and any(size > 1 and not step for size, step in zip(self.shape, self.strides))
+
+    @property
     def order(self) -> Shape | None:
         """The dims from outermost in memory to innermost, or None if that is their own order."""
         return memory_order(self.shape, self.strides)

@@ -1,7 +1,6 @@
 """Where torch hands over the ops of a sharded tensor. This is the hot path."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,21 +12,20 @@ from anyshard.comm import on_behalf_of
 from anyshard.rules import is_elementwise
 from anyshard.tensor import planning
 from anyshard.tensor.memory import Memory
+from anyshard.tensor.overrides import OVERRIDES
 from anyshard.tensor.running import Plan
 from anyshard.tensor.subclass import ShardedTensor
 
 _cache = planning.cache
 _is_elementwise = functools.cache(is_elementwise)
 _without_torch_function = _torch.without_torch_function
-# These read their second tensor's memory without dispatching an op.
-_READ_INDICES = {torch.tensor_split, Tensor.tensor_split}
 
 
 def _torch_function(cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Refuses the user's plain tensors. Below this point they are torch's own, and the same on every rank."""
     with _without_torch_function():
-        if func in _READ_INDICES:
-            args = [args[0], *(x.full_tensor().cpu() if type(x) is ShardedTensor else x for x in args[1:])]
+        if func in OVERRIDES:
+            return OVERRIDES[func](*args, **kwargs or {})
         for arg in args:
             if type(arg) is not ShardedTensor and isinstance(arg, (Tensor, list, tuple)):
                 _refuse_plain(func, args, kwargs or {})
@@ -52,7 +50,7 @@ def _tensors(values: Iterable[Any]) -> Iterable[Tensor]:
 # These read no more than a plain tensor's shape and dtype, or keep the entries of their lists apart.
 _TAKE_PLAIN = {
     "type_as", "to", "expand_as", "view_as", "reshape_as", "is_same_size", "result_type", "grad", "__deepcopy__",
-    "_has_compatible_shallow_copy_type", "tensor_split",
+    "_has_compatible_shallow_copy_type",
 }  # fmt: skip
 
 
@@ -94,7 +92,7 @@ def _scan(values: Iterable[Any], key: list[Any], found: list[ShardedTensor], by_
             value = value._local
         elif kind is float or kind is int:
             # An optimizer's step size is new on every step, and makes no difference to the plan.
-            key.append(kind if by_kind and value and math.isfinite(value) else (kind, value))
+            key.append(kind if by_kind else (kind, value))
         elif kind is list or kind is tuple:
             key.append((list, len(value)))
             value = _scan(value, key, found, by_kind)
@@ -129,10 +127,11 @@ def _torch_dispatch(cls: type, op: Any, types: Any, args: Any = (), kwargs: Any 
         else:
             if plan.is_functional:
                 return plan.finish(op(*local_args, **local_kwargs), args, None)
-            if plan.writes_only_first and args[0] is found[0]:
+            memory = found[0]._memory
+            if plan.writes_only_first and args[0] is found[0] and not any(x._memory is memory for x in found[1:]):
                 result = op(*local_args, **local_kwargs)
-                found[0]._memory.writes += bool(plan.call.written)
-                return plan.finish(result, args, found[0]._memory)
+                memory.writes += bool(plan.call.written)
+                return plan.finish(result, args, memory)
     with _without_torch_function(), on_behalf_of(op):
         return plan(*args, **kwargs)
 

@@ -62,7 +62,7 @@ class Mirror(Memory):
 
     def written(self) -> None:
         base = self._base
-        if any(size > 1 and stride == 0 for size, stride in zip(base.spec.shape, base.spec.strides)):
+        if base.spec.is_expanded:
             raise RuntimeError("cannot write through a view that had to gather an expanded tensor: clone it first")
         self._copy(base.local, Held(self._local, self._spec, self).moved(base.spec))
         base.memory.written()

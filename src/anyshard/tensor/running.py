@@ -32,6 +32,8 @@ class Plan:
         self.call, self.ranks, self._order = call, ranks, sharding.order
         self._is_view = call.signature.returns_view
         self._geometry = call.on_meta if self._is_view else None  # raises for a bad view, before any data moves
+        if call.name not in ("fill", "zero") and any(call.operands[slot].is_expanded for slot in call.written):
+            raise RuntimeError(f"{call.op} cannot write to an expanded tensor, whose elements share memory: clone it")
         self._solution = solve(call, sharding, ranks.shape)
         self._device = Device(call, sharding, self._solution, ranks.coordinate, self._add_up)
         self._returns_first = call.signature.positional[0] in call.written
@@ -58,6 +60,11 @@ class Plan:
         call = self.call
         given = dict(zip(call.signature.positional, args)) | kwargs
         inputs = {slot: unwrap(x, self._like) for slot, x in slots(given, call.signature.tensors, Tensor)}
+        for written in call.written:
+            # Whether a kernel objects to an input that overlaps its output depends on the shard's shape.
+            for slot, x in inputs.items():
+                if x.memory is inputs[written].memory and slot not in call.written:
+                    inputs[slot] = x._replace(local=x.local.clone(), memory=Memory())
         for slot, spec in self._moves.items():
             inputs[slot] = self._moved(slot, inputs[slot], spec)
         result = self._compute(replaced(given, {slot: x.local for slot, x in inputs.items()}))

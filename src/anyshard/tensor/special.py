@@ -43,6 +43,8 @@ def _into_out(op: _torch.Op, *args: Any, **kwargs: Any) -> Any:
         if not torch.can_cast(result.dtype, out.dtype):
             raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {out.dtype}")
         if out.shape != result.shape and isinstance(out, ShardedTensor) and isinstance(result, ShardedTensor):
+            if _torch.is_view(out):
+                raise RuntimeError(f"out is a view of shape {tuple(out.shape)}, not {tuple(result.shape)}")
             out._become(result.to(out.dtype))
         else:
             (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)

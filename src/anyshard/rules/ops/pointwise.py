@@ -1,6 +1,5 @@
 """Ops that work element by element, and ops that make a tensor like another."""
 
-import cmath
 from typing import Any
 
 import torch
@@ -46,14 +45,9 @@ def _is_inexact(call: Call) -> bool:
     return (dtype.is_floating_point or dtype.is_complex) and all(x.dtype is dtype for x in call.operands.values())
 
 
-def _keeps_sums(factor: object) -> bool:
-    # Zero and infinity would turn addends into NaN where their sum gives a number.
-    return isinstance(factor, (int, float)) and factor != 0 and cmath.isfinite(factor)
-
-
 @rule("add sub")
 def _add(call: Call) -> Rule:
-    is_linear = len(call.operands) == 2 and _is_inexact(call) and _keeps_sums(call["alpha"])
+    is_linear = len(call.operands) == 2 and _is_inexact(call) and "alpha" not in call.given
     return pointwise(call, linear=("self", "other") if is_linear else ())
 
 
@@ -72,11 +66,10 @@ def _copy(call: Call) -> Rule:
     return pointwise(call, linear=("self", "src") if _is_inexact(call) else ())
 
 
-@rule("mul div")
-def _scale(call: Call) -> Rule:
-    if call.get("rounding_mode"):
-        return _divide_whole(call)
-    return pointwise(call, linear=("self",) if _is_inexact(call) and _keeps_sums(call["other"]) else ())
+@rule("div")
+def _divide(call: Call) -> Rule:
+    # No scaling keeps a sum pending: large addends that cancel would overflow, or lose their difference.
+    return _divide_whole(call) if call.get("rounding_mode") else pointwise(call)
 
 
 @rule("floor_divide remainder fmod")

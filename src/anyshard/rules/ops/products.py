@@ -1,18 +1,45 @@
 """Matrix products, and batches of linear algebra."""
 
+from functools import partial
+from typing import Any
+
+import torch
+
 from anyshard.rules.call import Call
 from anyshard.rules.notation import rule_from
 from anyshard.rules.registry import rule, text_rule
-from anyshard.rules.sharding import Rule
+from anyshard.rules.sharding import Decomposition, Rule
 
-text_rule("dot vdot", "k, k ->", reduce="sum")
-text_rule("mv", "m k, k -> m", reduce="sum")
-text_rule("mm", "m k, k n -> m n", reduce="sum")
-text_rule("bmm", "b m k, b k n -> b m n", reduce="sum")
-text_rule("addmv", "~ m, m k, k -> m", reduce="sum", once=("self",))
-text_rule("addmm", "~ m n, m k, k n -> m n", reduce="sum", once=("self",))
-text_rule("baddbmm", "~ b m n, b m k, b k n -> b m n", reduce="sum", once=("self",))
-text_rule("addbmm", "~ m n, b m k, b k n -> m n", reduce="sum", once=("self",))
+
+def _product(text: str, call: Call) -> Rule | Decomposition:
+    result = rule_from(text, call, reduce="sum", once=("self",) if text.startswith("~") else ())
+    dtype, kept = call.first.dtype, result.outputs[0] or ()
+    is_narrow = (
+        dtype.is_floating_point and dtype.itemsize == 2 and all(x.dtype is dtype for x in call.operands.values())
+    )
+    summed = {
+        slot: [d for d, label in enumerate(labels) if label and label not in kept]
+        for slot, labels in result.inputs.items()
+    }
+    if (
+        is_narrow
+        and "out_dtype" not in call.arguments
+        and any(x.is_cut(summed[slot]) for slot, x in call.operands.items())
+    ):
+        # Rounding each rank's addend would lose what torch's wider accumulator keeps.
+        op: Any = getattr(torch.ops.aten, call.name)
+        return Decomposition(lambda *tensors, **options: op(*(x.float() for x in tensors), **options).to(dtype))
+    return result
+
+
+rule("dot vdot")(partial(_product, "k, k ->"))
+rule("mv")(partial(_product, "m k, k -> m"))
+rule("mm")(partial(_product, "m k, k n -> m n"))
+rule("bmm")(partial(_product, "b m k, b k n -> b m n"))
+rule("addmv")(partial(_product, "~ m, m k, k -> m"))
+rule("addmm")(partial(_product, "~ m n, m k, k n -> m n"))
+rule("baddbmm")(partial(_product, "~ b m n, b m k, b k n -> b m n"))
+rule("addbmm")(partial(_product, "~ m n, b m k, b k n -> m n"))
 text_rule("addr", "~ m n, m, n -> m n")
 
 # Kernels that report a failure in an output, or that cannot fail.

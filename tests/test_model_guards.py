@@ -1,0 +1,48 @@
+"""Uses of a split or quantized model that would give a wrong number, and raise instead."""
+
+import pytest
+import torch
+from torch import nn
+from transformers import GenerationConfig, LogitsProcessorList, SuppressTokensLogitsProcessor
+
+import anyshard as ash
+from tests.ranks import on
+from tests.tiny import tiny_model
+
+
+@on(2)
+def test_ranks_that_part_ways():
+    mesh, ids = ash.init(), torch.tensor([[5, 6]])
+    model, rank = ash.parallelize(tiny_model(), mesh), mesh.get_rank()
+    rows, best = model.model.embed_tokens(ids), int(model(ids).logits[0, -1].argmax())
+    processors = LogitsProcessorList([SuppressTokensLogitsProcessor([best])] * rank)
+    for message, attempt in (
+        ("same inputs", lambda: model(inputs_embeds=rows.roll(rank, -1))),
+        ("same inputs", lambda: model.model(ids - rank)),
+        ("arguments of generate", lambda: model.generate(ids, GenerationConfig(max_new_tokens=2 + rank))),
+        ("arguments of generate", lambda: model.generate(ids, max_new_tokens=1, suppress_tokens=[rank])),
+        ("same tokens", lambda: model.generate(ids, max_new_tokens=1, logits_processor=processors)),
+    ):
+        with pytest.raises(ValueError, match=message):
+            attempt()
+    model(inputs_embeds=rows * (1 + 1e-7 * rank))
+
+
+@on(2)
+def test_hooks_and_modules_that_a_plan_leaves_out():
+    mesh, hooked = ash.init(), tiny_model()
+    hooked.model.layers[0].mlp.down_proj.register_forward_hook(lambda *args: args[2] * 0)
+    with pytest.raises(ValueError, match="down_proj has hooks"):
+        ash.parallelize(hooked, mesh)
+    with pytest.warns(UserWarning, match="left in floats.*down_proj"):
+        ash.quantize(hooked)
+    model = nn.Sequential(nn.Linear(2, 64), nn.PReLU(), nn.Linear(64, 2))
+    with pytest.raises(RuntimeError, match="1 runs between"):
+        ash.parallelize(model, mesh, plan={"0": "colwise", "2": "rowwise"})(torch.ones(2))
+
+
+def test_a_quantized_model_writes_no_folder_that_would_load_as_noise(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    for model in (ash.from_pretrained(tmp_path, bits=4), ash.quantize(tiny_model())):
+        with pytest.raises(NotImplementedError, match="anyshard quantize"):
+            model.save_pretrained(tmp_path)
