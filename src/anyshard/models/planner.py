@@ -101,8 +101,8 @@ def _plan_block(model: nn.Module, name: str, styles: dict[str, str], shares: Seq
     for part in (*rows, *columns):
         if not is_linear(layer := model.get_submodule(part)):
             raise ValueError(
-                f"{part} is a {type(layer).__name__}, not a plain linear layer. Merge any adapters first. If the model is split or "
-                "quantized already, load it with from_pretrained instead"
+                f"{part} is a {type(layer).__name__}, not a plain linear layer. Merge any adapters first. "
+                "If the model is split or quantized already, load it with from_pretrained instead"
             )
     if hasattr(model, "config"):  # a user's own plan may leave out what lies outside the block
         for part, _ in block.named_parameters(name):
