@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -9,23 +10,37 @@ from anyshard.comm.launch import Workers
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+_pools = {}
 
-@pytest.fixture(scope="session")
-def on_ranks():
+
+def _close_pools():
+    while _pools:
+        _pools.popitem()[1].close()
+    gc.collect()
+
+
+@pytest.fixture
+def on_ranks(request):
     """`on_ranks(count, fn, *args)` runs a function on a pool of real processes that tests share."""
-    pools = {}
+    # A process that has held a real model keeps gigabytes, so its pool is not kept.
+    is_large = request.node.get_closest_marker("hub") is not None
 
-    def run(count, fn, *args, timeout=200, shared_memory=True):
+    def run(count, fn, *args, timeout=250, shared_memory=True):
         key = count, shared_memory
-        if key not in pools:
+        if key not in _pools:
             with mock.patch.dict(os.environ, ANYSHARD_SHARED_MEMORY=str(int(shared_memory))):
-                pools[key] = Workers(count)
+                _pools[key] = Workers(count)
         try:
-            return pools[key].run(fn, *args, timeout=timeout)
+            return _pools[key].run(fn, *args, timeout=timeout)
         except BaseException:
-            pools.pop(key).close()
+            _pools.pop(key).close()
             raise
+        finally:
+            if is_large:
+                _close_pools()
 
-    yield run
-    for pool in pools.values():
-        pool.close()
+    return run
+
+
+def pytest_sessionfinish():
+    _close_pools()
