@@ -18,6 +18,7 @@ from anyshard.layout.placements import (
     local_shape,
     resolve,
     seen_from,
+    without_pending,
 )
 from anyshard.layout.runs import Ranges, Runs, intersect, pieces, positions, total, whole
 from anyshard.layout.shares import apportion, check_shares
@@ -49,4 +50,5 @@ __all__ = [
     "seen_from",
     "total",
     "whole",
+    "without_pending",
 ]

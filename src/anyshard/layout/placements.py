@@ -4,7 +4,7 @@ Axes are independent. Where two cut the same dim, a device holds the indices tha
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
@@ -70,8 +70,14 @@ def cuts_of(layout: Sequence[Axis], dim: int) -> list[Runs]:
     return [axis.runs for axis in layout if isinstance(axis, Cut) and axis.dim == dim]
 
 
-def resolve(placements: Sequence[Placement], shape: Shape, mesh_shape: Shape) -> Layout:
-    """The layout that these placements give a tensor of this shape."""
+def without_pending(layout: Layout) -> Layout:
+    return tuple(REPLICATE if isinstance(axis, Partial) else axis for axis in layout)
+
+
+def resolve(
+    placements: Sequence[Placement], shape: Shape, mesh_shape: Shape, divide: Callable[[int, int], Runs] = Runs.balanced
+) -> Layout:
+    """The layout that these placements give a tensor of this shape. `divide` cuts where sizes are not given."""
     _check(placements, len(shape), mesh_shape)
     layout: list[Axis] = []
     for placement, ranks in zip(placements, mesh_shape):
@@ -81,7 +87,7 @@ def resolve(placements: Sequence[Placement], shape: Shape, mesh_shape: Shape) ->
         dim = placement.dim % len(shape)
         if placement.sizes is None:
             earlier = pieces(cuts_of(layout, dim), shape[dim])
-            runs = Runs.concat(Runs.balanced(stop - start, ranks) for start, stop in earlier)
+            runs = Runs.concat(divide(stop - start, ranks) for start, stop in earlier)
         elif sum(placement.sizes) != shape[dim]:
             raise ValueError(
                 f"the sizes of {placement} add up to {sum(placement.sizes)}, but that dim has {shape[dim]}"

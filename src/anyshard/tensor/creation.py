@@ -11,17 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from anyshard.comm import Ranks, on_behalf_of, ranks_of
 from anyshard.layout import (
     REPLICATE,
-    Axis,
-    Cut,
     Layout,
     Partial,
     Placement,
     Runs,
     Shape,
     Shard,
-    cuts_of,
     from_local_shapes,
-    pieces,
     resolve,
 )
 from anyshard.tensor.moving import move, scatter
@@ -105,16 +101,11 @@ def from_local(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement])
 
 def _as_dtensor_cuts(placements: Sequence[Placement], shape: Shape, mesh_shape: Shape) -> Layout:
     """DTensor cuts as `torch.chunk` does: full pieces first, then a short one, then empty ones."""
-    layout: list[Axis] = []
-    for placement, ranks in zip(placements, mesh_shape):
-        if not isinstance(placement, Shard):
-            layout.append(placement)
-            continue
-        dim = placement.dim % len(shape)
-        lengths = [stop - start for start, stop in pieces(cuts_of(layout, dim), shape[dim])]
-        chunks = [Runs.of((rank, -(-n // ranks)) for rank in range(ranks)).slice(0, n) for n in lengths]
-        layout.append(Cut(dim, Runs.concat(chunks)))
-    return tuple(layout)
+
+    def chunks(size: int, ranks: int) -> Runs:
+        return Runs.of((rank, -(-size // ranks)) for rank in range(ranks)).slice(0, size)
+
+    return resolve([Shard(p.dim) if isinstance(p, Shard) else p for p in placements], shape, mesh_shape, chunks)
 
 
 def to_dtensor(tensor: ShardedTensor) -> "DTensor":

@@ -26,11 +26,11 @@ def _torch_function(cls: type, func: Callable[..., Any], types: Any, args: Any =
     with _without_torch_function():
         if func in OVERRIDES:
             return OVERRIDES[func](*args, **kwargs or {})
-        for arg in args:
-            if type(arg) is not ShardedTensor and isinstance(arg, (Tensor, list, tuple)):
-                _refuse_plain(func, args, kwargs or {})
-                break
         if not kwargs:
+            for arg in args:
+                if type(arg) is not ShardedTensor and isinstance(arg, (Tensor, list, tuple)):
+                    _refuse_plain(func, args, {})
+                    break
             return func(*args)
         _refuse_plain(func, args, kwargs)
         result = func(*args, **kwargs)

@@ -19,6 +19,7 @@ from anyshard.layout import (
     positions,
     seen_from,
     total,
+    without_pending,
 )
 from anyshard.rules import as_indices, identity
 
@@ -126,8 +127,7 @@ def scatter(whole: Tensor, ranks: Ranks, layout: Layout, source: Shape) -> Tenso
         parts = [take(local, cut.dim, cut.runs.ranges(rank) if sends else []) for rank in range(group.size)]
         counts = [prod(shape) * (rank == source[axis]) for rank in range(group.size)]
         local = group.all_to_all(*_pack(parts), counts).view(shape)
-    settled = tuple(REPLICATE if isinstance(axis, Partial) else axis for axis in layout)
-    return move(local, ranks, tuple(whole.shape), settled, layout)
+    return move(local, ranks, tuple(whole.shape), without_pending(layout), layout)
 
 
 def _pack(parts: list[Tensor]) -> tuple[Tensor, list[int]]:

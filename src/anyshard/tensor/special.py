@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.comm import on_behalf_of
-from anyshard.layout import REPLICATE, Cut, Partial, Runs, cuts_of, held, pieces
+from anyshard.layout import Cut, Runs, cuts_of, held, pieces, without_pending
 from anyshard.rules import as_indices
 from anyshard.rules.ops.arithmetic import positions
 from anyshard.tensor.memory import Mirror
@@ -76,8 +76,7 @@ def _resized(x: Tensor, size: torch.Size) -> Tensor:
 def _lazy_view(convert: Callable[[Tensor], Tensor], x: ShardedTensor) -> Tensor:
     """Local kernels would not see torch's conjugate and negative bits, so the values are worked out now."""
     base = unwrap(x, x._spec)
-    layout = tuple(REPLICATE if isinstance(axis, Partial) else axis for axis in base.spec.layout)
-    spec = base.spec.laid_out(layout, base.spec.order)
+    spec = base.spec.laid_out(without_pending(base.spec.layout), base.spec.order)
     local = in_order(convert(base.moved(spec)), base.spec.order)
     with torch.inference_mode(x.is_inference()):
         return wrap(local, spec, Mirror(base, local, spec, convert))

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _torch
 from anyshard.comm import on_behalf_of
-from anyshard.layout import REPLICATE, Layout, Partial, Placement, as_placements, resolve
+from anyshard.layout import Layout, Partial, Placement, as_placements, resolve, without_pending
 from anyshard.tensor.memory import Held, Memory
 from anyshard.tensor.spec import Spec, replicated, spec_of_plain
 
@@ -170,11 +170,7 @@ def gradient_layout(layout: Layout) -> Layout:
     """Each addend of a sum gets the whole gradient."""
     if any(isinstance(axis, Partial) and axis.reduce_op != "sum" for axis in layout):
         raise NotImplementedError("the local parts of a pending max, min or product have no gradient of their own")
-    return _settled(layout)
-
-
-def _settled(layout: Layout) -> Layout:
-    return tuple(REPLICATE if isinstance(axis, Partial) else axis for axis in layout)
+    return without_pending(layout)
 
 
 def relaid(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
@@ -187,7 +183,7 @@ def gradient_in(grad: Tensor, spec: Spec) -> ShardedTensor:
         grad = FromLocal.apply(grad.clone(), spec.laid_out(replicated(spec.ranks)))
     assert isinstance(grad, ShardedTensor)
     with on_behalf_of("gradient"):
-        return relaid(grad, _settled(spec.layout))
+        return relaid(grad, without_pending(spec.layout))
 
 
 def _lay_out_gradient(owner: "weakref.ref[ShardedTensor]") -> Callable[[Tensor | None], Tensor | None]:

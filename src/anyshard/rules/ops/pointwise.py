@@ -9,7 +9,7 @@ from anyshard import _torch
 from anyshard.layout import REDUCTIONS, Shape
 from anyshard.rules.call import Call, memory_order, name_of
 from anyshard.rules.notation import broadcast_labels, broadcast_shape
-from anyshard.rules.registry import FAMILIES, decomposed, rule
+from anyshard.rules.registry import FAMILIES, as_torch_decomposes, decomposed, rule
 from anyshard.rules.sharding import Decomposition, Fresh, Rule, Sharding
 
 
@@ -78,10 +78,8 @@ def _divide_whole(call: Call) -> Rule:
     return pointwise(call, fallible=() if has_floats else ("other",))
 
 
-@rule("log_sigmoid_forward log_sigmoid_backward")
-def _log_sigmoid(call: Call) -> Rule | Decomposition:
-    # The native forward returns a buffer whose shape depends on the device.
-    return Decomposition(_torch.decomposition(call.op))
+# The native forward returns a buffer whose shape depends on the device.
+rule("log_sigmoid_forward log_sigmoid_backward")(as_torch_decomposes)
 
 
 @rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like.default randint_like.low_dtype")
