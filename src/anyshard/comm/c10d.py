@@ -1,5 +1,7 @@
 """The transport for any device and any hosts: torch.distributed."""
 
+import atexit
+import time
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -13,6 +15,7 @@ from anyshard.comm.transport import Transport
 _SUMMED_NATIVELY = (torch.float32, torch.float64, torch.int32, torch.int64)
 # Below this, gloo's ring takes longer than one exchange of everything.
 _RING_BYTES = 1 << 14
+_lent: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 class C10d(Transport):
@@ -28,12 +31,12 @@ class C10d(Transport):
 
     def all_reduce(self, data: Tensor, op: str) -> None:
         if op == "sum" and data.dtype in _SUMMED_NATIVELY and (data.nbytes > _RING_BYTES or not data.is_cpu):
-            dist.all_reduce(data, group=self.group)
+            dist.all_reduce(_lend(data), group=self.group)
         else:
             super().all_reduce(data, op)
 
     def start_sum(self, data: Tensor) -> Callable[[], object]:
-        return dist.all_reduce(data, group=self.group, async_op=True).wait
+        return dist.all_reduce(_lend(data), group=self.group, async_op=True).wait
 
     def broadcast(self, data: Tensor, source: int) -> None:
         dist.broadcast(_as_bytes(data), group=self.group, group_src=source)
@@ -53,4 +56,19 @@ class C10d(Transport):
 
 def _as_bytes(flat: Tensor) -> Tensor:
     # A tensor of under two elements counts as contiguous with any stride, which `view` refuses.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+    return _lend(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
+
+
+def _lend(tensor: Tensor) -> Tensor:
+    """An alias that lives for as long as the back end holds it."""
+    alias = tensor.detach()
+    _lent[id(alias)] = alias
+    return alias
+
+
+@atexit.register
+def _await_returns() -> None:
+    """Gloo's threads take the GIL to drop a finished call's tensors, and abort if Python has begun to exit."""
+    deadline = time.monotonic() + 2
+    while _lent and time.monotonic() < deadline:
+        time.sleep(0.02)
