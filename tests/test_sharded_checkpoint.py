@@ -141,7 +141,7 @@ def test_a_kill_at_any_stage_leaves_the_old_checkpoint_or_the_new(victim, on_ran
         loaded = ash.load_sharded(tmp_path)
         assert loaded["a"].tolist() == loaded["b"].tolist() == [loaded["value"]] * 5
         outcomes.append(loaded["value"])
-    assert outcomes == sorted(outcomes) and set(outcomes) == ({1} if victim else {1, 2})
+    assert outcomes == sorted(outcomes) and set(outcomes) == {1, 2}
 
 
 @on(3)

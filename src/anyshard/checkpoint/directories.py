@@ -52,8 +52,8 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
             if ranks.index == 0:
                 directory.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(_locked(directory, fcntl.LOCK_EX))
-                _clear_leftovers(directory)
-                stack.callback(_clear_leftovers, directory)
+                _delete(directory, _leftovers(directory))
+                stack.callback(lambda: _delete(directory, _leftovers(directory)))
         digest = None
         with ranks.together():
             if mine:
@@ -61,6 +61,7 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
                 with replacing(directory / files[ranks.index]) as file:
                     digest = writer.write(file, (mine[name] for name in writer.names))
         digests = {file: each for file, each in zip(files, ranks.exchange(digest)) if each}
+        outdated = []
         with ranks.together():
             if ranks.index == 0:
                 if unseen := [file for file in digests if not (directory / file).is_file()]:
@@ -68,7 +69,13 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
                         f"rank 0 cannot see {unseen[0]} in {directory}: all ranks need one shared directory"
                     )
                 Manifest(encoded.structure, tensors, digests).write(directory)
-                stack.close()
+                outdated = _leftovers(directory)
+        # Freeing a file's blocks is a good part of a save, so the ranks share that too.
+        outdated = ranks.exchange(outdated)[0]
+        with ranks.together():
+            _delete(directory, outdated[ranks.index :: ranks.size])
+        with ranks.together():  # no rank goes on before the lock is free
+            stack.close()
 
 
 def _part(tensor: Tensor) -> tuple[Tensor, Box]:
@@ -130,16 +137,21 @@ def _locked(directory: Path, mode: int) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _clear_leftovers(directory: Path) -> None:
+def _leftovers(directory: Path) -> list[str]:
+    """The files of earlier saves that the manifest does not list."""
     try:
         kept = Manifest.read(directory).digests
     except FileNotFoundError:
         kept = {}
     except CheckpointError:  # then it cannot be told which shards matter
-        return
-    for path in directory.iterdir():
-        if re.fullmatch(f"{SHARD_NAMES}|{TEMPORARY_NAMES}", path.name) and path.name not in kept:
-            path.unlink(missing_ok=True)
+        return []
+    ours = re.compile(f"{SHARD_NAMES}|{TEMPORARY_NAMES}")
+    return sorted(name for name in os.listdir(directory) if ours.fullmatch(name) and name not in kept)
+
+
+def _delete(directory: Path, names: list[str]) -> None:
+    for name in names:
+        (directory / name).unlink(missing_ok=True)
 
 
 def load_sharded(

@@ -1,8 +1,11 @@
 """Writes one file's bytes, in one pass."""
 
+import io
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 import xxhash
 from torch import Tensor
 
@@ -25,12 +28,20 @@ class Writer:
         """Takes the tensors' values in the order of `names`, and returns the file's digest."""
         sink, checksums = Sink(stream), Checksums()
         sink.write(memoryview(self._header))
-        for tensor in values:
-            for data in bytes_of(tensor):
-                for start in range(0, len(data), _STRIDE):
-                    sink.write(part := data[start : start + _STRIDE])
-                    checksums.update(part)
-            checksums.end_tensor()
+        # A write to a file keeps one core busy. A socket's reader may well need the other.
+        has_spare_core = isinstance(stream, io.FileIO) and torch.get_num_threads() > 1
+        with ThreadPoolExecutor(1) as helper:
+            for tensor in values:
+                for data in bytes_of(tensor):
+                    if has_spare_core and len(data) > 4 * _STRIDE:
+                        hashing = helper.submit(checksums.update, data)
+                        sink.write(data)
+                        hashing.result()
+                    else:
+                        for start in range(0, len(data), _STRIDE):
+                            sink.write(part := data[start : start + _STRIDE])
+                            checksums.update(part)
+                checksums.end_tensor()
         sink.write(memoryview(checksums.digests))
         sink.flush()
         return xxhash.xxh3_64_hexdigest(checksums.digests)
