@@ -47,7 +47,7 @@ def rates(model: Any, prompt: torch.Tensor, tokens: int) -> tuple[float, float]:
 
 def quantized_folder(size: str) -> Path:
     if not (folder := MODELS / size).exists():
-        write_quantized(f"HuggingFaceTB/SmolLM2-{size}-Instruct", Format(0, 0, 4, 32, False), folder, lambda *_: None)
+        write_quantized(f"HuggingFaceTB/SmolLM2-{size}-Instruct", Format.unsized(4, 32), folder, lambda *_: None)
     return folder
 
 

@@ -8,13 +8,14 @@
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
 #include <chrono>
 #include <climits>
 #include <cstring>
 #include <stdexcept>
 #include <string>
 #include <system_error>
+
+#include "../bfloat16.h"
 
 namespace anyshard {
 namespace {
@@ -44,11 +45,8 @@ struct flock life_of(int rank) {
 
 struct Bfloat16 {
   uint16_t bits;
-  explicit Bfloat16(float value) {
-    const auto wide = std::bit_cast<uint32_t>(value);
-    bits = value == value ? (wide + 0x7fff + (wide >> 16 & 1)) >> 16 : 0x7fc0;
-  }
-  operator float() const { return std::bit_cast<float>(static_cast<uint32_t>(bits) << 16); }
+  explicit Bfloat16(float value) : bits(to_bfloat16(value)) {}
+  operator float() const { return from_bfloat16(bits); }
 };
 
 // `result` may be one of the addends.

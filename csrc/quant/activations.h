@@ -1,6 +1,7 @@
 // Float activations to int8, with one scale for each block of 32.
 #pragma once
 
+#include "../bfloat16.h"
 #include "vectors.h"
 
 namespace anyshard {
@@ -30,11 +31,7 @@ inline void quantize_block(const float* x, float zero, ActivationBlock& out) {
 }
 
 inline float widened(float value) { return value; }
-
-inline float widened(uint16_t bfloat16) {
-  const uint32_t bits = static_cast<uint32_t>(bfloat16) << 16;
-  return load<float>(&bits);
-}
+inline float widened(uint16_t bits) { return from_bfloat16(bits); }
 
 template <class Value>
 void quantize_rows(const Product& p, int64_t first, int64_t rows) {

@@ -5,6 +5,7 @@
 // The order is the same in every tile, so a row's result does not depend on the rows beside it.
 #pragma once
 
+#include "../bfloat16.h"
 #include "vectors.h"
 
 namespace anyshard {
@@ -164,12 +165,6 @@ void add_band(const Format& f, const Strip& strip, const ActivationBlock* x, int
   specialize<kTileRows - 1>(unpacks ? 0 : rows - 1, [&](auto more) {
     add_tile<Bits, ZeroPoint, more + 1, kTileVectors>(packed, strip, f.group_blocks, x, 0, f.blocks, *totals);
   });
-}
-
-// To nearest, ties to even. A NaN stays one.
-inline uint16_t to_bfloat16(float value) {
-  const uint32_t bits = load<uint32_t>(&value);
-  return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
 }
 
 void multiply(const Product& p, int64_t band, int64_t strip_index) {

@@ -41,6 +41,10 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     # transformers takes seconds to import, and only these need it.
     if name in ("from_pretrained", "parallelize"):

@@ -1,4 +1,4 @@
-"""Every use of torch's private interface, so that a new torch release has one file to check."""
+"""torch's private interface, so that a new torch release has one file to check."""
 
 import functools
 from collections.abc import Callable
@@ -107,7 +107,8 @@ def member_tables(module: Any) -> list[dict[str, Any]]:
 
 
 def set_timeout(group: Any, timeout: timedelta) -> None:
-    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+    c10d = torch.distributed.distributed_c10d
+    (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)  # older releases lack the first
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -5,30 +5,26 @@ import json
 import os
 import re
 import secrets
-import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
+from anyshard._buffers import allocate, copyable
+from anyshard.checkpoint.assignment import assign, part_of
 from anyshard.checkpoint.atomic import TEMPORARY_NAMES, replacing
-from anyshard.checkpoint.buffers import allocate, copyable, fingerprint
 from anyshard.checkpoint.header import CheckpointError, dtype_name
-from anyshard.checkpoint.loading import Loading, box_of
-from anyshard.checkpoint.manifest import SHARD_NAMES, Manifest, Spread, as_box
-from anyshard.checkpoint.readers import Box, FileReader
+from anyshard.checkpoint.loading import Loading
+from anyshard.checkpoint.manifest import SHARD_NAMES, Manifest
+from anyshard.checkpoint.readers import FileReader
 from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
-from anyshard.comm import Alone, Ranks, everyone
-from anyshard.layout import Partial, Replicate, intersect, positions, total, whole
+from anyshard.comm import everyone
+from anyshard.layout import Box, intersect, positions, total, whole
 from anyshard.rules import as_indices
-from anyshard.tensor import ShardedTensor
 
 
 def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
@@ -41,10 +37,10 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
         encoded = Encoder(state)
     described = {name: f"{dtype_name(x.dtype)} {tuple(x.shape)}" for name, x in encoded.tensors.items()}
     ranks.require_same_entries("the state", described)
-    parts = {name: _part(tensor) for name, tensor in encoded.tensors.items()}
+    parts = {name: part_of(tensor) for name, tensor in encoded.tensors.items()}
     token = ranks.exchange(secrets.token_hex(8))[0]
     files = [f"anyshard-{token}-{rank}.safetensors" for rank in range(ranks.size)]
-    tensors = _assign(encoded, parts, files, ranks)
+    tensors = assign(encoded, parts, files, ranks)
     mine = {name: parts[name][0] for name, spread in tensors.items() if files[ranks.index] in spread.pieces}
 
     with ExitStack() as stack:
@@ -76,53 +72,6 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
             _delete(directory, outdated[ranks.index :: ranks.size])
         with ranks.together():  # no rank goes on before the lock is free
             stack.close()
-
-
-def _part(tensor: Tensor) -> tuple[Tensor, Box]:
-    if not isinstance(tensor, ShardedTensor):
-        return tensor, whole(tuple(tensor.shape))
-    with torch.no_grad():
-        tensor = tensor.redistribute([Replicate() if isinstance(p, Partial) else p for p in tensor.placements])
-        return tensor.to_local(), box_of(tensor)
-
-
-def _assign(
-    encoded: Encoder, parts: dict[str, tuple[Tensor, Box]], files: list[str], ranks: Ranks | Alone
-) -> dict[str, Spread]:
-    """Gives each piece to the least loaded rank that holds it, or to the first if the copies differ."""
-    holders: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for rank, boxes in enumerate(ranks.exchange({name: json.dumps(box) for name, (_, box) in parts.items()})):
-        for piece in boxes.items():
-            holders[piece].append(rank)
-    shared = [name for (name, _), each in holders.items() if len(each) > 1 and ranks.index in each]
-    prints, structures = zip(
-        *ranks.exchange([{name: fingerprint([parts[name][0]]) for name in shared}, _without_devices(encoded.structure)])
-    )
-    differing = ["the plain values"] * (len(set(structures)) > 1)
-    tensors, loads = (
-        {name: Spread(x.dtype, tuple(x.shape), {}) for name, x in encoded.tensors.items()},
-        [0] * len(files),
-    )
-    for (name, text), candidates in holders.items():
-        if nbytes := prod(map(total, box := as_box(json.loads(text)))) * tensors[name].dtype.itemsize:
-            are_equal = len({prints[rank].get(name) for rank in candidates}) == 1
-            writer = min(candidates, key=loads.__getitem__) if are_equal else candidates[0]
-            differing += [name] * (not are_equal)
-            tensors[name].pieces[files[writer]] = box
-            loads[writer] += nbytes
-    for name, spread in tensors.items():
-        try:
-            spread.check()
-        except ValueError:
-            raise ValueError(f"{name} is sharded in different ways on different ranks") from None
-    if differing:
-        listed = ", ".join(differing[:5]) + f" and {len(differing) - 5} more" * (len(differing) > 5)
-        warnings.warn(f"the ranks' copies differ, and only the first rank's is saved: {listed}", stacklevel=3)
-    return tensors
-
-
-def _without_devices(structure: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(re.sub(r'"cuda:\d+"', '"cuda"', json.dumps(structure)).encode())
 
 
 @contextmanager

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard._buffers import allocate, copyable
 from anyshard.checkpoint.atomic import replacing
-from anyshard.checkpoint.buffers import allocate, copyable
 from anyshard.checkpoint.header import Header
 from anyshard.checkpoint.loading import Loading
-from anyshard.checkpoint.readers import Box, FileReader, StreamReader, take_box
+from anyshard.checkpoint.readers import FileReader, StreamReader
 from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
-from anyshard.tensor import ShardedTensor
+from anyshard.layout import Box
+from anyshard.tensor import ShardedTensor, take_box
 
 
 def save(obj: Any, path_or_stream: Any) -> None:
@@ -54,7 +55,7 @@ def load(path_or_stream: Any, into: Any = None, map_location: torch.device | str
         with open(path_or_stream, "rb", buffering=0) as pipe:
             return _load_stream(pipe, into, map_location)
     with FileReader(path_or_stream) as reader:
-        loading = Loading(reader.source, structure_of(reader.header), reader.header.entries, into, map_location)
+        loading = Loading(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
         for name in reader.header.entries:
             loading.read(name, reader.read)
     return loading.result()
@@ -65,13 +66,13 @@ def _is_path(target: object) -> bool:
     return isinstance(target, (str, os.PathLike)) and not hasattr(target, "read")
 
 
-def structure_of(header: Header) -> Any:
+def _structure_of(header: Header) -> Any:
     return header.structure[0] if header.structure else flat_structure(header.entries)
 
 
 def _load_stream(stream: Any, into: Any, map_location: torch.device | str | None) -> Any:
     reader = StreamReader(stream)
-    loading = Loading(reader.source, structure_of(reader.header), reader.header.entries, into, map_location)
+    loading = Loading(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
     whole: Tensor | None = None
 
     def read(name: str, destination: Tensor, box: Box | None) -> None:

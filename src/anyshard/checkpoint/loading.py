@@ -1,38 +1,20 @@
 """Joins a saved structure, the caller's `into`, and the stored tensors."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from anyshard.checkpoint.buffers import allocate
-from anyshard.checkpoint.header import parsing
-from anyshard.checkpoint.readers import Box
-from anyshard.checkpoint.structure import Leaf, Path, decode, identity_of, is_stateful, path_text
-from anyshard.layout import Partial, Shape, held
+from anyshard._buffers import allocate
+from anyshard.checkpoint.fitting import Fitting, Stored
+from anyshard.checkpoint.header import CheckpointError, parsing
+from anyshard.checkpoint.structure import Leaf, decode, identity_of, is_stateful
+from anyshard.layout import Box
 from anyshard.tensor import ShardedTensor
 
 Read = Callable[[str, Tensor, Box | None], None]
-# Values in `into` that only hold a place for the saved one.
-_REPLACED = (type(None), int, float, str, bytes, bytearray, list, tuple, np.ndarray)
-# State of torch's own optimizers that has its parameter's shape. Other state may have any.
-_MOMENTS = ("exp_avg", "momentum_buffer", "square_avg", "sum")
-
-
-class Stored(Protocol):
-    @property
-    def dtype(self) -> torch.dtype: ...
-    @property
-    def shape(self) -> Shape: ...
-
-
-def box_of(tensor: ShardedTensor) -> Box:
-    spec = tensor._spec
-    return [held(spec.layout, dim, size, spec.ranks.coordinate) for dim, size in enumerate(spec.shape)]
 
 
 class Loading:
@@ -50,8 +32,6 @@ class Loading:
         self._leaves: dict[str, list[Leaf]] = {name: [] for name in stored}
         self._devices: dict[str, torch.device] = {}
         self._values: dict[str, Any] = {}
-        self._filled: dict[object, tuple[str, Tensor]] = {}
-        self._optimizers: list[tuple[Any, Any]] = []
         leaves: list[Leaf] = []
         forced = None if map_location is None else torch.device(map_location)
         with parsing(source, "structure"):
@@ -61,123 +41,32 @@ class Loading:
                 if leaf.is_tensor:
                     self._devices[leaf.name] = forced or torch.device(leaf.details[0])
         if into is not None:
-            if not (isinstance(into, (Tensor, dict, list, tuple)) or is_stateful(into)):
-                raise TypeError(f"into must hold tensors, modules or optimizers, and a {type(into).__name__} cannot")
-            self._match(self._saved, into, ())
-            for saved, optimizer in self._optimizers:
-                self._lay_out_state(saved, optimizer)
-
-    def _mismatch(self, path: Path, problem: str) -> ValueError:
-        return ValueError(f"{self._source} does not fit `into` at {path_text(path)}: {problem}")
-
-    def _match(self, saved: Any, into: Any, path: Path) -> None:
-        owner = into
-        if is_stateful(into):
-            into = into.state_dict()
-            if not isinstance(owner, (nn.Module, torch.optim.Optimizer)):  # it may not expect its own tensors back
-                into = _with_fresh_tensors(into)
-        if isinstance(into, Tensor):
-            self._match_tensor(saved, into, path)
-        elif isinstance(into, dict):
-            if not isinstance(saved, dict):
-                raise self._mismatch(path, f"it has a {_kind(saved)}, not a dict")
-            if into.keys() == saved.keys() == {"state", "param_groups"}:  # its state may be missing or stale
-                counts = [[len(group["params"]) for group in each["param_groups"]] for each in (saved, into)]
-                if counts[0] != counts[1]:
-                    raise self._mismatch(path, f"its optimizer has {counts[0]} parameters, not {counts[1]}")
-                options = [{key for group in each["param_groups"] for key in group} for each in (saved, into)]
-                if options[0] - options[1] and options[1] - options[0]:
-                    raise self._mismatch(
-                        path, f"its optimizer is of another kind, with {sorted(options[0] - options[1])}"
-                    )
-                self._optimizers.append((saved, owner))
-            elif into or _holds_tensors(saved) or not path:
-                if saved.keys() != into.keys():
-                    only = ([key for key in a if key not in b] for a, b in ((saved, into), (into, saved)))
-                    raise self._mismatch(path, "only the checkpoint has {}, and only `into` has {}".format(*only))
-                for key in saved:
-                    self._match(saved[key], into[key], (*path, key))
-        elif isinstance(into, (list, tuple)) and (_holds_tensors(into) or _are_as_long(saved, into)):
-            if not _are_as_long(saved, into):
-                raise self._mismatch(path, f"it has a {_kind(saved)}, not {len(into)} items")
-            for index, pair in enumerate(zip(saved, into)):
-                self._match(*pair, (*path, index))
-        elif _holds_tensors(saved) and not isinstance(into, _REPLACED):
-            raise self._mismatch(
-                path, f"a {type(into).__name__} cannot be filled. Put None there to get the saved value"
-            )
-
-    def _match_tensor(self, saved: Any, tensor: Tensor, path: Path) -> None:
-        if isinstance(saved, Leaf) and saved.tag == "quantized":
-            raise self._mismatch(
-                path, "torch's quantized tensors cannot be filled. Put None there to get the saved one"
-            )
-        if not (isinstance(saved, Leaf) and saved.is_tensor):
-            raise self._mismatch(path, f"it has a {_kind(saved)}, not a tensor")
-        stored = self._stored[saved.name]
-        if (stored.shape, stored.dtype) != (tensor.shape, tensor.dtype):
-            raise self._mismatch(
-                path, f"it has {stored.dtype} {stored.shape}, not {tensor.dtype} {tuple(tensor.shape)}"
-            )
-        is_pending = isinstance(tensor, ShardedTensor) and any(isinstance(p, Partial) for p in tensor.placements)
-        is_dense = type(tensor) in (Tensor, nn.Parameter, ShardedTensor) and tensor.layout is torch.strided
-        if (
-            is_pending
-            or not is_dense
-            or tensor.is_meta
-            or any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride()) if tensor.numel())
-        ):
-            raise self._mismatch(path, "a meta, sparse, expanded or pending tensor cannot be filled")
-        first, _ = self._filled.setdefault(identity_of(tensor), (saved.name, tensor))
-        if first != saved.name:
-            raise self._mismatch(path, f"`into` ties {first} to {saved.name}, which were saved apart")
-        saved.destination = tensor
-
-    def _lay_out_state(self, saved: Any, optimizer: Any) -> None:
-        """A moment takes its parameter's layout. With only a state dict, that is guessed from shapes and order."""
-        by_shape: dict[Shape, list[Any]] = defaultdict(list)
-        for _, tensor in self._filled.values():
-            by_shape[tensor.shape].append(tensor)
-        indices = [index for group in saved["param_groups"] for index in group["params"]]
-        known = [p for group in optimizer.param_groups for p in group["params"]] if is_stateful(optimizer) else None
-        for position, index in enumerate(indices):
-            leaves = [
-                each for each in saved["state"].get(index, {}).values() if isinstance(each, Leaf) and each.is_tensor
-            ]
-            shape = max((self._stored[leaf.name].shape for leaf in leaves), key=len, default=())
-            like = known[position] if known else (by_shape[shape] or [None])[0]
-            if len(by_shape[shape]) > 1 and not known:
-                by_shape[shape].pop(0)
-            moments = [saved["state"].get(index, {}).get(key) for key in _MOMENTS]
-            for leaf in leaves:
-                stored = self._stored[leaf.name]
-                if known and leaf in moments and stored.shape != like.shape:
-                    raise self._mismatch(
-                        ("state", index), f"it has {stored.shape} for a parameter of {tuple(like.shape)}"
-                    )
-                if (
-                    like is not None
-                    and stored.shape
-                    and (stored.shape == like.shape or isinstance(like, ShardedTensor))
-                ):
-                    leaf.destination = like.detach().new_empty(stored.shape, dtype=stored.dtype)
+            Fitting(source, stored).fit(self._saved, into)
 
     @torch.no_grad()
     def read(self, name: str, read: Read) -> None:
         """Calls `read` for each place that the stored tensor must fill, or once if there is none."""
-        leaves, stored = self._leaves[name], self._stored[name]
+        leaves = self._leaves[name]
         places = {identity_of(leaf.destination): leaf.destination for leaf in leaves if leaf.destination is not None}
         for tensor in places.values():
             if isinstance(tensor, ShardedTensor):
-                read(name, tensor.to_local(), box_of(tensor))
+                read(name, tensor.to_local(), tensor._spec.box)
                 tensor._memory.written()
             else:
                 with torch.inference_mode(tensor.is_inference()):
                     read(name, tensor.detach(), None)
             increment_version(tensor)
         if not places or any(leaf.destination is None for leaf in leaves):
-            read(name, fresh := allocate(stored.shape, stored.dtype, self._devices.get(name, "cpu")), None)
+            read(name, fresh := self._allocate(name), None)
             self._values[name] = fresh
+
+    def _allocate(self, name: str) -> Tensor:
+        stored, device = self._stored[name], self._devices.get(name, torch.device("cpu"))
+        try:
+            return allocate(stored.shape, stored.dtype, device)
+        except (RuntimeError, AssertionError) as error:
+            advice = "" if device.type == "cpu" else ' (map_location="cpu" loads it there)'
+            raise CheckpointError(f"cannot make {name} of shape {stored.shape} on {device}{advice}: {error}") from None
 
     def result(self) -> Any:
         return self._build(self._saved, self._into)
@@ -210,25 +99,3 @@ class Loading:
                 return into
             return type(saved)(items)
         return saved
-
-
-def _with_fresh_tensors(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_fresh_tensors(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_with_fresh_tensors(item) for item in value]
-    return torch.empty_like(value) if isinstance(value, Tensor) else value
-
-
-def _are_as_long(saved: Any, into: Any) -> bool:
-    return isinstance(saved, (list, tuple)) and len(saved) == len(into)
-
-
-def _kind(saved: Any) -> str:
-    return saved.tag if isinstance(saved, Leaf) else type(saved).__name__
-
-
-def _holds_tensors(value: Any) -> bool:
-    if isinstance(value, (dict, list, tuple)):
-        return any(map(_holds_tensors, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, (Tensor, Leaf)) or is_stateful(value)

@@ -12,8 +12,8 @@ import torch
 
 from anyshard.checkpoint.files import load, save
 from anyshard.checkpoint.header import CheckpointError, checked_shape, dtype_name, dtype_named, parsing
-from anyshard.checkpoint.readers import Box, FileReader
-from anyshard.layout import Shape, intersect, total
+from anyshard.checkpoint.readers import FileReader
+from anyshard.layout import Box, Shape, intersect, total
 
 VERSION = 1
 NAME = "anyshard.manifest"

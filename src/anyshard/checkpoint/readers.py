@@ -1,7 +1,7 @@
 """Reads and verifies one file's tensors: in order from a stream, or any part of them from a path."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Any, Self
@@ -10,13 +10,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from anyshard.checkpoint.buffers import SLAB_BYTES, Checksums, allocate, copyable, is_raw, memory_of, prefault, slabs
+from anyshard._buffers import SLAB_BYTES, allocate, copyable, is_raw, memory_of, prefault, slabs
+from anyshard.checkpoint.checksums import Checksums
 from anyshard.checkpoint.header import BLOCK_BYTES, CheckpointError, Entry, read_header
 from anyshard.checkpoint.streams import Source
-from anyshard.layout import Ranges, Shape, total, whole
-from anyshard.tensor import take
-
-Box = Sequence[Ranges]  # some indices along each dim
+from anyshard.layout import Box, Shape, whole
+from anyshard.tensor import take_box
 
 
 def _mismatch(source: str, name: str) -> CheckpointError:
@@ -123,15 +122,13 @@ class FileReader:
 
     def _read_bytes(self, name: str, destination: Tensor, offset: int) -> None:
         buffer = memory_of(destination)
-        if len(buffer) <= SLAB_BYTES // 2:
-            return self._read_range(name, buffer, offset)
         step = SLAB_BYTES // 4
-        list(
-            self._threads.map(
-                lambda at: self._read_range(name, buffer[at : at + step], offset + at), range(0, len(buffer), step)
-            )
-        )
-        return None
+
+        def read_step(at: int) -> None:
+            self._read_range(name, buffer[at : at + step], offset + at)
+
+        for _ in (self._threads.map if len(buffer) > 2 * step else map)(read_step, range(0, len(buffer), step)):
+            pass
 
     def read(self, name: str, destination: Tensor, box: Box | None = None) -> None:
         """Fills `destination` with the tensor, or with its elements in `box`."""
@@ -143,7 +140,7 @@ class FileReader:
 
     def _read_box(self, name: str, destination: Tensor, box: Box, shape: Shape, offset: int) -> None:
         if not shape:
-            return self._read_box(name, destination[None], [[(0, 1)]], (1,), offset)
+            destination, box, shape = destination[None], [[(0, 1)]], (1,)
         row_bytes, done = prod(shape[1:]) * destination.element_size(), 0
         is_direct = is_raw(destination) and destination.shape[1:] == shape[1:]
         for start, stop in box[0]:
@@ -158,7 +155,6 @@ class FileReader:
                 else:
                     self._read_bytes(name, rows := allocate((len(part), *shape[1:]), part.dtype), at)
                     part.copy_(take_box(rows, [[(0, len(rows))], *box[1:]]))
-        return None
 
     def verify(self) -> Iterator[int]:
         """Reads every byte, and yields how many as it goes."""
@@ -167,10 +163,3 @@ class FileReader:
             for offset in range(0, entry.nbytes, SLAB_BYTES):
                 self._read_range(name, part := buffer[: entry.nbytes - offset], offset)
                 yield len(part)
-
-
-def take_box(tensor: Tensor, box: Box) -> Tensor:
-    for dim, ranges in enumerate(box):
-        if total(ranges) != tensor.shape[dim]:
-            tensor = take(tensor, dim, ranges)
-    return tensor

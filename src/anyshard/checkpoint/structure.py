@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.checkpoint.buffers import memory_of
+from anyshard._buffers import memory_of
 from anyshard.checkpoint.header import RESERVED, dtype_name, dtype_named
 from anyshard.tensor import ShardedTensor
 

@@ -9,7 +9,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from anyshard.checkpoint.buffers import Checksums, bytes_of
+from anyshard._buffers import bytes_of
+from anyshard.checkpoint.checksums import Checksums
 from anyshard.checkpoint.header import encode_header
 from anyshard.checkpoint.streams import Sink
 

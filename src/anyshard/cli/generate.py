@@ -55,7 +55,7 @@ def generate(
         raise ValueError(f"--ranks is {ranks}, but torchrun started {world}")
     if not temperature < float("inf") or not top_p <= 1:
         raise ValueError("--temperature and --top-p must be finite numbers")
-    Format(0, 0, bits or 8, group_size, False)
+    Format.unsized(bits or 8, group_size)
     parts = options.parse_shares(shares, world or ranks)
     text = _read_prompt(prompt, prompt_file, may_use_stdin=not world)
     job = Job(model, text, parts, bits, group_size, dtype, max_new_tokens, temperature, top_p, seed, chat)

@@ -16,7 +16,7 @@ def quantize(
     group_size: options.GroupSize = 32,
 ) -> None:
     """Write a quantized model as a folder that loads on any number of ranks."""
-    form, log = Format(0, 0, bits, group_size, False), display.console(stderr=True)
+    form, log = Format.unsized(bits, group_size), display.console(stderr=True)
     from anyshard.models.exporting import write_quantized
 
     with display.progress_bar(log, "quantizing") as progress:

@@ -20,13 +20,14 @@ from anyshard.layout.placements import (
     seen_from,
     without_pending,
 )
-from anyshard.layout.runs import Ranges, Runs, intersect, pieces, positions, total, whole
+from anyshard.layout.runs import Box, Ranges, Runs, intersect, pieces, positions, total, whole
 from anyshard.layout.shares import apportion, check_shares
 
 __all__ = [
     "REDUCTIONS",
     "REPLICATE",
     "Axis",
+    "Box",
     "Cut",
     "Layout",
     "Partial",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 Run = tuple[int, int]  # rank, length
 Ranges = list[tuple[int, int]]  # ascending, disjoint and non-empty [start, stop)
+Box = Sequence[Ranges]  # some indices along each dim
 
 
 class Runs(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteria
 
-from anyshard.checkpoint.buffers import fingerprint
+from anyshard._buffers import fingerprint
 from anyshard.comm import Ranks
 from anyshard.comm.randomness import adopt_first_state, default_generator
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from anyshard import _torch
-from anyshard.checkpoint.buffers import allocate
+from anyshard._buffers import allocate
 from anyshard.comm import Ranks
 from anyshard.models.native_layer import ANATOMIES, NativeLayer
 from anyshard.models.planner import Heads, Plan
@@ -54,52 +54,46 @@ def _is_plain(tensor: Any) -> bool:
     return type(tensor) is Tensor and tensor.dtype is _float32 and tensor.is_cpu and tensor.is_contiguous()
 
 
+def _is_usual(layer: NativeLayer, x: Tensor, given: dict[str, Any]) -> bool:
+    """Whether the native code knows the call's settings, cache and mask."""
+    (rows, _, hidden), cache, config = x.shape, given.get("cache"), layer.attention.config
+    if not (type(cache) is DynamicCache and not cache.offloading and rows and hidden == layer.hidden):
+        return False
+    is_watched = given.get("output_attentions") or config.output_attentions or _torch.is_intercepted()
+    if is_watched or torch.is_autocast_enabled("cpu") or config._attn_implementation not in ("sdpa", "eager"):
+        return False
+    index = layer.attention.layer_idx
+    history: Any = cache.layers[index] if index < len(cache.layers) else None
+    if history is None or not history.is_initialized or history.keys.dtype is not _float32:
+        return False
+    shape = history.keys.shape
+    if shape[:2] + shape[3:] != (rows, layer.kv_heads, layer.head_width) or history.values.shape != shape:
+        return False
+    if (mask := given.get("attention_mask")) is None:
+        return True
+    is_known = type(mask) is Tensor and mask.is_cpu and mask.dtype in (torch.bool, _float32)
+    tokens = cache.get_mask_sizes(1, index)[0]
+    return is_known and mask.shape in ((rows, 1, 1, tokens), (1, 1, 1, tokens))
+
+
+def _rotary_addresses(layer: NativeLayer, rows: int, given: dict[str, Any]) -> tuple[int, int, int, int] | None:
+    if not layer.anatomy.rotates:
+        return 0, 0, 0, 0
+    cos, sin = given["position_embeddings"]
+    batch, _, rotated = cos.shape
+    fits = cos.shape == sin.shape and batch in (1, rows) and rotated <= layer.head_width
+    if not (fits and _is_plain(cos) and _is_plain(sin)):
+        return None
+    return cos.data_ptr(), sin.data_ptr(), rotated * (batch > 1), rotated
+
+
 def _decode(layer: NativeLayer, x: Tensor, given: dict[str, Any], ranks: Ranks | None) -> Tensor | None:
     """None, with nothing changed, if the call is not one for the native code."""
-    rows, _, hidden = x.shape
-    cache: Any = given.get("cache")
-    mask, native, attention = given.get("attention_mask"), layer.native, layer.attention
-    config = attention.config
-    is_usual = type(cache) is DynamicCache and not cache.offloading and rows and hidden == layer.hidden
-    is_watched = given.get("output_attentions") or config.output_attentions or _torch.is_intercepted()
-    if (
-        not (native and is_usual)
-        or is_watched
-        or torch.is_autocast_enabled("cpu")
-        or config._attn_implementation not in ("sdpa", "eager")
-    ):
+    rows, native, index = x.shape[0], layer.native, layer.attention.layer_idx
+    if not (native and _is_usual(layer, x, given) and (rotary := _rotary_addresses(layer, rows, given))):
         return None
-    rotary = 0, 0, 0, 0
-    if layer.anatomy.rotates:
-        cos, sin = given["position_embeddings"]
-        batch, _, rotated = cos.shape
-        if not (
-            _is_plain(cos)
-            and _is_plain(sin)
-            and cos.shape == sin.shape
-            and batch in (1, rows)
-            and rotated <= layer.head_width
-        ):
-            return None
-        rotary = cos.data_ptr(), sin.data_ptr(), rotated * (batch > 1), rotated
-    if mask is not None:
-        is_known = type(mask) is Tensor and mask.is_cpu and mask.dtype in (torch.bool, _float32)
-        if (
-            not is_known
-            or mask.shape[:-1] not in ((rows, 1, 1), (1, 1, 1))
-            or mask.shape[-1] != cache.get_mask_sizes(1, attention.layer_idx)[0]
-        ):
-            return None
-        mask = mask.contiguous()
-    history = cache.layers[attention.layer_idx] if attention.layer_idx < len(cache.layers) else None
-    if history is None or not history.is_initialized or history.keys.dtype is not _float32:
-        return None
-    if (shape := history.keys.shape)[:2] + shape[3:] != (
-        rows,
-        layer.kv_heads,
-        layer.head_width,
-    ) or history.values.shape != shape:
-        return None
+    cache, mask = given["cache"], given.get("attention_mask")
+    history, mask = cache.layers[index], None if mask is None else mask.contiguous()
 
     projected, attended, out = x.new_empty(rows, layer.qkv_width), torch.empty_like(x), torch.empty_like(x)
     native.project(rows, x.data_ptr(), *rotary, projected.data_ptr())
@@ -107,7 +101,7 @@ def _decode(layer: NativeLayer, x: Tensor, given: dict[str, Any], ranks: Ranks |
         keys, values = _lengthened(history)
     else:
         new = projected.view(rows, -1, 1, layer.head_width)[:, -2 * layer.kv_heads :].chunk(2, 1)
-        keys, values = (each.contiguous() for each in cache.update(*new, attention.layer_idx))
+        keys, values = (each.contiguous() for each in cache.update(*new, index))
     masks = (0, 0, 0) if mask is None else _mask_addresses(mask, keys.shape[2])
     cached = [(each.data_ptr(), *each.stride()[:3]) for each in (keys, values)]
     native.attend(rows, projected.data_ptr(), cached[0], cached[1], keys.shape[2], appends, *masks, attended.data_ptr())

@@ -64,14 +64,14 @@ class Folder:
         with parsing(str(path), "content"):
             if index["version"] > QUANTIZED_VERSION:
                 raise CheckpointError(f"{self.name} was written by a newer anyshard: upgrade it")
-            return Format(0, 0, index["bits"], index["group_size"], False), [*map(str, index["files"])]
+            return Format.unsized(index["bits"], index["group_size"]), [*map(str, index["files"])]
 
     def quantized_as(self) -> Format | None:
         return self._quantized[0] if self._quantized else None
 
     def format_for(self, bits: int | None, group_size: int | None) -> Format | None:
         """What the caller asks for, or what a quantized folder holds."""
-        asked, stored = None if bits is None else Format(0, 0, bits, group_size, False), self.quantized_as()
+        asked, stored = None if bits is None else Format.unsized(bits, group_size), self.quantized_as()
         if stored and (bits not in (None, stored.bits) or group_size not in (32, stored.group_size)):
             raise ValueError(
                 f"{self.name} holds {stored.bits}-bit weights in groups of {stored.group_size}, and no others"

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from anyshard.checkpoint.buffers import fingerprint
+from anyshard._buffers import fingerprint
 from anyshard.comm import one_axis
 from anyshard.layout import check_shares
 from anyshard.models.building import Builder, Progress

@@ -12,6 +12,7 @@ from anyshard.layout import Shape
 from anyshard.models.weights import WeightFiles
 from anyshard.quant import Format, is_linear, linear_shape
 
+FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # Old checkpoints hold attention masks and rotary tables.
 _OBSOLETE = (".attn.bias", "masked_bias", "inv_freq")
 
@@ -56,6 +57,3 @@ def match_weights(model: Any, weights: WeightFiles, source: str, stored_as: Form
         warnings.warn(
             f"{source} has {len(unused)} weight(s) that the model does not use, such as {unused[0]}", stacklevel=4
         )
-
-
-FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)

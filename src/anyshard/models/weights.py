@@ -9,10 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from anyshard.checkpoint.buffers import allocate
-from anyshard.checkpoint.readers import Box, FileReader, take_box
-from anyshard.layout import Ranges, Shape, total, whole
+from anyshard._buffers import allocate
+from anyshard.checkpoint.readers import FileReader
+from anyshard.layout import Box, Ranges, Shape, total, whole
 from anyshard.quant import BLOCK, PANEL, Format, QuantizedLinear, check_scales, encode, to_panels, to_rows
+from anyshard.tensor import take_box
 
 # Weights that must be converted pass through memory this many at a time.
 _SLAB = 1 << 21
@@ -77,12 +78,10 @@ class Weights:
         if len(rows) == 1 and rows[0][0] % PANEL == 0:
             self.fill(name, destination, panels(*rows[0]))
             return
-        parts = [
-            to_rows(self.read(name, None, dict(enumerate(panels(start, stop)))), stop - start // PANEL * PANEL)[
-                start % PANEL :
-            ]
-            for start, stop in rows
-        ]
+        parts = []
+        for start, stop in rows:
+            covering, skipped = self.read(name, None, dict(enumerate(panels(start, stop)))), start % PANEL
+            parts.append(to_rows(covering, skipped + stop - start)[skipped:])
         destination.copy_(to_panels(torch.cat(parts)))
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -18,7 +18,7 @@ from anyshard.comm import one_axis
 from anyshard.parallel.batch_norm import MergedBatchNorm
 from anyshard.parallel.buckets import local_part
 from anyshard.parallel.reducer import Reducer
-from anyshard.tensor import ShardedTensor
+from anyshard.tensor import ShardedTensor, tensors_in
 
 _reducers: weakref.WeakKeyDictionary[nn.Module, Callable[[], object]] = weakref.WeakKeyDictionary()
 _leader: ContextVar[nn.Module | None] = ContextVar("leader", default=None)  # whose `backward` is running
@@ -101,13 +101,13 @@ class DataParallel(nn.Module):
         self._prepare()
         if self._batch_norm:
             self._batch_norm.outputs.clear()
-        sizes = {len(tensor) for tensor in _tensors((args, kwargs)) if tensor.ndim}
+        sizes = {len(tensor) for tensor in tensors_in((args, kwargs)) if tensor.ndim}
         is_clear = len(sizes) == 1 and not self._rows_may_come_second
         self._rows = float(sizes.pop()) if is_clear else math.nan if self._averages else 1.0
         output = self.module(*args, **kwargs)
         self._is_fresh = True
         is_trained = self._batch_norm or any(parameter.requires_grad for parameter in self.module.parameters())
-        for tensor in _tensors(output) if is_trained else ():
+        for tensor in tensors_in(output) if is_trained else ():
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(partial(self._on_output, self._rows))
         return output
@@ -215,13 +215,3 @@ def _weight_of_pass(owner: "weakref.ref[DataParallel]") -> float:
     if model is None or model._pass is None or not model._averages:
         return 1.0
     return model._pass.weight or 1.0
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, Mapping)):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(each)
-    elif dataclasses.is_dataclass(value):
-        yield from _tensors([getattr(value, field.name, None) for field in dataclasses.fields(value)])

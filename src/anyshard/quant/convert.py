@@ -35,7 +35,7 @@ def quantize(
     """
     layer_bits = layer_bits or {}
     for width in (bits, *layer_bits.values()):
-        Format(0, 0, width, group_size, zero_point)
+        Format.unsized(width, group_size, zero_point)
     if is_linear(model):
         raise TypeError("a bare linear layer cannot be replaced in place: use QuantizedLinear.from_linear")
     modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))

@@ -31,6 +31,11 @@ class Format:
         if min(self.n, self.k, self.lead) < 0:
             raise ValueError(f"a weight cannot have a negative size: {self}")
 
+    @staticmethod
+    def unsized(bits: int, group_size: int | None, zero_point: bool = False) -> "Format":
+        """Checked settings, for layers whose sizes are not known yet."""
+        return Format(0, 0, bits, group_size, zero_point)
+
     @cached_property
     def blocks(self) -> int:
         return -(-(self.lead + self.k) // BLOCK)

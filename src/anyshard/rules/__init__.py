@@ -1,7 +1,7 @@
 """How each op may be sharded, and the solver that picks a way. Nothing here communicates."""
 
 from anyshard.rules import ops  # noqa: F401  (registers the rules)
-from anyshard.rules.call import Arguments, Call, Operand, Slot, dense_strides, replaced, slots
+from anyshard.rules.call import Arguments, Call, Operand, Slot, dense_strides, is_expanded, replaced, slots
 from anyshard.rules.device import Device, as_indices, identity, is_placeholder
 from anyshard.rules.registry import add_user_rule, has_user_rule, is_elementwise, maker_of
 from anyshard.rules.sharding import Decomposition, Remap, Sharding
@@ -22,6 +22,7 @@ __all__ = [
     "has_user_rule",
     "identity",
     "is_elementwise",
+    "is_expanded",
     "is_placeholder",
     "maker_of",
     "replaced",

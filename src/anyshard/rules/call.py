@@ -30,7 +30,7 @@ class Operand:
 
     @property
     def is_expanded(self) -> bool:
-        return 0 not in self.shape and any(size > 1 and not step for size, step in zip(self.shape, self.strides))
+        return is_expanded(self.shape, self.strides)
 
     @property
     def order(self) -> Shape | None:
@@ -59,6 +59,11 @@ class Operand:
         strides = strides or self.strides
         reach = self.offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, strides))
         return torch.empty(reach, dtype=self.dtype, device="meta").as_strided(self.shape, strides, self.offset)
+
+
+def is_expanded(shape: Shape, strides: Shape) -> bool:
+    """Whether several elements share one place in memory."""
+    return 0 not in shape and any(size > 1 and not step for size, step in zip(shape, strides))
 
 
 def memory_order(shape: Shape, strides: Shape) -> Shape | None:

@@ -1,8 +1,8 @@
-"""Ways into a sharded tensor, and to and from DTensor."""
+"""Ways into a sharded tensor."""
 
 from collections.abc import Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,22 +10,15 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard.comm import Ranks, on_behalf_of, ranks_of
 from anyshard.layout import (
-    REPLICATE,
     Layout,
-    Partial,
     Placement,
-    Runs,
     Shape,
-    Shard,
     from_local_shapes,
     resolve,
 )
 from anyshard.tensor.moving import move, scatter
 from anyshard.tensor.spec import replicated, spec_of
-from anyshard.tensor.subclass import FromLocal, ShardedTensor, owned, relaid, wrap
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
+from anyshard.tensor.subclass import FromLocal, ShardedTensor, owned, wrap
 
 
 def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], src: int | None = 0) -> ShardedTensor:
@@ -97,60 +90,3 @@ def from_local(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement])
     _check_plain(local)
     shape, layout = from_local_shapes(placements, [tuple(shape) for shape in shapes], ranks.shape)
     return FromLocal.apply(_on_device(local, ranks), spec_of(ranks, shape, local.dtype, layout))
-
-
-def _as_dtensor_cuts(placements: Sequence[Placement], shape: Shape, mesh_shape: Shape) -> Layout:
-    """DTensor cuts as `torch.chunk` does: full pieces first, then a short one, then empty ones."""
-
-    def chunks(size: int, ranks: int) -> Runs:
-        return Runs.of((rank, -(-size // ranks)) for rank in range(ranks)).slice(0, size)
-
-    return resolve([Shard(p.dim) if isinstance(p, Shard) else p for p in placements], shape, mesh_shape, chunks)
-
-
-def to_dtensor(tensor: ShardedTensor) -> "DTensor":
-    from torch.distributed import tensor as dt
-
-    spec = tensor._spec
-    # DTensor's backward pass does not expect the gradient of an addend to be whole.
-    ours = [REPLICATE if isinstance(p, Partial) and tensor.requires_grad else p for p in tensor.placements]
-    theirs = [
-        dt.Shard(p.dim)
-        if isinstance(p, Shard)
-        else dt.Partial(_TO_DTENSOR[p.reduce_op])
-        if isinstance(p, Partial)
-        else dt.Replicate()
-        for p in ours
-    ]
-    with on_behalf_of("to_dtensor"):
-        local = relaid(tensor, _as_dtensor_cuts(ours, spec.shape, spec.ranks.shape)).to_local().contiguous()
-    strides = spec.laid_out(spec.layout).strides
-    return dt.DTensor.from_local(local, tensor.device_mesh, theirs, shape=tensor.shape, stride=strides)
-
-
-_TO_DTENSOR = {"sum": "sum", "prod": "product", "max": "max", "min": "min"}
-
-
-def from_dtensor(dtensor: "DTensor") -> ShardedTensor:
-    """The same values as a ShardedTensor. Plain shards and pending sums stay where they are."""
-    from torch.distributed import tensor as dt
-
-    if not isinstance(dtensor, dt.DTensor):
-        raise TypeError(f"expected a DTensor, not a {type(dtensor).__name__}")
-
-    def is_kept(p: Any) -> bool:
-        return type(p) is dt.Shard or (type(p) is dt.Partial and p.is_partial("sum") and not dtensor.requires_grad)
-
-    kept: list[Any] = [p if is_kept(p) else dt.Replicate() for p in dtensor.placements]
-    ours: list[Placement] = [Shard(p.dim) if p.is_shard() else Partial() if p.is_partial() else REPLICATE for p in kept]
-    ranks, shape = ranks_of(dtensor.device_mesh), tuple(dtensor.shape)
-    spec = spec_of(ranks, shape, dtensor.dtype, _as_dtensor_cuts(ours, shape, ranks.shape))
-    local = dtensor.redistribute(placements=kept).to_local()
-    local = local + 0 if type(local) is not Tensor and local.requires_grad else getattr(local, "wait", lambda: local)()
-    with ranks.together():
-        if tuple(local.shape) != spec.local_shape:
-            raise ValueError(
-                f"the DTensor's local shape {tuple(local.shape)} is not the {spec.local_shape} that it stands for: "
-                "give uneven shards to ShardedTensor.from_local"
-            )
-    return FromLocal.apply(local, spec)

@@ -12,6 +12,7 @@ from anyshard.comm import on_behalf_of
 from anyshard.rules import is_elementwise
 from anyshard.tensor import planning
 from anyshard.tensor.memory import Memory
+from anyshard.tensor.mixing import refuse_plain
 from anyshard.tensor.overrides import OVERRIDES
 from anyshard.tensor.running import Plan
 from anyshard.tensor.subclass import ShardedTensor
@@ -29,56 +30,14 @@ def _torch_function(cls: type, func: Callable[..., Any], types: Any, args: Any =
         if not kwargs:
             for arg in args:
                 if type(arg) is not ShardedTensor and isinstance(arg, (Tensor, list, tuple)):
-                    _refuse_plain(func, args, {})
+                    refuse_plain(func, args, {})
                     break
             return func(*args)
-        _refuse_plain(func, args, kwargs)
+        refuse_plain(func, args, kwargs)
         result = func(*args, **kwargs)
         if kwargs.get("requires_grad") and isinstance(result, ShardedTensor):
             result.requires_grad_()
         return result
-
-
-def _tensors(values: Iterable[Any]) -> Iterable[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from _tensors(value)
-
-
-# These read no more than a plain tensor's shape and dtype, or keep the entries of their lists apart.
-_TAKE_PLAIN = {
-    "type_as", "to", "expand_as", "view_as", "reshape_as", "is_same_size", "result_type", "grad", "__deepcopy__",
-    "_has_compatible_shallow_copy_type",
-}  # fmt: skip
-
-
-def _refuse_plain(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-    name = getattr(func, "__name__", "")
-    if name in _TAKE_PLAIN:
-        return
-    values = [*args, *kwargs.values()]
-    if name.startswith(("_foreach_", "_fused_")):
-        lists = [value for value in values if isinstance(value, (list, tuple)) and value]
-        loose = [value for value in values if isinstance(value, Tensor) and value.ndim == 0]
-        groups = [[*entries, *loose] for entries in zip(*lists)]
-    else:
-        groups = [values]
-    for group in groups:
-        tensors = list(_tensors(group))
-        sharded = [x for x in tensors if isinstance(x, ShardedTensor)]
-        plain = [x for x in tensors if not isinstance(x, ShardedTensor) and x.ndim]
-        # A sharded scalar may update a plain tensor, as gradient clipping does to a model's plain parameters.
-        updates = plain and plain[0] is tensors[0] and name.endswith("_") and not name.endswith("__")
-        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        if plain and sharded and not (updates and not is_tracked and all(x.ndim == 0 for x in sharded)):
-            # Not a TypeError, which operators turn into NotImplemented: `==` would then return False.
-            raise RuntimeError(
-                f"{name} got a plain tensor of shape {tuple(plain[0].shape)} beside a ShardedTensor, and cannot "
-                "tell if it is the whole or this rank's part. Wrap a whole with anyshard.distribute(tensor, mesh, "
-                "[Replicate()]) and a part with ShardedTensor.from_local, or leave with .full_tensor()."
-            )
 
 
 def _scan(values: Iterable[Any], key: list[Any], found: list[ShardedTensor], by_kind: bool) -> list[Any]:

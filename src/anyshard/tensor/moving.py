@@ -9,6 +9,7 @@ from anyshard.comm import Group, Ranks
 from anyshard.layout import (
     REPLICATE,
     Axis,
+    Box,
     Cut,
     Layout,
     Partial,
@@ -105,12 +106,8 @@ def _exchange(local: Tensor, group: Group, have: Cut, want: Cut | Replicate, sha
         return flat.view(result_shape)
     result = local.new_empty(result_shape)
     for source, piece in zip(sources, flat.split(counts)):
-        put(
-            result,
-            have.dim,
-            source,
-            piece.view(*result_shape[: have.dim], total(source), *result_shape[have.dim + 1 :]),
-        )
+        piece_shape = *result_shape[: have.dim], total(source), *result_shape[have.dim + 1 :]
+        put(result, have.dim, source, piece.view(piece_shape))
     return result
 
 
@@ -142,6 +139,13 @@ def take(tensor: Tensor, dim: int, ranges: Ranges) -> Tensor:
     if len(ranges) > 1:
         return tensor.index_select(dim, as_indices(ranges, tensor.device))
     return tensor.narrow(dim, ranges[0][0] if ranges else 0, total(ranges))
+
+
+def take_box(tensor: Tensor, box: Box) -> Tensor:
+    for dim, ranges in enumerate(box):
+        if total(ranges) != tensor.shape[dim]:
+            tensor = take(tensor, dim, ranges)
+    return tensor
 
 
 def put(tensor: Tensor, dim: int, ranges: Ranges, values: Tensor) -> None:

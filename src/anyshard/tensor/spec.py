@@ -5,7 +5,7 @@ import weakref
 import torch
 
 from anyshard.comm import Ranks
-from anyshard.layout import REPLICATE, Layout, Shape, local_shape
+from anyshard.layout import REPLICATE, Box, Layout, Shape, held, local_shape
 from anyshard.rules import Operand, dense_strides
 
 
@@ -15,6 +15,11 @@ class Spec(Operand):
     __slots__ = ("__weakref__", "local_shape", "ranks")
     ranks: Ranks
     local_shape: Shape
+
+    @property
+    def box(self) -> Box:
+        """The indices that this rank holds."""
+        return [held(self.layout, dim, size, self.ranks.coordinate) for dim, size in enumerate(self.shape)]
 
     def laid_out(self, layout: Layout, order: Shape | None = None) -> "Spec":
         """The spec of a dense copy in another layout."""

@@ -80,7 +80,7 @@ class ShardedTensor(Tensor):
 
     def to_dtensor(self) -> "DTensor":
         """The same values as a DTensor. Data moves wherever the shards are not those of `torch.chunk`."""
-        from anyshard.tensor.creation import to_dtensor
+        from anyshard.tensor.dtensor import to_dtensor
 
         return to_dtensor(self)
 

@@ -133,7 +133,7 @@ def _sliced(cut: Cut, dim: int, start: int, stop: int, step: int = 1) -> Cut:
     return Cut(dim, cut.runs.slice(start, stop, step)) if cut.dim == dim else cut
 
 
-def has_one_run_each(runs: Runs) -> bool:
+def _has_one_run_each(runs: Runs) -> bool:
     return runs.repeat == 1 and len({rank for rank, _ in runs.period}) == len(runs.period)
 
 
@@ -145,7 +145,7 @@ def _slice(call: Call) -> Remap:
 
     def follow(cut: Cut) -> Cut | None:
         # Across several runs, every step-th element is not evenly spaced in local memory.
-        is_even = step == 1 or cut.dim != dim or has_one_run_each(cut.runs)
+        is_even = step == 1 or cut.dim != dim or _has_one_run_each(cut.runs)
         return _sliced(cut, dim, start, stop, step) if is_even else None
 
     def arguments(device: Device) -> Arguments:

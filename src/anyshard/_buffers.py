@@ -9,9 +9,6 @@ import torch
 import xxhash
 from torch import Tensor
 
-from anyshard.checkpoint.header import BLOCK_BYTES, CheckpointError
-from anyshard.layout import Shape
-
 SLAB_BYTES = 8 << 20
 _HUGE_PAGE = 2 << 20
 _MADV_POPULATE_WRITE = 23
@@ -69,13 +66,9 @@ def fingerprint(tensors: list[Tensor]) -> int:
     return digest.intdigest() >> 1
 
 
-def allocate(shape: Shape, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
     """Pages cost nothing until data arrives for them, so a false size does not use up memory."""
-    try:
-        tensor = torch.empty(shape, dtype=dtype, device=device)
-    except (RuntimeError, AssertionError) as error:
-        advice = "" if torch.device(device).type == "cpu" else ' (map_location="cpu" loads it there)'
-        raise CheckpointError(f"cannot make a tensor of shape {shape} on {device}{advice}: {error}") from None
+    tensor = torch.empty(shape, dtype=dtype, device=device)
     if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
         # Most of a load's time is page faults, and huge pages have 512 times fewer.
         _advise(tensor.data_ptr(), tensor.nbytes, mmap.MADV_HUGEPAGE)
@@ -91,25 +84,3 @@ def prefault(data: memoryview) -> None:
 def _advise(address: int, nbytes: int, advice: int) -> None:
     if (skipped := -address % mmap.PAGESIZE) < nbytes:
         _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped), advice)
-
-
-class Checksums:
-    """The checksum of each block of each tensor, from their bytes in pieces of any size."""
-
-    def __init__(self) -> None:
-        self.digests = bytearray()
-        self._hasher, self._filled = xxhash.xxh3_64(), 0
-
-    def update(self, data: memoryview) -> None:
-        while data:
-            part, data = data[: BLOCK_BYTES - self._filled], data[BLOCK_BYTES - self._filled :]
-            self._hasher.update(part)
-            self._filled += len(part)
-            if self._filled == BLOCK_BYTES:
-                self.end_tensor()
-
-    def end_tensor(self) -> None:
-        if self._filled:
-            self.digests += self._hasher.digest()
-            self._hasher.reset()
-            self._filled = 0
