@@ -5,8 +5,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from anyshard._buffers import allocate, copyable
 from anyshard.checkpoint.assignment import assign, part_of
-from anyshard.checkpoint.atomic import TEMPORARY_NAMES, replacing
+from anyshard.checkpoint.atomic import TEMPORARY_NAMES, locked, replacing
 from anyshard.checkpoint.header import CheckpointError, dtype_name
 from anyshard.checkpoint.loading import Loading
 from anyshard.checkpoint.manifest import SHARD_NAMES, Manifest
@@ -47,7 +46,7 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
         with ranks.together():
             if ranks.index == 0:
                 directory.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(_locked(directory, fcntl.LOCK_EX))
+                stack.enter_context(locked(directory, fcntl.LOCK_EX))
                 _delete(directory, _leftovers(directory))
                 stack.callback(lambda: _delete(directory, _leftovers(directory)))
         digest = None
@@ -72,18 +71,6 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
             _delete(directory, outdated[ranks.index :: ranks.size])
         with ranks.together():  # no rank goes on before the lock is free
             stack.close()
-
-
-@contextmanager
-def _locked(directory: Path, mode: int) -> Iterator[None]:
-    """Makes two jobs take turns, so that neither clears away files that the other needs."""
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _leftovers(directory: Path) -> list[str]:
@@ -113,7 +100,7 @@ def load_sharded(
     ranks, directory = everyone(), Path(directory)
     with ExitStack() as stack:
         with ranks.together():
-            stack.enter_context(_locked(directory, fcntl.LOCK_SH))
+            stack.enter_context(locked(directory, fcntl.LOCK_SH))
             manifest = Manifest.read(directory)
             # Each rank has its own GPU, whichever the tensor was saved from.
             structure = json.loads(

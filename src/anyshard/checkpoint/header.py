@@ -37,6 +37,7 @@ _MORE_CODES = {
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
 }
+_PACKED_CODES = ("F4", "F6_E2M3", "F6_E3M2")  # valid in safetensors, with elements of less than a byte
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as torch.save writes. Read it with torch.load",
     b"\x80\x02\x8a\x0al\xfc\x9cF": "a pickle from an old torch.save. Read it with torch.load",
@@ -159,10 +160,10 @@ def read_header(read: Callable[[int], bytes], source: str) -> Header:
             f"{source} has format version {int(opening[1])}, and this anyshard reads up to {VERSION}: upgrade it"
         )
     with parsing(source, "header"):
-        return _parse(json.loads((text + rest).decode()), 8 + length, is_ours=bool(opening))
+        return _parse(json.loads((text + rest).decode()), 8 + length, source, is_ours=bool(opening))
 
 
-def _parse(table: dict[str, Any], data_start: int, is_ours: bool) -> Header:
+def _parse(table: dict[str, Any], data_start: int, source: str, is_ours: bool) -> Header:
     metadata = table.pop("__metadata__", None) or {}
     # With its opening damaged, one of our files must not pass for a plain one.
     if not is_ours and CHECKSUMS in table:
@@ -171,6 +172,8 @@ def _parse(table: dict[str, Any], data_start: int, is_ours: bool) -> Header:
     retyped = json.loads(metadata["dtypes"]) if is_ours else {}
     entries, at, blocks, codes = {}, 0, 0, _CODES | _MORE_CODES
     for name, info in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
+        if info["dtype"] in _PACKED_CODES:
+            raise CheckpointError(f"{source} holds {name} as {info['dtype']}, which anyshard cannot read")
         dtype, shape = codes[info["dtype"]], checked_shape(info["shape"])
         if name in retyped:
             dtype, shape = dtype_named(retyped[name]), shape[:-1]

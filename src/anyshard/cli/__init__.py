@@ -2,10 +2,13 @@
 
 import os
 import sys
+import time
 
 import typer
 
 from anyshard.cli import generate, inspect, plan, quantize
+
+_INTERRUPTED = 130  # the status that typer gives Ctrl-C
 
 app = typer.Typer(
     help="Any model, any number of ranks, any split: the same answer as one process.",
@@ -23,12 +26,20 @@ app.command()(inspect.inspect)
 def main() -> None:
     try:
         app(prog_name="anyshard")
+    except SystemExit as ending:
+        if ending.code == _INTERRUPTED:
+            _say("interrupted")
+        raise
     except Exception as error:
         if os.environ.get("ANYSHARD_DEBUG"):
             raise
         is_expected = isinstance(error, (ValueError, OSError, RuntimeError))
-        message = error if is_expected else f"{error!r} (set ANYSHARD_DEBUG=1 for the traceback)"
-        # Under torchrun every rank has the same error, and each host should say it once.
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(f"error: {message}", file=sys.stderr)
+        _say(f"error: {error}" if is_expected else f"error: {error!r} (set ANYSHARD_DEBUG=1 for the traceback)")
         sys.exit(1)
+
+
+def _say(message: str) -> None:
+    # If a host's first rank has the same error, it speaks, and torchrun ends the others while they wait here.
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(5)
+    print(message, file=sys.stderr)

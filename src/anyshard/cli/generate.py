@@ -13,6 +13,7 @@ import typer
 
 from anyshard.cli import display, options
 from anyshard.cli.plan import holdings
+from anyshard.cli.prompts import read_prompt
 from anyshard.comm import init, launch, ranks_of
 from anyshard.quant import Format, kernel_name
 
@@ -57,27 +58,12 @@ def generate(
         raise ValueError("--temperature and --top-p must be finite numbers")
     Format.unsized(bits or 8, group_size)
     parts = options.parse_shares(shares, world or ranks)
-    text = _read_prompt(prompt, prompt_file, may_use_stdin=not world)
+    text = read_prompt(prompt, prompt_file, may_use_stdin=not world)
     job = Job(model, text, parts, bits, group_size, dtype, max_new_tokens, temperature, top_p, seed, chat)
     if world or len(parts) == 1:
         _run(job)
     else:
         launch(_run, job, ranks=len(parts))
-
-
-def _read_prompt(prompt: str | None, path: Path | None, may_use_stdin: bool) -> str:
-    if prompt is not None and path is not None:
-        raise ValueError("give --prompt or --prompt-file, not both")
-    if prompt is None and path is None and (not may_use_stdin or sys.stdin is None or sys.stdin.isatty()):
-        raise ValueError("give a prompt with --prompt or --prompt-file" + ", or through a pipe" * may_use_stdin)
-    data = os.fsencode(prompt) if prompt is not None else path.read_bytes() if path else sys.stdin.buffer.read()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"the prompt is not UTF-8 text: {error}") from None
-    if not text.strip():
-        raise ValueError("the prompt is empty")
-    return text if prompt is not None else text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
 
 
 def _run(job: Job) -> None:
@@ -135,15 +121,13 @@ def _nbytes(model: torch.nn.Module) -> int:
 
 def _prepare(job: Job) -> tuple[Any, dict[str, torch.Tensor], int]:
     """The tokenizer, the model's inputs, and how many tokens still fit in its context."""
-    from transformers import AutoTokenizer
-
     from anyshard.models.folders import Folder
 
     folder = Folder(job.model)
     config = folder.causal_config()
     if not folder.has_tokenizer():
         raise FileNotFoundError(f"{folder.name} has no tokenizer files")
-    tokenizer = AutoTokenizer.from_pretrained(folder.name, trust_remote_code=False)
+    tokenizer = folder.tokenizer()
     if job.chat and tokenizer.chat_template:
         messages = [{"role": "user", "content": job.prompt}]
         encoded: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)

@@ -1,5 +1,6 @@
 """anyshard inspect"""
 
+from contextlib import ExitStack
 from math import prod
 from pathlib import Path
 from typing import Annotated
@@ -7,26 +8,45 @@ from typing import Annotated
 import typer
 
 from anyshard.checkpoint.header import dtype_name
-from anyshard.checkpoint.manifest import Manifest, Spread
+from anyshard.checkpoint.manifest import NAME, Manifest, Spread
 from anyshard.checkpoint.readers import FileReader
 from anyshard.cli import display
 from anyshard.layout import total
 
 
 def inspect(
-    path: Annotated[Path, typer.Argument(help="A checkpoint file, or a sharded checkpoint's directory.")],
+    path: Annotated[Path, typer.Argument(help="A checkpoint file, a sharded checkpoint, or a model's folder.")],
     verify: Annotated[
         bool, typer.Option("--verify", help="Check every byte. The exit status is 1 if one is wrong.")
     ] = False,
 ) -> None:
     """List a checkpoint's tensors, sizes and layouts."""
-    if path.is_dir():
-        manifest = Manifest.read(path)
-        tensors, readers = manifest.tensors, (manifest.open(path, file) for file in manifest.digests)
-    else:
-        file = FileReader(path)
-        tensors = {name: Spread(entry.dtype, entry.shape, {}) for name, entry in file.header.entries.items()}
-        readers = (each for each in [file])
+    with ExitStack() as files:
+        if (path / NAME).exists():
+            manifest = Manifest.read(path)
+            tensors = manifest.tensors
+            readers = [files.enter_context(manifest.open(path, file)) for file in manifest.digests]
+        else:
+            readers = [files.enter_context(FileReader(each)) for each in _files_of(path)]
+            tensors = {
+                name: Spread(x.dtype, x.shape, {}) for each in readers for name, x in each.header.entries.items()
+            }
+        _list(tensors)
+        if verify:
+            _verify(readers)
+
+
+def _files_of(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if not (path / "config.json").exists():
+        raise FileNotFoundError(f"{path} is neither a sharded checkpoint nor a model: it has no {NAME} or config.json")
+    from anyshard.models.folders import Folder
+
+    return Folder(path).weight_files()
+
+
+def _list(tensors: dict[str, Spread]) -> None:
     sizes = {name: prod(each.shape) * each.dtype.itemsize for name, each in tensors.items()}
     rows = [
         (name, dtype_name(t.dtype), str(t.shape), _layout(t), display.size_text(sizes[name]))
@@ -35,16 +55,17 @@ def inspect(
     out = display.console()
     display.print_table(out, ("tensor", "dtype", "shape", "layout", "size"), rows, left=4)
     out.print(f"{len(tensors)} tensors, {display.size_text(sum(sizes.values()))}")
-    done, everything = 0, sum(sizes.values())
+
+
+def _verify(readers: list[FileReader]) -> None:
+    done, everything = 0, sum(reader.header.data_bytes for reader in readers)
     with display.progress_bar(display.console(stderr=True), "verifying") as progress:
         for reader in readers:
-            with reader:
-                if verify and not reader.header.is_verified:
-                    raise ValueError(f"{reader.source} is a plain safetensors file, with no checksums to verify")
-                for count in reader.verify() if verify else ():
-                    progress(done := done + count, everything)
-    if verify:
-        out.print("every byte matches its checksum")
+            if not reader.header.is_verified:
+                raise ValueError(f"{reader.source} is a plain safetensors file, with no checksums to verify")
+            for count in reader.verify():
+                progress(done := done + count, everything)
+    display.console().print("every byte matches its checksum")
 
 
 def _layout(spread: Spread) -> str:

@@ -1,5 +1,6 @@
 """anyshard quantize"""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +20,10 @@ def quantize(
     form, log = Format.unsized(bits, group_size), display.console(stderr=True)
     from anyshard.models.exporting import write_quantized
 
-    with display.progress_bar(log, "quantizing") as progress:
-        write_quantized(model, form, output, progress)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
+    try:
+        with display.progress_bar(log, "quantizing") as progress:
+            write_quantized(model, form, output, progress)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     log.print(f"wrote {display.size_text(sum(path.stat().st_size for path in output.iterdir()))} to {output}")

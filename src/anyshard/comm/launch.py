@@ -21,6 +21,8 @@ Result = TypeVar("Result")
 # The worker needs the caller's import path before it can import anything else.
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from anyshard.comm.worker import main; main(*sys.argv[1:4])"
 _GRACE_SECONDS = 2.0
+# Ctrl-Z stops the caller too, so a rank that stays stopped for this many of its polls was stopped alone.
+_STOPPED_POLLS = 5
 
 
 def launch(fn: Callable[..., Result], *args: Any, ranks: int, timeout: float | None = None) -> list[Result]:
@@ -98,12 +100,16 @@ class Workers(ExitStack):
                 connection.send_bytes(job)
         running = dict(zip(self._connections, range(len(self._connections))))
         results: dict[int, Result] = {}
+        stopped_polls = 0
         while running:
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"rank(s) {list(running.values())} did not finish within {timeout} seconds")
             if not (ready := wait(list(running), min(left, _GRACE_SECONDS))) and last:
                 for rank in results:
                     self._connections[rank].close()
+            stopped = [] if ready else [rank for rank in running.values() if self._is_stopped(rank)]
+            if (stopped_polls := stopped_polls + 1 if stopped else 0) == _STOPPED_POLLS:
+                raise RuntimeError(f"rank {stopped[0]} was stopped by a signal, and has not been continued")
             reports = {running[c]: self._report(running[c]) for c in list(running) if c in ready}
             if failures := [report for report in reports.values() if report[0] is not None]:
                 raise min(failures, key=lambda report: report[0])[1]
@@ -113,6 +119,12 @@ class Workers(ExitStack):
         if last:
             self._let_exit(deadline)
         return [results[rank] for rank in sorted(results)]
+
+    def _is_stopped(self, rank: int) -> bool:
+        """A debugger's stop is reported to the debugger, and so does not count."""
+        with suppress(ChildProcessError, AttributeError):  # it has ended, or the system has no waitid
+            return os.waitid(os.P_PID, self._processes[rank].pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        return False
 
     def _report(self, rank: int) -> tuple[Any, Any]:
         """When the rank failed and why, or None and its result."""

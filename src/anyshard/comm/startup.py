@@ -22,7 +22,8 @@ _meshes: dict[object, DeviceMesh] = {}
 def init(shape: Sequence[int] | None = None, *, names: Sequence[str] | None = None, device: str = "cpu") -> DeviceMesh:
     """A mesh of all ranks: those of `launch` or torchrun, of a live process group, or this process alone.
 
-    By default it has one axis. With `device="cuda"` each rank uses the GPU of its local rank.
+    By default it has one axis. With `device="cuda"` each rank uses the GPU of its local rank, unless it
+    has used CUDA already: then it keeps its current one.
     """
     if not dist.is_initialized():
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -36,6 +37,10 @@ def init(shape: Sequence[int] | None = None, *, names: Sequence[str] | None = No
         raise ValueError(f"a mesh of shape {shape} does not fit the {world} running rank(s)")
     if names is not None and len(set(names)) != len(shape):
         raise ValueError(f"a mesh of shape {shape} needs {len(shape)} different names, not {names}")
+    if device not in (served := _devices_served()):
+        raise ValueError(f"the process group has no back end for {device!r}: pass device={served[0]!r}")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError('device="cuda" needs a GPU, and torch sees none')
     key = (dist.group.WORLD, shape, names and tuple(names), device)
     if key not in _meshes:
         mesh = init_device_mesh(device, shape, mesh_dim_names=tuple(names) if names else None)
@@ -51,7 +56,13 @@ def everyone() -> Ranks | Alone:
     """All running ranks. Without a process group, none is started."""
     if not dist.is_initialized():
         return Alone()
-    return ranks_of(init(device="cuda" if dist.get_backend() == "nccl" else "cpu"))
+    devices = _devices_served()
+    return ranks_of(init(device="cpu" if "cpu" in devices else devices[0]))
+
+
+def _devices_served() -> list[str]:
+    """A group that the user started may have NCCL alone, even with no back end named."""
+    return [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
 
 
 def _timeout() -> timedelta:

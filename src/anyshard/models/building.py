@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from anyshard.comm import Ranks
 from anyshard.layout import Cut
 from anyshard.models.attention import adapt_attention
+from anyshard.models.guarding import guard_layers
 from anyshard.models.planner import Plan
 from anyshard.models.weights import Weights
 from anyshard.parallel import Block, ColumnLinear, RowLinear, Split, VocabEmbedding, share_dropout, sum_gradients
@@ -77,6 +78,9 @@ class Builder:
                     child.register_forward_pre_hook(partial(self._blocks[block.name].require_outside, path))
             if block.heads:
                 adapt_attention(module, block.heads, ranks)
+        if ranks.size > 1:
+            names = [name for block in self._plan.blocks for name in (*block.columns, block.row)]
+            guard_layers(model, names)
         if self._drops_out:
             share_dropout(model, ranks)
 

@@ -2,8 +2,6 @@
 
 import json
 import re
-import secrets
-import shutil
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from anyshard.checkpoint import save
+from anyshard.checkpoint.atomic import staging_folder, sync
 from anyshard.models.building import Progress
 from anyshard.models.folders import QUANTIZED_INDEX, QUANTIZED_VERSION, Folder
 from anyshard.models.loading import open_weights, skeleton
@@ -23,17 +21,15 @@ from anyshard.quant import Format, is_linear, is_transposed, linear_shape
 
 def write_quantized(name_or_path: str, form: Format, output: Path, progress: Progress) -> None:
     """The folder appears only once it is complete."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise FileExistsError(f"{output} exists and is not an empty folder")
     folder, target = Folder(name_or_path), output.resolve()
+    _require_free(output)
     model = skeleton(folder, "auto")
     if folder.quantized_as():
         raise ValueError(f"{folder.name} is quantized already: start from the float model")
-    staging = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     with ExitStack() as stack:
         weights = open_weights(folder, model, stack)
-        staging.mkdir(parents=True)
-        stack.callback(shutil.rmtree, staging, ignore_errors=True)
+        staging = stack.enter_context(staging_folder(target.parent, target.name))
+        _require_free(output)  # another job may have come first
         layers: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         for name, module in model.named_modules():
             layers[re.sub(r"(\.\d+)\..*", r"\1", name)].append((name, module))
@@ -45,13 +41,19 @@ def write_quantized(name_or_path: str, form: Format, output: Path, progress: Pro
                 save(tensors, staging / files[-1])
             progress(done, len(layers))
         model.config.save_pretrained(staging)
-        if path := folder.find("generation_config.json"):
-            shutil.copyfile(path, staging / path.name)
+        folder.generation_config().to_json_file(staging / "generation_config.json")
         if folder.has_tokenizer():
-            AutoTokenizer.from_pretrained(folder.name, trust_remote_code=False).save_pretrained(staging)
+            folder.tokenizer().save_pretrained(staging)
         index = {"version": QUANTIZED_VERSION, "bits": form.bits, "group_size": form.group_size, "files": files}
         (staging / QUANTIZED_INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        sync(*staging.iterdir(), staging)
         staging.rename(target)
+        sync(target.parent)
+
+
+def _require_free(output: Path) -> None:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise FileExistsError(f"{output} exists and is not an empty folder")
 
 
 def _stored(name: str, module: Any, weights: Weights, form: Format, packed: set[Tensor]) -> dict[str, Tensor]:

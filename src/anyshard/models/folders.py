@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from anyshard.checkpoint.header import CheckpointError, parsing
 from anyshard.quant import Format
@@ -22,13 +22,15 @@ class Folder:
         self.name = os.path.expanduser(os.fspath(name_or_path))
         if os.path.isfile(self.name):
             raise NotADirectoryError(f"{self.name} is a file: give the model's folder")
+        # On the hub, all files come from the commit of the first, even if the branch moves meanwhile.
+        self._commit: str | None = None
 
     def find(self, filename: str) -> Path | None:
         if os.path.isdir(self.name):
             path = Path(self.name, filename)
             return path if path.is_file() else None
         try:
-            return Path(hf_hub_download(self.name, filename))
+            path = Path(hf_hub_download(self.name, filename, revision=self._commit))
         except HFValidationError:
             raise FileNotFoundError(f"{self.name} is neither a folder nor the name of a model on the hub") from None
         except (LocalEntryNotFoundError, HfHubHTTPError) as error:
@@ -39,11 +41,17 @@ class Folder:
                 f"{self.name} is not a folder, and the hub did not give its {filename}: check the name, the "
                 f"connection, and your access to it ({str(error).strip().splitlines()[0]})"
             ) from None
+        self._commit = path.parent.name
+        return path
 
-    def causal_config(self) -> Any:
+    @cached_property
+    def _config(self) -> tuple[Path, dict[str, Any]]:
         if (path := self.find("config.json")) is None:
             raise FileNotFoundError(f"{self.name} has no config.json, so it is not a transformers model")
-        kind = _read_json(path).get("model_type")
+        return path, _read_json(path)
+
+    def causal_config(self) -> Any:
+        path, kind = self._config[0], self._config[1].get("model_type")
         if kind not in CONFIG_MAPPING:
             raise ValueError(f"{self.name} is of the model type {kind!r}, which transformers does not know")
         config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
@@ -51,7 +59,17 @@ class Folder:
             raise ValueError(f"{self.name} is a {config.model_type} model, not a causal language model")
         if getattr(config, "quantization_config", None):
             raise ValueError(f"{self.name} was quantized by another tool: load the float model, and pass bits")
+        if self.find("adapter_config.json"):
+            raise ValueError(f"{self.name} has an adapter, which would be left out: merge it into the weights first")
         return config
+
+    def generation_config(self) -> Any:
+        if path := self.find("generation_config.json"):
+            return GenerationConfig.from_pretrained(path.parent)
+        return GenerationConfig.from_model_config(dict(self._config[1]))  # where older models keep these settings
+
+    def tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self.name, revision=self._commit, trust_remote_code=False)
 
     def has_tokenizer(self) -> bool:
         return any(map(self.find, ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")))
@@ -81,18 +99,21 @@ class Folder:
     def weight_files(self) -> list[Path]:
         if self._quantized:
             return self._listed(self._quantized[1])
-        if single := self.find("model.safetensors"):
-            return [single]
-        if (index := self.find("model.safetensors.index.json")) is None:
-            raise FileNotFoundError(f"{self.name} has no model.safetensors, and no index of several such files")
-        with parsing(str(index), "content"):
-            names = sorted({*map(str, _read_json(index)["weight_map"].values())})
+        named = self._config[1].get("transformers_weights")
+        usual = "model.safetensors", "model.safetensors.index.json"
+        if (path := self._listed([named])[0] if named else next(filter(None, map(self.find, usual)), None)) is None:
+            unreached = "" if os.path.isdir(self.name) else ", or the hub cannot be reached"
+            raise FileNotFoundError(f"{self.name} has no {' and no '.join(usual)}{unreached}")
+        if path.suffix != ".json":
+            return [path]
+        with parsing(str(path), "content"):
+            names = sorted({*map(str, _read_json(path)["weight_map"].values())})
         return self._listed(names)
 
     def _listed(self, names: list[str]) -> list[Path]:
         found = {name: self.find(name) if Path(name).name == name else None for name in names}
         if missing := [name for name, path in found.items() if path is None]:
-            raise FileNotFoundError(f"{self.name} lacks {', '.join(missing)}, which its index lists")
+            raise FileNotFoundError(f"{self.name} lacks {', '.join(missing)}, which its index or config names")
         return [path for path in found.values() if path]
 
 

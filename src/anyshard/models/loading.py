@@ -1,6 +1,7 @@
 """Builds a model with no weights, and reads into it only what this rank needs."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM
 
 from anyshard._buffers import fingerprint
 from anyshard.comm import one_axis
@@ -63,8 +64,7 @@ def load_model(
             form = folder.format_for(bits, group_size)
             plan = make_plan(model, shares) if ranks else Plan()
             weights = open_weights(folder, model, files)
-            if path := folder.find("generation_config.json"):
-                model.generation_config = GenerationConfig.from_pretrained(path.parent)
+            model.generation_config = folder.generation_config()
             builder = Builder(model, weights, plan, ranks, form)
         if ranks:
             config = {name: repr(value) for name, value in model.config.to_diff_dict().items()}
@@ -92,14 +92,16 @@ def skeleton(folder: Folder, dtype: torch.dtype | str | None = None, attention: 
         raise ValueError(f'dtype must be float32, bfloat16, float16, float64 or "auto", not {dtype!r}')
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
-        return (
-            None
-            if parameter is None or parameter.is_meta
-            else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-        )
+        if parameter is None or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta):
         model = AutoModelForCausalLM.from_config(config, dtype=chosen, attn_implementation=attention)
+    for part, kept in model._get_dtype_plan(chosen).items():  # what must not be rounded to 16 bits
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if re.search(part.replace("*", ".*"), name) and tensor.is_floating_point():
+                tensor.data = tensor.data.to(kept)
     model.name_or_path = model.config.name_or_path = folder.name
     return model.eval()
 
