@@ -28,11 +28,11 @@ def gibibyte() -> dict[str, torch.Tensor]:
     return {f"layer{i}": torch.rand(2048, 2048) for i in range(64)}
 
 
-def row(title: str, target: str, contenders: dict[str, Callable[[], object]]) -> list[str]:
+def row(title: str, contenders: dict[str, Callable[[], object]]) -> list[str]:
     """The first contender is anyshard, and it is compared with the fastest of the rest."""
-    ours, *others = interleaved(contenders, 5).items()
+    ours, *others = interleaved(contenders, 15).items()
     name, theirs = min(others, key=lambda named: named[1])
-    return [title, f"{ours[1]:.2f} s", f"{theirs:.2f} s, {name}", f"{theirs / ours[1]:.2f}x", target]
+    return [title, f"{ours[1]:.2f} s", f"{theirs:.2f} s, {name}", f"{theirs / ours[1]:.2f}"]
 
 
 def over_a_socket(state: Any, save: Any, load: Any) -> None:
@@ -44,22 +44,37 @@ def over_a_socket(state: Any, save: Any, load: Any) -> None:
         sender.join()
 
 
+def send_bytes(state: Any, sink: Any) -> None:
+    for tensor in state.values():
+        sink.write(tensor.numpy())
+
+
+def receive_bytes(state: Any, source: Any) -> None:
+    for tensor in state.values():
+        source.readinto(tensor.numpy())
+
+
 def single_files(folder: Path) -> list[list[str]]:
     state, ours, plain, zipped = gibibyte(), *(folder / name for name in ("ours", "plain", "zipped"))
     torch.save(state, zipped)
+    spare = gibibyte()
     rows = [
-        row("save", "1x", {
+        row("Save", {
             "": partial(ash.save, state, ours),
             "safetensors": partial(safetensors.torch.save_file, state, plain),
         }),
-        row("load into owned memory", "1x", {
+        row("Load into owned memory", {
             "": partial(ash.load, ours),
             "torch.load": partial(torch.load, zipped),
             "safetensors": lambda: {name: x.clone() for name, x in safetensors.torch.load_file(plain).items()},
         }),
-        row("over a socket", "2x", {
+        row("Over a socket", {
             "": partial(over_a_socket, state, ash.save, ash.load),
             "torch's streaming": partial(over_a_socket, state, _streaming_save, _streaming_load),
+        }),
+        row("The same, into existing tensors", {
+            "": partial(over_a_socket, state, ash.save, partial(ash.load, into=spare)),
+            "the bare bytes": partial(over_a_socket, state, send_bytes, partial(receive_bytes, spare)),
         }),
     ]  # fmt: skip
     for path in (ours, plain, zipped):
@@ -76,13 +91,11 @@ def sharded(folder: Path) -> list[list[str]]:
     ]
     return [
         row(
-            "sharded save, 2 ranks",
-            "1x",
+            "Sharded save on 2 ranks",
             {"": partial(ash.save_sharded, mine[0], ours), "DCP": partial(dcp.save, peer[0], checkpoint_id=theirs)},
         ),
         row(
-            "load, rows to columns",
-            "1x",
+            "Load, from rows to columns",
             {"": partial(ash.load_sharded, ours, mine[1]), "DCP": partial(dcp.load, peer[1], checkpoint_id=theirs)},
         ),
     ]
@@ -103,7 +116,7 @@ def extra_memory(path: Path) -> str:
         step()
         peaks.append(max(0, mebibytes("VmHWM") - before - kept))
     path.unlink()
-    return "Beyond the tensors: save {:.0f} MiB, load in place {:.0f} MiB, load {:.0f} MiB".format(*peaks)
+    return "Beyond the tensors: save {:.0f} MiB, load in place {:.0f} MiB, load {:.0f} MiB.".format(*peaks)
 
 
 def scaling() -> str:
@@ -114,7 +127,7 @@ def scaling() -> str:
 
     states = {str(count): {f"t{i}": torch.ones(4) for i in range(count)} for count in (10_000, 100_000)}
     few, many = interleaved({name: partial(round_trip, state) for name, state in states.items()}, 3).values()
-    return f"Round trip of 10,000 small tensors: {few:.2f} s; of 100,000: {many:.2f} s, or {many / few:.1f}x"
+    return f"A round trip of 100,000 small tensors takes {many:.1f} s, or {many / few:.1f} times as long as 10,000."
 
 
 if __name__ == "__main__":
@@ -122,5 +135,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else "/dev/shm") as name:
         memory = ash.launch(extra_memory, Path(name, "file"), ranks=1, timeout=600)[0]
         rows = single_files(Path(name)) + ash.launch(sharded, Path(name), ranks=2, timeout=600)[0]
-    print_table(["Job", "anyshard", "Peer", "Ratio", "Target"], rows)
+    print_table(["Job", "anyshard", "The fastest peer", "Ratio"], rows)
     print(memory, scaling(), sep="\n")

@@ -33,15 +33,15 @@ def trainer(name: str) -> Callable[[], None]:
 
 def measure() -> list[list[str]]:
     mesh, table = ash.init(), []
-    for title, size, count, target in (("4 KiB", 1 << 10, 200, "20x"), ("64 MiB", 1 << 24, 1, "3x")):
+    for title, size, count in (("4 KiB", 1 << 10, 200), ("64 MiB", 1 << 24, 1)):
         x = torch.zeros(size)
         sums = {"anyshard": partial(ash.all_reduce, x, mesh), "gloo": partial(dist.all_reduce, x)}
         ours, theirs = interleaved({name: partial(repeat, each, count) for name, each in sums.items()}, 21).values()
         times = [f"{each / count * 1e6:,.1f} µs" for each in (ours, theirs)]
-        table.append([f"all-reduce, {title}", *times, f"{theirs / ours:.1f}x", target])
+        table.append([f"All-reduce of {title}", *times, f"{theirs / ours:.1f}"])
     ours, theirs, alone = interleaved({name: partial(repeat, trainer(name), 3) for name in WRAPPERS}, 15).values()
     times = [f"{each / 3 * 1e3:.1f} ms" for each in (ours, theirs, alone)]
-    return [*table, [f"training step ({times[2]} with no communication)", *times[:2], f"{theirs / ours:.2f}x", "1.5x"]]
+    return [*table, [f"Training step ({times[2]} with no communication)", *times[:2], f"{theirs / ours:.2f}"]]
 
 
 def peak_mib(name: str) -> float:
@@ -53,5 +53,5 @@ if __name__ == "__main__":
     torch.set_num_threads(2)
     rows = ash.launch(measure, ranks=2, timeout=600)[0]
     ours, theirs = (max(ash.launch(peak_mib, name, ranks=2, timeout=600)) for name in ("anyshard", "DDP"))
-    rows.append(["peak memory of a rank", f"{ours:.0f} MiB", f"{theirs:.0f} MiB", f"{theirs / ours:.2f}x", "1x"])
-    print_table(["Job", "anyshard", "gloo or DDP", "Ratio", "Target"], rows)
+    rows.append(["Peak memory of a rank", f"{ours:.0f} MiB", f"{theirs:.0f} MiB", f"{theirs / ours:.2f}"])
+    print_table(["Job", "anyshard", "gloo or DDP", "Ratio"], rows)

@@ -21,10 +21,10 @@ def measure() -> list[list[str]]:
     }
     table = []
 
-    def compare(title: str, target: str, count: int, prepare: Callable[[Any], Callable[[], object]]) -> None:
+    def compare(title: str, count: int, prepare: Callable[[Any], Callable[[], object]]) -> None:
         seconds = interleaved({name: partial(repeat, prepare(make), count) for name, make in makers.items()}, 21)
         times = [f"{each / count * 1e6:,.1f} µs" for each in seconds.values()]
-        table.append([title, *times, f"{seconds['anyshard'] / seconds['DTensor']:.3g}", target])
+        table.append([title, *times, f"{seconds['DTensor'] / seconds['anyshard']:.2f}"])
 
     def cached(make: Any, tracked: bool = False) -> Callable[[], object]:
         a, b = (make(torch.ones(8, 8, requires_grad=tracked)) for _ in range(2))
@@ -37,10 +37,10 @@ def measure() -> list[list[str]]:
     def split(make: Any) -> Callable[[], object]:
         return partial(make(torch.ones(3072, 4096)).split_with_sizes, [1000, 72, 2000])
 
-    compare("`a + b`, cached", "1.5", 2000, cached)
-    compare("the same, with autograd", "1.5", 2000, partial(cached, tracked=True))
-    compare("`x + x`, on a new shape", "0.1", 20, unseen)
-    compare("`split_with_sizes` of 48 MiB", "0.01", 3, split)
+    compare("`a + b` on 8x8, cached", 2000, cached)
+    compare("The same, with autograd", 2000, partial(cached, tracked=True))
+    compare("`x + x`, on a new shape", 20, unseen)
+    compare("`split_with_sizes` of 48 MiB", 3, split)
     return table
 
 
@@ -51,9 +51,9 @@ def memory() -> str:
         (x + x).sum(1)
         if count % 20_000 == 0:
             sizes.append(f"{psutil.Process().memory_info().rss / 2**20:.0f}")
-    return f"resident MiB after each 20,000 of 100,000 shapes: {', '.join(sizes)}"
+    return f"A rank's MiB after each 20,000 of 100,000 distinct shapes: {', '.join(sizes)}."
 
 
 if __name__ == "__main__":
-    print_table(["Op", "anyshard", "DTensor", "Ratio", "Target"], ash.launch(measure, ranks=2, timeout=600)[0])
+    print_table(["Op", "anyshard", "DTensor", "Ratio"], ash.launch(measure, ranks=2, timeout=600)[0])
     print(ash.launch(memory, ranks=2, timeout=600)[0])

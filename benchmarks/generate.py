@@ -80,9 +80,9 @@ def compare(size: str) -> list[list[object]]:
                 results.append([(time.sleep(0.1), run(prompt, TOKENS))[1] for run in contenders[:count]])
             for phase, title in enumerate(("prefill", "decode")):
                 ours, *others = (statistics.median(each[phase] for each in runs) for runs in zip(*results[-rounds:]))
-                peer, rest = max(others[:2]), [f"{rate:.1f} ({rate / ours:.2f}x)" for rate in others[2:]] or ["", ""]
+                peer, rest = max(others[:2]), [f"{rate:.1f} ({rate / ours:.2f})" for rate in others[2:]] or ["", ""]
                 table.append(
-                    [f"{size}, {title} at {length}", f"{ours:.1f}", f"{peer:.1f}", f"{ours / peer:.2f}x", *rest]
+                    [f"{size}, {title} at {length}", f"{ours:.1f}", f"{peer:.1f}", f"{ours / peer:.2f}", *rest]
                 )
     return table
 

@@ -9,7 +9,6 @@ from functools import partial
 import torch
 
 import anyshard as ash
-from anyshard.quant import kernel_name
 from benchmarks import peers
 from benchmarks.timing import interleaved, print_table
 
@@ -41,7 +40,6 @@ def measure(n: int, k: int, rows: int, with_peers: bool = True) -> dict[str, flo
 
 def main() -> None:
     torch.set_num_threads(peers.THREADS)
-    print(f"kernel: {kernel_name()}. A cell has the ratio at 4096x4096, then its range over the other shapes.")
     for rows in (1, 8, 256):
         results = {shape: measure(*shape, rows) for shape in SHAPES}
         first = results[SHAPES[0]]
@@ -58,18 +56,11 @@ def main() -> None:
             ]
             shares = [n * k * (bits + 0.5) / 8 * t["memory"] / t[str(bits)] for (n, k), t in results.items()]
             table.append([bits, f"{first[str(bits)] * 1e3:.2f}", *[cell(shares)] * (rows == 1), *ratios])
-        print(f"\n{rows} row(s). Memory reads at {1e-9 / first['memory']:.0f} GB/s.\n")
-        header = [
-            "Bits",
-            "ms",
-            *["Share of bandwidth"] * (rows == 1),
-            "onnxruntime",
-            "ggml, nearest",
-            "ggml Q4_K",
-            "torch int4",
-            "torch bf16",
-        ]
-        print_table(header, table)
+        print(
+            f"**1 row.** Memory reads at {1e-9 / first['memory']:.0f} GB/s.\n" if rows == 1 else f"**{rows} rows.**\n"
+        )
+        names = ["onnxruntime", "ggml, nearest", "ggml Q4_K", "torch int4", "torch bf16"]
+        print_table(["Bits", "ms", *["Share of bandwidth"] * (rows == 1), *names], table)
 
 
 if __name__ == "__main__":

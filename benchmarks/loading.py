@@ -26,16 +26,14 @@ def load(source: str) -> tuple[float, float, float]:
 
 
 if __name__ == "__main__":
-    sources, table = (
-        {"quantized folder": str(quantized_folder("1.7B")), "bf16 files": "HuggingFaceTB/SmolLM2-1.7B-Instruct"},
-        [],
-    )
-    for title, source in sources.items():
+    sources = [
+        ("A quantized folder", str(quantized_folder("1.7B")), 3),
+        ("The bf16 files, one run", "HuggingFaceTB/SmolLM2-1.7B-Instruct", 1),
+    ]
+    table = []
+    for title, source, rounds in sources:
         for ranks in (1, 2):
-            runs = [
-                [*map(max, zip(*ash.launch(load, source, ranks=ranks, timeout=600)))]
-                for _ in range(3 if title == "quantized folder" else 1)
-            ]
+            runs = [[*map(max, zip(*ash.launch(load, source, ranks=ranks, timeout=600)))] for _ in range(rounds)]
             seconds, peak, target = map(statistics.median, zip(*runs))
             table.append([title, ranks, f"{seconds:.1f} s", f"{peak:.0f} MB", f"{target:.0f} MB"])
-    print_table(["From", "Ranks", "First token", "Peak of a rank", "Target"], table)
+    print_table(["From", "Ranks", "First token", "Peak of a rank", "1.3x its weights + 300 MB"], table)

@@ -1,16 +1,14 @@
 """What each width costs in quality: KL divergence from fp32, with SmolLM2-135M-Instruct's decoder layers quantized.
 
-The text is the first 4,096 tokens of the prose in Python's own help topics. This also draws docs/widths.png.
+The text is the first 4,096 tokens of the prose in Python's own help topics.
 """
 
 import copy
 import re
-import time
 from pydoc_data.topics import topics
 from typing import Any
 
 import gguf
-import matplotlib.pyplot as plt
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -57,20 +55,6 @@ def main() -> None:
         ["Bits", "Bits stored", "KL", "KL with zero points (0.5 bit more)", "ms for one row"],
         [*rows, ["Q4_0", 4.5, f"{peer:.3g}", "", ""]],
     )
-
-    figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3), layout="constrained")
-    for zero_point, label in ((False, "anyshard"), (True, "with zero points")):
-        left.semilogy([bits + 0.5 + zero_point / 2 for bits in WIDTHS], losses[zero_point], "o-", label=label)
-    left.plot(4.5, peer, "kx", label="Q4_0")
-    left.set(xlabel="bits stored for each weight", ylabel="KL divergence from fp32")
-    left.legend()
-    right.plot([bits + 0.5 for bits in WIDTHS], times, "o-")
-    right.set(xlabel="bits stored for each weight", ylabel="ms for one row, 4096x4096", ylim=0)
-    figure.savefig("docs/widths.png", dpi=100)
-
-    start = time.perf_counter()
-    ash.from_pretrained("HuggingFaceTB/SmolLM2-1.7B-Instruct", bits=4)
-    print(f"Loading and quantizing the 1.7B model: {time.perf_counter() - start:.0f} s")
 
 
 if __name__ == "__main__":

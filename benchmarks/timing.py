@@ -19,6 +19,7 @@ def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int) -> 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")
+    print()
 
 
 def repeat(function: Callable[[], object], count: int) -> None:

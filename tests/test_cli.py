@@ -99,11 +99,13 @@ def test_a_quantized_folder_is_self_contained_and_verified(run, folder, tmp_path
     assert "not an empty folder" in run("quantize", folder, "-o", output)[2]
     assert "quantized already" in run("quantize", output, "-o", tmp_path / "again")[2]
     assert "holds 5-bit weights" in run("generate", output, "--bits", 4, *command)[2]
+    assert "every byte matches" in run("inspect", output, "--verify")[1]
     largest = max(output.glob("*.safetensors"), key=lambda path: path.stat().st_size)
     data = bytearray(largest.read_bytes())
     data[len(data) // 2] ^= 1
     largest.write_bytes(data)
     assert f"{largest.name} is damaged" in run("generate", output, *command)[2]
+    assert f"{largest.name} is damaged" in run("inspect", output, "--verify")[2]
 
 
 def test_inspect_lists_and_verifies(run, tmp_path):

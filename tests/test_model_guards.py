@@ -1,5 +1,7 @@
 """Uses of a split or quantized model that would give a wrong number, and raise instead."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -46,3 +48,16 @@ def test_a_quantized_model_writes_no_folder_that_would_load_as_noise(tmp_path):
     for model in (ash.from_pretrained(tmp_path, bits=4), ash.quantize(tiny_model())):
         with pytest.raises(NotImplementedError, match="anyshard quantize"):
             model.save_pretrained(tmp_path)
+
+
+@on(2)
+def test_hooks_and_adapters_that_come_after_the_split():
+    model, ids = ash.parallelize(tiny_model(), ash.init()), torch.tensor([[5, 6]])
+    mlp, expected = model.model.layers[1].mlp, model(ids).logits
+    with mlp.up_proj.register_forward_hook(lambda *_: None), pytest.raises(RuntimeError, match="up_proj is split"):
+        model(ids)
+    with mlp.register_forward_hook(lambda *_: None):
+        assert copy.deepcopy(model)(ids).logits.equal(expected)
+    mlp.down_proj = nn.Sequential(mlp.down_proj)
+    with pytest.raises(RuntimeError, match="1.mlp.down_proj is split"):
+        model.model(ids)

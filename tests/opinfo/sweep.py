@@ -10,6 +10,7 @@ awkward   every input in a random layout on a 2x2 mesh, interleaved and pending 
 
 import argparse
 import random
+import sys
 import warnings
 from collections import Counter
 from contextlib import contextmanager
@@ -24,6 +25,12 @@ from tests.splits import awkwardly, ragged_sizes
 
 RANKS = 4
 GRADIENTS = {"anyshard": None, "dtensor": None, "gradients": "first", "awkward": "all"}
+TITLES = {
+    "anyshard": "The first in ragged shards, some empty",
+    "gradients": "The same, with its gradient",
+    "awkward": "All in random layouts on a 2x2 mesh, with all gradients",
+    "dtensor": "DTensor, with its own shards of the same dims",
+}
 # From best to worst. An op gets the worst outcome among its samples.
 OUTCOMES = ["right with no collective", "right", "raises", "hangs or crashes", "wrong"]
 
@@ -112,7 +119,7 @@ class Sweep:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("modes", nargs="*", default=list(GRADIENTS))
+    parser.add_argument("modes", nargs="*", default=list(TITLES))
     parser.add_argument("--only", nargs="+", help="names of ops")
     parser.add_argument("--samples", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
@@ -127,10 +134,10 @@ def main():
         for name, outcome, reason in Sweep(mode, patience=10).run(ops, options.samples, options.seed, dtype):
             tally[outcome] += 1
             if reason:
-                print(f"{mode}: {name} {outcome}: {reason}", flush=True)
+                print(f"{mode}: {name} {outcome}: {reason}", file=sys.stderr)
         free, right, *bad = (tally[outcome] for outcome in OUTCOMES)
-        table.append([mode, tally.total(), free + right, free, *bad])
-    print_table(["Mode", "Ops", "Right", "With no collective", "Raise", "Hang or crash", "Wrong"], table)
+        table.append([TITLES[mode], tally.total(), free + right, free, *bad])
+    print_table(["Inputs", "Ops", "Right", "With no collective", "Raise", "Hang or crash", "Wrong"], table)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,37 @@
+"""Runs the benchmarks, rewrites their tables in docs/benchmarks.md, and redraws the plots.
+
+python -m benchmarks [NAME ...]    all of them by default, which takes about an hour; "plots" only redraws
+"""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from anyshard.quant import kernel_name
+from benchmarks import page, plots
+
+NAMES = ("generate", "compiled", "loading", "linear", "quality", "dispatch", "data_parallel", "checkpoint", "endurance")
+MODULES = {name: f"benchmarks.{name}" for name in NAMES} | {"sweep": "tests.opinfo.sweep"}
+# These depend so much on the instruction set that the page keeps a table for each.
+PER_KERNEL = ("generate", "linear")
+
+
+def machine() -> str:
+    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["an unnamed CPU"]
+    return f"*{cpu[0]}, kernel `{kernel_name()}`, torch {torch.__version__.partition('+')[0]}.*"
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - {*MODULES, "plots"}:
+        sys.exit(f"there is no benchmark named {min(unknown)}: choose from {', '.join(MODULES)}")
+    for name in [name for name in names or MODULES if name != "plots"]:
+        done = subprocess.run([sys.executable, "-m", MODULES[name]], stdout=subprocess.PIPE, text=True, check=True)
+        print(done.stdout, flush=True)
+        page.write(name, kernel_name() if name in PER_KERNEL else "", f"{machine()}\n\n{done.stdout.strip()}")
+    plots.draw()
+
+
+main(sys.argv[1:])
