@@ -10,8 +10,9 @@ run: .venv/installed
 	$(BIN)/anyshard generate HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2 --bits 8 \
 		--prompt "What is the capital of France?"
 
+# The tests start hundreds of processes, which should not each compile the source.
 test: check system-packages
-	$(BIN)/pytest
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 
 check: .venv/installed
 	$(BIN)/ruff check

@@ -36,7 +36,8 @@ def one_process(name, steps, batch_size):
 
 
 @pytest.mark.parametrize(
-    ("name", "batch_size"), [(None, 2), pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", 5, marks=pytest.mark.hub)]
+    ("name", "batch_size"),
+    [(None, 2), pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", 5, marks=[pytest.mark.hub, pytest.mark.slow])],
 )
 def test_stopped_on_a_2x2_mesh_and_resumed_on_3_ranks(name, batch_size, on_ranks, tmp_path):
     name = name or str(save_with_tokenizer(tmp_path / "model"))

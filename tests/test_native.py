@@ -32,6 +32,7 @@ def kernels_that_pass(*command):
 
 def test_under_address_and_undefined_behaviour_sanitizers():
     flags = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
+    flags += " --param=asan-instrumentation-with-call-threshold=0"  # the same checks, and quicker to build
     assert kernels_that_pass(build("sanitized", f"-DCMAKE_CXX_FLAGS={flags}")) == list(engines())
 
 

@@ -1,5 +1,6 @@
 import copy
 import json
+import multiprocessing
 import os
 import random
 import shutil
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 import anyshard as ash
 from anyshard import Replicate, Shard
 from anyshard.checkpoint.manifest import NAME
+from anyshard.comm.startup import join_locally
 from tests.ranks import on
 from tests.splits import awkward_placements, awkwardly
 from tests.test_checkpoint import mutated
@@ -126,18 +128,38 @@ def overwrite(directory, value, victim=None, stage=0):
         ash.save_sharded(state, directory)
 
 
+def overwrite_as(store, rank, *arguments):
+    join_locally(torch.distributed.FileStore(str(store), 2), rank, 2)
+    overwrite(*arguments)
+
+
+def killed_overwrite(store, *arguments):
+    """Whether the victim was killed. The ranks are forks of one server, as there are many stages to start."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["anyshard", "pytest"])
+    ranks = [context.Process(target=overwrite_as, args=(store, rank, *arguments)) for rank in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    try:
+        for rank in ranks:
+            rank.join(60)
+        codes = [rank.exitcode for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert codes == [0, 0] or (-signal.SIGKILL in codes and None not in codes)
+    return any(codes)
+
+
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_kill_at_any_stage_leaves_the_old_checkpoint_or_the_new(victim, on_ranks, tmp_path):
+def test_a_kill_at_any_stage_leaves_the_old_checkpoint_or_the_new(victim, on_ranks, tmp_path, tmp_path_factory):
     (tmp_path / "notes.safetensors").write_text("not ours")
     outcomes = []
     for stage in range(100):
         on_ranks(2, overwrite, tmp_path, 1)
         assert len(list(tmp_path.iterdir())) == 4
-        try:
-            ash.launch(overwrite, tmp_path, 2, victim, stage, ranks=2, timeout=100)
+        if not killed_overwrite(tmp_path_factory.mktemp("store") / "file", tmp_path, 2, victim, stage):
             break
-        except RuntimeError as error:
-            assert f"rank {victim} was killed" in str(error)
         loaded = ash.load_sharded(tmp_path)
         assert loaded["a"].tolist() == loaded["b"].tolist() == [loaded["value"]] * 5
         outcomes.append(loaded["value"])
