@@ -87,7 +87,7 @@ def test_a_closed_output_ends_quietly(folder):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         process.stdout.close()
         errors = process.stderr.read()
-    assert process.returncode and "Traceback" not in errors and "Exception" not in errors
+    assert process.returncode == 141 and "Traceback" not in errors and "Exception" not in errors
 
 
 def test_a_quantized_folder_is_self_contained_and_verified(run, folder, tmp_path):

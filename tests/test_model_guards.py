@@ -1,6 +1,7 @@
 """Uses of a split or quantized model that would give a wrong number, and raise instead."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -58,6 +59,8 @@ def test_hooks_and_adapters_that_come_after_the_split():
         model(ids)
     with mlp.register_forward_hook(lambda *_: None):
         assert copy.deepcopy(model)(ids).logits.equal(expected)
+    with mock.patch.object(mlp.gate_proj, "forward"), pytest.raises(RuntimeError, match="gate_proj is split"):
+        mlp(torch.ones(72))
     mlp.down_proj = nn.Sequential(mlp.down_proj)
     with pytest.raises(RuntimeError, match="1.mlp.down_proj is split"):
         model.model(ids)

@@ -53,7 +53,6 @@ def test_eight_ranks_sum_in_rank_order():
 def interrupted_wait():
     mesh = ash.init()
     if mesh.get_rank() == 0:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):

@@ -116,7 +116,9 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def has_hooks(module: Any) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
+    """A `forward` that is set on the module itself, as accelerate does, counts as one."""
+    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks
+    return bool(hooks) or "forward" in vars(module)
 
 
 def version(tensor: Tensor) -> int:

@@ -1,12 +1,10 @@
-"""Writes beside what is stored, so that a kill, a full disk or a second job leaves that whole."""
+"""Replaces a file in one step, so that a kill or a full disk leaves the old one whole."""
 
-import fcntl
 import os
 import secrets
-import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -48,45 +46,3 @@ def _create(folder: int, name: str) -> tuple[int, bool]:
         with suppress(OSError):
             return os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder), False
     return os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666, dir_fd=folder), True
-
-
-@contextmanager
-def locked(directory: Path, mode: int) -> Iterator[None]:
-    """Makes two jobs take turns, so that neither clears away files that the other needs."""
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(descriptor, mode)
-        if not os.path.samestat(os.fstat(descriptor), os.stat(directory)):
-            raise FileNotFoundError(f"{directory} was removed while this job waited for it")
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def staging_folder(parent: Path, purpose: str) -> Iterator[Path]:
-    """An empty hidden folder, which is removed afterwards. One that a killed job left behind is removed first."""
-    parent.mkdir(parents=True, exist_ok=True)
-    home = parent / f".anyshard-{purpose}.partial"
-    while True:
-        home.mkdir(exist_ok=True)
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(locked(home, fcntl.LOCK_EX))
-            except FileNotFoundError:  # another job has finished with it
-                continue
-            stack.callback(shutil.rmtree, home, ignore_errors=True)
-            shutil.rmtree(folder := home / "files", ignore_errors=True)
-            folder.mkdir()
-            yield folder
-            return
-
-
-def sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

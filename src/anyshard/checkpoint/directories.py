@@ -1,11 +1,11 @@
 """Sharded checkpoints: a file from each rank, under new names, and a manifest that is replaced last."""
 
-import fcntl
 import json
 import os
 import re
 import secrets
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from anyshard._buffers import allocate, copyable
 from anyshard.checkpoint.assignment import assign, part_of
-from anyshard.checkpoint.atomic import TEMPORARY_NAMES, locked, replacing
+from anyshard.checkpoint.atomic import TEMPORARY_NAMES, replacing
 from anyshard.checkpoint.header import CheckpointError, dtype_name
 from anyshard.checkpoint.loading import Loading
 from anyshard.checkpoint.manifest import SHARD_NAMES, Manifest
 from anyshard.checkpoint.readers import FileReader
+from anyshard.checkpoint.staging import locked
 from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
 from anyshard.comm import everyone
@@ -46,9 +47,10 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
         with ranks.together():
             if ranks.index == 0:
                 directory.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locked(directory, fcntl.LOCK_EX))
-                _delete(directory, _leftovers(directory))
-                stack.callback(lambda: _delete(directory, _leftovers(directory)))
+                is_alone = stack.enter_context(locked(directory))
+                leftovers = partial(_leftovers, directory, {*files, *(_listed(directory) or ())}, is_alone)
+                _delete(directory, leftovers())
+                stack.callback(lambda: _delete(directory, leftovers()))
         digest = None
         with ranks.together():
             if mine:
@@ -64,7 +66,7 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
                         f"rank 0 cannot see {unseen[0]} in {directory}: all ranks need one shared directory"
                     )
                 Manifest(encoded.structure, tensors, digests).write(directory)
-                outdated = _leftovers(directory)
+                outdated = leftovers()
         # Freeing a file's blocks is a good part of a save, so the ranks share that too.
         outdated = ranks.exchange(outdated)[0]
         with ranks.together():
@@ -73,16 +75,25 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
             stack.close()
 
 
-def _leftovers(directory: Path) -> list[str]:
-    """The files of earlier saves that the manifest does not list."""
+def _listed(directory: Path) -> set[str] | None:
+    """The shards of the directory's checkpoint, or None if its manifest is damaged."""
     try:
-        kept = Manifest.read(directory).digests
+        return set(Manifest.read(directory).digests)
     except FileNotFoundError:
-        kept = {}
-    except CheckpointError:  # then it cannot be told which shards matter
-        return []
-    ours = re.compile(f"{SHARD_NAMES}|{TEMPORARY_NAMES}")
-    return sorted(name for name in os.listdir(directory) if ours.fullmatch(name) and name not in kept)
+        return set()
+    except CheckpointError:
+        return None
+
+
+def _leftovers(directory: Path, known: set[str], is_alone: bool) -> list[str]:
+    """The files that the manifest does not list, among the `known` ones of this save and the one it replaces.
+
+    Those of other saves count too, unless a running job or a damaged manifest may need them.
+    """
+    kept, names = _listed(directory), set(os.listdir(directory))
+    if is_alone and kept is not None:
+        known = {name for name in names if re.fullmatch(f"{SHARD_NAMES}|{TEMPORARY_NAMES}", name)}
+    return sorted(names & known - (kept or set()))
 
 
 def _delete(directory: Path, names: list[str]) -> None:
@@ -100,7 +111,7 @@ def load_sharded(
     ranks, directory = everyone(), Path(directory)
     with ExitStack() as stack:
         with ranks.together():
-            stack.enter_context(locked(directory, fcntl.LOCK_SH))
+            stack.enter_context(locked(directory, shared=True))
             manifest = Manifest.read(directory)
             # Each rank has its own GPU, whichever the tensor was saved from.
             structure = json.loads(

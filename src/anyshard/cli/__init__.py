@@ -1,6 +1,7 @@
 """The command line."""
 
 import os
+import signal
 import sys
 import time
 
@@ -29,6 +30,8 @@ def main() -> None:
     except SystemExit as ending:
         if ending.code == _INTERRUPTED:
             _say("interrupted")
+        if isinstance(ending.__context__, BrokenPipeError):  # as in `| head`, which is no sign of damage
+            sys.exit(128 + signal.SIGPIPE)
         raise
     except Exception as error:
         if os.environ.get("ANYSHARD_DEBUG"):

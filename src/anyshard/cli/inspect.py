@@ -10,6 +10,7 @@ import typer
 from anyshard.checkpoint.header import dtype_name
 from anyshard.checkpoint.manifest import NAME, Manifest, Spread
 from anyshard.checkpoint.readers import FileReader
+from anyshard.checkpoint.staging import locked
 from anyshard.cli import display
 from anyshard.layout import total
 
@@ -23,9 +24,10 @@ def inspect(
     """List a checkpoint's tensors, sizes and layouts."""
     with ExitStack() as files:
         if (path / NAME).exists():
-            manifest = Manifest.read(path)
+            with locked(path, shared=True):
+                manifest = Manifest.read(path)
+                readers = [files.enter_context(manifest.open(path, file)) for file in manifest.digests]
             tensors = manifest.tensors
-            readers = [files.enter_context(manifest.open(path, file)) for file in manifest.digests]
         else:
             readers = [files.enter_context(FileReader(each)) for each in _files_of(path)]
             tensors = {

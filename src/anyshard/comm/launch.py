@@ -7,8 +7,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
 import torch
@@ -46,6 +47,7 @@ class Workers(ExitStack):
         self._connections: list[Connection] = []
         try:
             self._start(ranks)
+            self._threads = self.enter_context(ThreadPoolExecutor(ranks))
         except BaseException:
             self.close()
             raise
@@ -58,7 +60,7 @@ class Workers(ExitStack):
         self.callback(os.close, lifeline)
         self.callback(self._kill)
         cores = torch.get_num_threads()
-        # The ranks inherit the mask, so Ctrl-C reaches this process alone.
+        # The ranks inherit the mask, so Ctrl-C cannot reach one before it is ready to ignore it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             for rank in range(ranks):
@@ -93,54 +95,72 @@ class Workers(ExitStack):
         self, fn: Callable[..., Result], *args: Any, timeout: float | None = None, last: bool = False
     ) -> list[Result]:
         """With `last`, ranks exit once done, so one that waits for a finished rank fails and does not hang."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        job = dumps((fn, args))
-        for connection in self._connections:
-            with suppress(ConnectionError):  # a rank that has died is reported below
-                connection.send_bytes(job)
-        running = dict(zip(self._connections, range(len(self._connections))))
+        watch, job = _Watch(self._processes, timeout), dumps((fn, args))
+        running = {self._threads.submit(self._call, rank, job): rank for rank in range(len(self._processes))}
         results: dict[int, Result] = {}
-        stopped_polls = 0
         while running:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"rank(s) {list(running.values())} did not finish within {timeout} seconds")
-            if not (ready := wait(list(running), min(left, _GRACE_SECONDS))) and last:
-                for rank in results:
+            if not (done := wait(running, watch.patience(), FIRST_COMPLETED).done):
+                watch.check(sorted(running.values()))
+                for rank in results if last else ():
                     self._connections[rank].close()
-            stopped = [] if ready else [rank for rank in running.values() if self._is_stopped(rank)]
-            if (stopped_polls := stopped_polls + 1 if stopped else 0) == _STOPPED_POLLS:
-                raise RuntimeError(f"rank {stopped[0]} was stopped by a signal, and has not been continued")
-            reports = {running[c]: self._report(running[c]) for c in list(running) if c in ready}
+            reports = {running[each]: self._outcome(running[each], each.result()) for each in done}
+            running = {each: rank for each, rank in running.items() if each not in done}
             if failures := [report for report in reports.values() if report[0] is not None]:
                 raise min(failures, key=lambda report: report[0])[1]
-            for rank, (_, result) in reports.items():
-                results[rank] = result
-                del running[self._connections[rank]]
+            results |= {rank: result for rank, (_, result) in reports.items()}
         if last:
-            self._let_exit(deadline)
+            self._let_exit(watch)
         return [results[rank] for rank in sorted(results)]
+
+    def _call(self, rank: int, job: bytes) -> bytes | None:
+        """The rank's report, unless it dies. This runs on a thread, as a stopped rank would block it."""
+        with suppress(EOFError, OSError):
+            self._connections[rank].send_bytes(job)
+            return self._connections[rank].recv_bytes()
+        return None
+
+    def _outcome(self, rank: int, report: bytes | None) -> tuple[Any, Any]:
+        """When the rank failed and why, or None and its result."""
+        if report is not None:
+            return loads(report)
+        code = self._processes[rank].wait()
+        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        how = f"was killed by {name}" if code < 0 else f"exited with status {code}"
+        # A rank that raises stays alive, so one that died is the cause of the others' errors.
+        return float("-inf"), RuntimeError(f"rank {rank} {how}")
+
+    def _let_exit(self, watch: "_Watch") -> None:
+        """A normal exit flushes the files that the function left open, and waits for its threads."""
+        for connection in self._connections:
+            connection.close()
+        for rank, process in enumerate(self._processes):
+            while process.poll() is None:
+                try:
+                    process.wait(watch.patience())
+                except subprocess.TimeoutExpired:
+                    watch.check([rank])
+
+
+class _Watch:
+    """Gives up on ranks that run past their time, or that stay stopped."""
+
+    def __init__(self, processes: list[subprocess.Popen[bytes]], timeout: float | None) -> None:
+        self._processes, self._timeout, self._stopped_polls = processes, timeout, 0
+        self._deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+
+    def patience(self) -> float:
+        return max(0, min(self._deadline - time.monotonic(), _GRACE_SECONDS))
+
+    def check(self, ranks: list[int]) -> None:
+        if not self.patience():
+            raise TimeoutError(f"rank(s) {ranks} did not finish within {self._timeout} seconds")
+        stopped = [rank for rank in ranks if self._is_stopped(rank)]
+        self._stopped_polls = self._stopped_polls + 1 if stopped else 0
+        if self._stopped_polls == _STOPPED_POLLS:
+            raise RuntimeError(f"rank {stopped[0]} was stopped by a signal, and has not been continued")
 
     def _is_stopped(self, rank: int) -> bool:
         """A debugger's stop is reported to the debugger, and so does not count."""
         with suppress(ChildProcessError, AttributeError):  # it has ended, or the system has no waitid
             return os.waitid(os.P_PID, self._processes[rank].pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
         return False
-
-    def _report(self, rank: int) -> tuple[Any, Any]:
-        """When the rank failed and why, or None and its result."""
-        try:
-            return loads(self._connections[rank].recv_bytes())
-        except (EOFError, ConnectionError):
-            code = self._processes[rank].wait()
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        # A rank that raises stays alive, so one that died is the cause of the others' errors.
-        return float("-inf"), RuntimeError(f"rank {rank} {how}")
-
-    def _let_exit(self, deadline: float) -> None:
-        """A normal exit flushes the files that the function left open."""
-        for connection in self._connections:
-            connection.close()
-        deadline = min(deadline, time.monotonic() + 30)
-        for process in self._processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(max(0, deadline - time.monotonic()))

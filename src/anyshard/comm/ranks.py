@@ -69,13 +69,16 @@ class Ranks:
         try:
             yield
         except Exception as caught:
-            error, report = caught, [[(k.__module__, k.__name__) for k in type(caught).__mro__], str(caught)]
+            kinds = [(kind.__module__, kind.__name__) for kind in type(caught).__mro__]
+            error, report = caught, [kinds, str(caught), caught.errno if isinstance(caught, OSError) else None]
         failed = torch.tensor([error is not None], device=self.device)
         self.all_reduce(failed, "max")
         if failed:
             rank, first = next((rank, each) for rank, each in enumerate(self.exchange(report)) if each)
             if error is None or json.loads(json.dumps(report)) != first:
-                error = _rebuild(*first)
+                error = _rebuild(*first[:2])
+                if isinstance(error, OSError):
+                    error.errno = first[2]
                 error.add_note(f"This happened on rank {rank}.")
             raise error
 

@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -30,6 +31,10 @@ def loads(data: bytes) -> Any:
 
 def main(folder: str, channel: str, lifeline: str) -> None:
     del sys.argv[1:]
+    # Ctrl-C is for the caller to act on. Unlike a mask, a handler does not pass to the programs that a rank starts.
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     os.set_inheritable(int(channel), False)
     threading.Thread(target=_die_with_parent, args=(int(lifeline), folder), daemon=True).start()
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

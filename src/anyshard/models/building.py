@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from anyshard.comm import Ranks
 from anyshard.layout import Cut
 from anyshard.models.attention import adapt_attention
-from anyshard.models.guarding import guard_layers
+from anyshard.models.guarding import LayerGuard
 from anyshard.models.planner import Plan
 from anyshard.models.weights import Weights
 from anyshard.parallel import Block, ColumnLinear, RowLinear, Split, VocabEmbedding, share_dropout, sum_gradients
@@ -70,6 +70,8 @@ class Builder:
         for block in self._plan.blocks:
             module = model.get_submodule(block.name)
             module.register_forward_hook(self._blocks[block.name].close, always_call=True)
+            if ranks.size > 1:
+                module.register_forward_pre_hook(LayerGuard(module, [*block.columns, block.row]))
             for name in block.summed:
                 sum_gradients(model.get_submodule(name), ranks)
             for name, child in module.named_children():
@@ -78,9 +80,6 @@ class Builder:
                     child.register_forward_pre_hook(partial(self._blocks[block.name].require_outside, path))
             if block.heads:
                 adapt_attention(module, block.heads, ranks)
-        if ranks.size > 1:
-            names = [name for block in self._plan.blocks for name in (*block.columns, block.row)]
-            guard_layers(model, names)
         if self._drops_out:
             share_dropout(model, ranks)
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from anyshard.checkpoint import save
-from anyshard.checkpoint.atomic import staging_folder, sync
+from anyshard.checkpoint.staging import STAGING_NAME, publish, staging_in
 from anyshard.models.building import Progress
 from anyshard.models.folders import QUANTIZED_INDEX, QUANTIZED_VERSION, Folder
 from anyshard.models.loading import open_weights, skeleton
@@ -20,15 +20,17 @@ from anyshard.quant import Format, is_linear, is_transposed, linear_shape
 
 
 def write_quantized(name_or_path: str, form: Format, output: Path, progress: Progress) -> None:
-    """The folder appears only once it is complete."""
-    folder, target = Folder(name_or_path), output.resolve()
+    """The files appear only once all are complete."""
+    folder = Folder(name_or_path)
     _require_free(output)
     model = skeleton(folder, "auto")
     if folder.quantized_as():
         raise ValueError(f"{folder.name} is quantized already: start from the float model")
     with ExitStack() as stack:
         weights = open_weights(folder, model, stack)
-        staging = stack.enter_context(staging_folder(target.parent, target.name))
+        if not output.exists():
+            stack.callback(_remove_if_empty, output)
+        staging = stack.enter_context(staging_in(output))
         _require_free(output)  # another job may have come first
         layers: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         for name, module in model.named_modules():
@@ -46,13 +48,16 @@ def write_quantized(name_or_path: str, form: Format, output: Path, progress: Pro
             folder.tokenizer().save_pretrained(staging)
         index = {"version": QUANTIZED_VERSION, "bits": form.bits, "group_size": form.group_size, "files": files}
         (staging / QUANTIZED_INDEX).write_text(json.dumps(index, indent=2) + "\n")
-        sync(*staging.iterdir(), staging)
-        staging.rename(target)
-        sync(target.parent)
+        publish(staging, QUANTIZED_INDEX)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _require_free(output: Path) -> None:
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+    if output.exists() and (not output.is_dir() or any(path.name != STAGING_NAME for path in output.iterdir())):
         raise FileExistsError(f"{output} exists and is not an empty folder")
 
 
