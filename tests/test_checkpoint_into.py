@@ -1,11 +1,14 @@
 """What `into` fills, and what it refuses."""
 
+import gzip
+import io
 from collections import UserDict
 
 import pytest
 import torch
 from torch import nn, optim
 
+import anyshard as ash
 from tests.test_checkpoint import round_trip
 
 
@@ -50,3 +53,14 @@ def test_optimizer_state_of_any_shape_loads():
     (trained := optim.LBFGS(parameters, max_iter=2)).step(closure)
     loaded = round_trip(trained, into=optim.LBFGS(parameters))
     assert loaded.state[parameters[0]]["d"].equal(trained.state[parameters[0]]["d"])
+
+
+def test_a_cut_in_a_compressed_stream_is_not_a_clean_end():
+    data = io.BytesIO()
+    with gzip.open(data, "wb") as stream:
+        for _ in range(3):
+            ash.save(torch.randn(20), stream)
+    for length in range(2, len(data.getvalue()), 7):
+        with gzip.open(io.BytesIO(data.getvalue()[:length])) as stream, pytest.raises(ash.CheckpointError):
+            for _ in range(4):
+                ash.load(stream)

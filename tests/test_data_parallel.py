@@ -325,3 +325,20 @@ def test_two_wrappers_in_one_graph():
     dense_first.zero_grad()
     dense_second(dense_first(x)).square().mean().backward()
     assert_same_gradients(first, dense_first)
+
+
+@on(2)
+def test_lockstep_has_one_length_on_all_ranks_and_serves_many_epochs():
+    mesh = ash.init()
+    steps = ash.lockstep(range(3 - 2 * mesh.get_rank()), mesh)
+    assert len(steps) == 3 and list(steps) == list(steps) == [[0, 1, 2], [0, None, None]][mesh.get_rank()]
+    with pytest.raises(TypeError, match="rank 1 has no length"):
+        len(ash.lockstep(iter([]) if mesh.get_rank() else [], mesh))
+
+
+@on(2)
+def test_one_ranks_evaluation_is_not_merged_with_anothers_training():
+    mesh = ash.init()
+    model = ash.DataParallel(nn.BatchNorm1d(2), mesh, sync_batch_norm=True)
+    with torch.set_grad_enabled(mesh.get_rank() == 1), pytest.raises(RuntimeError, match=r"call eval\(\)"):
+        model(torch.randn(4, 2))

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from transformers import GenerationConfig, LogitsProcessorList, SuppressTokensLogitsProcessor
+from transformers import GenerationConfig, LogitsProcessorList, SuppressTokensLogitsProcessor, T5Config, T5Model
 
 import anyshard as ash
 from tests.ranks import on
@@ -64,3 +64,12 @@ def test_hooks_and_adapters_that_come_after_the_split():
     mlp.down_proj = nn.Sequential(mlp.down_proj)
     with pytest.raises(RuntimeError, match="1.mlp.down_proj is split"):
         model.model(ids)
+
+
+def test_a_model_that_asks_whether_a_weight_is_a_tensor():
+    torch.manual_seed(0)
+    dense = T5Model(T5Config(vocab_size=50, d_model=32, d_ff=64, d_kv=8, num_layers=1, num_heads=2)).eval()
+    model, ids = ash.quantize(copy.deepcopy(dense), bits=8), torch.tensor([[5, 6]])
+    assert (model(ids, decoder_input_ids=ids)[0] - dense(ids, decoder_input_ids=ids)[0]).abs().max() < 0.1
+    with pytest.raises(AttributeError, match="dequantize"):
+        model.encoder.block[0].layer[1].DenseReluDense.wo.weight.sum()

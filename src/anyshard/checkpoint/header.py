@@ -42,6 +42,7 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as torch.save writes. Read it with torch.load",
     b"\x80\x02\x8a\x0al\xfc\x9cF": "a pickle from an old torch.save. Read it with torch.load",
     b"version ": "a Git LFS pointer, not the file itself. Fetch it with git lfs pull",
+    b"\x1f\x8b\x08": "compressed with gzip. Give load what gzip.open returns",
     b"GGUF": "a GGUF file",
 }
 

@@ -68,6 +68,8 @@ class Source:
                 count = self._read_into(buffer[done:])
             except NotImplementedError:  # a raw stream that defines read alone
                 count = self._through_read(buffer[done:])
+            except EOFError as error:  # from a decompressor; it must not pass for a clean end
+                raise CheckpointError(f"{self.name} is cut short: {error}") from None
             if count is None:
                 raise BlockingIOError("the stream has no bytes ready: it must be a blocking one")
             if not count:

@@ -1,5 +1,6 @@
 """anyshard generate"""
 
+import io
 import os
 import sys
 import time
@@ -146,6 +147,9 @@ def _prepare(job: Job) -> tuple[Any, dict[str, torch.Tensor], int]:
 
 def _timed_streamer(tokenizer: Any) -> Any:
     from transformers import TextStreamer
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale has no code for
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     class TimedStreamer(TextStreamer):
         times: list[float] = []  # noqa: RUF012  (of the prompt, then of each token)

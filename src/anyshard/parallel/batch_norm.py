@@ -43,7 +43,7 @@ class MergedBatchNorm:
             return type(layer).forward(layer, input)
         if input.ndim < 2 or input.shape[1] != layer.num_features:
             raise ValueError(f"{self._names[index]} has {layer.num_features} channels, and got {tuple(input.shape)}")
-        y = _Normalize.apply(input, self, index)
+        y = _Normalize.apply(input, self, (_FORWARD, int(torch.is_grad_enabled()), index))
         if y.requires_grad:
             self.outputs.append((get_gradient_edge(y), y.new_zeros(()).expand_as(y)))
         if layer.affine:
@@ -59,13 +59,18 @@ class MergedBatchNorm:
         self.request((_DONE, 0, 0), None)
 
     def request(self, mine: tuple[int, int, int], values: Tensor | None) -> Any:
-        """`mine` is the phase, the number of the call in the backward phase, and the layer."""
+        """`mine` is the phase, the grad mode (forward) or the call's number (backward), and the layer."""
         (group,), device = self._ranks.groups, self._ranks.device
         while True:
             requests = group.all_gather(torch.tensor(mine, device=device), [3] * group.size).view(-1, 3).tolist()
             phase, _, index = served = tuple(max(requests))
             if phase == _DONE:
                 return None
+            if len({each[1] for each in requests if each[0] == _FORWARD}) > 1:
+                raise RuntimeError(
+                    "batch norm is in training mode under no_grad on some ranks only, and would be merged with the "
+                    "others' training batches: call eval() before evaluating"
+                )
             if len(layers := {each[2] for each in requests if each[0] == _FORWARD}) > 1:
                 names = " and ".join(self._names[each] for each in sorted(layers))
                 raise RuntimeError(f"the ranks reached {names} at once, so their batches cannot be merged")
@@ -98,14 +103,14 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, owner: MergedBatchNorm, index: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, owner: MergedBatchNorm, request: tuple[int, int, int]) -> Tensor:
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         ctx.dims, mine = [0, *range(2, x.ndim)], None
         if x.numel():
             variance, mean = torch.var_mean(x, ctx.dims, correction=0)
             mine = torch.stack([torch.full_like(mean, x.numel() // len(mean), dtype=torch.float64), mean, variance])
-        mean, ctx.inverse, ctx.count, call = owner.request((_FORWARD, 0, index), mine)
-        ctx.owner, ctx.request = owner, (_BACKWARD, call, index)
+        mean, ctx.inverse, ctx.count, call = owner.request(request, mine)
+        ctx.owner, ctx.request = owner, (_BACKWARD, call, request[2])
         ctx.save_for_backward(y := (x - _per_channel(mean, x)) * _per_channel(ctx.inverse, x))
         return y
 

@@ -1,30 +1,56 @@
 """Gives each rank its own samples, and keeps ranks with fewer batches in step."""
 
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import TypeVar
+from contextlib import suppress
+from typing import Generic, TypeVar
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Sampler
 
-from anyshard.comm import ranks_of
+from anyshard.comm import Ranks, ranks_of
 from anyshard.layout import apportion, check_shares
 
 Batch = TypeVar("Batch")
 
 
-def lockstep(loader: Iterable[Batch], mesh: DeviceMesh) -> Iterator[Batch | None]:
-    """The loader's batches, then None until every rank's loader has ended. If one raises, all do."""
-    ranks, batches, end = ranks_of(mesh), None, object()
-    batch: object = None
-    while True:
-        with ranks.together():
-            if batch is not end:
-                batch = next(batches := iter(loader) if batches is None else batches, end)
-        ranks.all_reduce(has_more := torch.tensor([batch is not end], dtype=torch.int32, device=ranks.device))
-        if not has_more:
-            return
-        yield None if batch is end else batch  # type: ignore[misc]
+def lockstep(loader: Iterable[Batch], mesh: DeviceMesh) -> "_Lockstep[Batch]":
+    """The loader's batches, then None until every rank's loader has ended. If one raises, all do.
+
+    Like a loader, the result serves many epochs. Its `len` is the number of steps, which is the same on all ranks.
+    """
+    return _Lockstep(loader, ranks_of(mesh))
+
+
+class _Lockstep(Generic[Batch]):
+    def __init__(self, loader: Iterable[Batch], ranks: Ranks) -> None:
+        self._loader, self._ranks = loader, ranks
+        self._count_steps()
+
+    def _count_steps(self) -> None:
+        """Not in `len`, which one rank may call alone, as a progress bar does."""
+        length = None
+        with self._ranks.together(), suppress(TypeError, NotImplementedError):
+            length = len(self._loader)  # type: ignore[arg-type]
+        self._lengths = self._ranks.exchange(length)
+
+    def __len__(self) -> int:
+        if None in self._lengths:
+            raise TypeError(f"the loader of rank {self._lengths.index(None)} has no length")
+        return max(self._lengths)
+
+    def __iter__(self) -> Iterator[Batch | None]:
+        self._count_steps()
+        ranks, batches, end = self._ranks, None, object()
+        batch: object = None
+        while True:
+            with ranks.together():
+                if batch is not end:
+                    batch = next(batches := iter(self._loader) if batches is None else batches, end)
+            ranks.all_reduce(has_more := torch.tensor([batch is not end], dtype=torch.int32, device=ranks.device))
+            if not has_more:
+                return
+            yield None if batch is end else batch  # type: ignore[misc]
 
 
 class ShardSampler(Sampler[int]):

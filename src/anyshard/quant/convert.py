@@ -88,7 +88,10 @@ def forbid_save_pretrained(model: Any) -> None:
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
-    raise NotImplementedError("transformers cannot load quantized weights: write a folder with `anyshard quantize`")
+    raise NotImplementedError(
+        "transformers cannot load quantized weights. Use anyshard.save(model, path), or for a causal language "
+        "model, write a folder with `anyshard quantize`"
+    )
 
 
 def _convert(

@@ -88,6 +88,11 @@ class QuantizedLinear(nn.Module):
     def zero_point(self) -> bool:
         return self._format.zero_point
 
+    @property
+    def weight(self) -> object:
+        """Not a tensor. Models such as T5 check for that, to tell a quantized layer from a float one."""
+        return _PackedWeight()
+
     def forward(self, input: Tensor) -> Tensor:
         # Module's own attribute lookup, like the dispatcher, costs as much as a small layer's whole product.
         form, bias, buffers = self._format, self._parameters["bias"], self._buffers
@@ -122,7 +127,9 @@ class QuantizedLinear(nn.Module):
             raise ValueError(f"{prefix}codes was saved by a newer anyshard")
         if prefix + "codes" in state_dict and prefix + "scales" in state_dict:
             if (saved := local_metadata.get("format", own := asdict(self._format))) != own:
-                raise ValueError(f"{prefix}codes was saved from a layer of {saved}, and this one is {own}")
+                raise ValueError(
+                    f"{prefix}codes was saved from a layer of {_described(saved)}, and this one has {_described(own)}"
+                )
             codes, scales = state_dict[prefix + "codes"], state_dict[prefix + "scales"]
             scales = scales.view(torch.int16) if scales.dtype is torch.float16 else scales
             self._format.check(codes.contiguous(), scales.contiguous())
@@ -131,6 +138,18 @@ class QuantizedLinear(nn.Module):
         elif prefix + "codes" in state_dict or prefix + "scales" in state_dict:
             raise ValueError(f"{prefix}codes and {prefix}scales can only be loaded together")
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+
+def _described(form: dict[str, Any]) -> str:
+    return "{k} inputs, {n} outputs, bits={bits}, group_size={group_size}, zero_point={zero_point}".format(**form)
+
+
+class _PackedWeight:
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"a quantized layer's weight is packed, and has no {name}. Call the layer's dequantize(), or leave the "
+            "layer out with quantize's filter"
+        )
 
 
 class QuantizedEmbedding(nn.Module):

@@ -1,5 +1,7 @@
 """Decides how to run a call, from what all ranks know."""
 
+import inspect
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -91,5 +93,11 @@ def _announce(op: _torch.Op) -> None:
     if _strict_blocks:
         raise NotImplementedError(f"{op} has no sharding rule for these arguments, and strict() forbids gathering")
     if op not in _warned:
-        warnings.warn(f"{op} has no sharding rule for these arguments, so every rank gathers them whole", stacklevel=6)
+        message = f"{op} has no sharding rule for these arguments, so every rank gathers them whole"
+        warnings.warn(message, stacklevel=_level_of_user_code())
         _warned.add(op)
+
+
+def _level_of_user_code() -> int:
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
+    return next((level for level, name in enumerate(modules, 1) if not name.startswith(("torch.", "anyshard."))), 1)

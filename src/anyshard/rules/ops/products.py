@@ -41,6 +41,7 @@ rule("addmm")(partial(_product, "~ m n, m k, k n -> m n"))
 rule("baddbmm")(partial(_product, "~ b m n, b m k, b k n -> b m n"))
 rule("addbmm")(partial(_product, "~ m n, b m k, b k n -> m n"))
 text_rule("addr", "~ m n, m, n -> m n")
+text_rule("_cdist_forward _euclidean_dist", "... m _, ... n _ -> ... m n")
 
 # Kernels that report a failure in an output, or that cannot fail.
 text_rule(
