@@ -48,11 +48,12 @@ def slabs(tensor: Tensor) -> Iterator[Tensor]:
 
 def bytes_of(tensor: Tensor) -> Iterator[memoryview]:
     """Each piece is valid until the next is asked for."""
-    if is_raw(tensor):
+    if is_raw(tensor) or not tensor.numel():
         yield memory_of(tensor)
         return
     source = copyable(tensor.detach())
-    buffer = torch.empty(min(source.numel(), SLAB_BYTES // source.element_size()), dtype=source.dtype, device="cpu")
+    # Mapped, as malloc may keep such a buffer from each of many tensors.
+    buffer = torch.frombuffer(mmap.mmap(-1, min(source.nbytes, SLAB_BYTES), mmap.MAP_PRIVATE), dtype=source.dtype)
     for slab in slabs(source):
         yield memory_of(buffer[: slab.numel()].view(slab.shape).copy_(slab))
 
