@@ -1,6 +1,6 @@
 """Runs the benchmarks, rewrites their tables in docs/benchmarks.md, and redraws the plots.
 
-python -m benchmarks [NAME ...]    all of them by default, which takes about an hour; "plots" only redraws
+python -m benchmarks [NAME ...]    all of them by default, which takes over an hour; "plots" only redraws
 """
 
 import re

@@ -14,13 +14,14 @@ def generation() -> None:
         len(tables), 4, figsize=(9, 0.5 + 1.4 * len(tables)), layout="constrained", squeeze=False
     )
     for (kernel, rows), row_of_axes in zip(tables.items(), axes):
+        row_of_axes[0].set_ylabel(kernel, fontweight="bold")
         by_job = {row["Tokens per second"]: row for row in rows}
         for (size, phase), plot in zip(jobs, row_of_axes):
             rates = [float(by_job[f"{size}, {phase} at 256"][name].split()[0]) for name in COLOURS]
             bars = plot.barh([*COLOURS], rates, color=[*COLOURS.values()])
             plot.bar_label(bars, [f"{rate:.{int(rate < 100)}f}" for rate in rates], padding=3)
             plot.set(xlim=(0, 1.3 * max(rates)), xticks=[], ylim=(2.6, -0.6))
-            plot.set_title(f"{size} {phase}, {kernel}", fontsize=10, loc="left")
+            plot.set_title(f"{size}, {phase}", fontsize=10, loc="left")
             plot.tick_params(left=False, labelleft=plot is row_of_axes[0])
             plot.spines[["top", "right", "bottom"]].set_visible(False)
     figure.suptitle("Tokens per second on 2 cores: SmolLM2, 4-bit weights, a prompt of 256 tokens", fontsize=11)
