@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find csrc tests/native -type f)
+NATIVE := $(shell find csrc tests/native -name "*.cpp" -o -name "*.h")
 OTHER := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from anyshard.comm.launch import Workers
+from tests.native import builds
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -36,11 +37,24 @@ def on_ranks(request):
             _pools.pop(key).close()
             raise
         finally:
-            if is_large:
-                _close_pools()
+            if is_large and key in _pools:
+                _pools.pop(key).close()
+                gc.collect()
 
     return run
 
 
+def pytest_collection_modifyitems(items):
+    """Last come the tests that cost a pool, and then those that wait for a build."""
+    items.sort(key=lambda item: [item.get_closest_marker(name) is not None for name in ("build", "hub")])
+
+
+def pytest_runtestloop(session):
+    for item in () if session.config.option.collectonly else session.items:
+        for mark in item.iter_markers("build"):
+            builds.start(*mark.args)
+
+
 def pytest_sessionfinish():
+    builds.stop()
     _close_pools()

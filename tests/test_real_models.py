@@ -25,7 +25,7 @@ def split_answer(name, ids):
     return *answer(model, ids), held
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("360M" in name)) for name in CASES])
 def test_logits_and_greedy_tokens_match_transformers(name, on_ranks):
     ids = AutoTokenizer.from_pretrained(name)("The capital of France is a city called", return_tensors="pt").input_ids
     dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -36,7 +36,7 @@ def test_logits_and_greedy_tokens_match_transformers(name, on_ranks):
             assert count < 4 or held <= 0.35 * dense.num_parameters()
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [1, 3, 4])  # the README's command has 2
 def test_the_main_job(ranks):
     arguments = ["generate", SMALL, "--ranks", str(ranks), "--bits", "8", "--prompt", "What is the capital of France?"]
     done = subprocess.run([sys.executable, "-m", "anyshard", *arguments], capture_output=True, text=True, timeout=250)
