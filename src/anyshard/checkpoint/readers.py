@@ -1,6 +1,7 @@
 """Reads and verifies one file's tensors: in order from a stream, or any part of them from a path."""
 
 import os
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
@@ -17,6 +18,16 @@ from anyshard.checkpoint.streams import Source
 from anyshard.layout import Box, Shape, whole
 from anyshard.tensor import take_box
 
+_kept = threading.local()
+
+
+def _scratch(shape: Shape, dtype: torch.dtype) -> Tensor:
+    """Room for one slab, until the next call. With one allocation for each, malloc may keep many."""
+    if not hasattr(_kept, "slab"):
+        with torch.inference_mode(False):
+            _kept.slab = allocate((SLAB_BYTES,), torch.uint8)
+    return _kept.slab[: prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
 
 def _mismatch(source: str, name: str) -> CheckpointError:
     return CheckpointError(f"{source} is damaged: the tensor {name} does not match its checksum")
@@ -32,7 +43,7 @@ class StreamReader:
 
     def read_next(self, name: str, destination: Tensor) -> None:
         for slab in [destination] if is_raw(destination) else slabs(copyable(destination)):
-            buffer = slab if is_raw(slab) else allocate(tuple(slab.shape), slab.dtype)
+            buffer = slab if is_raw(slab) else _scratch(tuple(slab.shape), slab.dtype)
             data, window = memory_of(buffer), 2 * SLAB_BYTES
             for start in range(0, len(data), 2 * BLOCK_BYTES):
                 if start % window == 0 and len(data) - start > window // 4:
@@ -153,7 +164,7 @@ class FileReader:
                     for index, row in enumerate(part):
                         self._read_box(name, row, box[1:], shape[1:], at + index * row_bytes)
                 else:
-                    self._read_bytes(name, rows := allocate((len(part), *shape[1:]), part.dtype), at)
+                    self._read_bytes(name, rows := _scratch((len(part), *shape[1:]), part.dtype), at)
                     part.copy_(take_box(rows, [[(0, len(rows))], *box[1:]]))
 
     def verify(self) -> Iterator[int]:
