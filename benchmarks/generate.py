@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 import anyshard as ash
 from anyshard.comm.launch import Workers
 from anyshard.models.exporting import write_quantized
-from anyshard.quant import Format
+from anyshard.quant import QuantFormat
 from benchmarks.timing import print_table
 
 MODELS = Path("build/models")
@@ -47,7 +47,7 @@ def rates(model: Any, prompt: torch.Tensor, tokens: int) -> tuple[float, float]:
 
 def quantized_folder(size: str) -> Path:
     if not (folder := MODELS / size).exists():
-        write_quantized(f"HuggingFaceTB/SmolLM2-{size}-Instruct", Format.unsized(4, 32), folder, lambda *_: None)
+        write_quantized(f"HuggingFaceTB/SmolLM2-{size}-Instruct", QuantFormat.unsized(4, 32), folder, lambda *_: None)
     return folder
 
 

@@ -3,7 +3,7 @@
 import torch
 
 import anyshard as ash
-from anyshard.layout import Cut, Runs, as_placements
+from anyshard.layout import ResolvedShard, Runs, as_placements
 
 
 def ragged_sizes(rng, size, ranks):
@@ -28,7 +28,7 @@ def awkward_placements(rng, shape, mesh_shape, pending=True):
         choice = rng.random()
         if shape and choice < 0.7:
             dim = rng.randrange(len(shape))
-            layout.append(Cut(dim, awkward_runs(rng, shape[dim], ranks)))
+            layout.append(ResolvedShard(dim, awkward_runs(rng, shape[dim], ranks)))
         else:
             layout.append(ash.Partial() if pending and choice > 0.88 else ash.Replicate())
     return list(as_placements(tuple(layout), mesh_shape))

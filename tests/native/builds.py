@@ -9,7 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.paths import ROOT
+
 OTHER = "aarch64" if platform.machine() == "x86_64" else "x86_64"
 _SANITIZERS = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
 _OPTIONS = {

@@ -8,9 +8,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from anyshard import _torch
-from anyshard.layout import REDUCTIONS, REPLICATE, Cut, Partial, Runs, local_shape
-from anyshard.rules import Call, Decomposition, Device, Operand, as_indices, is_placeholder, maker_of, replaced, slots
-from anyshard.rules.solver import allowed, combine
+from anyshard.layout import REDUCTIONS, REPLICATE, Partial, ResolvedShard, Runs, local_shape
+from anyshard.rules import (
+    Call,
+    Decomposition,
+    LocalKernel,
+    Operand,
+    as_indices,
+    is_placeholder,
+    maker_of,
+    replaced,
+    slots,
+)
+from anyshard.rules.solver import allowed, join_strategies
 from tests.opinfo.samples import copied, mismatch
 from tests.splits import addends
 
@@ -51,11 +61,11 @@ def _situations(tensors):
             yield dict.fromkeys(tensors, Partial(op))
     for slot, x in tensors.items():
         for dim, size in enumerate(x.shape):
-            yield from ({slot: Cut(dim, runs)} for runs in _awkward_cuts(size))
+            yield from ({slot: ResolvedShard(dim, runs)} for runs in _awkward_cuts(size))
 
 
 def _part(x, axis, rank):
-    if isinstance(axis, Cut):
+    if isinstance(axis, ResolvedShard):
         return x.index_select(axis.dim, as_indices(axis.runs.ranges(rank), x.device))
     return (addends(x, axis.reduce_op, RANKS)[rank] if isinstance(axis, Partial) else x).clone()
 
@@ -65,7 +75,7 @@ def _join(parts, axis):
         return parts[0]
     if isinstance(axis, Partial):
         return REDUCE[axis.reduce_op](REDUCE[axis.reduce_op](parts[0], parts[1]), parts[2])
-    if not isinstance(axis, Cut):
+    if not isinstance(axis, ResolvedShard):
         return parts[-1]
     order = torch.cat([as_indices(axis.runs.ranges(rank), parts[0].device) for rank in range(RANKS)])
     joined = torch.cat(parts, axis.dim).index_select(axis.dim, order.argsort())
@@ -78,11 +88,11 @@ def _listed(result):
 
 
 def _play(call, sharding, strategy, given, tensors):
-    solution, shared = combine(call, [strategy]), []
+    solution, shared = join_strategies(call, [strategy]), []
 
     def run(rank, add_up):
         local = {slot: _part(x, solution.inputs[slot][0], rank) for slot, x in tensors.items()}
-        result = Device(call, sharding, solution, (rank,), add_up).compute(replaced(given, local))
+        result = LocalKernel(call, sharding, solution, (rank,), add_up).compute(replaced(given, local))
         return _listed(result), [local[slot] for slot in call.written]
 
     # The first round collects what the ranks would add up, and the second hands each the sum.

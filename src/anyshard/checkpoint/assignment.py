@@ -12,11 +12,11 @@ import xxhash
 from torch import Tensor
 
 from anyshard._buffers import fingerprint
-from anyshard.checkpoint.manifest import Spread, as_box
+from anyshard.checkpoint.manifest import ManifestEntry, as_box
 from anyshard.checkpoint.structure import Encoder
-from anyshard.comm import Alone, Ranks
+from anyshard.comm import MeshContext, SingleProcess
 from anyshard.layout import Box, Partial, Replicate, total, whole
-from anyshard.tensor import ShardedTensor
+from anyshard.tensor import ShardedTensor, get_spec
 
 
 def part_of(tensor: Tensor) -> tuple[Tensor, Box]:
@@ -25,23 +25,25 @@ def part_of(tensor: Tensor) -> tuple[Tensor, Box]:
         return tensor, whole(tuple(tensor.shape))
     with torch.no_grad():
         tensor = tensor.redistribute([Replicate() if isinstance(p, Partial) else p for p in tensor.placements])
-        return tensor.to_local(), tensor._spec.box
+        return tensor.to_local(), get_spec(tensor).box
 
 
 def assign(
-    encoded: Encoder, parts: dict[str, tuple[Tensor, Box]], files: list[str], ranks: Ranks | Alone
-) -> dict[str, Spread]:
+    encoded: Encoder, parts: dict[str, tuple[Tensor, Box]], files: list[str], context: MeshContext | SingleProcess
+) -> dict[str, ManifestEntry]:
     """Gives each piece to the least loaded rank that holds it, or to the first if the copies differ."""
     holders: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for rank, boxes in enumerate(ranks.exchange({name: json.dumps(box) for name, (_, box) in parts.items()})):
+    for rank, boxes in enumerate(context.all_gather_json({name: json.dumps(box) for name, (_, box) in parts.items()})):
         for piece in boxes.items():
             holders[piece].append(rank)
-    shared = [name for (name, _), each in holders.items() if len(each) > 1 and ranks.index in each]
+    shared = [name for (name, _), each in holders.items() if len(each) > 1 and context.rank in each]
     prints, structures = zip(
-        *ranks.exchange([{name: fingerprint([parts[name][0]]) for name in shared}, _without_devices(encoded.structure)])
+        *context.all_gather_json(
+            [{name: fingerprint([parts[name][0]]) for name in shared}, _without_devices(encoded.structure)]
+        )
     )
     differing = ["the plain values"] * (len(set(structures)) > 1)
-    tensors = {name: Spread(x.dtype, tuple(x.shape), {}) for name, x in encoded.tensors.items()}
+    tensors = {name: ManifestEntry(x.dtype, tuple(x.shape), {}) for name, x in encoded.tensors.items()}
     loads = [0] * len(files)
     for (name, text), candidates in holders.items():
         if nbytes := prod(map(total, box := as_box(json.loads(text)))) * tensors[name].dtype.itemsize:

@@ -16,14 +16,14 @@ from anyshard._buffers import allocate, copyable
 from anyshard.checkpoint.assignment import assign, part_of
 from anyshard.checkpoint.atomic import TEMPORARY_NAMES, replacing
 from anyshard.checkpoint.header import CheckpointError, dtype_name
-from anyshard.checkpoint.loading import Loading
+from anyshard.checkpoint.loading import Loader
 from anyshard.checkpoint.manifest import SHARD_NAMES, Manifest
 from anyshard.checkpoint.readers import FileReader
 from anyshard.checkpoint.staging import locked
 from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
-from anyshard.comm import everyone
-from anyshard.layout import Box, intersect, positions, total, whole
+from anyshard.comm import world_context
+from anyshard.layout import Box, intersect, local_positions, total, whole
 from anyshard.rules import as_indices
 
 
@@ -32,35 +32,35 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
 
     What several ranks hold is written once. Until the call ends, the directory's old checkpoint stays whole.
     """
-    ranks, directory = everyone(), Path(directory)
-    with ranks.together():
+    context, directory = world_context(), Path(directory)
+    with context.shared_errors():
         encoded = Encoder(state)
     described = {name: f"{dtype_name(x.dtype)} {tuple(x.shape)}" for name, x in encoded.tensors.items()}
-    ranks.require_same_entries("the state", described)
+    context.require_same_entries("the state", described)
     parts = {name: part_of(tensor) for name, tensor in encoded.tensors.items()}
-    token = ranks.exchange(secrets.token_hex(8))[0]
-    files = [f"anyshard-{token}-{rank}.safetensors" for rank in range(ranks.size)]
-    tensors = assign(encoded, parts, files, ranks)
-    mine = {name: parts[name][0] for name, spread in tensors.items() if files[ranks.index] in spread.pieces}
+    token = context.all_gather_json(secrets.token_hex(8))[0]
+    files = [f"anyshard-{token}-{rank}.safetensors" for rank in range(context.size)]
+    tensors = assign(encoded, parts, files, context)
+    mine = {name: parts[name][0] for name, spread in tensors.items() if files[context.rank] in spread.pieces}
 
     with ExitStack() as stack:
-        with ranks.together():
-            if ranks.index == 0:
+        with context.shared_errors():
+            if context.rank == 0:
                 directory.mkdir(parents=True, exist_ok=True)
                 is_alone = stack.enter_context(locked(directory))
                 leftovers = partial(_leftovers, directory, {*files, *(_listed(directory) or ())}, is_alone)
                 _delete(directory, leftovers())
                 stack.callback(lambda: _delete(directory, leftovers()))
         digest = None
-        with ranks.together():
+        with context.shared_errors():
             if mine:
                 writer = Writer(flat_structure(mine), mine)
-                with replacing(directory / files[ranks.index]) as file:
+                with replacing(directory / files[context.rank]) as file:
                     digest = writer.write(file, (mine[name] for name in writer.names))
-        digests = {file: each for file, each in zip(files, ranks.exchange(digest)) if each}
+        digests = {file: each for file, each in zip(files, context.all_gather_json(digest)) if each}
         outdated = []
-        with ranks.together():
-            if ranks.index == 0:
+        with context.shared_errors():
+            if context.rank == 0:
                 if unseen := [file for file in digests if not (directory / file).is_file()]:
                     raise FileNotFoundError(
                         f"rank 0 cannot see {unseen[0]} in {directory}: all ranks need one shared directory"
@@ -68,10 +68,10 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
                 Manifest(encoded.structure, tensors, digests).write(directory)
                 outdated = leftovers()
         # Freeing a file's blocks is a good part of a save, so the ranks share that too.
-        outdated = ranks.exchange(outdated)[0]
-        with ranks.together():
-            _delete(directory, outdated[ranks.index :: ranks.size])
-        with ranks.together():  # no rank goes on before the lock is free
+        outdated = context.all_gather_json(outdated)[0]
+        with context.shared_errors():
+            _delete(directory, outdated[context.rank :: context.size])
+        with context.shared_errors():  # no rank goes on before the lock is free
             stack.close()
 
 
@@ -108,17 +108,17 @@ def load_sharded(
 
     Tensors that `into` does not give come back whole and plain. In a process group, every rank calls this.
     """
-    ranks, directory = everyone(), Path(directory)
+    context, directory = world_context(), Path(directory)
     with ExitStack() as stack:
-        with ranks.together():
+        with context.shared_errors():
             stack.enter_context(locked(directory, shared=True))
             manifest = Manifest.read(directory)
             # Each rank has its own GPU, whichever the tensor was saved from.
             structure = json.loads(
                 re.sub(r'"cuda:\d+", (true|false)\]', r'"cuda", \1]', json.dumps(manifest.structure))
             )
-            loading = Loading(str(directory), structure, manifest.tensors, into, map_location)
-        ranks.require_same(f"the checkpoint in {directory.name}", manifest.digests)
+            loading = Loader(str(directory), structure, manifest.tensors, into, map_location)
+        context.require_same(f"the checkpoint in {directory.name}", manifest.digests)
         readers: dict[str, FileReader] = {}
 
         def read(name: str, destination: Tensor, box: Box | None) -> None:
@@ -128,13 +128,13 @@ def load_sharded(
                 if all(common := [intersect(a, b) for a, b in zip(box, piece)]):
                     if file not in readers:
                         readers[file] = stack.enter_context(manifest.open(directory, file))
-                    wanted, places = ([positions(*pair) for pair in zip(common, each)] for each in (piece, box))
+                    wanted, places = ([local_positions(*pair) for pair in zip(common, each)] for each in (piece, box))
                     _read_piece(readers[file], name, wanted, destination, places)
 
-        with ranks.together():
+        with context.shared_errors():
             for name in manifest.tensors:
                 loading.read(name, read)
-    with ranks.together():
+    with context.shared_errors():
         return loading.result()
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from anyshard._buffers import allocate, copyable
 from anyshard.checkpoint.atomic import replacing
 from anyshard.checkpoint.header import Header
-from anyshard.checkpoint.loading import Loading
+from anyshard.checkpoint.loading import Loader
 from anyshard.checkpoint.readers import FileReader, StreamReader
 from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
 from anyshard.layout import Box
-from anyshard.tensor import ShardedTensor, take_box
+from anyshard.tensor import ShardedTensor, get_spec, take_box
 
 
 def save(obj: Any, path_or_stream: Any) -> None:
@@ -28,10 +28,10 @@ def save(obj: Any, path_or_stream: Any) -> None:
     writer = Writer(encoded.structure, encoded.tensors)
     tensors = [encoded.tensors[name] for name in writer.names]
     values = (x.detach().full_tensor() if isinstance(x, ShardedTensor) else x for x in tensors)  # type: ignore[attr-defined]
-    meshes = dict.fromkeys(x._spec.ranks for x in tensors if isinstance(x, ShardedTensor))
+    meshes = dict.fromkeys(get_spec(x).context for x in tensors if isinstance(x, ShardedTensor))
     with ExitStack() as stack:
-        for ranks in meshes:
-            stack.enter_context(ranks.together())
+        for context in meshes:
+            stack.enter_context(context.shared_errors())
         try:
             with replacing(path_or_stream) if _is_path(path_or_stream) else nullcontext(path_or_stream) as stream:
                 writer.write(stream, values)
@@ -55,7 +55,7 @@ def load(path_or_stream: Any, into: Any = None, map_location: torch.device | str
         with open(path_or_stream, "rb", buffering=0) as pipe:
             return _load_stream(pipe, into, map_location)
     with FileReader(path_or_stream) as reader:
-        loading = Loading(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
+        loading = Loader(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
         for name in reader.header.entries:
             loading.read(name, reader.read)
     return loading.result()
@@ -72,7 +72,7 @@ def _structure_of(header: Header) -> Any:
 
 def _load_stream(stream: Any, into: Any, map_location: torch.device | str | None) -> Any:
     reader = StreamReader(stream)
-    loading = Loading(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
+    loading = Loader(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
     whole: Tensor | None = None
 
     def read(name: str, destination: Tensor, box: Box | None) -> None:

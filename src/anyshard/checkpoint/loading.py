@@ -8,16 +8,16 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from anyshard._buffers import allocate
-from anyshard.checkpoint.fitting import Fitting, Stored
+from anyshard.checkpoint.destinations import DestinationMatcher, Stored
 from anyshard.checkpoint.header import CheckpointError, parsing
 from anyshard.checkpoint.structure import Leaf, decode, identity_of, is_stateful
 from anyshard.layout import Box
-from anyshard.tensor import ShardedTensor
+from anyshard.tensor import ShardedTensor, get_memory, get_spec
 
 Read = Callable[[str, Tensor, Box | None], None]
 
 
-class Loading:
+class Loader:
     """Making one checks everything. `read` then fills tensors, and `result` touches the rest of `into`."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Loading:
                 if leaf.is_tensor:
                     self._devices[leaf.name] = forced or torch.device(leaf.details[0])
         if into is not None:
-            Fitting(source, stored).fit(self._saved, into)
+            DestinationMatcher(source, stored).fit(self._saved, into)
 
     @torch.no_grad()
     def read(self, name: str, read: Read) -> None:
@@ -50,8 +50,8 @@ class Loading:
         places = {identity_of(leaf.destination): leaf.destination for leaf in leaves if leaf.destination is not None}
         for tensor in places.values():
             if isinstance(tensor, ShardedTensor):
-                read(name, tensor.to_local(), tensor._spec.box)
-                tensor._memory.written()
+                read(name, tensor.to_local(), get_spec(tensor).box)
+                get_memory(tensor).written()
             else:
                 with torch.inference_mode(tensor.is_inference()):
                     read(name, tensor.detach(), None)

@@ -21,7 +21,7 @@ SHARD_NAMES = r"anyshard-[0-9a-f]{16}-[0-9]+\.safetensors"
 
 
 @dataclass
-class Spread:
+class ManifestEntry:
     """One tensor, in pieces that cover it exactly once."""
 
     dtype: torch.dtype
@@ -43,7 +43,7 @@ class Spread:
 @dataclass
 class Manifest:
     structure: Any
-    tensors: dict[str, Spread]
+    tensors: dict[str, ManifestEntry]
     digests: dict[str, str]  # by file
 
     def write(self, directory: Path) -> None:
@@ -63,7 +63,7 @@ class Manifest:
                 )
             content = json.loads(saved["manifest"])
             tensors = {
-                name: Spread(
+                name: ManifestEntry(
                     dtype_named(dtype), checked_shape(shape), {file: as_box(box) for file, box in pieces.items()}
                 )
                 for name, (dtype, shape, pieces) in content["tensors"].items()

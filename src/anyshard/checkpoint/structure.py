@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from anyshard import _torch
 from anyshard._buffers import memory_of
 from anyshard.checkpoint.header import RESERVED, dtype_name, dtype_named
-from anyshard.tensor import ShardedTensor
+from anyshard.tensor import ShardedTensor, get_memory, get_spec
 
 MOST_NESTING = 100
 Path = tuple[Any, ...]
@@ -38,7 +38,7 @@ def path_text(path: Path) -> str:
 def identity_of(tensor: Tensor) -> object:
     """Equal for tensors that are the same elements of the same memory."""
     if isinstance(tensor, ShardedTensor):
-        return id(tensor._memory), tensor._spec
+        return id(get_memory(tensor)), get_spec(tensor)
     if not tensor.numel() or tensor.is_quantized:
         return id(tensor)
     return (

@@ -15,8 +15,8 @@ import typer
 from anyshard.cli import display, options
 from anyshard.cli.plan import holdings
 from anyshard.cli.prompts import read_prompt
-from anyshard.comm import init, launch, ranks_of
-from anyshard.quant import Format, kernel_name
+from anyshard.comm import context_of, init, launch
+from anyshard.quant import QuantFormat, kernel_name
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def generate(
         raise ValueError(f"--ranks is {ranks}, but torchrun started {world}")
     if not temperature < float("inf") or not top_p <= 1:
         raise ValueError("--temperature and --top-p must be finite numbers")
-    Format.unsized(bits or 8, group_size)
+    QuantFormat.unsized(bits or 8, group_size)
     parts = options.parse_shares(shares, world or ranks)
     text = read_prompt(prompt, prompt_file, may_use_stdin=not world)
     job = Job(model, text, parts, bits, group_size, dtype, max_new_tokens, temperature, top_p, seed, chat)
@@ -74,23 +74,25 @@ def _run(job: Job) -> None:
     from anyshard.models.loading import load_model
 
     mesh = init() if len(job.shares) > 1 else None
-    ranks = ranks_of(mesh) if mesh else None
-    speaks = not ranks or ranks.index == 0
+    ranks = context_of(mesh) if mesh else None
+    speaks = not ranks or ranks.rank == 0
     log = display.console(stderr=True, quiet=not speaks)
     transformers.logging.set_verbosity_error()
     if not speaks:
         transformers.logging.disable_progress_bar()
     if ranks:  # a model's folder may differ from host to host, so its contents are compared instead
         ranks.require_same_entries("the command", asdict(job) | {"model": None})
-    with ranks.together() if ranks else nullcontext():
+    with ranks.shared_errors() if ranks else nullcontext():
         tokenizer, inputs, room = _prepare(job)
         if speaks and mesh:
             display.print_holdings(log, holdings(job.model, job.shares, job.bits, job.group_size, job.dtype))
     started = time.perf_counter()
     with display.progress_bar(log, "loading") as progress:
-        model, form = load_model(job.model, mesh, job.bits, job.group_size, job.shares, job.dtype, progress=progress)
+        model, quant_format = load_model(
+            job.model, mesh, job.bits, job.group_size, job.shares, job.dtype, progress=progress
+        )
     held = "" if mesh else f"one rank holds all {display.size_text(_nbytes(model))}, "
-    kernel = f"{kernel_name()} at {form.bits} bits" if form else f"torch at {job.dtype}"
+    kernel = f"{kernel_name()} at {quant_format.bits} bits" if quant_format else f"torch at {job.dtype}"
     log.print(f"loaded in {time.perf_counter() - started:.1f} s, {held}kernel: {kernel}")
 
     if job.seed is not None:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from anyshard.checkpoint.header import dtype_name
-from anyshard.checkpoint.manifest import NAME, Manifest, Spread
+from anyshard.checkpoint.manifest import NAME, Manifest, ManifestEntry
 from anyshard.checkpoint.readers import FileReader
 from anyshard.checkpoint.staging import locked
 from anyshard.cli import display
@@ -31,7 +31,7 @@ def inspect(
         else:
             readers = [files.enter_context(FileReader(each)) for each in _files_of(path)]
             tensors = {
-                name: Spread(x.dtype, x.shape, {}) for each in readers for name, x in each.header.entries.items()
+                name: ManifestEntry(x.dtype, x.shape, {}) for each in readers for name, x in each.header.entries.items()
             }
         _list(tensors)
         if verify:
@@ -48,7 +48,7 @@ def _files_of(path: Path) -> list[Path]:
     return Folder(path).weight_files()
 
 
-def _list(tensors: dict[str, Spread]) -> None:
+def _list(tensors: dict[str, ManifestEntry]) -> None:
     sizes = {name: prod(each.shape) * each.dtype.itemsize for name, each in tensors.items()}
     rows = [
         (name, dtype_name(t.dtype), str(t.shape), _layout(t), display.size_text(sizes[name]))
@@ -70,7 +70,7 @@ def _verify(readers: list[FileReader]) -> None:
     display.console().print("every byte matches its checksum")
 
 
-def _layout(spread: Spread) -> str:
+def _layout(spread: ManifestEntry) -> str:
     cuts = []
     for dim, size in enumerate(spread.shape):
         parts = dict.fromkeys(tuple(box[dim]) for box in spread.pieces.values())

@@ -27,6 +27,6 @@ def holdings(model: str, shares: list[float], bits: int | None, group_size: int,
     from anyshard.models.summary import holding
 
     empty = skeleton(folder := Folder(model), dtype)
-    form = folder.format_for(bits, group_size)
+    quant_format = folder.format_for(bits, group_size)
     planned = make_plan(empty, check_shares(shares, len(shares)))
-    return [holding(empty, planned, rank, form) for rank in range(len(shares))]
+    return [holding(empty, planned, rank, quant_format) for rank in range(len(shares))]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from anyshard.cli import display, options
-from anyshard.quant import Format
+from anyshard.quant import QuantFormat
 
 
 def quantize(
@@ -17,13 +17,13 @@ def quantize(
     group_size: options.GroupSize = 32,
 ) -> None:
     """Write a quantized model as a folder that loads on any number of ranks."""
-    form, log = Format.unsized(bits, group_size), display.console(stderr=True)
+    quant_format, log = QuantFormat.unsized(bits, group_size), display.console(stderr=True)
     from anyshard.models.exporting import write_quantized
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
     try:
         with display.progress_bar(log, "quantizing") as progress:
-            write_quantized(model, form, output, progress)
+            write_quantized(model, quant_format, output, progress)
     finally:
         signal.signal(signal.SIGTERM, before)
     log.print(f"wrote {display.size_text(sum(path.stat().st_size for path in output.iterdir()))} to {output}")

@@ -1,21 +1,21 @@
 """Starting ranks, and collectives whose pieces may be uneven or empty."""
 
+from anyshard.comm.context import MeshContext, SingleProcess, all_reduce, context_of, single_axis_context
 from anyshard.comm.group import Group
 from anyshard.comm.launch import launch
-from anyshard.comm.ranks import Alone, Ranks, all_reduce, one_axis, ranks_of
-from anyshard.comm.startup import everyone, init
+from anyshard.comm.startup import init, world_context
 from anyshard.comm.tracing import on_behalf_of, trace
 
 __all__ = [
-    "Alone",
     "Group",
-    "Ranks",
+    "MeshContext",
+    "SingleProcess",
     "all_reduce",
-    "everyone",
+    "context_of",
     "init",
     "launch",
     "on_behalf_of",
-    "one_axis",
-    "ranks_of",
+    "single_axis_context",
     "trace",
+    "world_context",
 ]

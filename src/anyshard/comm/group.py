@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyshard.comm import shared
 from anyshard.comm.c10d import C10d
-from anyshard.comm.reductions import COMBINE
+from anyshard.comm.reductions import REDUCE_OPS
 from anyshard.comm.tracing import record
 from anyshard.comm.transport import Transport
 
@@ -33,8 +33,8 @@ class Group:
         return (tensor.is_cpu and self.shared_memory) or self._c10d
 
     def all_reduce(self, tensor: Tensor, op: str = "sum") -> None:
-        if op not in COMBINE:
-            raise ValueError(f"op must be one of {tuple(COMBINE)}, not {op!r}")
+        if op not in REDUCE_OPS:
+            raise ValueError(f"op must be one of {tuple(REDUCE_OPS)}, not {op!r}")
         if self.size == 1:
             return
         transport = self._transport("all_reduce", tensor, tensor.nbytes)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from anyshard.comm.ranks import Ranks
+from anyshard.comm.context import MeshContext
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -15,10 +15,10 @@ def default_generator(device: torch.device) -> torch.Generator:
     return module.default_generators[module.current_device() if device.index is None else device.index]
 
 
-def adopt_first_state(generator: torch.Generator, ranks: Ranks) -> None:
+def adopt_first_state(generator: torch.Generator, context: MeshContext) -> None:
     """Sets every rank's generator to the first rank's."""
-    state = generator.get_state().to(ranks.device)
-    ranks.broadcast(state)
+    state = generator.get_state().to(context.device)
+    context.broadcast(state)
     generator.set_state(state.cpu())
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-COMBINE: dict[str, Callable[..., Tensor]] = {
+REDUCE_OPS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "prod": torch.mul,
     "max": torch.maximum,
@@ -13,11 +13,11 @@ COMBINE: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def combine(rows: Tensor, op: str) -> Tensor:
+def reduce_rows(rows: Tensor, op: str) -> Tensor:
     """Reduces the first dim in order, so that every rank gets the same bits."""
     narrow = rows.is_floating_point() and rows.element_size() < 4
     wide = rows.float() if narrow else rows
     result = wide[0].clone()
     for row in wide[1:]:
-        COMBINE[op](result, row, out=result)
+        REDUCE_OPS[op](result, row, out=result)
     return result.to(rows.dtype)

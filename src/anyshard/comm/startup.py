@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import anyshard._torch as _torch
 from anyshard.comm import settings
-from anyshard.comm.ranks import Alone, Ranks, ranks_of
+from anyshard.comm.context import MeshContext, SingleProcess, context_of
 
 _meshes: dict[object, DeviceMesh] = {}
 
@@ -28,7 +28,7 @@ def init(shape: Sequence[int] | None = None, *, names: Sequence[str] | None = No
     if not dist.is_initialized():
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             dist.init_process_group(_backend(), timeout=_timeout())
-            atexit.register(leave)
+            atexit.register(shut_down)
         else:
             join_locally(dist.HashStore(), 0, 1)
     world = dist.get_world_size()
@@ -47,17 +47,17 @@ def init(shape: Sequence[int] | None = None, *, names: Sequence[str] | None = No
         for group in mesh.get_all_groups() if len(shape) > 1 else ():
             _torch.set_timeout(group, _timeout())
         # Also a barrier: gloo fails if one rank leaves while another is still connecting.
-        ranks_of(mesh).require_same("the mesh", [shape, names, device])
+        context_of(mesh).require_same("the mesh", [shape, names, device])
         _meshes[key] = mesh
     return _meshes[key]
 
 
-def everyone() -> Ranks | Alone:
+def world_context() -> MeshContext | SingleProcess:
     """All running ranks. Without a process group, none is started."""
     if not dist.is_initialized():
-        return Alone()
+        return SingleProcess()
     devices = _devices_served()
-    return ranks_of(init(device="cpu" if "cpu" in devices else devices[0]))
+    return context_of(init(device="cpu" if "cpu" in devices else devices[0]))
 
 
 def _devices_served() -> list[str]:
@@ -76,7 +76,7 @@ def _backend() -> str:
 def join_locally(store: dist.Store, rank: int, world: int) -> None:
     with _on_loopback():
         dist.init_process_group(_backend(), store=store, rank=rank, world_size=world, timeout=_timeout())
-    atexit.register(leave)
+    atexit.register(shut_down)
 
 
 def loopback_environment() -> dict[str, str]:
@@ -98,7 +98,7 @@ def _on_loopback() -> Iterator[None]:
                 os.environ[name] = value
 
 
-def leave() -> None:
+def shut_down() -> None:
     _meshes.clear()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from anyshard.comm.reductions import combine
+from anyshard.comm.reductions import reduce_rows
 
 _SMALL_BYTES = 1 << 14
 
@@ -34,7 +34,7 @@ class Transport(ABC):
     def all_reduce(self, data: Tensor, op: str) -> None:
         count, size = len(data), self.size
         if data.nbytes <= _SMALL_BYTES:
-            data.copy_(combine(self.all_gather(data, [count] * size, f"all_reduce {op}").view(size, count), op))
+            data.copy_(reduce_rows(self.all_gather(data, [count] * size, f"all_reduce {op}").view(size, count), op))
         else:
             counts = [count // size + (rank < count % size) for rank in range(size)]
             data.copy_(self.all_gather(self.reduce_scatter(data, counts, op), counts))
@@ -42,4 +42,4 @@ class Transport(ABC):
     def reduce_scatter(self, data: Tensor, counts: Sequence[int], op: str) -> Tensor:
         mine = counts[self.rank]
         rows = self.all_to_all(data, counts, [mine] * self.size, f"reduce_scatter {op}")
-        return combine(rows.view(self.size, mine), op)
+        return reduce_rows(rows.view(self.size, mine), op)

@@ -53,7 +53,7 @@ class Partial:
         return f"Partial({self.reduce_op!r})"
 
 
-class Cut(NamedTuple):
+class ResolvedShard(NamedTuple):
     """A `Shard` that has met its tensor."""
 
     dim: int
@@ -61,16 +61,16 @@ class Cut(NamedTuple):
 
 
 Placement = Shard | Replicate | Partial
-Axis = Cut | Replicate | Partial
-Layout = tuple[Axis, ...]
+ResolvedPlacement = ResolvedShard | Replicate | Partial
+Layout = tuple[ResolvedPlacement, ...]
 REPLICATE = Replicate()
 
 
-def cuts_of(layout: Sequence[Axis], dim: int) -> list[Runs]:
-    return [axis.runs for axis in layout if isinstance(axis, Cut) and axis.dim == dim]
+def runs_along(layout: Sequence[ResolvedPlacement], dim: int) -> list[Runs]:
+    return [axis.runs for axis in layout if isinstance(axis, ResolvedShard) and axis.dim == dim]
 
 
-def without_pending(layout: Layout) -> Layout:
+def without_partial(layout: Layout) -> Layout:
     return tuple(REPLICATE if isinstance(axis, Partial) else axis for axis in layout)
 
 
@@ -79,14 +79,14 @@ def resolve(
 ) -> Layout:
     """The layout that these placements give a tensor of this shape. `divide` cuts where sizes are not given."""
     _check(placements, len(shape), mesh_shape)
-    layout: list[Axis] = []
+    layout: list[ResolvedPlacement] = []
     for placement, ranks in zip(placements, mesh_shape):
         if not isinstance(placement, Shard):
             layout.append(placement)
             continue
         dim = placement.dim % len(shape)
         if placement.sizes is None:
-            earlier = pieces(cuts_of(layout, dim), shape[dim])
+            earlier = pieces(runs_along(layout, dim), shape[dim])
             runs = Runs.concat(divide(stop - start, ranks) for start, stop in earlier)
         elif sum(placement.sizes) != shape[dim]:
             raise ValueError(
@@ -94,7 +94,7 @@ def resolve(
             )
         else:
             runs = placement._runs or Runs.from_sizes(placement.sizes)
-        layout.append(Cut(dim, runs))
+        layout.append(ResolvedShard(dim, runs))
     return tuple(layout)
 
 
@@ -118,10 +118,10 @@ def _check(placements: Sequence[Placement], ndim: int, mesh_shape: Shape) -> Non
 
 def as_placements(layout: Layout, mesh_shape: Shape) -> tuple[Placement, ...]:
     """The inverse of `resolve`."""
-    return tuple(_shard(a, ranks) if isinstance(a, Cut) else a for a, ranks in zip(layout, mesh_shape))
+    return tuple(_shard(a, ranks) if isinstance(a, ResolvedShard) else a for a, ranks in zip(layout, mesh_shape))
 
 
-def _shard(cut: Cut, ranks: int) -> Shard:
+def _shard(cut: ResolvedShard, ranks: int) -> Shard:
     sizes = cut.runs.sizes(ranks)
     shard = Shard(cut.dim, sizes)
     if cut.runs != Runs.from_sizes(sizes):
@@ -149,18 +149,18 @@ def from_local_shapes(
         for nth, (axis, shard) in enumerate(shards.items()):
             if shard.sizes is None:
                 runs = Runs.of((owners[nth], length) for owners, length in lengths.items())
-                stated[axis] = _shard(Cut(dim, runs), mesh_shape[axis])
+                stated[axis] = _shard(ResolvedShard(dim, runs), mesh_shape[axis])
     layout = resolve(stated, tuple(shape), mesh_shape)
     if any(local_shape(layout, tuple(shape), device) != local for device, local in by_device.items()):
         raise mismatch
     return tuple(shape), layout
 
 
-def held(layout: Layout, dim: int, size: int, coordinate: Shape) -> Ranges:
+def local_ranges(layout: Layout, dim: int, size: int, coordinate: Shape) -> Ranges:
     """The indices of `dim` that the device at `coordinate` holds."""
     ranges = [(0, size)] if size else []
     for axis, rank in zip(layout, coordinate):
-        if isinstance(axis, Cut) and axis.dim == dim:
+        if isinstance(axis, ResolvedShard) and axis.dim == dim:
             ranges = intersect(ranges, axis.runs.ranges(rank))
     return ranges
 
@@ -168,15 +168,17 @@ def held(layout: Layout, dim: int, size: int, coordinate: Shape) -> Ranges:
 def local_shape(layout: Layout, shape: Shape, coordinate: Shape) -> Shape:
     sizes = list(shape)
     for axis, rank in zip(layout, coordinate):
-        if isinstance(axis, Cut):
+        if isinstance(axis, ResolvedShard):
             dim = axis.dim
             is_whole = sizes[dim] == shape[dim]
-            sizes[dim] = axis.runs.held_by(rank) if is_whole else total(held(layout, dim, shape[dim], coordinate))
+            sizes[dim] = (
+                axis.runs.local_size(rank) if is_whole else total(local_ranges(layout, dim, shape[dim], coordinate))
+            )
     return tuple(sizes)
 
 
-def seen_from(cut: Cut, others: Layout, coordinate: Shape) -> Cut:
+def seen_from(cut: ResolvedShard, others: Layout, coordinate: Shape) -> ResolvedShard:
     """`cut` over just the indices that the other axes leave to the device at `coordinate`."""
-    if not cuts_of(others, cut.dim):
+    if not runs_along(others, cut.dim):
         return cut
-    return Cut(cut.dim, cut.runs.within(held(others, cut.dim, cut.runs.size, coordinate)))
+    return ResolvedShard(cut.dim, cut.runs.within(local_ranges(others, cut.dim, cut.runs.size, coordinate)))

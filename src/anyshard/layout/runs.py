@@ -53,11 +53,11 @@ class Runs(NamedTuple):
         """Every run in order, with neighbours merged."""
         return _merge(self.period * self.repeat)
 
-    def held_by(self, rank: int) -> int:
+    def local_size(self, rank: int) -> int:
         return sum([length for owner, length in self.period if owner == rank]) * self.repeat
 
     def sizes(self, ranks: int) -> tuple[int, ...]:
-        return tuple(self.held_by(rank) for rank in range(ranks))
+        return tuple(self.local_size(rank) for rank in range(ranks))
 
     def spans(self) -> Iterator[tuple[int, int, int]]:
         """The rank, start and stop of every run."""
@@ -145,7 +145,7 @@ def intersect(a: Ranges, b: Ranges) -> Ranges:
     return common
 
 
-def positions(part: Ranges, whole: Ranges) -> Ranges:
+def local_positions(part: Ranges, whole: Ranges) -> Ranges:
     """Where `part` lies in a buffer that stores the indices of `whole` end to end."""
     starts = [start for start, _ in whole]
     offsets = [0, *accumulate(stop - start for start, stop in whole)]

@@ -14,23 +14,23 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from anyshard import _torch
 from anyshard._buffers import allocate
-from anyshard.comm import Ranks
+from anyshard.comm import MeshContext
 from anyshard.models.native_layer import ANATOMIES, NativeLayer
 from anyshard.models.planner import Heads, Plan
 
 _float32 = torch.float32
 
 
-def speed_up_decoding(model: nn.Module, plan: Plan, ranks: Ranks | None) -> None:
-    heads = {block.name: block.heads[ranks.index] for block in plan.blocks if block.heads and ranks}
+def speed_up_decoding(model: nn.Module, plan: Plan, context: MeshContext | None) -> None:
+    heads = {block.name: block.heads[context.rank] for block in plan.blocks if block.heads and context}
     for name, layer in model.named_modules():
         if anatomy := ANATOMIES.get(type(layer).__name__):
-            layer.forward = _Forward(layer, heads.get(f"{name}.{anatomy.attention}"), ranks)
+            layer.forward = _Forward(layer, heads.get(f"{name}.{anatomy.attention}"), context)
 
 
 class _Forward:
-    def __init__(self, layer: nn.Module, heads: Heads | None, ranks: Ranks | None) -> None:
-        self._layer, self._heads, self._ranks = layer, heads, ranks
+    def __init__(self, layer: nn.Module, heads: Heads | None, context: MeshContext | None) -> None:
+        self._layer, self._heads, self._context = layer, heads, context
         self._kinds = {name: type(module) for name, module in layer.named_modules()}
         self.__signature__ = inspect.signature(layer.forward)
         self._names = list(self.__signature__.parameters)[1:]
@@ -45,7 +45,7 @@ class _Forward:
             if self._described is None or not self._described.is_current():
                 self._described = NativeLayer(layer, self._heads, self._kinds)
             given = dict(zip(self._names, args), **kwargs) if args else kwargs
-            if self._described.native and (result := _decode(self._described, x, given, self._ranks)) is not None:
+            if self._described.native and (result := _decode(self._described, x, given, self._context)) is not None:
                 return result
         return type(layer).forward(layer, x, *args, **kwargs)
 
@@ -87,7 +87,7 @@ def _rotary_addresses(layer: NativeLayer, rows: int, given: dict[str, Any]) -> t
     return cos.data_ptr(), sin.data_ptr(), rotated * (batch > 1), rotated
 
 
-def _decode(layer: NativeLayer, x: Tensor, given: dict[str, Any], ranks: Ranks | None) -> Tensor | None:
+def _decode(layer: NativeLayer, x: Tensor, given: dict[str, Any], context: MeshContext | None) -> Tensor | None:
     """None, with nothing changed, if the call is not one for the native code."""
     rows, native, index = x.shape[0], layer.native, layer.attention.layer_idx
     if not (native and _is_usual(layer, x, given) and (rotary := _rotary_addresses(layer, rows, given))):
@@ -105,11 +105,11 @@ def _decode(layer: NativeLayer, x: Tensor, given: dict[str, Any], ranks: Ranks |
     masks = (0, 0, 0) if mask is None else _mask_addresses(mask, keys.shape[2])
     cached = [(each.data_ptr(), *each.stride()[:3]) for each in (keys, values)]
     native.attend(rows, projected.data_ptr(), cached[0], cached[1], keys.shape[2], appends, *masks, attended.data_ptr())
-    if ranks:
-        ranks.all_reduce(attended)
+    if context:
+        context.all_reduce(attended)
     native.feed_forward(rows, x.data_ptr(), attended.data_ptr(), out.data_ptr())
-    if ranks:
-        ranks.all_reduce(out)
+    if context:
+        context.all_reduce(out)
     native.finish(rows, attended.data_ptr(), out.data_ptr())
     return out
 

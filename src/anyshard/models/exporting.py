@@ -16,10 +16,10 @@ from anyshard.models.building import Progress
 from anyshard.models.folders import QUANTIZED_INDEX, QUANTIZED_VERSION, Folder
 from anyshard.models.loading import open_weights, skeleton
 from anyshard.models.weights import Weights
-from anyshard.quant import Format, is_linear, is_transposed, linear_shape
+from anyshard.quant import QuantFormat, is_linear, is_transposed, linear_shape
 
 
-def write_quantized(name_or_path: str, form: Format, output: Path, progress: Progress) -> None:
+def write_quantized(name_or_path: str, quant_format: QuantFormat, output: Path, progress: Progress) -> None:
     """The files appear only once all are complete."""
     folder = Folder(name_or_path)
     _require_free(output)
@@ -38,7 +38,7 @@ def write_quantized(name_or_path: str, form: Format, output: Path, progress: Pro
         packed = {module.weight for module in model.modules() if is_linear(module)}
         files: list[str] = []
         for done, modules in enumerate(layers.values(), 1):
-            if tensors := {k: x for each in modules for k, x in _stored(*each, weights, form, packed).items()}:
+            if tensors := {k: x for each in modules for k, x in _stored(*each, weights, quant_format, packed).items()}:
                 files.append(f"quantized-{len(files):05d}.safetensors")
                 save(tensors, staging / files[-1])
             progress(done, len(layers))
@@ -46,7 +46,12 @@ def write_quantized(name_or_path: str, form: Format, output: Path, progress: Pro
         folder.generation_config().to_json_file(staging / "generation_config.json")
         if folder.has_tokenizer():
             folder.tokenizer().save_pretrained(staging)
-        index = {"version": QUANTIZED_VERSION, "bits": form.bits, "group_size": form.group_size, "files": files}
+        index = {
+            "version": QUANTIZED_VERSION,
+            "bits": quant_format.bits,
+            "group_size": quant_format.group_size,
+            "files": files,
+        }
         (staging / QUANTIZED_INDEX).write_text(json.dumps(index, indent=2) + "\n")
         publish(staging, QUANTIZED_INDEX)
 
@@ -61,11 +66,13 @@ def _require_free(output: Path) -> None:
         raise FileExistsError(f"{output} exists and is not an empty folder")
 
 
-def _stored(name: str, module: Any, weights: Weights, form: Format, packed: set[Tensor]) -> dict[str, Tensor]:
+def _stored(
+    name: str, module: Any, weights: Weights, quant_format: QuantFormat, packed: set[Tensor]
+) -> dict[str, Tensor]:
     own = (*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False))
     tensors = {key: weights.read(key) for key, tensor in own if tensor not in packed and key in weights.shapes}
     if is_linear(module):
         n, k = linear_shape(module)
-        layer = weights.quantized(name, replace(form, n=n, k=k), [(0, n)], [(0, k)], is_transposed(module))
+        layer = weights.quantized(name, replace(quant_format, n=n, k=k), [(0, n)], [(0, k)], is_transposed(module))
         tensors |= layer.state_dict(prefix=f"{name}.")
     return tensors

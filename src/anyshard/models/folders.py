@@ -11,7 +11,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidat
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from anyshard.checkpoint.header import CheckpointError, parsing
-from anyshard.quant import Format
+from anyshard.quant import QuantFormat
 
 # Not a name that transformers knows, or it would load such a folder with random linear layers.
 QUANTIZED_INDEX, QUANTIZED_VERSION = "anyshard.json", 1
@@ -75,21 +75,21 @@ class Folder:
         return any(map(self.find, ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")))
 
     @cached_property
-    def _quantized(self) -> tuple[Format, list[str]] | None:
+    def _quantized(self) -> tuple[QuantFormat, list[str]] | None:
         if (path := self.find(QUANTIZED_INDEX)) is None:
             return None
         index = _read_json(path)
         with parsing(str(path), "content"):
             if index["version"] > QUANTIZED_VERSION:
                 raise CheckpointError(f"{self.name} was written by a newer anyshard: upgrade it")
-            return Format.unsized(index["bits"], index["group_size"]), [*map(str, index["files"])]
+            return QuantFormat.unsized(index["bits"], index["group_size"]), [*map(str, index["files"])]
 
-    def quantized_as(self) -> Format | None:
+    def quantized_as(self) -> QuantFormat | None:
         return self._quantized[0] if self._quantized else None
 
-    def format_for(self, bits: int | None, group_size: int | None) -> Format | None:
+    def format_for(self, bits: int | None, group_size: int | None) -> QuantFormat | None:
         """What the caller asks for, or what a quantized folder holds."""
-        asked, stored = None if bits is None else Format.unsized(bits, group_size), self.quantized_as()
+        asked, stored = None if bits is None else QuantFormat.unsized(bits, group_size), self.quantized_as()
         if stored and (bits not in (None, stored.bits) or group_size not in (32, stored.group_size)):
             raise ValueError(
                 f"{self.name} holds {stored.bits}-bit weights in groups of {stored.group_size}, and no others"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyshard.checkpoint.staging import publish, staging_in
 from anyshard.checkpoint.structure import identity_of
-from anyshard.comm import Ranks
+from anyshard.comm import MeshContext
 from anyshard.tensor import ShardedTensor
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -18,7 +18,12 @@ _WEIGHT_NAMES = re.compile(r"model(-[0-9a-f]{8})?(-\d{5}-of-\d{5})?\.safetensors
 
 
 def save_pretrained(
-    model: Any, ranks: Ranks, save_directory: Any, *, state_dict: dict[str, Tensor] | None = None, **options: Any
+    model: Any,
+    context: MeshContext,
+    save_directory: Any,
+    *,
+    state_dict: dict[str, Tensor] | None = None,
+    **options: Any,
 ) -> None:
     """All ranks call this. The first gathers the weights, and writes."""
     state: dict[str, Tensor] = {}
@@ -26,10 +31,10 @@ def save_pretrained(
     for name, tensor in (model.state_dict() if state_dict is None else state_dict).items():
         if (identity := identity_of(tensor)) not in wholes:
             whole = (tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor).detach()
-            wholes[identity] = whole.cpu() if ranks.index == 0 else whole.new_empty(0)
+            wholes[identity] = whole.cpu() if context.rank == 0 else whole.new_empty(0)
         state[name] = wholes[identity]
-    with ranks.together():
-        if ranks.index == 0:
+    with context.shared_errors():
+        if context.rank == 0:
             _write(model, Path(save_directory), state, options)
 
 

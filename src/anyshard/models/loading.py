@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM
 
 from anyshard._buffers import fingerprint
-from anyshard.comm import one_axis
+from anyshard.comm import single_axis_context
 from anyshard.layout import check_shares
 from anyshard.models.building import Builder, Progress
 from anyshard.models.decoding import speed_up_decoding
@@ -22,7 +22,7 @@ from anyshard.models.matching import FLOATS, match_weights
 from anyshard.models.planner import Plan, make_plan
 from anyshard.models.splitting import finish
 from anyshard.models.weights import WeightFiles
-from anyshard.quant import Format, forbid_save_pretrained
+from anyshard.quant import QuantFormat, forbid_save_pretrained
 
 
 def from_pretrained(
@@ -53,34 +53,34 @@ def load_model(
     dtype: torch.dtype | str | None,
     attention: str | None = None,
     progress: Progress | None = None,
-) -> tuple[Any, Format | None]:
-    ranks = None if mesh is None else one_axis(mesh, "a model is split")
-    together = ranks.together if ranks else nullcontext
+) -> tuple[Any, QuantFormat | None]:
+    context = None if mesh is None else single_axis_context(mesh, "a model is split")
+    shared_errors = context.shared_errors if context else nullcontext
     with ExitStack() as files, torch.inference_mode(False), torch.no_grad():
-        with together():
-            shares = check_shares(shares, ranks.size if ranks else 1)
+        with shared_errors():
+            shares = check_shares(shares, context.size if context else 1)
             folder = Folder(name_or_path)
             model = skeleton(folder, dtype, attention)
-            form = folder.format_for(bits, group_size)
-            plan = make_plan(model, shares) if ranks else Plan()
+            quant_format = folder.format_for(bits, group_size)
+            plan = make_plan(model, shares) if context else Plan()
             weights = open_weights(folder, model, files)
             model.generation_config = folder.generation_config()
-            builder = Builder(model, weights, plan, ranks, form)
-        if ranks:
+            builder = Builder(model, weights, plan, context, quant_format)
+        if context:
             config = {name: repr(value) for name, value in model.config.to_diff_dict().items()}
-            call = {"the format": repr(form), "the shares": shares, "the dtype": str(model.dtype)}
-            ranks.require_same_entries("the model", call | config | {"transformers_version": None})
-        with together():
+            call = {"the format": repr(quant_format), "the shares": shares, "the dtype": str(model.dtype)}
+            context.require_same_entries("the model", call | config | {"transformers_version": None})
+        with shared_errors():
             builder.read(progress)
             # Norms and biases are small, and tell one fine-tuning of a model from another.
             small = [weights.read(name) for name, shape in sorted(weights.shapes.items()) if len(shape) == 1]
-        if ranks:
-            ranks.require_same("the checksum of the model's weights", fingerprint(small))
-    finish(model, builder, ranks)
-    if form:
+        if context:
+            context.require_same("the checksum of the model's weights", fingerprint(small))
+    finish(model, builder, context)
+    if quant_format:
         forbid_save_pretrained(model)
-        speed_up_decoding(model, plan, ranks)
-    return model, form
+        speed_up_decoding(model, plan, context)
+    return model, quant_format
 
 
 def skeleton(folder: Folder, dtype: torch.dtype | str | None = None, attention: str | None = None) -> Any:

@@ -10,14 +10,14 @@ from torch import nn
 
 from anyshard.layout import Shape
 from anyshard.models.weights import WeightFiles
-from anyshard.quant import Format, is_linear, linear_shape
+from anyshard.quant import QuantFormat, is_linear, linear_shape
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # Old checkpoints hold attention masks and rotary tables.
 _OBSOLETE = (".attn.bias", "masked_bias", "inv_freq")
 
 
-def match_weights(model: Any, weights: WeightFiles, source: str, stored_as: Format | None) -> None:
+def match_weights(model: Any, weights: WeightFiles, source: str, stored_as: QuantFormat | None) -> None:
     """A tied weight may be stored under any one of its names."""
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -26,8 +26,8 @@ def match_weights(model: Any, weights: WeightFiles, source: str, stored_as: Form
     for name, module in model.named_modules():
         if stored_as and is_linear(module):
             n, k = linear_shape(module)
-            form = replace(stored_as, n=n, k=k)
-            expected |= {f"{name}.codes": form.codes_shape, f"{name}.scales": form.scales_shape}
+            quant_format = replace(stored_as, n=n, k=k)
+            expected |= {f"{name}.codes": quant_format.codes_shape, f"{name}.scales": quant_format.scales_shape}
             names.pop(module.weight, None)
     for parameter, aliases in names.items():
         expected |= dict.fromkeys(aliases, tuple(parameter.shape))

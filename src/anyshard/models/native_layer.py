@@ -157,16 +157,27 @@ class NativeLayer:
         projection = Projection()
         for layer in layers:
             kernel = _kernel(layer)
-            form, codes, scales = kernel._format, kernel.codes, kernel.scales
+            quant_format, codes, scales = kernel._format, kernel.codes, kernel.scales
             self._tensors += codes, scales
-            _require(codes.is_cpu and scales.is_cpu and replace(form, n=0) == replace(_kernel(layers[0])._format, n=0))
-            form.check(codes, scales)
-            sizes = form.n, form.k, form.lead, form.bits, form.group_blocks, form.zero_point
+            _require(
+                codes.is_cpu
+                and scales.is_cpu
+                and replace(quant_format, n=0) == replace(_kernel(layers[0])._format, n=0)
+            )
+            quant_format.check(codes, scales)
+            sizes = (
+                quant_format.n,
+                quant_format.k,
+                quant_format.lead,
+                quant_format.bits,
+                quant_format.group_blocks,
+                quant_format.zero_point,
+            )
             projection.add_layer(*sizes, codes.data_ptr(), scales.data_ptr())
             # Where ranks share a KV head, each holds the whole bias.
             is_whole = isinstance(layer, ColumnLinear) and layer.split.runs is None
-            bias = self._address(layer.bias, layer.split.size if is_whole else form.n)
-            for start, stop in layer.used if is_whole else [(0, form.n)]:
+            bias = self._address(layer.bias, layer.split.size if is_whole else quant_format.n)
+            for start, stop in layer.used if is_whole else [(0, quant_format.n)]:
                 projection.add_bias(bias and bias + 4 * start, stop - start)
         return projection
 

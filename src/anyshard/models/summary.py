@@ -7,7 +7,7 @@ from torch import nn
 
 from anyshard.layout import total
 from anyshard.models.planner import Plan
-from anyshard.quant import Format, is_linear, linear_shape
+from anyshard.quant import QuantFormat, is_linear, linear_shape
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Holding:
     nbytes: int
 
 
-def holding(skeleton: nn.Module, plan: Plan, rank: int, form: Format | None) -> Holding:
+def holding(skeleton: nn.Module, plan: Plan, rank: int, quant_format: QuantFormat | None) -> Holding:
     """Heads and columns are those of the first layer. The bytes are those of all weights."""
     heads = next((block.heads[rank] for block in plan.blocks if block.heads), None)
     columns = next((total(block.row_split.used[rank]) for block in plan.blocks if not block.heads), 0)
@@ -28,11 +28,11 @@ def holding(skeleton: nn.Module, plan: Plan, rank: int, form: Format | None) -> 
         len(heads.kv) if heads else 0,
         columns,
         total(plan.vocabulary[plan.embedding].used[rank]) if plan.embedding else 0,
-        _weight_bytes(skeleton, plan, rank, form),
+        _weight_bytes(skeleton, plan, rank, quant_format),
     )
 
 
-def _weight_bytes(skeleton: nn.Module, plan: Plan, rank: int, form: Format | None) -> int:
+def _weight_bytes(skeleton: nn.Module, plan: Plan, rank: int, quant_format: QuantFormat | None) -> int:
     rows = {block.row: block.row_split for block in plan.blocks}
     splits = plan.vocabulary | rows | {name: split for block in plan.blocks for name, split in block.columns.items()}
     floats, packed = {}, {}
@@ -43,10 +43,10 @@ def _weight_bytes(skeleton: nn.Module, plan: Plan, rank: int, form: Format | Non
             floats[parameter] = (
                 parameter.nbytes * total(split.used[rank]) // split.size if split and is_cut else parameter.nbytes
             )
-        if form and is_linear(module):
+        if quant_format and is_linear(module):
             n, k = linear_shape(module)
             used = split.used[rank] if split else [(0, n)]
             start, stop = (used or [(0, 0)])[0] if name in rows else (0, k)
-            piece = replace(form, n=n, k=k).piece(n if name in rows else total(used), start, stop)[0]
+            piece = replace(quant_format, n=n, k=k).piece(n if name in rows else total(used), start, stop)[0]
             packed[module.weight] = 4 * prod(piece.codes_shape) + 2 * prod(piece.scales_shape)
     return sum((floats | packed).values())

@@ -12,7 +12,7 @@ from torch import Tensor
 from anyshard._buffers import allocate
 from anyshard.checkpoint.readers import FileReader
 from anyshard.layout import Box, Ranges, Shape, total, whole
-from anyshard.quant import BLOCK, PANEL, Format, QuantizedLinear, check_scales, encode, to_panels, to_rows
+from anyshard.quant import BLOCK, PANEL, QuantFormat, QuantizedLinear, check_scales, encode, to_panels, to_rows
 from anyshard.tensor import take_box
 
 # Weights that must be converted pass through memory this many at a time.
@@ -44,11 +44,13 @@ class Weights:
                 part.copy_(self.read(name, None, dict(enumerate(box)) | {0: slab}))
         return result
 
-    def quantized(self, layer: str, form: Format, rows: Ranges, columns: Ranges, transposed: bool) -> QuantizedLinear:
+    def quantized(
+        self, layer: str, quant_format: QuantFormat, rows: Ranges, columns: Ranges, transposed: bool
+    ) -> QuantizedLinear:
         """Part of a layer, on the whole layer's grid: the same weights on any number of ranks."""
-        piece, blocks, groups = form.piece(total(rows), *(columns[0] if columns else (0, 0)))
+        piece, blocks, groups = quant_format.piece(total(rows), *(columns[0] if columns else (0, 0)))
         codes, scales = allocate(piece.codes_shape, torch.int32), allocate(piece.scales_shape, torch.float16)
-        step, is_stored = max(1, _SLAB // (PANEL * max(1, form.k))), f"{layer}.codes" in self.shapes
+        step, is_stored = max(1, _SLAB // (PANEL * max(1, quant_format.k))), f"{layer}.codes" in self.shapes
         try:
             for index, slab in enumerate(_slabs(rows, step * PANEL) if columns else ()):
                 parts = codes[index * step : (index + 1) * step], scales[index * step : (index + 1) * step]
@@ -56,10 +58,12 @@ class Weights:
                     self._copy_channels(f"{layer}.codes", parts[0], slab, blocks)
                     self._copy_channels(f"{layer}.scales", parts[1], slab, groups)
                     continue
-                width = form.group_blocks * BLOCK
-                start, stop = groups.start * width, min(groups.stop * width, form.k)
+                width = quant_format.group_blocks * BLOCK
+                start, stop = groups.start * width, min(groups.stop * width, quant_format.k)
                 weight = self.read(f"{layer}.weight", None, {transposed: slab, not transposed: [(start, stop)]})
-                packed = encode(weight.T if transposed else weight, replace(form, n=total(slab), k=stop - start))
+                packed = encode(
+                    weight.T if transposed else weight, replace(quant_format, n=total(slab), k=stop - start)
+                )
                 parts[0].copy_(packed[0].narrow(1, blocks.start - start // BLOCK, len(blocks)))
                 parts[1].copy_(packed[1].view(torch.float16))
             check_scales(scales)

@@ -3,14 +3,14 @@
 from anyshard.quant.codec import encode
 from anyshard.quant.convert import forbid_save_pretrained, quantize
 from anyshard.quant.engine import kernel_name
-from anyshard.quant.format import BLOCK, PANEL, Format, check_scales, to_panels, to_rows
+from anyshard.quant.format import BLOCK, PANEL, QuantFormat, check_scales, to_panels, to_rows
 from anyshard.quant.kinds import is_linear, is_plain_embedding, is_transposed, linear_shape
 from anyshard.quant.layers import QuantizedEmbedding, QuantizedLinear, keep_embedding_scale
 
 __all__ = [
     "BLOCK",
     "PANEL",
-    "Format",
+    "QuantFormat",
     "QuantizedEmbedding",
     "QuantizedLinear",
     "check_scales",

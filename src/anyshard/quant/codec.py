@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from anyshard.quant.engine import engine
-from anyshard.quant.format import BLOCK, PANEL, Format, to_panels
+from anyshard.quant.format import BLOCK, PANEL, QuantFormat, to_panels
 
 # Weights are converted this many at a time, so that the float copy stays in cache.
 _CHUNK = 1 << 19
 
 
-def encode(weight: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+def encode(weight: Tensor, quant_format: QuantFormat) -> tuple[Tensor, Tensor]:
     """The packed codes and scales, on the CPU, of a weight of shape (n, k)."""
-    codes = torch.empty(form.codes_shape, dtype=torch.int32, device="cpu")
-    scales = torch.empty(form.scales_shape, dtype=torch.float16, device="cpu")
-    step = max(1, _CHUNK // (PANEL * max(1, form.k)))
-    for first in range(0, len(codes) if form.k else 0, step):
+    codes = torch.empty(quant_format.codes_shape, dtype=torch.int32, device="cpu")
+    scales = torch.empty(quant_format.scales_shape, dtype=torch.float16, device="cpu")
+    step = max(1, _CHUNK // (PANEL * max(1, quant_format.k)))
+    for first in range(0, len(codes) if quant_format.k else 0, step):
         rows = weight.detach()[first * PANEL : (first + step) * PANEL].cpu()
         panels = to_panels(rows, torch.float32)
         largest = max(abs(float(end)) for end in panels.aminmax())
@@ -23,12 +23,12 @@ def encode(weight: Tensor, form: Format) -> tuple[Tensor, Tensor]:
             raise ValueError("cannot quantize a weight that holds NaN or infinity")
         rounded = scales[first : first + step]
         fitted = torch.empty_like(rounded, dtype=torch.float32)
-        job = (len(rows), form.k, form.bits, form.group_blocks, form.zero_point)
+        job = (len(rows), quant_format.k, quant_format.bits, quant_format.group_blocks, quant_format.zero_point)
         buffers = (panels.data_ptr(), fitted.data_ptr(), codes[first].data_ptr())
         engine().fit(*job, *buffers)
         fitted.copy_(rounded.copy_(fitted))
         if not fitted.sum().isfinite():
-            raise ValueError(f"a weight of {largest:.3g} is too large for fp16 scales at {form.bits} bits")
+            raise ValueError(f"a weight of {largest:.3g} is too large for fp16 scales at {quant_format.bits} bits")
         engine().encode(*job, *buffers)
     return codes, scales.view(torch.int16)
 
@@ -49,11 +49,13 @@ def unpack(words: Tensor) -> Tensor:
     return quads.view(torch.uint8)
 
 
-def decode(words: Tensor, scales: Tensor, form: Format) -> Tensor:
+def decode(words: Tensor, scales: Tensor, quant_format: QuantFormat) -> Tensor:
     """The float32 values of some channels, from their rows of words and scales."""
     grid = scales.view(torch.float16).float()
-    if form.group_blocks > 1:
-        grid = grid[:, torch.arange(form.blocks, device=grid.device) // form.group_blocks]
-    zero = grid[..., 1:] if form.zero_point else (0.5 if form.bits == 1 else 2 ** (form.bits - 1))
+    if quant_format.group_blocks > 1:
+        grid = grid[:, torch.arange(quant_format.blocks, device=grid.device) // quant_format.group_blocks]
+    zero = (
+        grid[..., 1:] if quant_format.zero_point else (0.5 if quant_format.bits == 1 else 2 ** (quant_format.bits - 1))
+    )
     values = unpack(words).float().sub_(zero).mul_(grid[..., :1])
-    return values.flatten(1)[:, form.lead : form.lead + form.k]
+    return values.flatten(1)[:, quant_format.lead : quant_format.lead + quant_format.k]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from anyshard._torch import has_hooks
-from anyshard.quant.format import Format
+from anyshard.quant.format import QuantFormat
 from anyshard.quant.kinds import is_linear, is_plain_embedding
 from anyshard.quant.layers import QuantizedEmbedding, QuantizedLinear, keep_embedding_scale
 
@@ -35,7 +35,7 @@ def quantize(
     """
     layer_bits = layer_bits or {}
     for width in (bits, *layer_bits.values()):
-        Format.unsized(width, group_size, zero_point)
+        QuantFormat.unsized(width, group_size, zero_point)
     if is_linear(model):
         raise TypeError("a bare linear layer cannot be replaced in place: use QuantizedLinear.from_linear")
     modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))

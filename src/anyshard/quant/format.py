@@ -11,7 +11,7 @@ BLOCK = 32
 
 
 @dataclass(frozen=True)
-class Format:
+class QuantFormat:
     n: int
     k: int
     bits: int
@@ -32,9 +32,9 @@ class Format:
             raise ValueError(f"a weight cannot have a negative size: {self}")
 
     @staticmethod
-    def unsized(bits: int, group_size: int | None, zero_point: bool = False) -> "Format":
+    def unsized(bits: int, group_size: int | None, zero_point: bool = False) -> "QuantFormat":
         """Checked settings, for layers whose sizes are not known yet."""
-        return Format(0, 0, bits, group_size, zero_point)
+        return QuantFormat(0, 0, bits, group_size, zero_point)
 
     @cached_property
     def blocks(self) -> int:
@@ -52,7 +52,7 @@ class Format:
     def scales_shape(self) -> tuple[int, ...]:
         return (-(-self.n // PANEL), -(-self.blocks // self.group_blocks), 1 + self.zero_point, PANEL)
 
-    def piece(self, n: int, start: int, stop: int) -> tuple["Format", range, range]:
+    def piece(self, n: int, start: int, stop: int) -> tuple["QuantFormat", range, range]:
         """The format of n channels of columns [start, stop), and which blocks and groups of this one it keeps."""
         lead = start % (self.group_size or BLOCK) if start < stop else 0
         piece = replace(self, n=n, k=stop - start, lead=lead)

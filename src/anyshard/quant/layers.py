@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from anyshard import _torch
 from anyshard.quant import op
 from anyshard.quant.codec import decode, encode
-from anyshard.quant.format import PANEL, Format, check_scales
+from anyshard.quant.format import PANEL, QuantFormat, check_scales
 from anyshard.quant.kinds import is_transposed
 
 _STATE_VERSION = 1
@@ -37,7 +37,7 @@ class QuantizedLinear(nn.Module):
         zero_point: bool = False,
     ) -> None:
         super().__init__()
-        self._format = Format(out_features, in_features, bits, group_size, bool(zero_point))
+        self._format = QuantFormat(out_features, in_features, bits, group_size, bool(zero_point))
         self.register_buffer("codes", torch.zeros(self._format.codes_shape, dtype=torch.int32))
         self.register_buffer("scales", torch.zeros(self._format.scales_shape, dtype=torch.int16))
         self.bias: Tensor | None
@@ -54,8 +54,8 @@ class QuantizedLinear(nn.Module):
                 f"only a plain floating-point weight can be quantized, not a {type(weight.data).__name__} "
                 f"of {weight.dtype} on {weight.device}"
             )
-        form = Format(weight.shape[0], weight.shape[1], bits, group_size, bool(zero_point))
-        layer = cls._from_packed(form, *encode(weight, form))
+        quant_format = QuantFormat(weight.shape[0], weight.shape[1], bits, group_size, bool(zero_point))
+        layer = cls._from_packed(quant_format, *encode(weight, quant_format))
         if not (layer.scales[:, :, 0] & 0x7FFF).any() and weight.any():
             raise ValueError(f"weights of at most {weight.detach().abs().max():.3g} are too small for fp16 scales")
         if linear.bias is not None:
@@ -63,9 +63,9 @@ class QuantizedLinear(nn.Module):
         return layer.to(weight.device).train(linear.training)
 
     @classmethod
-    def _from_packed(cls, form: Format, codes: Tensor, scales: Tensor) -> "QuantizedLinear":
+    def _from_packed(cls, quant_format: QuantFormat, codes: Tensor, scales: Tensor) -> "QuantizedLinear":
         layer = cls(0, 0, bias=False)
-        layer._format, layer.codes, layer.scales = form, codes, scales
+        layer._format, layer.codes, layer.scales = quant_format, codes, scales
         return layer
 
     @property
@@ -95,12 +95,19 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         # Module's own attribute lookup, like the dispatcher, costs as much as a small layer's whole product.
-        form, bias, buffers = self._format, self._parameters["bias"], self._buffers
+        quant_format, bias, buffers = self._format, self._parameters["bias"], self._buffers
         tracked = (input.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
         if tracked or type(input) is not Tensor or _torch.is_intercepted():
-            sizes = (form.n, form.k, form.bits, form.group_size, form.zero_point, form.lead)
+            sizes = (
+                quant_format.n,
+                quant_format.k,
+                quant_format.bits,
+                quant_format.group_size,
+                quant_format.zero_point,
+                quant_format.lead,
+            )
             return op.linear(input, self.codes, self.scales, self.bias, *sizes)
-        return op.multiply(input, buffers["codes"], buffers["scales"], bias, form)  # type: ignore[arg-type]
+        return op.multiply(input, buffers["codes"], buffers["scales"], bias, quant_format)  # type: ignore[arg-type]
 
     def dequantize(self) -> Tensor:
         """The float32 weight that the layer stands for, of shape (out_features, in_features)."""
@@ -140,8 +147,10 @@ class QuantizedLinear(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
 
-def _described(form: dict[str, Any]) -> str:
-    return "{k} inputs, {n} outputs, bits={bits}, group_size={group_size}, zero_point={zero_point}".format(**form)
+def _described(quant_format: dict[str, Any]) -> str:
+    return "{k} inputs, {n} outputs, bits={bits}, group_size={group_size}, zero_point={zero_point}".format(
+        **quant_format
+    )
 
 
 class _PackedWeight:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyshard.quant.codec import decode
 from anyshard.quant.engine import engine
-from anyshard.quant.format import BLOCK, Format, to_rows
+from anyshard.quant.format import BLOCK, QuantFormat, to_rows
 
 
 def _check_input(x: Tensor, k: int) -> None:
@@ -17,12 +17,12 @@ def _check_input(x: Tensor, k: int) -> None:
         raise ValueError(f"the layer takes {k} input features, but the input has shape {tuple(x.shape)}")
 
 
-def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, form: Format) -> Tensor:
+def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, quant_format: QuantFormat) -> Tensor:
     """x @ weight.T + bias, outside autograd."""
-    n, k, dtype, shape = form.n, form.k, x.dtype, x.shape
+    n, k, dtype, shape = quant_format.n, quant_format.k, x.dtype, x.shape
     if not (dtype.is_floating_point and shape and shape[-1] == k):
         _check_input(x, k)
-    form.check(codes, scales)
+    quant_format.check(codes, scales)
     if bias is not None:
         if bias.shape != (n,):
             raise ValueError(f"the layer has {n} outputs, but its bias has shape {tuple(bias.shape)}")
@@ -30,14 +30,15 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, form
     if not (x.is_cpu and codes.is_cpu and scales.is_cpu and (bias is None or bias.is_cpu)):
         if x.device != codes.device:
             raise RuntimeError(f"the input is on {x.device}, but the layer is on {codes.device}")
-        return multiply_in_torch(x, codes, scales, bias, form)
+        return multiply_in_torch(x, codes, scales, bias, quant_format)
     is_bfloat16 = dtype is torch.bfloat16
     is_native = is_bfloat16 or dtype is torch.float32
     rows = x if is_native and x.is_contiguous() and not x.is_neg() else _as_kernel_input(x, is_native)
     leading = shape[:-1]
     out = rows.new_empty(*leading, n)
     engine().multiply(
-        leading.numel(), n, k, form.lead, form.bits, form.group_blocks, form.zero_point, is_bfloat16,
+        leading.numel(), n, k, quant_format.lead, quant_format.bits, quant_format.group_blocks,
+        quant_format.zero_point, is_bfloat16,
         rows.data_ptr(), codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr(),
     )  # fmt: skip
     return out if is_native else out.to(dtype)
@@ -47,17 +48,21 @@ def _as_kernel_input(x: Tensor, is_native: bool) -> Tensor:
     return (x if is_native else x.float()).resolve_neg().contiguous()
 
 
-def multiply_in_torch(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, form: Format) -> Tensor:
+def multiply_in_torch(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, quant_format: QuantFormat
+) -> Tensor:
     """For devices with no kernel: the same rounding of activations, and a float copy of the weight."""
-    spare = form.blocks * BLOCK - form.lead - form.k
-    blocks = torch.nn.functional.pad(x.float(), (form.lead, spare)).unflatten(-1, (form.blocks, BLOCK))
+    spare = quant_format.blocks * BLOCK - quant_format.lead - quant_format.k
+    blocks = torch.nn.functional.pad(x.float(), (quant_format.lead, spare)).unflatten(-1, (quant_format.blocks, BLOCK))
     step = blocks.abs().amax(-1, keepdim=True) / 127
-    rounded = ((blocks / step.where(step != 0, 1)).round() * step).flatten(-2).narrow(-1, form.lead, form.k)
-    return torch.nn.functional.linear(rounded, dequantize(codes, scales, form), bias).to(x.dtype)
+    rounded = (
+        ((blocks / step.where(step != 0, 1)).round() * step).flatten(-2).narrow(-1, quant_format.lead, quant_format.k)
+    )
+    return torch.nn.functional.linear(rounded, dequantize(codes, scales, quant_format), bias).to(x.dtype)
 
 
-def dequantize(codes: Tensor, scales: Tensor, form: Format) -> Tensor:
-    return decode(to_rows(codes, form.n), to_rows(scales, form.n), form)
+def dequantize(codes: Tensor, scales: Tensor, quant_format: QuantFormat) -> Tensor:
+    return decode(to_rows(codes, quant_format.n), to_rows(scales, quant_format.n), quant_format)
 
 
 @torch.library.custom_op("anyshard::linear", mutates_args=())
@@ -65,7 +70,7 @@ def linear(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None,
     n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int,
 ) -> Tensor:  # fmt: skip
-    return multiply(x, codes, scales, bias, Format(n, k, bits, group_size, zero_point, lead))
+    return multiply(x, codes, scales, bias, QuantFormat(n, k, bits, group_size, zero_point, lead))
 
 
 @linear.register_fake
@@ -76,7 +81,7 @@ def _linear_shape(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None,
 
 def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[1:3])
-    ctx.form = Format(*inputs[4:])
+    ctx.quant_format = QuantFormat(*inputs[4:])
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -84,7 +89,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
         codes, scales = ctx.saved_tensors
-        grad_x = (grad.float() @ dequantize(codes, scales, ctx.form)).to(grad.dtype)
+        grad_x = (grad.float() @ dequantize(codes, scales, ctx.quant_format)).to(grad.dtype)
     if ctx.needs_input_grad[3]:
         grad_bias = grad.unsqueeze(0).flatten(0, -2).sum(0)
     return grad_x, None, None, grad_bias, *[None] * 6

@@ -2,16 +2,18 @@
 
 from anyshard.rules import ops  # noqa: F401  (registers the rules)
 from anyshard.rules.call import Arguments, Call, Operand, Slot, dense_strides, is_expanded, replaced, slots
-from anyshard.rules.device import Device, as_indices, identity, is_placeholder
+from anyshard.rules.local_kernel import LocalKernel, identity, is_placeholder
+from anyshard.rules.ops.arithmetic import flat_indices
 from anyshard.rules.registry import add_user_rule, has_user_rule, is_elementwise, maker_of
 from anyshard.rules.sharding import Decomposition, Remap, Sharding
+from anyshard.rules.solution import as_indices
 from anyshard.rules.solver import solve
 
 __all__ = [
     "Arguments",
     "Call",
     "Decomposition",
-    "Device",
+    "LocalKernel",
     "Operand",
     "Remap",
     "Sharding",
@@ -19,6 +21,7 @@ __all__ = [
     "add_user_rule",
     "as_indices",
     "dense_strides",
+    "flat_indices",
     "has_user_rule",
     "identity",
     "is_elementwise",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from anyshard import _torch
-from anyshard.layout import Cut, Layout, Shape
+from anyshard.layout import Layout, ResolvedShard, Shape
 
 Arguments = dict[str, Any]
 Slot = str | tuple[str, int]  # an argument's name, and the position if it is a list
@@ -51,9 +51,9 @@ class Operand:
             raise RuntimeError(f"a dim appears multiple times in {dims}")
         return wrapped if self.ndim else []
 
-    def is_cut(self, dims: Sequence[int]) -> bool:
+    def is_sharded(self, dims: Sequence[int]) -> bool:
         """Whether the ranks hold different elements along one of these dims."""
-        return 0 not in self.shape and any(isinstance(axis, Cut) and axis.dim in dims for axis in self.layout)
+        return 0 not in self.shape and any(isinstance(axis, ResolvedShard) and axis.dim in dims for axis in self.layout)
 
     def on_meta(self, strides: Shape | None = None) -> torch.Tensor:
         strides = strides or self.strides

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from anyshard.layout import REPLICATE, Axis, Cut, Partial, Replicate, Runs, Shape
+from anyshard.layout import REPLICATE, Partial, Replicate, ResolvedPlacement, ResolvedShard, Runs, Shape
 from anyshard.rules.call import Arguments, Call, Slot, name_of
-
-if TYPE_CHECKING:
-    from anyshard.rules.device import Device
+from anyshard.rules.solution import LocalShards
 
 
 class Scaled(NamedTuple):
@@ -25,8 +23,8 @@ Labels = Sequence[Hashable]
 class Strategy(NamedTuple):
     """One way to run a call along one mesh axis. The last output stands for any further ones."""
 
-    inputs: Sequence[Axis]
-    outputs: Sequence[Axis]
+    inputs: Sequence[ResolvedPlacement]
+    outputs: Sequence[ResolvedPlacement]
 
 
 @dataclass(kw_only=True)
@@ -37,15 +35,15 @@ class Sharding:
     linear: Sequence[str] = ()
     commutes_with: Sequence[str] = ("sum",)
     # Replacements for arguments that depend on the rank, such as sizes.
-    arguments: "Callable[[Device], Arguments] | None" = None
+    arguments: Callable[[LocalShards], Arguments] | None = None
     # Runs in place of the op.
-    local: "Callable[[Device, Arguments], Any] | None" = None
+    local: Callable[[LocalShards, Arguments], Any] | None = None
     # Arguments whose values can make the kernel raise. Where one is cut, the ranks must compare outcomes.
-    fallible: Sequence[str] = ()
+    may_raise_on: Sequence[str] = ()
     # The memory order of the outputs, if it is not contiguous.
     order: Shape | None = None
 
-    def strategies(self, call: Call, axes: Sequence[Axis], ranks: int) -> Iterator[Strategy]:
+    def strategies(self, call: Call, axes: Sequence[ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
         """The ways to run on inputs placed as `axes`, the most promising first."""
         pending = {axis for slot, axis in zip(call.operands, axes) if name_of(slot) in self.linear}
         if len(pending) == 1 and isinstance(kept := pending.pop(), Partial) and kept.reduce_op in self.commutes_with:
@@ -53,7 +51,7 @@ class Sharding:
         yield from self.cut_strategies(call, axes, ranks)
         yield Strategy([REPLICATE] * len(axes), [REPLICATE])
 
-    def cut_strategies(self, call: Call, axes: Sequence[Axis], ranks: int) -> Iterator[Strategy]:
+    def cut_strategies(self, call: Call, axes: Sequence[ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
         return iter(())
 
 
@@ -66,12 +64,12 @@ class Rule(Sharding):
     outputs: Sequence[Labels | None]
     reduce: str | None = None
     # Arguments that enter a reduced sum once, as a bias does.
-    once: Sequence[str] = ()
+    added_once: Sequence[str] = ()
     # What stands in for the values of an empty shard, whose real kernel might raise.
-    filler: int = 0
+    stand_in_value: int = 0
 
-    def cut_strategies(self, call: Call, axes: Sequence[Axis], ranks: int) -> Iterator[Strategy]:
-        cuts = [(slot, axis) for slot, axis in zip(call.operands, axes) if isinstance(axis, Cut)]
+    def cut_strategies(self, call: Call, axes: Sequence[ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
+        cuts = [(slot, axis) for slot, axis in zip(call.operands, axes) if isinstance(axis, ResolvedShard)]
         if not cuts:
             return
         for slot, cut in cuts:
@@ -102,16 +100,16 @@ class Rule(Sharding):
         return None if is_reduced and not (self.reduce and size) else size
 
     def _cutting(self, call: Call, label: Hashable, runs: Runs) -> Strategy:
-        def cut(labels: Labels | None) -> Cut | None:
+        def cut(labels: Labels | None) -> ResolvedShard | None:
             found = _find(labels, label)
-            return Cut(found[0], runs.scale(found[1])) if found else None
+            return ResolvedShard(found[0], runs.scale(found[1])) if found else None
 
-        outputs: list[Axis] = [
+        outputs: list[ResolvedPlacement] = [
             REPLICATE if labels is None else cut(labels) or Partial(self.reduce or "") for labels in self.outputs
         ]
         addend = outputs[0] if isinstance(outputs[0], Partial) else REPLICATE
         inputs = [
-            cut(self.inputs.get(slot)) or (addend if name_of(slot) in self.once else REPLICATE)
+            cut(self.inputs.get(slot)) or (addend if name_of(slot) in self.added_once else REPLICATE)
             for slot in call.operands
         ]
         return Strategy(inputs, outputs)
@@ -135,24 +133,24 @@ def _find(labels: Labels | None, label: Hashable) -> tuple[int, int] | None:
 class Remap(Sharding):
     """An op that rearranges its one tensor: `follow` gives each output's cut, or None if data must move."""
 
-    follow: Callable[[Cut], Cut | Sequence[Cut] | None]
+    follow: Callable[[ResolvedShard], ResolvedShard | Sequence[ResolvedShard] | None]
     linear: Sequence[str] = field(default=("self", "grad_output"), kw_only=True)
     commutes_with: Sequence[str] = field(default=("sum", "prod", "max", "min"), kw_only=True)
     # Set where a view of the global tensor may not be a view of the local one.
     needs_dense_copy: bool = False
 
-    def cut_strategies(self, call: Call, axes: Sequence[Axis], ranks: int) -> Iterator[Strategy]:
-        if isinstance(axes[0], Cut) and (cuts := self.follow(axes[0])) is not None:
-            yield Strategy(axes, [cuts] if isinstance(cuts, Cut) else cuts or [REPLICATE])
+    def cut_strategies(self, call: Call, axes: Sequence[ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
+        if isinstance(axes[0], ResolvedShard) and (cuts := self.follow(axes[0])) is not None:
+            yield Strategy(axes, [cuts] if isinstance(cuts, ResolvedShard) else cuts or [REPLICATE])
 
 
 @dataclass
-class Fresh(Sharding):
+class Factory(Sharding):
     """An op that reads none of its tensor's values, and makes one of `shape`."""
 
     shape: Shape
 
-    def strategies(self, call: Call, axes: Sequence[Axis], ranks: int) -> Iterator[Strategy]:
+    def strategies(self, call: Call, axes: Sequence[ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
         follows = self.shape == call.first.shape and not isinstance(axes[0], (Replicate, Partial))
         yield Strategy(axes, [axes[0] if follows else REPLICATE])
 

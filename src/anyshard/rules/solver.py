@@ -1,19 +1,11 @@
 """Picks, for each mesh axis, the strategy that moves the fewest bytes."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from anyshard.layout import Axis, Cut, Layout, Partial, Replicate, Shape
-from anyshard.rules.call import Call, Slot
+from anyshard.layout import Partial, Replicate, ResolvedPlacement, ResolvedShard, Shape
+from anyshard.rules.call import Call
 from anyshard.rules.sharding import Sharding, Strategy
-
-
-class Solution(NamedTuple):
-    inputs: dict[Slot, Layout]
-    outputs: list[Layout]
-
-    def output(self, index: int) -> Layout:
-        return self.outputs[min(index, len(self.outputs) - 1)]
+from anyshard.rules.solution import Solution
 
 
 def solve(call: Call, sharding: Sharding, mesh_shape: Shape) -> Solution:
@@ -27,17 +19,17 @@ def solve(call: Call, sharding: Sharding, mesh_shape: Shape) -> Solution:
             if not least:
                 break
         chosen.append(best)
-    return combine(call, chosen)
+    return join_strategies(call, chosen)
 
 
-def allowed(call: Call, sharding: Sharding, axes: Sequence[Axis], ranks: int) -> Iterator[Strategy]:
+def allowed(call: Call, sharding: Sharding, axes: Sequence[ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
     for strategy in sharding.strategies(call, axes, ranks):
         # What an op overwrites is also its result.
         if all(p == strategy.outputs[0] for slot, p in zip(call.operands, strategy.inputs) if slot in call.written):
             yield strategy
 
 
-def combine(call: Call, strategies: Sequence[Strategy]) -> Solution:
+def join_strategies(call: Call, strategies: Sequence[Strategy]) -> Solution:
     """Axes are independent, so any strategies, one for each, fit together."""
     count = max(len(strategy.outputs) for strategy in strategies)
     return Solution(
@@ -46,7 +38,7 @@ def combine(call: Call, strategies: Sequence[Strategy]) -> Solution:
     )
 
 
-def _cost(call: Call, axes: Sequence[Axis], strategy: Strategy, ranks: int) -> float:
+def _cost(call: Call, axes: Sequence[ResolvedPlacement], strategy: Strategy, ranks: int) -> float:
     cost = 0.0
     for (slot, operand), have, want in zip(call.operands.items(), axes, strategy.inputs):
         if have != want:
@@ -56,10 +48,10 @@ def _cost(call: Call, axes: Sequence[Axis], strategy: Strategy, ranks: int) -> f
     return cost
 
 
-def _traffic(have: Axis, want: Axis, ranks: int) -> float:
+def _traffic(have: ResolvedPlacement, want: ResolvedPlacement, ranks: int) -> float:
     """What all ranks together send, in copies of the tensor."""
     if isinstance(have, Partial):
-        return (ranks - 1) * (1 if isinstance(want, Cut) else 2)
+        return (ranks - 1) * (1 if isinstance(want, ResolvedShard) else 2)
     if isinstance(have, Replicate) or isinstance(want, Partial):
         return 0
-    return (ranks - 1) / (ranks if isinstance(want, Cut) else 1)
+    return (ranks - 1) / (ranks if isinstance(want, ResolvedShard) else 1)

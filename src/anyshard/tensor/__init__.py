@@ -1,23 +1,26 @@
 """The sharded tensor: the subclass, its dispatch, and moving data between layouts."""
 
 from anyshard.tensor import dispatch  # noqa: F401  (connects the subclass to the rules)
-from anyshard.tensor.creation import assemble, distribute, sharded_like
+from anyshard.tensor.creation import distribute, sharded_like, wrap_local
 from anyshard.tensor.dtensor import from_dtensor
-from anyshard.tensor.moving import move, take, take_box
 from anyshard.tensor.nesting import tensors_in
 from anyshard.tensor.planning import register_rule, strict
-from anyshard.tensor.subclass import ShardedTensor
+from anyshard.tensor.redistribution import redistribute_local, take, take_box
+from anyshard.tensor.subclass import ShardedTensor, get_local, get_memory, get_spec
 
 __all__ = [
     "ShardedTensor",
-    "assemble",
     "distribute",
     "from_dtensor",
-    "move",
+    "get_local",
+    "get_memory",
+    "get_spec",
+    "redistribute_local",
     "register_rule",
     "sharded_like",
     "strict",
     "take",
     "take_box",
     "tensors_in",
+    "wrap_local",
 ]

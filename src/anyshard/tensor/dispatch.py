@@ -14,7 +14,7 @@ from anyshard.tensor import planning
 from anyshard.tensor.memory import Memory
 from anyshard.tensor.mixing import refuse_plain
 from anyshard.tensor.overrides import OVERRIDES
-from anyshard.tensor.running import Plan
+from anyshard.tensor.running import OpPlan
 from anyshard.tensor.subclass import ShardedTensor
 
 _cache = planning.cache
@@ -78,8 +78,8 @@ def _torch_dispatch(cls: type, op: Any, types: Any, args: Any = (), kwargs: Any 
         if len(_cache) >= planning.CACHE_SIZE:
             _cache.clear()
         with _without_torch_function():
-            plan = _cache[frozen] = planning.plan(op, args, kwargs, found[0]._spec.ranks)
-    if type(plan) is Plan and plan.is_direct:
+            plan = _cache[frozen] = planning.plan(op, args, kwargs, found[0]._spec.context)
+    if type(plan) is OpPlan and plan.is_direct:
         for tensor in found:
             if type(tensor._memory) is not Memory:
                 break

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anyshard.tensor.moving import move
+from anyshard.tensor.redistribution import redistribute_local
 from anyshard.tensor.spec import Spec
 
 
@@ -31,22 +31,22 @@ class Memory:
         self.writes += 1
 
 
-class Held(NamedTuple):
+class Unwrapped(NamedTuple):
     """A tensor without its wrapper."""
 
     local: Tensor
     spec: Spec
     memory: Memory
 
-    def moved(self, to: Spec) -> Tensor:
-        return move(self.local, to.ranks, to.shape, self.spec.layout, to.layout)
+    def redistributed(self, to: Spec) -> Tensor:
+        return redistribute_local(self.local, to.context, to.shape, self.spec.layout, to.layout)
 
 
 class Mirror(Memory):
     __slots__ = ("_base", "_convert", "_local", "_seen", "_spec")
 
     def __init__(
-        self, base: Held, local: Tensor, spec: Spec, convert: Callable[[Tensor], Tensor] | None = None
+        self, base: Unwrapped, local: Tensor, spec: Spec, convert: Callable[[Tensor], Tensor] | None = None
     ) -> None:
         """`convert`, such as conjugation, is its own inverse."""
         super().__init__()
@@ -56,7 +56,7 @@ class Mirror(Memory):
     def refresh(self) -> None:
         self._base.memory.refresh()
         if self._seen != self._base.memory.writes:
-            self._copy(self._local, self._base.moved(self._spec))
+            self._copy(self._local, self._base.redistributed(self._spec))
             self._seen = self._base.memory.writes
             self.writes += 1
 
@@ -64,7 +64,7 @@ class Mirror(Memory):
         base = self._base
         if base.spec.is_expanded:
             raise RuntimeError("cannot write through a view that had to gather an expanded tensor: clone it first")
-        self._copy(base.local, Held(self._local, self._spec, self).moved(base.spec))
+        self._copy(base.local, Unwrapped(self._local, self._spec, self).redistributed(base.spec))
         base.memory.written()
         self._seen = base.memory.writes
         self.writes += 1

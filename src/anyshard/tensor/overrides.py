@@ -27,9 +27,11 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
 
 
 def _new_tensor(like: ShardedTensor, data: Any, *, requires_grad: bool = False, **options: Any) -> Tensor:
-    ranks = like._spec.ranks
+    context = like._spec.context
     local = like._local.new_tensor(data.tolist() if isinstance(data, ShardedTensor) else data, **options).contiguous()
-    return wrap(local, spec_of(ranks, tuple(local.shape), local.dtype, replicated(ranks))).requires_grad_(requires_grad)
+    return wrap(local, spec_of(context, tuple(local.shape), local.dtype, replicated(context))).requires_grad_(
+        requires_grad
+    )
 
 
 def _needs_memory(*args: Any, **kwargs: Any) -> Any:

@@ -10,17 +10,17 @@ from typing import Any
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.comm import Ranks
+from anyshard.comm import MeshContext
 from anyshard.rules import Arguments, Call, Decomposition, Sharding, add_user_rule, has_user_rule, maker_of
 from anyshard.tensor import special
-from anyshard.tensor.running import Plan
+from anyshard.tensor.running import OpPlan
 from anyshard.tensor.spec import Spec, spec_of_plain
 from anyshard.tensor.subclass import ShardedTensor
 
 Runner = Callable[..., Any]
 
 CACHE_SIZE = 4096
-cache: dict[tuple[Any, ...], Plan | Runner] = {}
+cache: dict[tuple[Any, ...], OpPlan | Runner] = {}
 _warned: set[_torch.Op] = set()
 _strict_blocks: list[None] = []
 
@@ -45,7 +45,7 @@ def strict() -> Iterator[None]:
         _strict_blocks.pop()
 
 
-def plan(op: _torch.Op, args: tuple[Any, ...], kwargs: Arguments, ranks: Ranks) -> Plan | Runner:
+def plan(op: _torch.Op, args: tuple[Any, ...], kwargs: Arguments, context: MeshContext) -> OpPlan | Runner:
     """A plan, or a function that runs the op in terms of others."""
     signature = _torch.signature(op)
     # Autograd takes composite ops apart, but under inference_mode they arrive whole.
@@ -53,9 +53,9 @@ def plan(op: _torch.Op, args: tuple[Any, ...], kwargs: Arguments, ranks: Ranks) 
         return runner
 
     def describe(tensor: Tensor) -> Spec:
-        spec = tensor._spec if isinstance(tensor, ShardedTensor) else spec_of_plain(ranks, tensor)
-        if spec.ranks is not ranks and "foreach" not in signature.name:
-            raise ValueError(f"{op} got tensors on different meshes: {ranks.mesh} and {spec.ranks.mesh}")
+        spec = tensor._spec if isinstance(tensor, ShardedTensor) else spec_of_plain(context, tensor)
+        if spec.context is not context and "foreach" not in signature.name:
+            raise ValueError(f"{op} got tensors on different meshes: {context.mesh} and {spec.context.mesh}")
         return spec
 
     call = Call(op, dict(zip(signature.positional, args)) | kwargs, describe)
@@ -63,9 +63,9 @@ def plan(op: _torch.Op, args: tuple[Any, ...], kwargs: Arguments, ranks: Ranks) 
     if isinstance(sharding, Decomposition):
         return _with_defaults(call, sharding.define)
     if sharding is not None:
-        return Plan(call, sharding, ranks)
-    whole = Plan(call, Sharding(), ranks)
-    if not any(operand.is_cut(range(operand.ndim)) for operand in call.operands.values()):
+        return OpPlan(call, sharding, context)
+    whole = OpPlan(call, Sharding(), context)
+    if not any(operand.is_sharded(range(operand.ndim)) for operand in call.operands.values()):
         return whole
 
     def gather(*args: Any, **kwargs: Any) -> Any:

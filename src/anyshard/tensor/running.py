@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard.comm import Ranks
+from anyshard.comm import MeshContext
 from anyshard.comm.randomness import default_generator, draw_seed, reseeded
-from anyshard.layout import Cut, Layout, Shape
+from anyshard.layout import Layout, ResolvedShard, Shape
 from anyshard.rules import (
     Arguments,
     Call,
-    Device,
+    LocalKernel,
     Remap,
     Sharding,
     Slot,
@@ -22,20 +22,20 @@ from anyshard.rules import (
     slots,
     solve,
 )
-from anyshard.tensor.memory import Held, Memory, Mirror
+from anyshard.tensor.memory import Memory, Mirror, Unwrapped
 from anyshard.tensor.spec import Spec, in_order, replicated, spec_of
 from anyshard.tensor.subclass import owned, unwrap, wrap
 
 
-class Plan:
-    def __init__(self, call: Call, sharding: Sharding, ranks: Ranks) -> None:
-        self.call, self.ranks, self._order = call, ranks, sharding.order
+class OpPlan:
+    def __init__(self, call: Call, sharding: Sharding, context: MeshContext) -> None:
+        self.call, self.context, self._order = call, context, sharding.order
         self._is_view = call.signature.returns_view
         self._geometry = call.on_meta if self._is_view else None  # raises for a bad view, before any data moves
         if call.name not in ("fill", "zero") and any(call.operands[slot].is_expanded for slot in call.written):
             raise RuntimeError(f"{call.op} cannot write to an expanded tensor, whose elements share memory: clone it")
-        self._solution = solve(call, sharding, ranks.shape)
-        self._device = Device(call, sharding, self._solution, ranks.coordinate, self._add_up)
+        self._solution = solve(call, sharding, context.shape)
+        self._kernel = LocalKernel(call, sharding, self._solution, context.coordinate, self._add_up)
         self._returns_first = call.signature.positional[0] in call.written
         self._copies = isinstance(sharding, Remap) and sharding.needs_dense_copy
         operands: dict[Slot, Any] = call.operands
@@ -46,15 +46,15 @@ class Plan:
             if layout != operands[slot].layout or self._copies
         }
         self._is_random = _draws(call)
-        self._guarded = self._is_random or self._device.may_fail_alone
+        self._guarded = self._is_random or self._kernel.may_fail_alone
         self._specs: dict[int, tuple[Shape, Spec]] = {}
         # Then the op can be called on the local tensors as it was on the sharded ones.
-        self.is_direct = self._device.is_plain and not (self._moves or self._guarded)
+        self.is_direct = self._kernel.is_plain and not (self._moves or self._guarded)
         self.is_functional = not (self._is_view or call.written)
         self.writes_only_first = call.written in ([], ["self"])
 
     def _add_up(self, tensor: Tensor, axis: int) -> None:
-        self.ranks.groups[axis].all_reduce(tensor)
+        self.context.groups[axis].all_reduce(tensor)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.call
@@ -72,31 +72,31 @@ class Plan:
             inputs[slot].memory.written()
         return self.finish(result, args, next(iter(inputs.values())).memory)
 
-    def _moved(self, slot: Slot, base: Held, spec: Spec) -> Held:
-        local = base.moved(spec)
+    def _moved(self, slot: Slot, base: Unwrapped, spec: Spec) -> Unwrapped:
+        local = base.redistributed(spec)
         if not self._is_view and slot not in self.call.written:
-            return Held(local, spec, base.memory)
+            return Unwrapped(local, spec, base.memory)
         local = in_order(owned(local, base.local), None if self._copies else base.spec.order)
-        return Held(local, spec, Mirror(base, local, spec))
+        return Unwrapped(local, spec, Mirror(base, local, spec))
 
     def _compute(self, arguments: Arguments) -> Any:
         if not self._guarded:
-            return self._device.compute(arguments)
+            return self._kernel.compute(arguments)
         with ExitStack() as stack:
             if self._is_random:
                 stack.enter_context(self._seeded(arguments))
-            if self._device.may_fail_alone:
-                stack.enter_context(self.ranks.together())
-            return self._device.compute(arguments)
+            if self._kernel.may_fail_alone:
+                stack.enter_context(self.context.shared_errors())
+            return self._kernel.compute(arguments)
 
     def _seeded(self, arguments: Arguments) -> AbstractContextManager[None]:
         """Replicas draw the same numbers and shards different ones. Every generator advances by one draw."""
         device = next(slots(arguments, self.call.signature.tensors, Tensor))[1].device
         generator = arguments.get("generator") or default_generator(torch.device(arguments.get("device") or device))
-        self.ranks.broadcast(seed := draw_seed(generator).to(self.ranks.device))
+        self.context.broadcast(seed := draw_seed(generator).to(self.context.device))
         shard = 0
-        for axis, size, rank in zip(self._solution.output(0), self.ranks.shape, self.ranks.coordinate):
-            shard = shard * size + (rank if isinstance(axis, Cut) else 0)
+        for axis, size, rank in zip(self._solution.output(0), self.context.shape, self.context.coordinate):
+            shard = shard * size + (rank if isinstance(axis, ResolvedShard) else 0)
         return reseeded(generator, int(seed) + shard)
 
     def finish(self, result: Any, args: tuple[Any, ...], memory: Memory | None) -> Any:
@@ -119,7 +119,7 @@ class Plan:
     def _view_spec(self, meta: Any, index: int) -> Spec:
         if (known := self._specs.get(index)) is None:
             shape, layout = tuple(meta.shape), self._solution.output(index)
-            spec = spec_of(self.ranks, shape, meta.dtype, layout, meta.stride(), meta.storage_offset())
+            spec = spec_of(self.context, shape, meta.dtype, layout, meta.stride(), meta.storage_offset())
             known = self._specs[index] = shape, spec
         return known[1]
 
@@ -134,14 +134,14 @@ class Plan:
         return wrap(in_order(local, self._order), known[1])
 
     def _spec_for(self, local: Tensor, layout: Layout) -> Spec:
-        cuts = {axis.dim: axis.runs.size for axis in layout if isinstance(axis, Cut)}
+        cuts = {axis.dim: axis.runs.size for axis in layout if isinstance(axis, ResolvedShard)}
         shape = tuple(cuts.get(dim, size) for dim, size in enumerate(local.shape))
         if max(cuts, default=-1) < local.ndim:
-            spec = spec_of(self.ranks, shape, local.dtype, layout, dense_strides(shape, self._order))
+            spec = spec_of(self.context, shape, local.dtype, layout, dense_strides(shape, self._order))
             if spec.local_shape == local.shape:
                 return spec
         if is_placeholder(local):
-            return spec_of(self.ranks, (0,), local.dtype, replicated(self.ranks))
+            return spec_of(self.context, (0,), local.dtype, replicated(self.context))
         raise RuntimeError(f"the rule for {self.call.op} does not fit its result of shape {tuple(local.shape)}")
 
 

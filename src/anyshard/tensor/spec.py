@@ -4,47 +4,52 @@ import weakref
 
 import torch
 
-from anyshard.comm import Ranks
-from anyshard.layout import REPLICATE, Box, Layout, Shape, held, local_shape
+from anyshard.comm import MeshContext
+from anyshard.layout import REPLICATE, Box, Layout, Shape, local_ranges, local_shape
 from anyshard.rules import Operand, dense_strides
 
 
 class Spec(Operand):
     """Equal specs are one object, so a dispatch key hashes them by address. Make them with `spec_of`."""
 
-    __slots__ = ("__weakref__", "local_shape", "ranks")
-    ranks: Ranks
+    __slots__ = ("__weakref__", "context", "local_shape")
+    context: MeshContext
     local_shape: Shape
 
     @property
     def box(self) -> Box:
         """The indices that this rank holds."""
-        return [held(self.layout, dim, size, self.ranks.coordinate) for dim, size in enumerate(self.shape)]
+        return [local_ranges(self.layout, dim, size, self.context.coordinate) for dim, size in enumerate(self.shape)]
 
     def laid_out(self, layout: Layout, order: Shape | None = None) -> "Spec":
         """The spec of a dense copy in another layout."""
-        return spec_of(self.ranks, self.shape, self.dtype, layout, dense_strides(self.shape, order))
+        return spec_of(self.context, self.shape, self.dtype, layout, dense_strides(self.shape, order))
 
 
 _specs: weakref.WeakValueDictionary[object, Spec] = weakref.WeakValueDictionary()
 
 
 def spec_of(
-    ranks: Ranks, shape: Shape, dtype: torch.dtype, layout: Layout, strides: Shape | None = None, offset: int = 0
+    context: MeshContext,
+    shape: Shape,
+    dtype: torch.dtype,
+    layout: Layout,
+    strides: Shape | None = None,
+    offset: int = 0,
 ) -> Spec:
-    key = (shape, strides or dense_strides(shape), offset, dtype, layout, ranks)
+    key = (shape, strides or dense_strides(shape), offset, dtype, layout, context)
     if (spec := _specs.get(key)) is None:
         spec = _specs[key] = Spec(*key[:5])
-        spec.ranks, spec.local_shape = ranks, local_shape(layout, shape, ranks.coordinate)
+        spec.context, spec.local_shape = context, local_shape(layout, shape, context.coordinate)
     return spec
 
 
-def replicated(ranks: Ranks) -> Layout:
-    return (REPLICATE,) * len(ranks.shape)
+def replicated(context: MeshContext) -> Layout:
+    return (REPLICATE,) * len(context.shape)
 
 
-def spec_of_plain(ranks: Ranks, tensor: torch.Tensor) -> Spec:
-    return spec_of(ranks, tuple(tensor.shape), tensor.dtype, replicated(ranks), tensor.stride())
+def spec_of_plain(context: MeshContext, tensor: torch.Tensor) -> Spec:
+    return spec_of(context, tuple(tensor.shape), tensor.dtype, replicated(context), tensor.stride())
 
 
 def in_order(tensor: torch.Tensor, order: Shape | None) -> torch.Tensor:

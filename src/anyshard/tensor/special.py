@@ -10,9 +10,8 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.comm import on_behalf_of
-from anyshard.layout import Cut, Runs, cuts_of, held, pieces, without_pending
-from anyshard.rules import as_indices
-from anyshard.rules.ops.arithmetic import positions
+from anyshard.layout import ResolvedShard, Runs, local_ranges, pieces, runs_along, without_partial
+from anyshard.rules import as_indices, flat_indices
 from anyshard.tensor.memory import Mirror
 from anyshard.tensor.spec import in_order, spec_of
 from anyshard.tensor.subclass import ShardedTensor, unwrap, wrap
@@ -76,8 +75,8 @@ def _resized(x: Tensor, size: torch.Size) -> Tensor:
 def _lazy_view(convert: Callable[[Tensor], Tensor], x: ShardedTensor) -> Tensor:
     """Local kernels would not see torch's conjugate and negative bits, so the values are worked out now."""
     base = unwrap(x, x._spec)
-    spec = base.spec.laid_out(without_pending(base.spec.layout), base.spec.order)
-    local = in_order(convert(base.moved(spec)), base.spec.order)
+    spec = base.spec.laid_out(without_partial(base.spec.layout), base.spec.order)
+    local = in_order(convert(base.redistributed(spec)), base.spec.order)
     with torch.inference_mode(x.is_inference()):
         return wrap(local, spec, Mirror(base, local, spec, convert))
 
@@ -89,31 +88,33 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     # Pointwise ops bring both to one shape and one layout.
     values = torch.where(mask, x, x).reshape(-1)
     assert isinstance(values, ShardedTensor)
-    spec, ranks = values._spec, values._spec.ranks
+    spec, context = values._spec, values._spec.context
     with on_behalf_of(aten.masked_select.default):
         flat = mask.expand(torch.broadcast_shapes(x.shape, mask.shape)).reshape(-1)
-        keep = unwrap(flat, spec).moved(spec)
-        stretches = pieces(cuts_of(spec.layout, 0), spec.shape[0])
-        indices = as_indices(held(spec.layout, 0, spec.shape[0], ranks.coordinate), keep.device)
+        keep = unwrap(flat, spec).redistributed(spec)
+        stretches = pieces(runs_along(spec.layout, 0), spec.shape[0])
+        indices = as_indices(local_ranges(spec.layout, 0, spec.shape[0], context.coordinate), keep.device)
         stops = indices.new_tensor([stop for _, stop in stretches])
         counts = torch.searchsorted(stops, indices[keep], right=True).bincount(minlength=len(stretches))
-        for group, axis in zip(ranks.groups, spec.layout):
-            if isinstance(axis, Cut):
+        for group, axis in zip(context.groups, spec.layout):
+            if isinstance(axis, ResolvedShard):
                 group.all_reduce(counts)
     kept = counts.tolist()
 
-    def thinned(runs: Runs) -> Cut:
+    def thinned(runs: Runs) -> ResolvedShard:
         spans = list(runs.spans())
         ends = [stop for _, _, stop in spans]
-        return Cut(0, Runs.of((spans[bisect_right(ends, start)][0], n) for (start, _), n in zip(stretches, kept)))
+        return ResolvedShard(
+            0, Runs.of((spans[bisect_right(ends, start)][0], n) for (start, _), n in zip(stretches, kept))
+        )
 
-    layout = tuple(thinned(axis.runs) if isinstance(axis, Cut) else axis for axis in spec.layout)
-    return wrap(values._local[keep], spec_of(ranks, (sum(kept),), spec.dtype, layout))
+    layout = tuple(thinned(axis.runs) if isinstance(axis, ResolvedShard) else axis for axis in spec.layout)
+    return wrap(values._local[keep], spec_of(context, (sum(kept),), spec.dtype, layout))
 
 
 def _nonzero(x: Tensor) -> Tensor:
     mask = x != 0
-    flat = positions(mask, list(range(x.ndim))).masked_select(mask)
+    flat = flat_indices(mask, list(range(x.ndim))).masked_select(mask)
     columns = [flat // max(x.shape[dim + 1 :].numel(), 1) % max(size, 1) for dim, size in enumerate(x.shape)]
     return torch.stack(columns, 1) if columns else flat.new_empty(len(flat), 0)
 

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _torch
-from anyshard.comm import on_behalf_of
-from anyshard.layout import Layout, Partial, Placement, as_placements, resolve, without_pending
-from anyshard.tensor.memory import Held, Memory
+from anyshard.comm import context_of, on_behalf_of
+from anyshard.layout import REPLICATE, Layout, Partial, Placement, as_placements, resolve, without_partial
+from anyshard.tensor.dtensor_layouts import dtensor_layout, dtensor_placement
+from anyshard.tensor.memory import Memory, Unwrapped
 from anyshard.tensor.spec import Spec, replicated, spec_of_plain
+from anyshard.tensor.validation import on_mesh_device, spec_of_shards
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -42,18 +44,18 @@ class ShardedTensor(Tensor):
 
         It shares memory with a contiguous `local`. Replicas are taken to be equal, unchecked.
         """
-        from anyshard.tensor.creation import from_local
-
-        return from_local(local, mesh, placements)
+        context = context_of(mesh)
+        spec = spec_of_shards(local, context, placements)
+        return FromLocal.apply(on_mesh_device(local, context), spec)
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        return self._spec.ranks.mesh
+        return self._spec.context.mesh
 
     @property
     def placements(self) -> tuple[Placement, ...]:
         """One for each mesh axis. A `Shard` always states its sizes."""
-        return as_placements(self._spec.layout, self._spec.ranks.shape)
+        return as_placements(self._spec.layout, self._spec.context.shape)
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """This rank's part, sharing its memory.
@@ -70,22 +72,29 @@ class ShardedTensor(Tensor):
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """A plain copy of the whole tensor, on every rank."""
         with on_behalf_of("full_tensor"):
-            whole = _Copy.apply(self, replicated(self._spec.ranks))
+            whole = _Copy.apply(self, replicated(self._spec.context))
         return whole.to_local(grad_placements=grad_placements)
 
     def redistribute(self, placements: Sequence[Placement]) -> "ShardedTensor":
         """A copy in another layout, or this tensor if it has that layout already."""
         with on_behalf_of("redistribute"):
-            return relaid(self, self._resolve(placements))
+            return redistributed(self, self._resolve(placements))
 
     def to_dtensor(self) -> "DTensor":
         """The same values as a DTensor. Data moves wherever the shards are not those of `torch.chunk`."""
-        from anyshard.tensor.dtensor import to_dtensor
+        from torch.distributed.tensor import DTensor
 
-        return to_dtensor(self)
+        spec = self._spec
+        # DTensor's backward pass does not expect the gradient of an addend to be whole.
+        ours = [REPLICATE if isinstance(p, Partial) and self.requires_grad else p for p in self.placements]
+        theirs = [dtensor_placement(placement) for placement in ours]
+        with on_behalf_of("to_dtensor"):
+            local = redistributed(self, dtensor_layout(ours, spec.shape, spec.context.shape)).to_local().contiguous()
+        strides = spec.laid_out(spec.layout).strides
+        return DTensor.from_local(local, self.device_mesh, theirs, shape=self.shape, stride=strides)
 
     def _resolve(self, placements: Sequence[Placement]) -> Layout:
-        return resolve(placements, self._spec.shape, self._spec.ranks.shape)
+        return resolve(placements, self._spec.shape, self._spec.context.shape)
 
     def __repr__(self) -> str:  # type: ignore[override]
         spec = self._spec
@@ -158,32 +167,47 @@ def wrap(local: Tensor, spec: Spec, memory: Memory | None = None) -> ShardedTens
     return result
 
 
-def unwrap(tensor: Tensor, like: Spec) -> Held:
+def unwrap(tensor: Tensor, like: Spec) -> Unwrapped:
     """The parts of a tensor, ready to read. A plain one counts as replicated."""
     if not isinstance(tensor, ShardedTensor):
-        return Held(tensor, spec_of_plain(like.ranks, tensor), Memory())
+        return Unwrapped(tensor, spec_of_plain(like.context, tensor), Memory())
     tensor._memory.refresh()
-    return Held(tensor._local, tensor._spec, tensor._memory)
+    return Unwrapped(tensor._local, tensor._spec, tensor._memory)
+
+
+def get_spec(tensor: ShardedTensor) -> Spec:
+    """For other packages. It is no attribute, as every attribute of the class is public."""
+    return tensor._spec
+
+
+def get_memory(tensor: ShardedTensor) -> Memory:
+    """What the tensor shares with its views. Whoever writes to its local tensor calls `written` on this."""
+    return tensor._memory
+
+
+def get_local(tensor: ShardedTensor) -> Tensor:
+    """The local tensor itself, where `to_local` makes a new alias of it."""
+    return tensor._local
 
 
 def gradient_layout(layout: Layout) -> Layout:
     """Each addend of a sum gets the whole gradient."""
     if any(isinstance(axis, Partial) and axis.reduce_op != "sum" for axis in layout):
         raise NotImplementedError("the local parts of a pending max, min or product have no gradient of their own")
-    return without_pending(layout)
+    return without_partial(layout)
 
 
-def relaid(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
+def redistributed(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
     return tensor if tensor._spec.layout == layout else _Copy.apply(tensor, layout)
 
 
 def gradient_in(grad: Tensor, spec: Spec) -> ShardedTensor:
     """A gradient in the layout of the tensor that it belongs to."""
     if not isinstance(grad, ShardedTensor):  # as autograd's own zeros are
-        grad = FromLocal.apply(grad.clone(), spec.laid_out(replicated(spec.ranks)))
+        grad = FromLocal.apply(grad.clone(), spec.laid_out(replicated(spec.context)))
     assert isinstance(grad, ShardedTensor)
     with on_behalf_of("gradient"):
-        return relaid(grad, without_pending(spec.layout))
+        return redistributed(grad, without_partial(spec.layout))
 
 
 def _lay_out_gradient(owner: "weakref.ref[ShardedTensor]") -> Callable[[Tensor | None], Tensor | None]:
@@ -204,7 +228,7 @@ class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
         ctx.spec, spec = tensor._spec, tensor._spec.laid_out(layout)
-        return wrap(owned(unwrap(tensor, spec).moved(spec), tensor._local), spec)
+        return wrap(owned(unwrap(tensor, spec).redistributed(spec), tensor._local), spec)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

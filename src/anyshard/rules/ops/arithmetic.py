@@ -9,12 +9,12 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() and x.element_size() < 4 else x
 
 
-def settled(x: Tensor) -> Tensor:
+def reduce_partial(x: Tensor) -> Tensor:
     """`x` with any pending reduction done, once for all its uses. Any op that is not linear does that."""
     return x.to(x.dtype, copy=True)
 
 
-def positions(x: Tensor, dims: list[int]) -> Tensor:
+def flat_indices(x: Tensor, dims: list[int]) -> Tensor:
     """Each element's row-major position within `dims`, sharded as `x` is."""
     result, step = torch.zeros_like(x, dtype=torch.int64), 1
     for dim in reversed(dims):

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from anyshard.layout import REDUCTIONS, Axis, Cut, Runs
+from anyshard.layout import REDUCTIONS, ResolvedPlacement, ResolvedShard, Runs
 from anyshard.rules.call import Arguments, Call
-from anyshard.rules.device import Device
 from anyshard.rules.notation import rule_from
 from anyshard.rules.ops.along import all_but
 from anyshard.rules.registry import decomposed, rule
 from anyshard.rules.sharding import Decomposition, Remap, Rule, Strategy
+from anyshard.rules.solution import LocalShards
 
 aten = torch.ops.aten
 
@@ -21,14 +21,14 @@ aten = torch.ops.aten
 class _Cat(Rule):
     dim: int = 0
 
-    def cut_strategies(self, call: Call, axes: Sequence[Axis], ranks: int) -> Iterator[Strategy]:
-        if any(isinstance(axis, Cut) and axis.dim == self.dim for axis in axes):
+    def cut_strategies(self, call: Call, axes: Sequence[ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
+        if any(isinstance(axis, ResolvedShard) and axis.dim == self.dim for axis in axes):
             cuts = [
-                axis if isinstance(axis, Cut) and axis.dim == self.dim
-                else Cut(self.dim, Runs.balanced(x.shape[self.dim], ranks))
+                axis if isinstance(axis, ResolvedShard) and axis.dim == self.dim
+                else ResolvedShard(self.dim, Runs.balanced(x.shape[self.dim], ranks))
                 for x, axis in zip(call.operands.values(), axes)
             ]  # fmt: skip
-            yield Strategy(cuts, [Cut(self.dim, Runs.concat(cut.runs for cut in cuts))])
+            yield Strategy(cuts, [ResolvedShard(self.dim, Runs.concat(cut.runs for cut in cuts))])
         yield from super().cut_strategies(call, axes, ranks)
 
 
@@ -63,7 +63,7 @@ def _stack(parts: Sequence[Tensor], dim: int) -> Tensor:
 @rule("flip")
 def _flip(call: Call) -> Remap:
     dims = call.first.dims(call["dims"]) if call["dims"] else []
-    return Remap(lambda cut: Cut(cut.dim, cut.runs.flip()) if cut.dim in dims else cut)
+    return Remap(lambda cut: ResolvedShard(cut.dim, cut.runs.flip()) if cut.dim in dims else cut)
 
 
 @decomposed("roll")
@@ -96,7 +96,7 @@ def _repeat(call: Call) -> Remap | None:
     repeats, added = call["repeats"], len(call["repeats"]) - call.first.ndim
     if added < 0 or min(repeats, default=0) < 0:
         return None
-    return Remap(lambda cut: Cut(cut.dim + added, cut.runs.tile(repeats[cut.dim + added])))
+    return Remap(lambda cut: ResolvedShard(cut.dim + added, cut.runs.tile(repeats[cut.dim + added])))
 
 
 def _ends(runs: Runs, before: int, after: int) -> Runs:
@@ -122,17 +122,19 @@ def _pad(call: Call) -> Remap | Decomposition | None:
 
         return Decomposition(crop_first)
 
-    def arguments(device: Device) -> Arguments:
+    def arguments(shards: LocalShards) -> Arguments:
         whole = [size + sum(widths.get(dim, ())) for dim, size in enumerate(x.shape)]
         local = []
         for dim, (before, _) in widths.items():
-            gained = device.output_shape(whole)[dim] - device.shape("self")[dim]
-            ahead = min(before, gained) if not x.shape[dim] or device.count_before("self", dim, 1) else 0
+            gained = shards.output_shape(whole)[dim] - shards.shape("self")[dim]
+            ahead = min(before, gained) if not x.shape[dim] or shards.count_before("self", dim, 1) else 0
             local += [ahead, gained - ahead]
         return {"pad": local}
 
     return Remap(
-        lambda cut: Cut(cut.dim, _ends(cut.runs, *widths.get(cut.dim, (0, 0)))), arguments=arguments, linear=()
+        lambda cut: ResolvedShard(cut.dim, _ends(cut.runs, *widths.get(cut.dim, (0, 0)))),
+        arguments=arguments,
+        linear=(),
     )
 
 
@@ -147,7 +149,7 @@ def _slice_backward(call: Call) -> Remap | Decomposition:
     return Remap(
         lambda cut: None if cut.dim == dim else cut,
         commutes_with=("sum",),
-        arguments=lambda device: {"input_sizes": device.output_shape(whole)},
+        arguments=lambda shards: {"input_sizes": shards.output_shape(whole)},
     )
 
 
@@ -177,9 +179,9 @@ def _triangle(call: Call) -> Rule | None:
     if rows < 0:
         return None
 
-    def local(device: Device, args: Arguments) -> Tensor:
+    def local(shards: LocalShards, args: Arguments) -> Tensor:
         x = args["self"]
-        above = device.indices("self", rows + 1, x.device) - device.indices("self", rows, x.device)[:, None]
+        above = shards.indices("self", rows + 1, x.device) - shards.indices("self", rows, x.device)[:, None]
         dropped = above > call["diagonal"] if call.name == "tril" else above < call["diagonal"]
         return x.masked_fill_(dropped, 0) if call.written else x.masked_fill(dropped, 0)
 

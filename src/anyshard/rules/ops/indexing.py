@@ -7,24 +7,24 @@ import torch
 from torch import Tensor
 
 from anyshard.rules.call import Arguments, Call, Operand, Slot
-from anyshard.rules.device import Device
 from anyshard.rules.notation import broadcast_labels, broadcast_shape
 from anyshard.rules.registry import decomposed, rule
 from anyshard.rules.sharding import Decomposition, Labels, Rule
+from anyshard.rules.solution import LocalShards
 
 aten = torch.ops.aten
 _MASKS = (torch.bool, torch.uint8)
 
 
-def _locate(device: Device, slot: str, dim: int, index: Tensor, wraps: bool = False) -> tuple[Tensor, Tensor]:
+def _locate(shards: LocalShards, slot: str, dim: int, index: Tensor, wraps: bool = False) -> tuple[Tensor, Tensor]:
     """A local position for each global index, and whether this device really holds it."""
-    size = device.call.operands[slot].shape[dim]
+    size = shards.call.operands[slot].shape[dim]
     if index.dtype not in (torch.int64, torch.int32):
         raise IndexError(f"indices must be int64 or int32, not {index.dtype}")
     if (outside := (index >= size) | (index < (-size if wraps else 0))).any():
         raise IndexError(f"index {int(index[outside][0])} is out of bounds for dimension {dim} with size {size}")
     wanted = (index % size if wraps else index).long().contiguous()
-    held = device.indices(slot, dim, index.device)
+    held = shards.indices(slot, dim, index.device)
     position = torch.searchsorted(held, wanted).clamp_(max=len(held) - 1)
     return position, held[position] == wanted
 
@@ -32,13 +32,13 @@ def _locate(device: Device, slot: str, dim: int, index: Tensor, wraps: bool = Fa
 def _reading(table: str, dim: int, index: str, spread: Callable[[Tensor], Tensor]) -> Any:
     """A lookup in which other ranks' entries count as zero, so that the results add up."""
 
-    def local(device: Device, args: Arguments) -> Tensor:
-        if not device.is_cut(table, [dim]):
-            return device.call.op(**args)
-        position, mine = _locate(device, table, dim, args[index])
-        return device.call.op(**args | {index: position}).masked_fill_(spread(~mine), 0)
+    def local(shards: LocalShards, args: Arguments) -> Tensor:
+        if not shards.is_sharded(table, [dim]):
+            return shards.call.op(**args)
+        position, mine = _locate(shards, table, dim, args[index])
+        return shards.call.op(**args | {index: position}).masked_fill_(spread(~mine), 0)
 
-    return {"local": local, "reduce": "sum", "fallible": (index,)}
+    return {"local": local, "reduce": "sum", "may_raise_on": (index,)}
 
 
 def _with_spare(x: Tensor, dims: Sequence[int]) -> Tensor:
@@ -52,15 +52,15 @@ def _without_spare(call: Call, x: Tensor, result: Tensor) -> Tensor:
 
 
 def _writing(call: Call, dim: int, adds: bool) -> Any:
-    def local(device: Device, args: Arguments) -> Tensor:
-        if not device.is_cut("self", [dim]):
+    def local(shards: LocalShards, args: Arguments) -> Tensor:
+        if not shards.is_sharded("self", [dim]):
             return call.op(**args)
         x = args["self"]
-        position, mine = _locate(device, "self", dim, args["index"], wraps=call.name == "index_fill")
+        position, mine = _locate(shards, "self", dim, args["index"], wraps=call.name == "index_fill")
         changes = {"self": _with_spare(x, [dim]), "index": position.masked_fill_(~mine, x.shape[dim])}
         return _without_spare(call, x, call.op(**args | changes))
 
-    return {"local": local, "fallible": ("index",), **({"reduce": "sum", "once": ("self",)} if adds else {})}
+    return {"local": local, "may_raise_on": ("index",), **({"reduce": "sum", "added_once": ("self",)} if adds else {})}
 
 
 def _swapped(ndim: int, dim: int, label: Hashable) -> Labels:
@@ -137,9 +137,9 @@ def _advanced(call: Call) -> Rule | Decomposition | None:
     for dim, index in given.items():
         inputs["indices", dim] = [i if i is None else ("picked", i) for i in broadcast_labels(index.shape, picked)]
 
-    def local(device: Device, args: Arguments) -> Tensor:
+    def local(shards: LocalShards, args: Arguments) -> Tensor:
         table, changed = args["self"], list(args["indices"])
-        found = {d: _locate(device, "self", d, changed[d], True) for d in given if device.is_cut("self", [d])}
+        found = {d: _locate(shards, "self", d, changed[d], True) for d in given if shards.is_sharded("self", [d])}
         for dim, (position, mine) in found.items():
             changed[dim] = position if call.name == "index" else position.masked_fill_(~mine, table.shape[dim])
         if call.name != "index" and found:
@@ -151,15 +151,15 @@ def _advanced(call: Call) -> Rule | Decomposition | None:
         return result
 
     if call.name == "index":
-        return Rule(inputs, [labels], reduce="sum", local=local, fallible=("indices",))
+        return Rule(inputs, [labels], reduce="sum", local=local, may_raise_on=("indices",))
     values = call["values"].shape
     if len(values) > len(shape):
         return None
     inputs["values"] = [i if i is None else labels[i] for i in broadcast_labels(values, shape)]  # type: ignore[call-overload]
     # An empty rank's stand-in adds zeros only if the values are cut along with the indices.
     adds = call["accumulate"] and values == shape
-    options: Any = {"reduce": "sum", "once": ("self",)} if adds else {}
-    return Rule(inputs, [range(x.ndim)], local=local, fallible=("indices",), **options)
+    options: Any = {"reduce": "sum", "added_once": ("self",)} if adds else {}
+    return Rule(inputs, [range(x.ndim)], local=local, may_raise_on=("indices",), **options)
 
 
 def _by_mask(op: Any, x: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> Tensor:

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from anyshard.rules.call import Arguments, Call, Slot
-from anyshard.rules.device import Device
 from anyshard.rules.notation import broadcast_labels
 from anyshard.rules.registry import as_torch_decomposes, rule
 from anyshard.rules.sharding import Decomposition, Labels, Rule, Scaled, Sharding
+from anyshard.rules.solution import LocalShards
 
 
 @rule("native_layer_norm native_layer_norm_backward")
 def _layer_norm(call: Call) -> Rule | Decomposition:
     x = call["input"]
     batch = range(x.ndim - len(call["normalized_shape"]))
-    if x.is_cut(range(len(batch), x.ndim)):
+    if x.is_sharded(range(len(batch), x.ndim)):
         return as_torch_decomposes(call)
     inputs: dict[Slot, Labels] = dict.fromkeys(("input", "grad_out", "mean", "rstd"), batch)
     return Rule(inputs, [batch, (), ()], reduce="sum") if "backward" in call.name else Rule(inputs, [batch])
@@ -27,13 +27,13 @@ def _layer_norm(call: Call) -> Rule | Decomposition:
 def _group_norm(call: Call) -> Rule:
     inputs: dict[Slot, Labels] = dict.fromkeys(("input", "grad_out", "mean", "rstd"), ("n",))
     outputs = [["n"], [], []] if "backward" in call.name else [["n"]]
-    return Rule(inputs, outputs, reduce="sum", arguments=lambda device: {"N": device.shape("input")[0]})
+    return Rule(inputs, outputs, reduce="sum", arguments=lambda shards: {"N": shards.shape("input")[0]})
 
 
 @rule("native_batch_norm native_batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward")
 def _batch_norm(call: Call) -> Sharding | Decomposition:
-    is_cut = any(x.is_cut(range(x.ndim)) for x in call.operands.values())
-    return as_torch_decomposes(call) if is_cut or "cudnn" in call.name else Sharding()
+    is_sharded = any(x.is_sharded(range(x.ndim)) for x in call.operands.values())
+    return as_torch_decomposes(call) if is_sharded or "cudnn" in call.name else Sharding()
 
 
 @rule("""
@@ -73,18 +73,18 @@ def _convolution(call: Call) -> Rule:
         kernel = [inner if transposed else outer]
     inputs: dict[Slot, Labels] = {"input": ["n", inner], "weight": kernel, "bias": [outer], "grad_output": ["n", outer]}
 
-    def arguments(device: Device) -> Arguments:
-        local = device.shape("input")[1] * groups // x.shape[1] if groups > 1 else groups
-        sizes = {"bias_sizes": [device.shape("grad_output")[1]]} if "grad_output" in call.operands else {}
+    def arguments(shards: LocalShards) -> Arguments:
+        local = shards.shape("input")[1] * groups // x.shape[1] if groups > 1 else groups
+        sizes = {"bias_sizes": [shards.shape("grad_output")[1]]} if "grad_output" in call.operands else {}
         return {"groups": local, **sizes}
 
     if call.name == "convolution":
-        return Rule(inputs, [["n", outer]], reduce="sum", once=("bias",), arguments=arguments)
+        return Rule(inputs, [["n", outer]], reduce="sum", added_once=("bias",), arguments=arguments)
 
-    def backward(device: Device, args: Arguments) -> tuple[Tensor | None, ...]:
+    def backward(shards: LocalShards, args: Arguments) -> tuple[Tensor | None, ...]:
         *grads, bias = call.op(**args)
         # The ranks among which the input channels are cut all find the same gradient for the bias.
-        repeats = groups == 1 and device.is_cut("input", [1]) and not device.count_before("input", 1, 1)
+        repeats = groups == 1 and shards.is_sharded("input", [1]) and not shards.count_before("input", 1, 1)
         results = (*grads, torch.zeros_like(bias) if repeats and bias is not None else bias)
         return tuple(result if wanted else None for result, wanted in zip(results, call["output_mask"]))
 
@@ -95,9 +95,9 @@ def _spatial(dims: int, call: Call) -> Rule:
     """An op on the last `dims` dims of each of its tensors."""
     batch = range(call.first.ndim - dims)
 
-    def arguments(device: Device) -> Arguments:
+    def arguments(shards: LocalShards) -> Arguments:
         size = call.get("input_size")
-        return {"input_size": [*device.shape("grad_output")[: len(batch)], *size[len(batch) :]]} if size else {}
+        return {"input_size": [*shards.shape("grad_output")[: len(batch)], *size[len(batch) :]]} if size else {}
 
     return Rule(dict.fromkeys(call.operands, batch), [batch], arguments=arguments)
 

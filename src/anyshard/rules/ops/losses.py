@@ -19,7 +19,7 @@ def _with_reduction(call: Call, args: tuple[Any, ...], reduction: int) -> Tensor
 @rule("mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits")
 def _elementwise_loss(call: Call) -> Rule | Decomposition:
     if call["reduction"] == _NONE:
-        return pointwise(call, fallible=("self", "target") if call.name == "binary_cross_entropy" else ())
+        return pointwise(call, may_raise_on=("self", "target") if call.name == "binary_cross_entropy" else ())
     reduce = Tensor.mean if call["reduction"] == _MEAN else Tensor.sum
     return Decomposition(lambda *args: reduce(_with_reduction(call, args, _NONE)))
 

@@ -10,7 +10,7 @@ from anyshard.layout import REDUCTIONS, Shape
 from anyshard.rules.call import Call, memory_order, name_of
 from anyshard.rules.notation import broadcast_labels, broadcast_shape
 from anyshard.rules.registry import FAMILIES, as_torch_decomposes, decomposed, rule
-from anyshard.rules.sharding import Decomposition, Fresh, Rule, Sharding
+from anyshard.rules.sharding import Decomposition, Factory, Rule, Sharding
 
 
 @rule("""
@@ -24,8 +24,8 @@ def pointwise(call: Call, **options: Any) -> Rule:
     shape = broadcast_shape([operand.shape for operand in call.operands.values()])
     inputs = {slot: broadcast_labels(operand.shape, shape) for slot, operand in call.operands.items()}
     if torch.Tag.nondeterministic_seeded in call.op.tags:  # parameters out of range make the kernel raise
-        options["fallible"] = [name_of(slot) for slot in call.operands if slot not in call.written]
-    return Rule(dict(inputs), [range(len(shape))], order=_order(call, shape), filler=1, **options)
+        options["may_raise_on"] = [name_of(slot) for slot in call.operands if slot not in call.written]
+    return Rule(dict(inputs), [range(len(shape))], order=_order(call, shape), stand_in_value=1, **options)
 
 
 rule("bernoulli poisson binomial _standard_gamma")(pointwise)
@@ -75,7 +75,7 @@ def _divide(call: Call) -> Rule:
 @rule("floor_divide remainder fmod")
 def _divide_whole(call: Call) -> Rule:
     has_floats = any(operand.dtype.is_floating_point for operand in call.operands.values())
-    return pointwise(call, fallible=() if has_floats else ("other",))
+    return pointwise(call, may_raise_on=() if has_floats else ("other",))
 
 
 # The native forward returns a buffer whose shape depends on the device.
@@ -83,17 +83,17 @@ rule("log_sigmoid_forward log_sigmoid_backward")(as_torch_decomposes)
 
 
 @rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like.default randint_like.low_dtype")
-def _like(call: Call) -> Fresh:
-    return Fresh(call.first.shape, order=_order(call, call.first.shape))
+def _like(call: Call) -> Factory:
+    return Factory(call.first.shape, order=_order(call, call.first.shape))
 
 
 @rule("new_empty new_zeros new_ones new_full new_empty_strided")
-def _new(call: Call) -> Fresh:
+def _new(call: Call) -> Factory:
     size = tuple(call["size"])
     order = memory_order(size, tuple(call["stride"])) if call.get("stride") else None
     if size != call.first.shape:
-        return Fresh(size, order=order)
-    return Fresh(size, order=order, arguments=lambda device: {"size": device.shape("self")})
+        return Factory(size, order=order)
+    return Factory(size, order=order, arguments=lambda shards: {"size": shards.shape("self")})
 
 
 @decomposed("equal")

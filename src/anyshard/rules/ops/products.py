@@ -12,7 +12,7 @@ from anyshard.rules.sharding import Decomposition, Rule
 
 
 def _product(text: str, call: Call) -> Rule | Decomposition:
-    result = rule_from(text, call, reduce="sum", once=("self",) if text.startswith("~") else ())
+    result = rule_from(text, call, reduce="sum", added_once=("self",) if text.startswith("~") else ())
     dtype, kept = call.first.dtype, result.outputs[0] or ()
     is_narrow = (
         dtype.is_floating_point and dtype.itemsize == 2 and all(x.dtype is dtype for x in call.operands.values())
@@ -24,7 +24,7 @@ def _product(text: str, call: Call) -> Rule | Decomposition:
     if (
         is_narrow
         and "out_dtype" not in call.arguments
-        and any(x.is_cut(summed[slot]) for slot, x in call.operands.items())
+        and any(x.is_sharded(summed[slot]) for slot, x in call.operands.items())
     ):
         # Rounding each rank's addend would lose what torch's wider accumulator keeps.
         op: Any = getattr(torch.ops.aten, call.name)
@@ -49,9 +49,9 @@ text_rule(
     "_linalg_det _linalg_slogdet",
     "... _ _ -> ...",
 )
-text_rule("linalg_solve_triangular cholesky_solve", "... _ _, ... _ _ -> ...", filler=1)
+text_rule("linalg_solve_triangular cholesky_solve", "... _ _, ... _ _ -> ...", stand_in_value=1)
 
 
 @rule("_linalg_svd _linalg_eigh linalg_eig")
 def _may_not_converge(call: Call) -> Rule:
-    return rule_from("... _ _ -> ...", call, fallible=call.signature.tensors)
+    return rule_from("... _ _ -> ...", call, may_raise_on=call.signature.tensors)

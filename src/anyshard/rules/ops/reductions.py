@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from anyshard.rules.call import Arguments, Call
-from anyshard.rules.device import Device
-from anyshard.rules.ops.arithmetic import positions, settled, widened
+from anyshard.rules.ops.arithmetic import flat_indices, reduce_partial, widened
 from anyshard.rules.registry import decomposed, rule
 from anyshard.rules.sharding import Decomposition, Rule
+from anyshard.rules.solution import LocalShards
 
 aten = torch.ops.aten
 Dims = Sequence[int] | None
@@ -34,14 +34,16 @@ def _over_dims(call: Call, **options: Any) -> Rule:
 def _unless_cut(call: Call, define: Callable[..., Any]) -> Rule | Decomposition:
     """The op's own kernel where each rank holds the reduced dims whole, else `define(x, dims, keepdim)`."""
     dims, keepdim = _dims(call), bool(call.get("keepdim"))
-    return Decomposition(lambda x, *_, **__: define(x, dims, keepdim)) if call.first.is_cut(dims) else _over_dims(call)
+    return (
+        Decomposition(lambda x, *_, **__: define(x, dims, keepdim)) if call.first.is_sharded(dims) else _over_dims(call)
+    )
 
 
 @rule("sum nansum mean prod count_nonzero any all")
 def _accumulate(call: Call) -> Rule | Decomposition:
     x, dims, op = call.first, _dims(call), call.op
     dtype = call.get("dtype") or x.dtype
-    if "dtype" in call.arguments and dtype.is_floating_point and dtype.itemsize < 4 and x.is_cut(dims):
+    if "dtype" in call.arguments and dtype.is_floating_point and dtype.itemsize < 4 and x.is_sharded(dims):
         # Rounding each rank's part would lose what torch's wider accumulator keeps.
         return Decomposition(lambda x, *args, **_: op(x.to(dtype), *args, dtype=torch.float32).to(dtype))
     is_inexact = dtype.is_floating_point or dtype.is_complex
@@ -49,8 +51,8 @@ def _accumulate(call: Call) -> Rule | Decomposition:
     if call.name != "mean":
         return _over_dims(call, reduce=_PENDING[call.name], linear=linear)
 
-    def mean(device: Device, args: Arguments) -> Tensor:
-        if not is_inexact or not device.is_cut("self", dims):
+    def mean(shards: LocalShards, args: Arguments) -> Tensor:
+        if not is_inexact or not shards.is_sharded("self", dims):
             return op(**args)
         return args["self"].sum(dims, bool(call.get("keepdim")), dtype=dtype) / prod(x.shape[d] for d in dims)
 
@@ -75,9 +77,9 @@ def _extreme_position(call: Call) -> Rule | Decomposition:
         return _over_dims(call)  # which raises
 
     def find(x: Tensor, dims: list[int], keepdim: bool) -> Tensor | tuple[Tensor, Tensor]:
-        best = settled(x.amax(dims, True) if "max" in name else x.amin(dims, True))
-        first = torch.where((x == best) | x.isnan(), positions(x, dims), x.numel()).amin(dims, keepdim)
-        return first if name.startswith("arg") else (best if keepdim else best.squeeze(dims), settled(first))
+        best = reduce_partial(x.amax(dims, True) if "max" in name else x.amin(dims, True))
+        first = torch.where((x == best) | x.isnan(), flat_indices(x, dims), x.numel()).amin(dims, keepdim)
+        return first if name.startswith("arg") else (best if keepdim else best.squeeze(dims), reduce_partial(first))
 
     return _unless_cut(call, find)
 
@@ -91,11 +93,11 @@ def _variance(call: Call) -> Rule | Decomposition:
 
     def variance(x: Tensor, dims: list[int], keepdim: bool) -> Tensor | tuple[Tensor, Tensor]:
         x, count = widened(x), prod(x.shape[dim] for dim in dims)
-        rough = settled(x.mean(dims, keepdim=True))
+        rough = reduce_partial(x.mean(dims, keepdim=True))
         # The second pass also measures the first one's rounding error, and takes it out.
         offsets = x - rough
         sums = [offsets.sum(dims, True), offsets.abs().square().sum(dims, True).to(x.dtype)]
-        drift, squares = settled(torch.stack(sums)).unbind()
+        drift, squares = reduce_partial(torch.stack(sums)).unbind()
         spread = (squares.abs() - drift.abs().square() / count).clamp(min=0) / max(count - correction, 0)
         spread = (spread.sqrt() if "std" in name else spread).to(dtype.to_real())
         mean = torch.where(drift.isfinite(), rough + drift / count, rough).to(dtype)

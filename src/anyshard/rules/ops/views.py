@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.layout import Cut, Runs, Shape
+from anyshard.layout import ResolvedShard, Runs, Shape
 from anyshard.rules.call import Arguments, Call, dense_strides
-from anyshard.rules.device import Device
 from anyshard.rules.registry import FAMILIES, decomposed, rule
 from anyshard.rules.sharding import Decomposition, Remap, Sharding
+from anyshard.rules.solution import LocalShards
 
 aten = torch.ops.aten
 
 
 def _moving(dims: Sequence[int | None], **options: Any) -> Remap:
     """A view that takes each dim, unchanged, to the listed position. None is a dim that must be whole."""
-    return Remap(lambda cut: None if (dim := dims[cut.dim]) is None else Cut(dim, cut.runs), **options)
+    return Remap(lambda cut: None if (dim := dims[cut.dim]) is None else ResolvedShard(dim, cut.runs), **options)
 
 
 @rule("alias detach")
@@ -69,18 +69,18 @@ def _unfold(call: Call) -> Remap:
     return _moving([None if dim == call.first.dim(call["dimension"]) else dim for dim in range(call.first.ndim)])
 
 
-def _refolded(cut: Cut, old: Shape, new: Shape) -> Cut | None:
+def _refolded(cut: ResolvedShard, old: Shape, new: Shape) -> ResolvedShard | None:
     """The cut that gives every element the same owner after a reshape, if there is one."""
     outer = prod(old[: cut.dim])
     outers = [1, *accumulate(new, mul)]
     same = [dim for dim, size in enumerate(new) if (outers[dim], size) == (outer, old[cut.dim])]
     if same or 0 in old:
-        return Cut(same[0], cut.runs) if same else None
+        return ResolvedShard(same[0], cut.runs) if same else None
     flat = cut.runs.scale(prod(old[cut.dim + 1 :])).tile(outer)
     # Several dims fit when one rank holds everything.
     for dim in sorted(range(len(new)), key=lambda dim: (new[dim] == 1, outers[dim] != outer)):
         if runs := flat.factor(outers[dim], new[dim], prod(new[dim + 1 :])):
-            return Cut(dim, runs)
+            return ResolvedShard(dim, runs)
     return None
 
 
@@ -97,7 +97,7 @@ def _view(call: Call) -> Remap:
     return Remap(
         lambda cut: _refolded(cut, x.shape, new),
         needs_dense_copy=not is_possible or (merges and not x.on_meta().is_contiguous()),
-        arguments=lambda device: {"size": device.output_shape(new)},
+        arguments=lambda shards: {"size": shards.output_shape(new)},
     )
 
 
@@ -115,7 +115,7 @@ def _squeeze(call: Call) -> Remap | Decomposition:
     if call.op is not aten.squeeze.dims:
         return Decomposition(lambda x, *_: aten.squeeze.dims(x, dims))
     new = tuple(call.on_meta.shape)
-    return Remap(lambda cut: _refolded(cut, x.shape, new), arguments=lambda device: {"dim": dims})
+    return Remap(lambda cut: _refolded(cut, x.shape, new), arguments=lambda shards: {"dim": dims})
 
 
 @rule("expand")
@@ -123,14 +123,14 @@ def _expand(call: Call) -> Remap:
     old, new = call.first.shape, tuple(call.on_meta.shape)
     added = len(new) - len(old)
 
-    def follow(cut: Cut) -> Cut:
-        return Cut(cut.dim + added, cut.runs.scale(new[cut.dim + added]) if old[cut.dim] == 1 else cut.runs)
+    def follow(cut: ResolvedShard) -> ResolvedShard:
+        return ResolvedShard(cut.dim + added, cut.runs.scale(new[cut.dim + added]) if old[cut.dim] == 1 else cut.runs)
 
-    return Remap(follow, arguments=lambda device: {"size": device.output_shape(new)})
+    return Remap(follow, arguments=lambda shards: {"size": shards.output_shape(new)})
 
 
-def _sliced(cut: Cut, dim: int, start: int, stop: int, step: int = 1) -> Cut:
-    return Cut(dim, cut.runs.slice(start, stop, step)) if cut.dim == dim else cut
+def _sliced(cut: ResolvedShard, dim: int, start: int, stop: int, step: int = 1) -> ResolvedShard:
+    return ResolvedShard(dim, cut.runs.slice(start, stop, step)) if cut.dim == dim else cut
 
 
 def _has_one_run_each(runs: Runs) -> bool:
@@ -143,14 +143,14 @@ def _slice(call: Call) -> Remap:
     dim = x.dim(call["dim"])
     start, stop, step = slice(call["start"], call["end"], call["step"]).indices(x.shape[dim])
 
-    def follow(cut: Cut) -> Cut | None:
+    def follow(cut: ResolvedShard) -> ResolvedShard | None:
         # Across several runs, every step-th element is not evenly spaced in local memory.
         is_even = step == 1 or cut.dim != dim or _has_one_run_each(cut.runs)
         return _sliced(cut, dim, start, stop, step) if is_even else None
 
-    def arguments(device: Device) -> Arguments:
-        first = start + len(range(start, device.held("self", dim)[0][0], step)) * step
-        return {"start": device.count_before("self", dim, first), "end": device.count_before("self", dim, stop)}
+    def arguments(shards: LocalShards) -> Arguments:
+        first = start + len(range(start, shards.local_ranges("self", dim)[0][0], step)) * step
+        return {"start": shards.count_before("self", dim, first), "end": shards.count_before("self", dim, stop)}
 
     return Remap(follow, arguments=arguments)
 
@@ -160,8 +160,8 @@ def _split(call: Call) -> Remap:
     x, _ = call.first, call.on_meta
     dim, edges = x.dim(call["dim"]), [0, *accumulate(call["split_sizes"])]
 
-    def arguments(device: Device) -> Arguments:
-        local = [device.count_before("self", dim, edge) for edge in edges]
+    def arguments(shards: LocalShards) -> Arguments:
+        local = [shards.count_before("self", dim, edge) for edge in edges]
         return {"split_sizes": [stop - start for start, stop in pairwise(local)]}
 
     return Remap(lambda cut: [_sliced(cut, dim, *part) for part in pairwise(edges)], arguments=arguments)
@@ -196,7 +196,7 @@ def _as_strided(call: Call) -> Sharding:
             "as_strided cannot reach outside a sharded tensor's own elements: call it on full_tensor()"
         )
 
-    def local(device: Device, args: Arguments) -> Tensor:
+    def local(shards: LocalShards, args: Arguments) -> Tensor:
         return args["self"].as_strided(size, call["stride"], args["self"].storage_offset() + start)
 
     return Sharding(local=local)

@@ -1,0 +1,72 @@
+"""The layouts that the solver chose for a call, and what they give one rank."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyshard.layout import Layout, Ranges, ResolvedShard, Shape, local_ranges, local_shape
+from anyshard.rules.call import Call, Slot
+
+
+class Solution(NamedTuple):
+    """The layout that each input must have for the kernel to run, and the layouts of its outputs."""
+
+    inputs: dict[Slot, Layout]
+    outputs: list[Layout]
+
+    def output(self, index: int) -> Layout:
+        """The last layout stands for any further outputs."""
+        return self.outputs[min(index, len(self.outputs) - 1)]
+
+
+@dataclass(frozen=True)
+class LocalShards:
+    """Tells a rule's `local` and `arguments` functions which part of each argument this rank holds."""
+
+    call: Call
+    solution: Solution
+    coordinate: Shape
+    # The shapes of the tensors that the kernel gets in place of empty shards.
+    stand_ins: dict[Slot, Shape]
+    # Sums a tensor in place over the ranks along one mesh axis.
+    sum_over_axis: Callable[[Tensor, int], None]
+
+    def is_sharded(self, slot: Slot, dims: Sequence[int]) -> bool:
+        return any(isinstance(each, ResolvedShard) and each.dim in dims for each in self.solution.inputs[slot])
+
+    def shape(self, slot: Slot) -> Shape:
+        """The shape that the kernel gets for this argument."""
+        whole = self.call.operands[slot].shape
+        return self.stand_ins.get(slot) or local_shape(self.solution.inputs[slot], whole, self.coordinate)
+
+    def output_shape(self, whole: Sequence[int], index: int = 0) -> Shape:
+        return local_shape(self.solution.output(index), tuple(whole), self.coordinate)
+
+    def local_ranges(self, slot: Slot, dim: int) -> Ranges:
+        return local_ranges(self.solution.inputs[slot], dim, self.call.operands[slot].shape[dim], self.coordinate)
+
+    def count_before(self, slot: Slot, dim: int, index: int) -> int:
+        """How many of this rank's indices along the dim are below `index`."""
+        return sum(min(stop, index) - start for start, stop in self.local_ranges(slot, dim) if start < index)
+
+    def indices(self, slot: Slot, dim: int, device: torch.device) -> Tensor:
+        """The global index of each local position. A stand-in's is -1."""
+        return as_indices(self.local_ranges(slot, dim) or [(-1, 0)] * self.shape(slot)[dim], device)
+
+    def add_up(self, tensor: Tensor, slot: Slot, dim: int) -> None:
+        """Sums `tensor` in place over the ranks among which that dim is sharded."""
+        for axis, placement in enumerate(self.solution.inputs[slot]):
+            if isinstance(placement, ResolvedShard) and placement.dim == dim:
+                self.sum_over_axis(tensor, axis)
+
+
+def as_indices(ranges: Ranges, device: torch.device) -> Tensor:
+    if len(ranges) <= 1:
+        return torch.arange(*(ranges or [(0, 0)])[0], device=device)
+    starts, stops = torch.tensor(ranges).T
+    lengths = stops - starts
+    gaps = (stops - lengths.cumsum(0)).repeat_interleave(lengths)
+    return (torch.arange(len(gaps)) + gaps).to(device)

@@ -1,0 +1,42 @@
+"""Checks the plain tensors that the ranks give, before they become one sharded tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyshard.comm import MeshContext, on_behalf_of
+from anyshard.layout import Placement, from_local_shapes
+from anyshard.tensor.spec import Spec, spec_of
+
+DESCRIBED = ("the kind of tensor", "the shape", "the dtype", "requires_grad", "the placements")
+
+
+def describe(tensor: Any, placements: object) -> list[Any]:
+    if not isinstance(tensor, Tensor):
+        return [type(tensor).__name__, None, None, None, None]
+    kind = type(tensor.data).__name__, str(tensor.layout), "meta" if tensor.is_meta else "with data"
+    text = repr(list(placements) if isinstance(placements, tuple) else placements)
+    return [", ".join(kind), tuple(tensor.shape), str(tensor.dtype), tensor.requires_grad, text]
+
+
+def check_plain(tensor: object) -> None:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:  # type: ignore[attr-defined]
+        raise TypeError(f"expected a plain dense tensor, not a {type(tensor).__name__}")
+
+
+def on_mesh_device(local: Tensor, context: MeshContext) -> Tensor:
+    return local if local.is_meta else local.to(context.device)
+
+
+def spec_of_shards(local: Tensor, context: MeshContext, placements: Sequence[Placement]) -> Spec:
+    """The spec of the tensor that the ranks' local ones form. All ranks raise if those do not fit together."""
+    with on_behalf_of("from_local"):
+        described = dict(zip(DESCRIBED, zip(*context.all_gather_json(describe(local, placements)))))
+    shapes = described.pop("the shape")
+    for what, values in described.items():
+        context.check_same(what, list(values))
+    check_plain(local)
+    shape, layout = from_local_shapes(placements, [tuple(shape) for shape in shapes], context.shape)
+    return spec_of(context, shape, local.dtype, layout)

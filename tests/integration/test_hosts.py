@@ -1,0 +1,98 @@
+"""Two hosts, each a network namespace with a /dev/shm of its own."""
+
+import os
+import secrets
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from tests.paths import ROOT
+from tests.tiny import save_with_tokenizer
+
+
+def ip(*commands):
+    for command in commands:
+        subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+
+@pytest.fixture
+def hosts():
+    names = [f"anyshard-{secrets.token_hex(4)}" for _ in range(2)]
+    with ExitStack() as stack:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+            ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("needs iproute2, and the right to make network namespaces")
+        for i, name in enumerate(names):
+            ip(
+                f"-n {name} address add 10.0.0.{i + 1}/24 dev wire",
+                f"-n {name} link set wire up",
+                f"-n {name} link set lo up",
+            )
+
+        def start(*programs, ranks=(1, 1)):
+            """One torchrun on each host."""
+            environment = os.environ | {"GLOO_SOCKET_IFNAME": "wire", "ANYSHARD_TIMEOUT": "20", "HF_HUB_OFFLINE": "1"}
+            processes = []
+            for i, (name, program) in enumerate(zip(names, programs)):
+                host = ["ip", "netns", "exec", name, "sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "sh"]
+                runner = f"--nnodes 2 --node-rank {i} --nproc-per-node {ranks[i]} --master-addr 10.0.0.1"
+                command = [*host, sys.executable, "-m", "torch.distributed.run", *runner.split(), *map(str, program)]
+                pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+                processes.append(stack.enter_context(subprocess.Popen(command, env=environment, **pipes)))
+                stack.callback(processes[-1].terminate)
+            return processes
+
+        start.unplug = lambda: ip(f"-n {names[1]} link set wire down")
+        yield start
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_with_tokenizer(tmp_path_factory.mktemp("model"))
+
+
+def generate(folder, *more):
+    return ["-m", "anyshard", "generate", folder, "--prompt", "hello", "--max-new-tokens", 9, *more]
+
+
+def test_generate_gives_one_processs_text(hosts, folder):
+    first, second = hosts(generate(folder), generate(folder), ranks=(2, 1))
+    alone = subprocess.run([sys.executable, *map(str, generate(folder))], capture_output=True, text=True, check=True)
+    text, errors = first.communicate(timeout=120)
+    assert (first.returncode, second.wait(60), text) == (0, 0, alone.stdout), errors
+
+
+@pytest.mark.parametrize("differs", ["bits", "weights"])
+def test_hosts_that_differ_are_caught_at_the_start(differs, hosts, folder, tmp_path):
+    other = generate(folder, "--bits", 4) if differs == "bits" else generate(save_with_tokenizer(tmp_path, seed=1))
+    for process in hosts(generate(folder), other):
+        text, errors = process.communicate(timeout=120)
+        assert process.returncode and not text and "error: the ranks disagree on" in errors and differs in errors
+
+
+def test_the_example_trains_and_a_lost_host_is_an_error(hosts, folder, tmp_path):
+    (tmp_path / "text").write_text("some text\nand a little more\n")
+    example = ROOT / "examples" / "finetune.py"
+    program = [
+        example,
+        tmp_path / "text",
+        "--model",
+        folder,
+        "--steps",
+        10**6,
+        "--save-every",
+        2,
+        "--checkpoint",
+        tmp_path / "state",
+    ]
+    first, _ = hosts(program, program)
+    assert [first.stdout.readline().split(":")[0] for _ in range(3)] == ["step 1", "step 2", "step 3"]
+    hosts.unplug()
+    _, errors = first.communicate(timeout=60)
+    assert first.returncode and "Timed out" in errors and (tmp_path / "state" / "anyshard.manifest").exists()

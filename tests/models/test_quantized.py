@@ -1,0 +1,182 @@
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+import anyshard as ash
+from anyshard.models import decoding
+from anyshard.models.exporting import write_quantized
+from anyshard.quant import QuantFormat
+from tests.paths import DATA
+from tests.ranks import on
+from tests.tiny import FAMILIES, padded_batch, tiny_model
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """As on the hub: half precision, several files, and tied weights left out."""
+    root = tmp_path_factory.mktemp("models")
+    for family in FAMILIES:
+        dtype = torch.float16 if family == "gpt2" else torch.bfloat16
+        tiny_model(family, width=32, intermediate_size=300).to(dtype).save_pretrained(
+            root / family, max_shard_size="500KB"
+        )
+        write_quantized(str(root / family), QuantFormat(0, 0, 3, 64, False), root / f"{family}-3", lambda *_: None)
+    return root
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@on(4)
+def test_loading_equals_transformers_and_quantizing_equals_one_process(family, folders):
+    mesh, ids = ash.init(), padded_batch()["input_ids"][:1]
+    dense = AutoModelForCausalLM.from_pretrained(folders / family, dtype=torch.float32)
+    for where in (mesh, None):
+        assert_close(ash.from_pretrained(folders / family, where)(ids).logits, dense(ids).logits, rtol=1e-4, atol=1e-4)
+    for group_size in (32, 128, None):
+        one = ash.from_pretrained(folders / family, bits=4, group_size=group_size)
+        split = ash.from_pretrained(folders / family, mesh, bits=4, group_size=group_size)
+        for name, layer in split.named_modules():
+            if isinstance(getattr(layer, "kernel", None), ash.QuantizedLinear):
+                weight, used = (one.get_submodule(name).dequantize(), [i for span in layer.used for i in range(*span)])
+                assert layer.kernel.dequantize().equal(
+                    weight[:, used] if "Row" in type(layer).__name__ else weight[used]
+                )
+        # A sum in another order can round an activation to the next int8 value.
+        assert (split(ids).logits - one(ids).logits).norm() < 0.02 * one(ids).logits.norm()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@on(1, 4)
+def test_a_quantized_folder_equals_quantizing_at_load(family, folders):
+    mesh, ids = ash.init(), padded_batch()["input_ids"]
+    stored, direct = (
+        ash.from_pretrained(folders / f"{family}-3", mesh),
+        ash.from_pretrained(folders / family, mesh, 3, 64),
+    )
+    assert stored(ids).logits.equal(direct(ids).logits)
+    if mesh.size() == 1:
+        dense = AutoModelForCausalLM.from_pretrained(folders / family, dtype=torch.float32)
+        assert_close(
+            ash.quantize(dense, 3, 64)(ids).logits,
+            ash.from_pretrained(folders / f"{family}-3")(ids).logits,
+            rtol=0,
+            atol=0,
+        )
+
+
+def test_a_version_1_folder_loads():
+    expected = ash.load(DATA / "quantized-folder-v1-weights.safetensors")
+    model = ash.from_pretrained(DATA / "quantized-folder-v1")
+    assert all(model.get_submodule(name).dequantize().equal(weight) for name, weight in expected.items())
+
+
+def counting_native_calls():
+    """A list that gains an entry whenever a layer takes the fast path."""
+    taken, decode = [], decoding._decode
+
+    def counted(*args):
+        result = decode(*args)
+        taken.extend([True] * (result is not None))
+        return result
+
+    return taken, mock.patch.object(decoding, "_decode", counted)
+
+
+def ordinary():
+    return mock.patch.object(decoding, "_decode", lambda *args: None)
+
+
+def decoded_logits(model, batch, steps=6):
+    """With given tokens, so that one near tie cannot send two runs apart."""
+    mask, logits = batch["attention_mask"], []
+    with torch.no_grad():
+        cache = model(**batch).cache
+        for step in range(steps):
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+            ids = torch.arange(len(mask))[:, None] + step + 5
+            logits.append(model(ids, attention_mask=mask, position_ids=mask.sum(1, True) - 1, cache=cache).logits)
+    return torch.cat(logits, 1)
+
+
+def assert_equal_but_for_rounding(found, expected):
+    """A last-bit difference now and then moves an activation to the next int8 value, and all that follows."""
+    errors = ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten()
+    assert errors.min() < 1e-5 and errors.max() < 0.03, errors
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "granite"])
+@on(1, 2, 4)
+def test_the_fast_path_equals_the_ordinary_one(family, folders):
+    mesh, batch = ash.init(), padded_batch()
+    shares = {1: None, 2: None, 4: [1, 0, 5, 3]}[mesh.size()]
+    for attention, rows in ((None, 1), (None, 3), ("eager", 3)):
+        model = ash.from_pretrained(
+            folders / family, mesh if mesh.size() > 1 else None, 8, shares=shares, attn_implementation=attention
+        )
+        inputs, (taken, counting) = {name: x[:rows] for name, x in batch.items()}, counting_native_calls()
+        with counting:
+            found = decoded_logits(model, inputs)
+        with ordinary():
+            assert_equal_but_for_rounding(found, decoded_logits(model, inputs))
+        assert len(taken) == 2 * 6
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 2},
+        {"prompt_lookup_num_tokens": 2},
+        {"cache_implementation": "static"},
+        {"use_cache": False},
+        {"do_sample": True, "repetition_penalty": 1.5},
+    ],
+)
+def test_generation_options_work_as_before(options, folders):
+    model, ids = ash.from_pretrained(folders / "llama", bits=8), torch.tensor([[5, 6, 7, 5, 6]])
+
+    def generate():
+        torch.manual_seed(0)
+        return model.generate(ids, max_new_tokens=8, **options)
+
+    found = generate()
+    with ordinary():
+        assert found.equal(generate())
+
+
+def test_a_growing_cache_keeps_its_tokens_and_copies_stay_apart(folders):
+    model, token = ash.from_pretrained(folders / "llama", bits=8), torch.tensor([[9]])
+    with torch.no_grad():
+        cache, history = model(torch.tensor([[5, 6]])).cache, []
+        for _ in range(100):
+            history.append(model(token, cache=cache).cache.layers[1].keys[:, :, -1].clone())
+        twin = copy.deepcopy(cache)
+        model(token + 1, cache=twin)
+        before = twin.layers[1].keys.clone()
+        model(token + 2, cache=cache)
+    assert cache.layers[1].keys[:, :, 2:-1].equal(torch.stack(history, 2)) and twin.layers[1].keys.equal(before)
+
+
+def test_changes_to_the_model_are_noticed(folders):
+    model, batch = copy.deepcopy(ash.from_pretrained(folders / "llama", bits=8)), padded_batch()
+    layer, handles = model.model.layers[0], []
+    patched = mock.patch.object(type(layer.mlp), "forward", lambda self, x: x)
+    for change, native_layers in (
+        (lambda: None, 2),
+        (lambda: setattr(layer.input_layernorm.weight, "data", layer.input_layernorm.weight * 2), 2),
+        (lambda: handles.append(layer.mlp.up_proj.register_forward_hook(lambda *args: args[2] * 2)), 1),
+        (lambda: handles.pop().remove(), 2),
+        (lambda: setattr(layer.self_attn, "scaling", 1.0), 2),
+        (patched.start, 0),
+        (patched.stop, 2),
+        (lambda: setattr(layer.mlp, "down_proj", torch.nn.Sequential(layer.mlp.down_proj, torch.nn.Tanh())), 1),
+    ):
+        change()
+        taken, counting = counting_native_calls()
+        with counting:
+            found = decoded_logits(model, batch, 2)
+        with ordinary():
+            assert_equal_but_for_rounding(found, decoded_logits(model, batch, 2))
+        assert len(taken) == 2 * native_layers
