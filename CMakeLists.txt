@@ -13,15 +13,24 @@ enable_language(CXX)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-add_library(kernels OBJECT csrc/quant/driver.cpp csrc/quant/isa/portable.cpp)
+option(ANYSHARD_MODULE "Build the Python module" ON)
+option(ANYSHARD_CHECKS "Build the program that checks the kernels without Python" OFF)
+
+# Every target of this project gets these.
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE csrc)
+target_compile_options(settings INTERFACE -Wall -Wextra)
+
+add_library(kernels OBJECT csrc/kernels/kernel_set.cpp csrc/kernels/isa/portable.cpp)
+target_link_libraries(kernels PUBLIC settings)
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 # Without contraction every CPU picks the same codes for the same weights.
-target_compile_options(kernels PRIVATE -ffp-contract=off -Wall -Wextra)
+target_compile_options(kernels PRIVATE -ffp-contract=off)
 
 # Only an instruction set's own file is built with its flags, so the library loads on any CPU.
 function(add_isa name)
-  target_sources(kernels PRIVATE csrc/quant/isa/${name}.cpp)
-  set_source_files_properties(csrc/quant/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  target_sources(kernels PRIVATE csrc/kernels/isa/${name}.cpp)
+  set_source_files_properties(csrc/kernels/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -32,19 +41,19 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
-if(SKBUILD)
+if(ANYSHARD_MODULE)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/quant/bindings.cpp
-                      csrc/decoder/bindings.cpp csrc/decoder/layer.cpp)
+  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings/module.cpp csrc/bindings/buffer.cpp
+                      csrc/bindings/kernels.cpp csrc/bindings/decoder.cpp csrc/decoder/layer.cpp)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-    target_sources(_native PRIVATE csrc/comm/bindings.cpp csrc/comm/channel.cpp)
+    target_sources(_native PRIVATE csrc/bindings/comm.cpp csrc/comm/channel.cpp)
   endif()
-  target_link_libraries(_native PRIVATE kernels)
+  target_link_libraries(_native PRIVATE kernels ${CMAKE_DL_LIBS})
   install(TARGETS _native LIBRARY DESTINATION anyshard)
-else()
-  # Without Python: a check of the kernels alone, for sanitizers and other architectures.
+endif()
+
+if(ANYSHARD_CHECKS)
   add_executable(check_kernels tests/native/check_kernels.cpp)
-  target_include_directories(check_kernels PRIVATE csrc)
   target_link_libraries(check_kernels PRIVATE kernels)
 endif()

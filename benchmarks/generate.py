@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import anyshard as ash
 from anyshard.comm.launch import Workers
-from anyshard.models.exporting import write_quantized
+from anyshard.models.io.save_quantized import write_quantized
 from anyshard.quant import QuantFormat
 from benchmarks.timing import print_table
 

@@ -10,12 +10,12 @@ import torch
 from llama_cpp import Llama, llama_get_logits_ith
 
 import anyshard as ash
-from anyshard.models.folders import Folder
+from anyshard.models.io.folder import ModelFolder
 
 
 def write_gguf(name: str, path: Path) -> None:
-    folder = Folder(name)
-    config, writer = folder.causal_config(), gguf.GGUFWriter(path, "llama")
+    folder = ModelFolder(name)
+    config, writer = folder.config(), gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)

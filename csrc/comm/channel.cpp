@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -15,7 +16,8 @@
 #include <string>
 #include <system_error>
 
-#include "../bfloat16.h"
+#include "bfloat16.h"
+#include "checks.h"
 
 namespace anyshard {
 namespace {
@@ -37,9 +39,12 @@ void relax() {
 }
 
 // A rank holds a lock on one byte of the file. It is not inherited by a fork, and ends with the process.
-struct flock life_of(int rank) {
+struct flock liveness_lock(int rank) {
   struct flock lock{};
-  lock.l_type = F_WRLCK, lock.l_whence = SEEK_SET, lock.l_start = rank, lock.l_len = 1;
+  lock.l_type = F_WRLCK;
+  lock.l_whence = SEEK_SET;
+  lock.l_start = rank;
+  lock.l_len = 1;
   return lock;
 }
 
@@ -58,8 +63,8 @@ void add_up(char* result, const char* const* addends, int size, int64_t bytes) {
     const int64_t n = std::min(kStretch, count - first);
     const auto values = [&](int rank) { return reinterpret_cast<const Value*>(addends[rank]) + first; };
     Total totals[kStretch];
-    const Value* sofar = values(0);
-    for (int64_t i = 0; i < n; ++i) totals[i] = sofar[i];
+    const Value* first_addend = values(0);
+    for (int64_t i = 0; i < n; ++i) totals[i] = first_addend[i];
     for (int rank = 1; rank < size; ++rank) {
       const Value* next = values(rank);
       for (int64_t i = 0; i < n; ++i) totals[i] += next[i];
@@ -73,7 +78,7 @@ struct Adder {
   void (*add)(char*, const char* const*, int, int64_t);
 };
 
-// In the order of Summed. Integers are unsigned here so that they may wrap.
+// In the order of SumType. Integers are unsigned here so that they may wrap.
 constexpr Adder kAdders[] = {{4, add_up<float, float>},
                              {8, add_up<double, double>},
                              {2, add_up<Bfloat16, float>},
@@ -85,12 +90,11 @@ constexpr Adder kAdders[] = {{4, add_up<float, float>},
 struct alignas(64) Channel::Header {
   char label[56];
   int64_t bytes;
-  struct {
-    int64_t start, sent, received;
-  } routes[kMostRanks];
+  Route routes[kMaxRanks];
 };
 
-struct Channel::Seat {
+// One rank's part of the file. Only that rank fills its headers and buffers.
+struct Channel::Mailbox {
   alignas(128) std::atomic<uint32_t> steps;
   alignas(128) std::atomic<uint32_t> sleepers;
   std::atomic<bool> gave_up;
@@ -98,11 +102,17 @@ struct Channel::Seat {
   alignas(4096) char buffers[2][kBufferBytes];
 };
 
-int64_t Channel::file_bytes(int size) { return size * sizeof(Seat); }
+int64_t Channel::file_bytes(int size) {
+  require(1 <= size && size <= kMaxRanks, "a channel cannot have that many ranks");
+  return size * sizeof(Mailbox);
+}
 
 Channel::Channel(int fd, int rank, int size, bool spins, double timeout_seconds, std::function<void()> poll)
     : fd_(fd), rank_(rank), size_(size), spins_(spins), timeout_seconds_(timeout_seconds), poll_(std::move(poll)) {
-  struct flock lock = life_of(rank);
+  require(0 <= rank && rank < size, "the rank is not one of the channel's");
+  struct stat file;
+  require(fstat(fd, &file) == 0 && file.st_size >= file_bytes(size), "the channel needs an open file of its size");
+  struct flock lock = liveness_lock(rank);
   void* memory = MAP_FAILED;
   if (fcntl(fd, F_SETLK, &lock) == 0)
     memory = mmap(nullptr, file_bytes(size), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
@@ -111,28 +121,28 @@ Channel::Channel(int fd, int rank, int size, bool spins, double timeout_seconds,
     close(fd);
     throw std::system_error(error, std::generic_category(), "cannot map shared memory");
   }
-  seats_ = static_cast<Seat*>(memory);
+  mailboxes_ = static_cast<Mailbox*>(memory);
 }
 
 Channel::~Channel() {
-  munmap(seats_, file_bytes(size_));
+  munmap(mailboxes_, file_bytes(size_));
   close(fd_);
 }
 
-char* Channel::outgoing() const { return seats_[rank_].buffers[(steps_ + 1) & 1]; }
-const char* Channel::incoming(int peer) const { return seats_[peer].buffers[steps_ & 1]; }
-const Channel::Header& Channel::header(int peer) const { return seats_[peer].headers[steps_ & 1]; }
+char* Channel::outgoing() const { return mailboxes_[rank_].buffers[(steps_ + 1) & 1]; }
+const char* Channel::incoming(int peer) const { return mailboxes_[peer].buffers[steps_ & 1]; }
+const Channel::Header& Channel::header(int peer) const { return mailboxes_[peer].headers[steps_ & 1]; }
 
 Channel::Header& Channel::announce(const char* label, int64_t bytes) {
-  if (seats_[rank_].gave_up) throw std::runtime_error("an earlier collective failed, so the ranks are out of step");
-  Header& mine = seats_[rank_].headers[(steps_ + 1) & 1];
+  if (mailboxes_[rank_].gave_up) throw std::runtime_error("an earlier collective failed, so the ranks are out of step");
+  Header& mine = mailboxes_[rank_].headers[(steps_ + 1) & 1];
   std::strncpy(mine.label, label, sizeof mine.label - 1);
   mine.bytes = bytes;
   return mine;
 }
 
 void Channel::step() {
-  Seat& mine = seats_[rank_];
+  Mailbox& mine = mailboxes_[rank_];
   mine.steps = ++steps_;
   if (mine.sleepers) syscall(SYS_futex, &mine.steps, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   try {
@@ -144,24 +154,26 @@ void Channel::step() {
 }
 
 void Channel::wait_for(int peer) {
-  Seat& seat = seats_[peer];
-  const auto is_behind = [&](const Seat& other) { return other.steps.load(std::memory_order_acquire) == steps_ - 1; };
-  if (!is_behind(seat)) return;
+  Mailbox& mailbox = mailboxes_[peer];
+  const auto is_behind = [&](const Mailbox& other) {
+    return other.steps.load(std::memory_order_acquire) == steps_ - 1;
+  };
+  if (!is_behind(mailbox)) return;
   const double start = now();
-  while (spins_ && is_behind(seat) && now() - start < kSpinSeconds) relax();
-  while (is_behind(seat)) {
-    ++seat.sleepers;
-    const bool was_woken = syscall(SYS_futex, &seat.steps, FUTEX_WAIT, steps_ - 1, &kNap, nullptr, 0) == 0;
-    --seat.sleepers;
-    if (was_woken || !is_behind(seat)) continue;
+  while (spins_ && is_behind(mailbox) && now() - start < kSpinSeconds) relax();
+  while (is_behind(mailbox)) {
+    ++mailbox.sleepers;
+    const bool was_woken = syscall(SYS_futex, &mailbox.steps, FUTEX_WAIT, steps_ - 1, &kNap, nullptr, 0) == 0;
+    --mailbox.sleepers;
+    if (was_woken || !is_behind(mailbox)) continue;
     poll_();
     // Any rank that this step lacks may be the cause. One that gave up only follows from another's fault.
     int quitter = -1;
     for (int other = 0; other < size_; ++other) {
-      struct flock lock = life_of(other);
+      struct flock lock = liveness_lock(other);
       const bool has_ended = other != rank_ && fcntl(fd_, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
-      if (!is_behind(seats_[other])) continue;
-      if (seats_[other].gave_up) {
+      if (!is_behind(mailboxes_[other])) continue;
+      if (mailboxes_[other].gave_up) {
         quitter = other;
       } else if (has_ended) {
         throw std::runtime_error("rank " + std::to_string(other) + " ended while this rank waited for it");
@@ -193,12 +205,13 @@ void Channel::check_headers(bool has_routes) const {
   }
 }
 
-void Channel::all_reduce(const char* label, Summed type, char* data, int64_t count) {
-  const auto [width, add] = kAdders[static_cast<int>(type)];
-  const int64_t total = count * width;
+void Channel::all_reduce(const char* label, SumType type, std::span<char> data) {
+  const Adder& adder = kAdders[static_cast<int>(type)];
+  const int64_t width = adder.width, total = data.size();
+  require(total % width == 0, "the data is not a whole number of elements");
   announce(label, total);
   for (int64_t done = 0; done == 0 || done < total; done += kBufferBytes) {
-    char* chunk = data + done;
+    char* chunk = data.data() + done;
     const int64_t bytes = std::min(kBufferBytes, total - done);
     const bool is_sliced = bytes > kSmallBytes;
     const auto edge = [&](int rank) { return bytes / width * rank / size_ * width; };
@@ -208,9 +221,9 @@ void Channel::all_reduce(const char* label, Summed type, char* data, int64_t cou
     std::copy_n(chunk + end, bytes - end, outgoing() + end);
     step();
     if (done == 0) check_headers(false);
-    const char* addends[kMostRanks];
+    const char* addends[kMaxRanks];
     for (int peer = 0; peer < size_; ++peer) addends[peer] = (peer == rank_ ? chunk : incoming(peer)) + begin;
-    add(chunk + begin, addends, size_, end - begin);
+    adder.add(chunk + begin, addends, size_, end - begin);
     if (!is_sliced) continue;
 
     std::copy_n(chunk + begin, end - begin, outgoing());
@@ -221,16 +234,21 @@ void Channel::all_reduce(const char* label, Summed type, char* data, int64_t cou
   }
 }
 
-void Channel::exchange(const char* label, const char* data, const std::vector<int64_t>& starts,
-                       const std::vector<int64_t>& sent, char* result, const std::vector<int64_t>& received) {
-  int64_t total = 0;
-  for (int peer = 0; peer < size_; ++peer) total = std::max(total, starts.at(peer) + sent.at(peer));
-  Header& mine = announce(label, total);
-  for (int peer = 0; peer < size_; ++peer) mine.routes[peer] = {starts[peer], sent[peer], received.at(peer)};
+void Channel::all_to_all(const char* label, std::span<const char> data, std::span<char> result,
+                         std::span<const Route> routes) {
+  require(std::ssize(routes) == size_, "all_to_all needs one route for each rank");
+  int64_t total = 0, total_received = 0;
+  for (const Route& route : routes) {
+    require(is_size(route.start) && is_size(route.sent) && is_size(route.received), "a route has an impossible size");
+    total = std::max(total, route.start + route.sent);
+    total_received += route.received;
+    require(total <= std::ssize(data) && total_received <= std::ssize(result), "a route reaches past its buffer");
+  }
+  std::copy(routes.begin(), routes.end(), announce(label, total).routes);
 
-  int64_t longest = 1, sources[kMostRanks];
+  int64_t longest = 1, sources[kMaxRanks];
   for (int64_t done = 0; done < longest; done += kBufferBytes) {
-    if (done < total) std::copy_n(data + done, std::min(kBufferBytes, total - done), outgoing());
+    if (done < total) std::copy_n(data.data() + done, std::min(kBufferBytes, total - done), outgoing());
     step();
     if (done == 0) {
       check_headers(true);
@@ -239,11 +257,11 @@ void Channel::exchange(const char* label, const char* data, const std::vector<in
         sources[peer] = header(peer).routes[rank_].start;
       }
     }
-    char* place = result;
-    for (int peer = 0; peer < size_; place += received[peer++]) {
+    char* place = result.data();
+    for (int peer = 0; peer < size_; place += routes[peer++].received) {
       const int64_t begin = std::max(sources[peer], done);
-      const int64_t end = std::min(sources[peer] + received[peer], done + kBufferBytes);
-      if (begin < end) std::copy_n(incoming(peer) + begin - done, end - begin, place + begin - sources[peer]);
+      const int64_t end = std::min(sources[peer] + routes[peer].received, done + kBufferBytes);
+      if (begin < end) std::copy_n(incoming(peer) + (begin - done), end - begin, place + (begin - sources[peer]));
     }
   }
 }

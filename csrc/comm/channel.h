@@ -6,15 +6,22 @@
 
 #include <cstdint>
 #include <functional>
-#include <vector>
+#include <span>
 
 namespace anyshard {
 
-enum class Summed { kFloat, kDouble, kBfloat16, kInt32, kInt64 };
+enum class SumType { kFloat, kDouble, kBfloat16, kInt32, kInt64 };
+
+// What one rank exchanges with one peer, in bytes.
+struct Route {
+  int64_t start;  // of what it sends, within its data
+  int64_t sent;
+  int64_t received;
+};
 
 class Channel {
  public:
-  static constexpr int kMostRanks = 128;
+  static constexpr int kMaxRanks = 128;
   static int64_t file_bytes(int size);
 
   // Takes over `fd`, a zeroed file of file_bytes(size). `poll` runs now and then during a wait, and may throw.
@@ -25,16 +32,14 @@ class Channel {
   // A label describes a call. Ranks whose labels or sizes do not match all throw, and can then go on.
 
   // Sums in rank order, so every rank gets the same bits.
-  void all_reduce(const char* label, Summed type, char* data, int64_t count);
+  void all_reduce(const char* label, SumType type, std::span<char> data);
 
-  // Sends bytes [starts[r], starts[r] + sent[r]) of `data` to each rank r, and stores the received[r] bytes
-  // from each end to end in `result`.
-  void exchange(const char* label, const char* data, const std::vector<int64_t>& starts,
-                const std::vector<int64_t>& sent, char* result, const std::vector<int64_t>& received);
+  // Takes one route for each rank. What the ranks send is stored end to end in `result`.
+  void all_to_all(const char* label, std::span<const char> data, std::span<char> result, std::span<const Route> routes);
 
  private:
   struct Header;
-  struct Seat;
+  struct Mailbox;
 
   Header& announce(const char* label, int64_t bytes);
   void step();
@@ -48,7 +53,7 @@ class Channel {
   bool spins_;
   double timeout_seconds_;
   std::function<void()> poll_;
-  Seat* seats_;
+  Mailbox* mailboxes_;
   uint32_t steps_ = 0;
 };
 

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 from anyshard.checkpoint import CheckpointError, load, load_sharded, save, save_sharded
 from anyshard.comm import all_reduce, init, launch, trace
 from anyshard.layout import Partial, Replicate, Shard
-from anyshard.parallel import DataParallel, ShardSampler, lockstep
-from anyshard.quant import QuantizedLinear, quantize
+from anyshard.models.quantize import quantize
+from anyshard.parallel.data import DataParallel, ShardSampler, lockstep
+from anyshard.quant import QuantizedLinear
 from anyshard.tensor import ShardedTensor, distribute, from_dtensor, register_rule, strict
 
 if TYPE_CHECKING:
-    from anyshard.models import from_pretrained, parallelize
+    from anyshard.models.loading import from_pretrained
+    from anyshard.models.parallelize import parallelize
 
 __all__ = [
     "CheckpointError",
@@ -40,13 +42,15 @@ __all__ = [
     "trace",
 ]
 
+# transformers takes seconds to import, and only these need it.
+_LAZY = {"from_pretrained": "anyshard.models.loading", "parallelize": "anyshard.models.parallelize"}
+
 
 def __dir__() -> list[str]:
     return __all__
 
 
 def __getattr__(name: str) -> Any:
-    # transformers takes seconds to import, and only these need it.
-    if name in ("from_pretrained", "parallelize"):
-        return getattr(importlib.import_module("anyshard.models"), name)
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'anyshard' has no attribute {name!r}")

@@ -18,13 +18,16 @@ _libc = ctypes.CDLL(None)
 
 
 def is_raw(tensor: Tensor) -> bool:
+    """Whether the tensor's memory can be read and written as it is, in row-major order."""
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def memory_of(tensor: Tensor) -> memoryview:
-    """Of a raw tensor. `numpy()` lacks some dtypes, and would stop the tensor from ever being resized."""
+    """The bytes of a raw tensor. `numpy()` lacks some dtypes, and would stop the tensor from ever being resized."""
     if not (nbytes := tensor.nbytes):
         return memoryview(bytearray())
+    if tensor.storage_offset() * tensor.element_size() + nbytes > tensor.untyped_storage().nbytes():
+        raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed or resized")
     array = _ANY_BYTES.from_address(tensor.data_ptr())
     array.owner = tensor  # type: ignore[attr-defined]
     return memoryview(array).cast("B")[:nbytes]
@@ -47,7 +50,7 @@ def slabs(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def bytes_of(tensor: Tensor) -> Iterator[memoryview]:
-    """Each piece is valid until the next is asked for."""
+    """Yields any tensor's bytes in row-major order. Each piece is valid until the next is asked for."""
     if is_raw(tensor) or not tensor.numel():
         yield memory_of(tensor)
         return
@@ -59,6 +62,7 @@ def bytes_of(tensor: Tensor) -> Iterator[memoryview]:
 
 
 def fingerprint(tensors: list[Tensor]) -> int:
+    """A 63-bit hash of the tensors' shapes, dtypes and values."""
     digest = xxhash.xxh3_64()
     for tensor in tensors:
         digest.update(repr((tensor.shape, tensor.dtype)).encode())
@@ -68,7 +72,7 @@ def fingerprint(tensors: list[Tensor]) -> int:
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
-    """Pages cost nothing until data arrives for them, so a false size does not use up memory."""
+    """An empty tensor to read into. Its pages cost nothing until data arrives, so a false size does no harm."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
         # Most of a load's time is page faults, and huge pages have 512 times fewer.

@@ -1,76 +1,85 @@
-class Engine:
-    def multiply(
-        self,
-        m: int,
-        n: int,
-        k: int,
-        lead: int,
-        bits: int,
-        group_blocks: int,
-        zero_point: bool,
-        is_bfloat16: bool,
-        x: int,
-        codes: int,
-        scales: int,
-        bias: int,
-        out: int,
-        /,
-    ) -> None: ...
-    def fit(
-        self, n: int, k: int, bits: int, group_blocks: int, zero_point: bool, weights: int, scales: int, codes: int, /
-    ) -> None: ...
-    def encode(
-        self, n: int, k: int, bits: int, group_blocks: int, zero_point: bool, weights: int, scales: int, codes: int, /
-    ) -> None: ...
+"""The C++ module. It checks each tensor's device, dtype, size and storage, and raises ValueError if one is wrong."""
 
-def engines(parallel_for: int, /) -> dict[str, Engine]: ...
+from collections.abc import Sequence
+from enum import Enum
+
+from torch import Tensor
+
+# Kernels: see csrc/kernels/kernel_set.h
+
+class Format:
+    def __init__(self, *, n: int, k: int, lead: int, bits: int, group_blocks: int, zero_point: bool) -> None: ...
+
+class KernelSet:
+    def multiply(
+        self, format: Format, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor
+    ) -> None: ...
+    def fit(self, format: Format, weights: Tensor, scales: Tensor, codes: Tensor) -> None: ...
+    def encode(self, format: Format, weights: Tensor, scales: Tensor, codes: Tensor) -> None: ...
+
+def load_kernel_sets(libtorch_path: str) -> dict[str, KernelSet]: ...
+
+# Shared memory, on Linux alone: see csrc/comm/channel.h
+
+class Route:
+    def __init__(self, *, start: int, sent: int, received: int) -> None: ...
 
 class Channel:
-    MOST_RANKS: int
-    def __init__(self, fd: int, rank: int, size: int, spins: bool, timeout: float, /) -> None: ...
+    MAX_RANKS: int
+    def __init__(self, fd: int, *, rank: int, size: int, spins: bool, timeout_seconds: float) -> None: ...
     @staticmethod
-    def file_bytes(size: int, /) -> int: ...
-    def all_reduce(self, label: str, type: int, data: int, count: int, /) -> None: ...
-    def exchange(
-        self, label: str, data: int, starts: list[int], sent: list[int], result: int, received: list[int], /
-    ) -> None: ...
+    def file_bytes(size: int) -> int: ...
+    def all_reduce(self, label: str, data: Tensor) -> None: ...
+    def all_to_all(self, label: str, data: Tensor, result: Tensor, routes: Sequence[Route]) -> None: ...
+
+# The decoder layer: see csrc/decoder/layer.h
+
+class ActivationFunction(Enum):
+    SILU = 0
+    GELU_TANH = 1
+
+class HeadCounts:
+    def __init__(self, *, head_dim: int, query_count: int, kv_count: int, group_size: int, first: int) -> None: ...
 
 class Norm:
-    def __init__(self, weight: int, bias: int, epsilon: float, offset: float, is_centred: bool, /) -> None: ...
-
-class Projection:
-    def add_layer(
-        self, n: int, k: int, lead: int, bits: int, group_blocks: int, zero_point: bool, codes: int, scales: int, /
+    def __init__(
+        self, *, weight: Tensor, bias: Tensor | None, epsilon: float, weight_offset: float, subtracts_mean: bool
     ) -> None: ...
-    def add_bias(self, bias: int, count: int, /) -> None: ...
+
+class Linear:
+    def __init__(self, *, format: Format, codes: Tensor, scales: Tensor, bias: list[Tensor]) -> None: ...
 
 class DecoderLayer:
     def __init__(
         self,
-        engine: Engine,
-        sizes: tuple[int, ...],
+        kernel_set: KernelSet,
+        *,
+        heads: HeadCounts,
         scaling: float,
-        softcap: float,
-        is_silu: bool,
+        activation: ActivationFunction,
         is_gated: bool,
-        projections: list[Projection],
-        norms: list[Norm | None],
-        /,
+        qkv_proj: Sequence[Linear],
+        o_proj: Sequence[Linear],
+        up_proj: Sequence[Linear],
+        down_proj: Sequence[Linear],
+        before_attention: Norm,
+        before_mlp: Norm,
+        after_attention: Norm | None,
+        after_mlp: Norm | None,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
     ) -> None: ...
-    def project(self, rows: int, x: int, cos: int, sin: int, stride: int, rotated: int, projected: int, /) -> None: ...
+    def project(self, x: Tensor, qkv: Tensor, *, cos: Tensor | None, sin: Tensor | None) -> None: ...
     def attend(
         self,
-        rows: int,
-        projected: int,
-        keys: tuple[int, ...],
-        values: tuple[int, ...],
-        tokens: int,
-        appends: bool,
-        allowed: int,
-        added: int,
-        mask_stride: int,
-        attended: int,
-        /,
+        qkv: Tensor,
+        attended: Tensor,
+        *,
+        keys: Tensor,
+        values: Tensor,
+        stores_last: bool,
+        mask: Tensor | None,
+        softcap: float,
     ) -> None: ...
-    def feed_forward(self, rows: int, x: int, attended: int, out: int, /) -> None: ...
-    def finish(self, rows: int, residual: int, out: int, /) -> None: ...
+    def feed_forward(self, x: Tensor, attended: Tensor, out: Tensor) -> None: ...
+    def finish(self, residual: Tensor, out: Tensor) -> None: ...

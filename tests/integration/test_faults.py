@@ -21,7 +21,7 @@ from anyshard.checkpoint.manifest import Manifest
 from anyshard.checkpoint.staging import locked
 from anyshard.cli import main
 from anyshard.comm.launch import Workers
-from anyshard.models.exporting import write_quantized
+from anyshard.models.io.save_quantized import write_quantized
 from anyshard.quant import QuantFormat
 from tests.ranks import on
 from tests.tiny import tiny_model
@@ -141,7 +141,7 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_quantize_says_so_and_leaves_nothing(sent, source, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(sys, "argv", ["anyshard", "quantize", source, "-o", str(tmp_path / "small")])
-    interrupting = mock.patch("anyshard.models.exporting.publish", lambda *_: signal.raise_signal(sent))
+    interrupting = mock.patch("anyshard.models.io.save_quantized.publish", lambda *_: signal.raise_signal(sent))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with interrupting, pytest.raises(SystemExit, match="130"):
         main()

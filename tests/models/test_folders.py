@@ -55,5 +55,5 @@ def test_all_files_come_from_one_commit_while_the_branch_moves(tmp_path):
             raise LocalEntryNotFoundError(filename)
         return path
 
-    with mock.patch("anyshard.models.folders.hf_hub_download", download):
+    with mock.patch("anyshard.models.io.folder.hf_hub_download", download):
         assert_close(ash.from_pretrained("some/model").state_dict(), tiny_model(seed=0).state_dict())

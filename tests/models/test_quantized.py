@@ -7,8 +7,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import anyshard as ash
-from anyshard.models import decoding
-from anyshard.models.exporting import write_quantized
+from anyshard.models.hf import decoding
+from anyshard.models.io.save_quantized import write_quantized
 from anyshard.quant import QuantFormat
 from tests.paths import DATA
 from tests.ranks import on

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, StoppingCriteria
 
 import anyshard as ash
-from anyshard.models.planner import make_plan
+from anyshard.models.plan import make_plan
 from tests.ranks import on
 from tests.tiny import FAMILIES, padded_batch, tiny_model, whole
 
@@ -55,7 +55,7 @@ def test_more_ranks_than_heads_and_shares_of_zero(family):
 
 def test_heads_and_groups_are_balanced():
     def parts(model, shares):
-        attention, mlp = make_plan(model, shares).blocks[:2]
+        attention, mlp = make_plan(model, shares).sublayers[:2]
         return [len(heads.query) for heads in attention.heads], mlp.row_split.runs.sizes(len(shares))
 
     assert parts(tiny_model(intermediate_size=231 * 32), [1, 1]) == ([5, 4], (116 * 32, 115 * 32))

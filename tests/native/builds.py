@@ -1,4 +1,4 @@
-"""Builds of the kernels without Python. They take minutes, so they use idle cores while the other tests run."""
+"""Builds of the C++ in which warnings are errors. They take minutes, so they run beside the other tests."""
 
 import functools
 import os
@@ -9,13 +9,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nanobind
+
 from tests.paths import ROOT
 
 OTHER = "aarch64" if platform.machine() == "x86_64" else "x86_64"
 _SANITIZERS = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
 _OPTIONS = {
-    "sanitized": [f"-DCMAKE_CXX_FLAGS={_SANITIZERS}"],
+    "sanitized": [
+        f"-DCMAKE_CXX_FLAGS={_SANITIZERS}",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dnanobind_DIR={nanobind.cmake_dir()}",
+    ],
     "other": [
+        "-DANYSHARD_MODULE=OFF",
         "-DCMAKE_SYSTEM_NAME=Linux",
         f"-DCMAKE_SYSTEM_PROCESSOR={OTHER}",
         f"-DCMAKE_CXX_COMPILER={OTHER}-linux-gnu-g++",
@@ -23,13 +30,14 @@ _OPTIONS = {
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
     ],
 }
+_COMMON = ["-GNinja", "-DANYSHARD_CHECKS=ON", "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON"]
 _started = []
 
 
 @functools.cache
 def start(name):
     (folder := ROOT / "build" / name).mkdir(parents=True, exist_ok=True)
-    steps = ["-S", str(ROOT), "-B", ".", "-GNinja", *_OPTIONS[name]], ["--build", ".", "-j", "2"]
+    steps = ["-S", str(ROOT), "-B", ".", *_COMMON, *_OPTIONS[name]], ["--build", ".", "-j", "2"]
     script = " && ".join(shlex.join(["nice", "-n", "19", "cmake", *step]) for step in steps)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with open(folder / "log", "w") as log:
@@ -38,10 +46,14 @@ def start(name):
     return _started[-1]
 
 
-def program(name):
+def finished(name):
     folder = ROOT / "build" / name
     assert start(name).wait() == 0, (folder / "log").read_text()
-    return folder / "check_kernels"
+    return folder
+
+
+def program(name):
+    return finished(name) / "check_kernels"
 
 
 def stop():

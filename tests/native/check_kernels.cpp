@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "quant/driver.h"
+#include "kernels/kernel_set.h"
 
 using namespace anyshard;
 
@@ -38,8 +38,8 @@ int64_t grid_at(const Format& f, int64_t channel, int64_t block) {
   return (channel / kPanel * group_count(f) + block / f.group_blocks) * group_stride(f.zero_point) + channel % kPanel;
 }
 
-bool product_is_right(const Engine& engine, const Format& f, int64_t m, int64_t k, int64_t lead, std::mt19937& random) {
-  const int64_t panels = ceil_div(f.n, kPanel);
+bool product_is_right(const KernelSet& kernel_set, const Format& f, int64_t m, std::mt19937& random) {
+  const int64_t panels = ceil_div(f.n, kPanel), k = f.k, lead = f.lead;
   std::vector<uint32_t> codes(panels * f.blocks * f.bits * kPanel);
   std::vector<uint16_t> scales(panels * group_count(f) * group_stride(f.zero_point));
   std::vector<float> x(m * k), bias(f.n), out(m * f.n);
@@ -48,8 +48,7 @@ bool product_is_right(const Engine& engine, const Format& f, int64_t m, int64_t 
   for (auto& half : scales) half = (random() & 0x83ff) | (10 + random() % 8) << 10;
   for (auto& value : x) value = normal(random);
   for (auto& value : bias) value = normal(random);
-  engine.multiply(
-      Product{f, codes.data(), scales.data(), bias.data(), false, x.data(), m, k, lead, nullptr, out.data(), f.n});
+  kernel_set.multiply(Matmul{{f, codes.data(), scales.data()}, bias.data(), false, x.data(), m, out.data(), f.n});
 
   for (int64_t at = 0; at < m * f.n; ++at) {
     const int64_t row = at / f.n, channel = at % f.n;
@@ -75,16 +74,16 @@ bool product_is_right(const Engine& engine, const Format& f, int64_t m, int64_t 
 }
 
 // Each weight must get the code nearest to it on the fitted grid.
-bool encoding_is_right(const Engine& engine, Format f, int64_t k, std::mt19937& random) {
-  f.blocks = ceil_div(k, kBlock);
-  const int64_t panels = ceil_div(f.n, kPanel);
+bool encoding_is_right(const KernelSet& kernel_set, Format f, std::mt19937& random) {
+  f = make_format(f.n, f.k, 0, f.bits, f.group_blocks, f.zero_point);
+  const int64_t panels = ceil_div(f.n, kPanel), k = f.k;
   std::vector<float> weights(panels * k * kPanel), scales(panels * group_count(f) * group_stride(f.zero_point));
   std::vector<uint32_t> codes(panels * f.blocks * f.bits * kPanel);
   std::normal_distribution<float> normal;
   for (auto& weight : weights) weight = normal(random);
-  const Encoding encoding{f, weights.data(), k, scales.data(), codes.data()};
-  engine.fit(encoding);
-  engine.encode(encoding);
+  const Encoding encoding{f, weights.data(), scales.data(), codes.data()};
+  kernel_set.fit(encoding);
+  kernel_set.encode(encoding);
   for (int64_t at = 0; at < f.n * k; ++at) {
     const int64_t channel = at / k, column = at % k;
     const float* grid = &scales[grid_at(f, channel, column / kBlock)];
@@ -112,8 +111,8 @@ bool floats_are_right(const Kernels& kernels, int64_t width, int64_t tokens, std
     total += weight;
   }
   std::vector<float> silu = query, gelu = query;
-  kernels.activate(silu.data(), values.data(), width, true);
-  kernels.activate(gelu.data(), nullptr, width, false);
+  kernels.activate(ActivationFunction::kSilu, silu.data(), values.data(), width);
+  kernels.activate(ActivationFunction::kGeluTanh, gelu.data(), nullptr, width);
   for (int64_t i = 0; i < width; ++i) {
     const double x = query[i], inner = std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x);
     const double errors[] = {out[i] - sums[i] / total, silu[i] - x / (1 + std::exp(-x)) * values[i],
@@ -129,15 +128,15 @@ bool floats_are_right(const Kernels& kernels, int64_t width, int64_t tokens, std
 
 int main() {
   for (const auto& [name, kernels] : supported_kernels()) {
-    const Engine engine{kernels, in_this_thread};
+    const KernelSet kernel_set{kernels, in_this_thread};
     std::mt19937 random(0);
     const auto one_of = [&](std::initializer_list<int64_t> values) { return values.begin()[random() % values.size()]; };
     for (int trial = 0; trial < 640; ++trial) {
       const int64_t m = one_of({0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 11, 17, 98}), lead = one_of({0, 0, 5, 40});
       const int64_t k = one_of({0, 1, 32, 33, 100, m < 10 ? 1100 : 70}),
                     n = one_of({0, 1, 16, 17, 33, m < 10 ? 70 : 5});
-      const Format f{n, ceil_div(lead + k, kBlock), one_of({1, 2, 3, 100}), trial % 8 + 1, trial / 8 % 2 == 1};
-      if (!product_is_right(engine, f, m, k, lead, random) || !encoding_is_right(engine, f, k, random) ||
+      const Format f = make_format(n, k, lead, trial % 8 + 1, one_of({1, 2, 3, 100}), trial / 8 % 2 == 1);
+      if (!product_is_right(kernel_set, f, m, random) || !encoding_is_right(kernel_set, f, random) ||
           !floats_are_right(*kernels, one_of({2, 8, 64, 80, 150}), m + 1, random)) {
         std::printf("%s is wrong in trial %d, at %d bits\n", name.c_str(), trial, f.bits);
         return 1;

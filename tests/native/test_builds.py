@@ -1,11 +1,14 @@
-"""The kernels on their own: under sanitizers, and on the other architecture under qemu."""
+"""All the C++ under sanitizers, and the kernels on the other architecture under qemu."""
 
+import os
 import subprocess
+import sys
 
 import pytest
 
-from anyshard.quant.engine import engines
-from tests.native.builds import OTHER, program
+from anyshard.quant.kernels import kernel_sets
+from tests.native.builds import OTHER, finished, program
+from tests.paths import ROOT
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -18,7 +21,33 @@ def kernels_that_pass(*command):
 
 @pytest.mark.build("sanitized")
 def test_under_address_and_undefined_behaviour_sanitizers():
-    assert kernels_that_pass(program("sanitized")) == list(engines())
+    assert kernels_that_pass(program("sanitized")) == list(kernel_sets())
+
+
+WITH_MODULE = """
+import importlib.util, sys, pytest
+spec = importlib.util.spec_from_file_location("anyshard._native", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+from anyshard.quant import kernels
+assert kernels.KernelSet is sys.modules[spec.name].KernelSet
+sys.exit(pytest.main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.build("sanitized")
+def test_the_bindings_the_decoder_and_the_channel_under_sanitizers():
+    (module,) = finished("sanitized").glob("_native*.so")
+    # Python itself links neither, and the sanitizer must see exceptions being thrown.
+    libraries = [
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = os.environ | {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    tests = [f"tests/native/test_{name}.py" for name in ("matmul", "decoder", "channel")]
+    command = [sys.executable, "-c", WITH_MODULE, module, "-qs", "-p", "no:cacheprovider", *tests]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.build("other")

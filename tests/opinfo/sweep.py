@@ -13,13 +13,12 @@ import random
 import sys
 import warnings
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 import anyshard as ash
 from anyshard.comm.launch import Workers
-from benchmarks.timing import print_table
 from tests.opinfo.samples import evaluate, in_float64, mismatch, operators, samples_of, tensors_in
 from tests.splits import awkwardly, ragged_sizes
 
@@ -32,10 +31,10 @@ TITLES = {
     "dtensor": "DTensor, with its own shards of the same dims",
 }
 # From best to worst. An op gets the worst outcome among its samples.
-OUTCOMES = ["right with no collective", "right", "raises", "hangs or crashes", "wrong"]
+OUTCOMES = ["right with no collective", "right", "right after gathering", "raises", "hangs or crashes", "wrong"]
 
 
-def _on_rank(sample, mode, seed):
+def _on_rank(sample, mode, seed, strict):
     warnings.simplefilter("ignore")
     rng, firsts, counts = random.Random(seed), len(tensors_in(sample.args[0])), []
     draw = rng.random()
@@ -65,7 +64,8 @@ def _on_rank(sample, mode, seed):
 
     try:
         fetch = lambda x: x.full_tensor().clone() if hasattr(x, "full_tensor") else x  # noqa: E731
-        return "returned", evaluate(sample, GRADIENTS[mode], place, fetch, count_collectives), counts[0]
+        with ash.strict() if strict else nullcontext():
+            return "returned", evaluate(sample, GRADIENTS[mode], place, fetch, count_collectives), counts[0]
     except Exception as error:
         return "raised", f"{type(error).__name__}: {error}"[:300], 0
 
@@ -80,16 +80,19 @@ class Sweep:
         self.workers = None
 
     def judge(self, sample, seed):
-        """An outcome, and its reason."""
+        """An outcome and its reason, or None if one process cannot run the sample either."""
         try:
             expected = evaluate(sample, GRADIENTS[self.mode])
-        except (RuntimeError, ValueError):  # one process cannot differentiate it either
-            return OUTCOMES[0], ""
+        except (RuntimeError, ValueError):
+            return None
         if not self.workers:
             self.workers = Workers(RANKS)
             self.workers.run(lambda: __import__("torch.distributed.tensor") and None, timeout=120)
         try:
-            reports = self.workers.run(_on_rank, sample, self.mode, seed, timeout=self.patience)
+            reports = self.workers.run(_on_rank, sample, self.mode, seed, True, timeout=self.patience)
+            gathers = all(report[0] == "raised" and "strict() forbids" in report[1] for report in reports)
+            if gathers:
+                reports = self.workers.run(_on_rank, sample, self.mode, seed, False, timeout=self.patience)
         except (TimeoutError, RuntimeError) as error:
             self.close()
             return "hangs or crashes", str(error)
@@ -102,7 +105,9 @@ class Sweep:
             reason = mismatch(report[1], expected)
             if reason and mismatch(report[1], in_float64(sample, GRADIENTS[self.mode], expected)):
                 return "wrong", reason
-        return OUTCOMES[any(report[2] for report in reports)], ""
+        if gathers:
+            return "right after gathering", ""
+        return "right" if any(report[2] for report in reports) else "right with no collective", ""
 
     def run(self, ops, count=4, seed=0, dtype=torch.float32):
         """Each op's name, outcome and reason."""
@@ -111,6 +116,7 @@ class Sweep:
             for op in ops:
                 samples = samples_of(op, count, seed, dtype)
                 verdicts = [self.judge(each, f"{seed} {op.full_name} {i}") for i, each in enumerate(samples)]
+                verdicts = [verdict for verdict in verdicts if verdict is not None]
                 if verdicts:
                     yield op.full_name, *max(verdicts, key=lambda verdict: OUTCOMES.index(verdict[0]))
         finally:
@@ -135,9 +141,21 @@ def main():
             tally[outcome] += 1
             if reason:
                 print(f"{mode}: {name} {outcome}: {reason}", file=sys.stderr)
-        free, right, *bad = (tally[outcome] for outcome in OUTCOMES)
-        table.append([TITLES[mode], tally.total(), free + right, free, *bad])
-    print_table(["Inputs", "Ops", "Right", "With no collective", "Raise", "Hang or crash", "Wrong"], table)
+        free, right, gathered, *bad = (tally[outcome] for outcome in OUTCOMES)
+        under_strict = "" if mode == "dtensor" else free + right
+        table.append([TITLES[mode], tally.total(), free + right + gathered, under_strict, free, *bad])
+    header = [
+        "Inputs",
+        "Ops",
+        "Right",
+        "Right under `strict()`",
+        "With no collective",
+        "Raise",
+        "Hang or crash",
+        "Wrong",
+    ]
+    for row in (header, ["---"] * len(header), *table):
+        print("|", " | ".join(map(str, row)), "|")
 
 
 if __name__ == "__main__":

@@ -8,13 +8,13 @@ from torch.nn import functional
 
 import anyshard as ash
 from anyshard.quant import codec, kernel_name, op
-from anyshard.quant.engine import engines
+from anyshard.quant.kernels import kernel_sets
 
 
-@pytest.fixture(params=list(engines()))
+@pytest.fixture(params=list(kernel_sets()))
 def kernel(request, monkeypatch):
     for module in (op, codec):
-        monkeypatch.setattr(module, "engine", lambda: engines()[request.param])
+        monkeypatch.setattr(module, "kernel_set", lambda: kernel_sets()[request.param])
 
 
 def by_channel(layer, key):
@@ -97,8 +97,8 @@ def test_the_largest_codes_do_not_saturate(kernel, bits, rows):
 def test_every_kernel_picks_the_same_codes(bits, zero_point, monkeypatch):
     torch.manual_seed(0)
     linear, states = torch.nn.Linear(300, 37), []
-    for engine in engines().values():
-        monkeypatch.setattr(codec, "engine", lambda engine=engine: engine)
+    for kernel_set in kernel_sets().values():
+        monkeypatch.setattr(codec, "kernel_set", lambda kernel_set=kernel_set: kernel_set)
         states.append(ash.QuantizedLinear.from_linear(linear, bits, 64, zero_point).state_dict())
     for state in states:
         torch.testing.assert_close(state, states[0], rtol=0, atol=0)

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+if TYPE_CHECKING:
+    from anyshard.models.summary import RankSummary
+
 
 def print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 0) -> None:
-    """The first `left` columns are text, and the rest numbers."""
+    """Prints a table whose first `left` columns are text, and the rest numbers."""
     table = Table(box=None, pad_edge=False)
     for position, name in enumerate(header):
         table.add_column(name, justify="left" if position < left else "right", overflow="fold")
@@ -33,10 +36,10 @@ def size_text(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
-def print_holdings(console: Console, holdings: Sequence[Any]) -> None:
+def print_summaries(console: Console, summaries: Sequence["RankSummary"]) -> None:
     rows = [
         (rank, each.heads, each.kv_heads, each.mlp_columns, each.vocabulary, size_text(each.nbytes))
-        for rank, each in enumerate(holdings)
+        for rank, each in enumerate(summaries)
     ]
     print_table(console, ("rank", "heads", "KV heads", "MLP columns", "vocabulary", "weights"), rows)
 
@@ -53,7 +56,8 @@ def progress_bar(console: Console, title: str) -> Iterator[Callable[[int, int], 
 
     def report(done: int, whole: int) -> None:
         nonlocal quarters
-        if quarters < (quarters := 4 * done // whole):
+        if 4 * done // whole > quarters:
+            quarters = 4 * done // whole
             console.print(f"{title}: {25 * quarters}%")
 
     yield report

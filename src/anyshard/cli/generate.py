@@ -4,19 +4,24 @@ import io
 import os
 import sys
 import time
+import warnings
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import torch
 import typer
+from rich.console import Console
+from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard.cli import display, options
-from anyshard.cli.plan import holdings
 from anyshard.cli.prompts import read_prompt
 from anyshard.comm import context_of, init, launch
 from anyshard.quant import QuantFormat, kernel_name
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,12 @@ class Job:
     top_p: float
     seed: int | None
     chat: bool
+
+
+class Prompt(NamedTuple):
+    tokenizer: "PreTrainedTokenizerBase"
+    ids: torch.Tensor
+    room: int  # how many tokens still fit in the model's context
 
 
 def generate(
@@ -68,53 +79,64 @@ def generate(
 
 
 def _run(job: Job) -> None:
-    """One rank's work."""
+    """Does one rank's work. Only the first rank prints."""
     import transformers
 
-    from anyshard.models.loading import load_model
-
     mesh = init() if len(job.shares) > 1 else None
-    ranks = context_of(mesh) if mesh else None
-    speaks = not ranks or ranks.rank == 0
-    log = display.console(stderr=True, quiet=not speaks)
+    is_first = mesh is None or context_of(mesh).rank == 0
+    log = display.console(stderr=True, quiet=not is_first)
     transformers.logging.set_verbosity_error()
-    if not speaks:
+    if not is_first:
         transformers.logging.disable_progress_bar()
-    if ranks:  # a model's folder may differ from host to host, so its contents are compared instead
-        ranks.require_same_entries("the command", asdict(job) | {"model": None})
-    with ranks.shared_errors() if ranks else nullcontext():
-        tokenizer, inputs, room = _prepare(job)
-        if speaks and mesh:
-            display.print_holdings(log, holdings(job.model, job.shares, job.bits, job.group_size, job.dtype))
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: log.print(f"warning: {message}")
+        model, prompt = _load(job, mesh, log, is_first)
+        _answer(job, model, prompt, log, is_first)
+
+
+def _load(job: Job, mesh: DeviceMesh | None, log: Console, is_first: bool) -> tuple["PreTrainedModel", Prompt]:
+    from anyshard.models.loading import load_model
+    from anyshard.models.summary import summarize
+
+    context = context_of(mesh) if mesh else None
+    if context:  # a model's folder may differ from host to host, so its contents are compared instead
+        context.require_same_entries("the command", asdict(job) | {"model": None})
+    with context.shared_errors() if context else nullcontext():
+        prompt = _tokenize(job)
+        if is_first and mesh:
+            display.print_summaries(log, summarize(job.model, job.shares, job.bits, job.group_size, job.dtype))
     started = time.perf_counter()
     with display.progress_bar(log, "loading") as progress:
-        model, quant_format = load_model(
-            job.model, mesh, job.bits, job.group_size, job.shares, job.dtype, progress=progress
-        )
-    held = "" if mesh else f"one rank holds all {display.size_text(_nbytes(model))}, "
-    kernel = f"{kernel_name()} at {quant_format.bits} bits" if quant_format else f"torch at {job.dtype}"
+        loaded = load_model(job.model, mesh, job.bits, job.group_size, job.shares, job.dtype, progress=progress)
+    held = "" if mesh else f"one rank holds all {display.size_text(_nbytes(loaded.model))}, "
+    kernel = f"{kernel_name()} at {loaded.quant_format.bits} bits" if loaded.quant_format else f"torch at {job.dtype}"
     log.print(f"loaded in {time.perf_counter() - started:.1f} s, {held}kernel: {kernel}")
+    return loaded.model, prompt
 
+
+def _answer(job: Job, model: Any, prompt: Prompt, log: Console, is_first: bool) -> None:
     if job.seed is not None:
         torch.manual_seed(job.seed)
     else:
         torch.seed()
+    tokenizer = prompt.tokenizer
     sampling = {"temperature": job.temperature, "top_p": job.top_p, "top_k": 0} if job.temperature > 1e-6 else {}
-    streamer = _timed_streamer(tokenizer) if speaks else None
+    times: list[float] = []
     with torch.inference_mode():
         model.generate(
-            **inputs,
-            max_new_tokens=min(job.max_new_tokens, room),
+            input_ids=prompt.ids,
+            attention_mask=torch.ones_like(prompt.ids),
+            max_new_tokens=min(job.max_new_tokens, prompt.room),
             do_sample=bool(sampling),
             num_beams=1,
             num_return_sequences=1,
-            streamer=streamer,
+            streamer=_timed_streamer(tokenizer, times) if is_first else None,
             pad_token_id=tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id,
             **sampling,
         )
-    if streamer:
-        log.print(_speeds(inputs["input_ids"].shape[1], streamer.times))
-        if len(streamer.times) - 1 == room < job.max_new_tokens:
+    if is_first:
+        log.print(_speeds(prompt.ids.shape[1], times))
+        if len(times) - 1 == prompt.room < job.max_new_tokens:
             log.print("stopped at the end of the model's context")
 
 
@@ -122,12 +144,11 @@ def _nbytes(model: torch.nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
-def _prepare(job: Job) -> tuple[Any, dict[str, torch.Tensor], int]:
-    """The tokenizer, the model's inputs, and how many tokens still fit in its context."""
-    from anyshard.models.folders import Folder
+def _tokenize(job: Job) -> Prompt:
+    from anyshard.models.io.folder import ModelFolder
 
-    folder = Folder(job.model)
-    config = folder.causal_config()
+    folder = ModelFolder(job.model)
+    config = folder.config()
     if not folder.has_tokenizer():
         raise FileNotFoundError(f"{folder.name} has no tokenizer files")
     tokenizer = folder.tokenizer()
@@ -139,25 +160,22 @@ def _prepare(job: Job) -> tuple[Any, dict[str, torch.Tensor], int]:
     ids = torch.tensor([encoded["input_ids"]])
     if not ids.numel():
         raise ValueError("the model's tokenizer has no token for anything in the prompt")
-    context = getattr(config, "max_position_embeddings", None) or sys.maxsize
-    if ids.shape[1] >= context:
-        raise ValueError(
-            f"the prompt has {ids.shape[1]} tokens, and the model's context holds {context} with the answer"
-        )
-    return tokenizer, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, context - ids.shape[1]
+    limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    if ids.shape[1] >= limit:
+        raise ValueError(f"the prompt has {ids.shape[1]} tokens, and the model's context holds {limit} with the answer")
+    return Prompt(tokenizer, ids, limit - ids.shape[1])
 
 
-def _timed_streamer(tokenizer: Any) -> Any:
+def _timed_streamer(tokenizer: "PreTrainedTokenizerBase", times: list[float]) -> "TextStreamer":
+    """Prints the answer, and adds to `times` when the prompt and each token arrive."""
     from transformers import TextStreamer
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale has no code for
         sys.stdout.reconfigure(errors="backslashreplace")
 
     class TimedStreamer(TextStreamer):
-        times: list[float] = []  # noqa: RUF012  (of the prompt, then of each token)
-
         def put(self, value: Any) -> None:
-            self.times.append(time.perf_counter())
+            times.append(time.perf_counter())
             super().put(value)
 
     return TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

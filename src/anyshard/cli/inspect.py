@@ -43,9 +43,13 @@ def _files_of(path: Path) -> list[Path]:
         return [path]
     if not (path / "config.json").exists():
         raise FileNotFoundError(f"{path} is neither a sharded checkpoint nor a model: it has no {NAME} or config.json")
-    from anyshard.models.folders import Folder
+    from anyshard.models.io.folder import ModelFolder
+    from anyshard.models.io.sources import SafetensorsSource, find_source
 
-    return Folder(path).weight_files()
+    source = find_source(ModelFolder(path))
+    if not isinstance(source, SafetensorsSource):
+        raise ValueError(f"the weights of {path} are not in safetensors files")
+    return source.files()
 
 
 def _list(tensors: dict[str, ManifestEntry]) -> None:
@@ -70,10 +74,10 @@ def _verify(readers: list[FileReader]) -> None:
     display.console().print("every byte matches its checksum")
 
 
-def _layout(spread: ManifestEntry) -> str:
-    cuts = []
-    for dim, size in enumerate(spread.shape):
-        parts = dict.fromkeys(tuple(box[dim]) for box in spread.pieces.values())
+def _layout(entry: ManifestEntry) -> str:
+    sharded_dims = []
+    for dim, size in enumerate(entry.shape):
+        parts = dict.fromkeys(tuple(box[dim]) for box in entry.pieces.values())
         if any(total(list(part)) != size for part in parts):
-            cuts.append(f"dim {dim}: {' + '.join(str(total(list(part))) for part in sorted(parts))}")
-    return ", ".join(cuts) or "whole"
+            sharded_dims.append(f"dim {dim}: {' + '.join(str(total(list(part))) for part in sorted(parts))}")
+    return ", ".join(sharded_dims) or "whole"

@@ -18,7 +18,7 @@ def quantize(
 ) -> None:
     """Write a quantized model as a folder that loads on any number of ranks."""
     quant_format, log = QuantFormat.unsized(bits, group_size), display.console(stderr=True)
-    from anyshard.models.exporting import write_quantized
+    from anyshard.models.io.save_quantized import write_quantized
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
     try:

@@ -1,6 +1,5 @@
 """The transport for CPU tensors on one host: shared memory."""
 
-import importlib
 import os
 import secrets
 import sys
@@ -8,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,32 +15,41 @@ from torch import Tensor
 from anyshard.comm import settings
 from anyshard.comm.transport import Transport
 
-if TYPE_CHECKING:
-    from anyshard._native import Channel
+if sys.platform == "linux":
+    from anyshard._native import Channel, Route
 
-# The dtypes that the native code sums, with their numbers there and their labels.
-_SUMMED = {
-    dtype: (number, f"all_reduce sum of {dtype}")
-    for number, dtype in enumerate((torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.int64))
+# The dtypes that the channel sums, with the labels of those calls.
+_SUM_LABELS = {
+    dtype: f"all_reduce sum of {dtype}"
+    for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.int64)
 }
 _YIELD_SECONDS = 0.02
+_CHANNELS = 2  # for the caller, and for the background thread
 
 
 class SharedMemory(Transport):
+    """Collectives through a native channel. Sums in the background have a second one, and a thread."""
+
     def __init__(
-        self, rank: int, size: int, cores: int, channel: "Channel", background: "Channel | None" = None
+        self,
+        rank: int,
+        size: int,
+        cores_per_rank: int,
+        channel: "Channel",
+        background: "Channel | None" = None,
     ) -> None:
         self.rank, self.size, self._channel = rank, size, channel
-        self._background: Transport | None = SharedMemory(rank, size, cores, background) if background else None
+        self._background = SharedMemory(rank, size, cores_per_rank, background) if background else None
         self._thread = ThreadPoolExecutor(1, "anyshard")
-        self._cores = cores  # for each rank
+        self._cores_per_rank = cores_per_rank
         self._last: Future[None] | None = None
 
     def sum_directly(self, tensor: Tensor) -> bool:
-        """All-reduces a contiguous tensor of any shape, if the native code knows its dtype."""
-        if known := _SUMMED.get(tensor.dtype):
-            self._channel.all_reduce(known[1], known[0], tensor.data_ptr(), tensor.numel())
-        return known is not None
+        """All-reduces a contiguous tensor of any shape. Returns False if the channel cannot sum its dtype."""
+        if tensor.dtype not in _SUM_LABELS:
+            return False
+        self._channel.all_reduce(_SUM_LABELS[tensor.dtype], tensor)
+        return True
 
     def all_reduce(self, data: Tensor, op: str) -> None:
         if op != "sum" or not self.sum_directly(data):
@@ -53,16 +61,19 @@ class SharedMemory(Transport):
         self._last = self._thread.submit(self._background.all_reduce, data, "sum")
         # With no core to spare, the thread and its caller would only slow each other. The wait has a limit,
         # because a peer may need this rank for something else before it gets here.
-        if is_idle and self._cores <= torch.get_num_threads():
+        if is_idle and self._cores_per_rank <= torch.get_num_threads():
             wait([self._last], _YIELD_SECONDS)
         return self._last.result
 
     def broadcast(self, data: Tensor, source: int) -> None:
-        everyone, nbytes = range(self.size), data.nbytes
-        sent = [nbytes * (self.rank == source != rank) for rank in everyone]
-        received = [nbytes * (rank == source != self.rank) for rank in everyone]
-        label = f"broadcast from rank {source} of {data.dtype}"
-        self._channel.exchange(label, data.data_ptr(), [0] * self.size, sent, data.data_ptr(), received)
+        routes = [Route(start=0, sent=0, received=0)] * self.size
+        if self.rank == source:
+            for peer in range(self.size):
+                if peer != source:
+                    routes[peer] = Route(start=0, sent=data.nbytes, received=0)
+        else:
+            routes[source] = Route(start=0, sent=0, received=data.nbytes)
+        self._channel.all_to_all(f"broadcast from rank {source} of {data.dtype}", data, data, routes)
 
     def all_gather(self, data: Tensor, counts: Sequence[int], purpose: str = "all_gather") -> Tensor:
         return self._exchange(purpose, data, [0] * self.size, [len(data)] * self.size, counts)
@@ -74,53 +85,64 @@ class SharedMemory(Transport):
             raise ValueError(f"{purpose} cannot send {sent} of {len(data)} elements")
         return self._exchange(purpose, data, [0, *accumulate(sent)][:-1], sent, received)
 
-    def _exchange(self, purpose: str, data: Tensor, *counts: Sequence[int]) -> Tensor:
-        result, width = data.new_empty(sum(counts[-1])), data.element_size()
-        starts, sent, received = ([count * width for count in each] for each in counts)
-        self._channel.exchange(f"{purpose} of {data.dtype}", data.data_ptr(), starts, sent, result.data_ptr(), received)
+    def _exchange(
+        self, purpose: str, data: Tensor, starts: Sequence[int], sent: Sequence[int], received: Sequence[int]
+    ) -> Tensor:
+        """Sends each rank `sent` elements of `data` from its start, and returns what all ranks sent here."""
+        result, width = data.new_empty(sum(received)), data.element_size()
+        routes = [
+            Route(start=start * width, sent=outgoing * width, received=incoming * width)
+            for start, outgoing, incoming in zip(starts, sent, received)
+        ]
+        self._channel.all_to_all(f"{purpose} of {data.dtype}", data, result, routes)
         return result
 
 
-def connect(rank: int, size: int, exchange: Callable[[Any], list[Any]]) -> SharedMemory | None:
-    """Shared memory for all these ranks, or for none. `exchange` gathers a value from each.
+def connect(rank: int, size: int, all_gather_json: Callable[[Any], list[Any]]) -> SharedMemory | None:
+    """Sets up shared memory for all these ranks, or for none.
 
     The files have no name, so nothing outlives the ranks. The others open the first rank's through /proc.
     """
     with ExitStack() as files:
-        offers, host, allowed = [], None, []
+        host: str | None = None
+        cores: list[int] = []
+        offers: list[tuple[str, str]] = []
         with suppress(OSError):
-            if sys.platform == "linux" and settings.allows_shared_memory() and size <= _channel_type().MOST_RANKS:
-                offers = [_offer(size, files) for _ in range(2)] if rank == 0 else []
-                host, allowed = _host(), sorted(os.sched_getaffinity(0))
-        hosts, everyones_cores, all_offers = zip(*exchange([host, allowed, offers]))
-        if None in hosts or len(set(hosts)) > 1:
+            if sys.platform == "linux" and settings.allows_shared_memory() and size <= Channel.MAX_RANKS:
+                if rank == 0:
+                    offers = [_offer(size, files) for _ in range(_CHANNELS)]
+                host, cores = _host(), sorted(os.sched_getaffinity(0))
+        all_hosts, all_cores, all_offers = zip(*all_gather_json([host, cores, offers]))
+        if None in all_hosts or len(set(all_hosts)) > 1:
             return None
-        neighbours = max(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-        cores = len({core for each in everyones_cores for core in each}) // neighbours
-        opened: list[int] = []
+        ranks_on_host = max(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+        cores_per_rank = len(set().union(*all_cores)) // ranks_on_host
+        descriptors = []
         with suppress(OSError):
-            opened.extend(_open(path, nonce, size) for path, nonce in all_offers[0])
-        exchange(None)
+            for path, nonce in all_offers[0]:
+                descriptors.append(_open(path, nonce, size))
+        all_gather_json(None)  # the first rank keeps its files open until all have tried them
     # Only now, as closing any descriptor of a file drops this process's lock on it.
     channels = []
     with suppress(RuntimeError):
-        for descriptor in opened:
-            channels.append(_channel_type()(descriptor, rank, size, cores > 0, settings.timeout_seconds()))
-    return SharedMemory(rank, size, cores, *channels) if all(exchange(len(channels) == 2)) else None
-
-
-def _channel_type() -> "type[Channel]":
-    return importlib.import_module("anyshard._native").Channel  # which only Linux has
+        for descriptor in descriptors:
+            spins, timeout = cores_per_rank > 0, settings.timeout_seconds()
+            channels.append(Channel(descriptor, rank=rank, size=size, spins=spins, timeout_seconds=timeout))
+    if not all(all_gather_json(len(channels) == _CHANNELS)):
+        return None
+    return SharedMemory(rank, size, cores_per_rank, *channels)
 
 
 def _host() -> str:
-    """Containers with a network or a /dev/shm of their own count as other hosts."""
+    """Identifies this host. Containers with a network or a /dev/shm of their own count as other hosts."""
     with open("/proc/sys/kernel/random/boot_id") as file:
         return f"{file.read()} {os.stat('/proc/self/ns/net').st_ino} {os.stat('/dev/shm').st_dev}"
 
 
 def _offer(size: int, files: ExitStack) -> tuple[str, str]:
-    descriptor, nonce, end = os.memfd_create("anyshard"), secrets.token_hex(16), _channel_type().file_bytes(size)
+    """Makes a channel's file. Returns a path to it, and the nonce at its end that proves it is the right one."""
+    descriptor = os.memfd_create("anyshard")
+    nonce, end = secrets.token_hex(16), Channel.file_bytes(size)
     files.callback(os.close, descriptor)
     os.fchmod(descriptor, 0o600)
     os.posix_fallocate(descriptor, 0, end)  # or a lack of memory would come later, as a crash
@@ -133,7 +155,7 @@ def _open(path: str, nonce: str, size: int) -> int:
     if not os.readlink(path).startswith("/memfd:anyshard"):
         raise FileNotFoundError(path)
     descriptor = os.open(path, os.O_RDWR)
-    if os.pread(descriptor, len(nonce), _channel_type().file_bytes(size)) != nonce.encode():
+    if os.pread(descriptor, len(nonce), Channel.file_bytes(size)) != nonce.encode():
         os.close(descriptor)
         raise FileNotFoundError(path)
     return descriptor

@@ -1,6 +1,1 @@
-"""transformers models, split over ranks and optionally quantized."""
-
-from anyshard.models.loading import from_pretrained
-from anyshard.models.splitting import parallelize
-
-__all__ = ["from_pretrained", "parallelize"]
+"""Models, split over ranks and optionally quantized. This file imports nothing, as transformers takes seconds."""

@@ -1,28 +1,27 @@
-"""Builds a model with no weights, and reads into it only what this rank needs."""
+"""Loads a model from its files. Each rank reads only the weights that it needs."""
 
 import os
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM
+from transformers import PreTrainedModel
 
 from anyshard._buffers import fingerprint
-from anyshard.comm import single_axis_context
+from anyshard.comm import MeshContext, single_axis_context
 from anyshard.layout import check_shares
-from anyshard.models.building import Builder, Progress
-from anyshard.models.decoding import speed_up_decoding
-from anyshard.models.folders import Folder
-from anyshard.models.matching import FLOATS, match_weights
-from anyshard.models.planner import Plan, make_plan
-from anyshard.models.splitting import finish
-from anyshard.models.weights import WeightFiles
-from anyshard.quant import QuantFormat, forbid_save_pretrained
+from anyshard.models.hf.skeleton import build_skeleton
+from anyshard.models.io.folder import ModelFolder
+from anyshard.models.io.matching import match_weights
+from anyshard.models.io.reader import Progress, WeightReader
+from anyshard.models.io.sources import find_source
+from anyshard.models.passes.adapting import adapt_to_quantization, adapt_to_split
+from anyshard.models.passes.reading import read_quantized_layers, read_remaining, replace_layers
+from anyshard.models.passes.splitting import read_split_layers
+from anyshard.models.plan import ModelPlan, make_plan
+from anyshard.quant import QuantFormat
 
 
 def from_pretrained(
@@ -41,7 +40,12 @@ def from_pretrained(
     checkpoint's with "auto". A folder from `anyshard quantize` needs no `bits`.
     Outputs are whole, plain tensors on every rank.
     """
-    return load_model(name_or_path, mesh, bits, group_size, shares, dtype, attn_implementation)[0]
+    return load_model(name_or_path, mesh, bits, group_size, shares, dtype, attn_implementation).model
+
+
+class Loaded(NamedTuple):
+    model: PreTrainedModel
+    quant_format: QuantFormat | None
 
 
 def load_model(
@@ -51,62 +55,58 @@ def load_model(
     group_size: int | None,
     shares: Sequence[float] | None,
     dtype: torch.dtype | str | None,
-    attention: str | None = None,
+    attn_implementation: str | None = None,
     progress: Progress | None = None,
-) -> tuple[Any, QuantFormat | None]:
+) -> Loaded:
+    """Runs the passes of loading in order. If one raises on any rank, it raises on all."""
     context = None if mesh is None else single_axis_context(mesh, "a model is split")
     shared_errors = context.shared_errors if context else nullcontext
-    with ExitStack() as files, torch.inference_mode(False), torch.no_grad():
+    with ExitStack() as open_files, torch.inference_mode(False), torch.no_grad():
         with shared_errors():
             shares = check_shares(shares, context.size if context else 1)
-            folder = Folder(name_or_path)
-            model = skeleton(folder, dtype, attention)
-            quant_format = folder.format_for(bits, group_size)
-            plan = make_plan(model, shares) if context else Plan()
-            weights = open_weights(folder, model, files)
+            # Find the files.
+            folder = ModelFolder(name_or_path)
+            config = folder.config()
+            source = find_source(folder)
+            quant_format = source.format_for(bits, group_size)
+            # Build the skeleton, and plan its split.
+            model = build_skeleton(config, dtype, attn_implementation)
+            plan = make_plan(model, shares) if context else ModelPlan()
+            # Check the files against the skeleton.
+            source.open(model, open_files)
+            weights = match_weights(model, source, folder.name)
             model.generation_config = folder.generation_config()
-            builder = Builder(model, weights, plan, context, quant_format)
         if context:
-            config = {name: repr(value) for name, value in model.config.to_diff_dict().items()}
-            call = {"the format": repr(quant_format), "the shares": shares, "the dtype": str(model.dtype)}
-            context.require_same_entries("the model", call | config | {"transformers_version": None})
+            _require_same_request(context, model, quant_format, shares)
+
         with shared_errors():
-            builder.read(progress)
-            # Norms and biases are small, and tell one fine-tuning of a model from another.
-            small = [weights.read(name) for name, shape in sorted(weights.shapes.items()) if len(shape) == 1]
+            # Read this rank's weights: those to quantize, those to split, and the rest.
+            weights.report_progress(model, progress)
+            quantized = read_quantized_layers(model, weights, plan, quant_format, context) if quant_format else {}
+            split = read_split_layers(model, weights, plan, quantized, context) if context else {}
+            replace_layers(model, quantized | split)
+            read_remaining(model, weights, context)
+            checksum = _checksum_of_vectors(weights)
         if context:
-            context.require_same("the checksum of the model's weights", fingerprint(small))
-    finish(model, builder, context)
+            context.require_same("the checksum of the model's weights", checksum)
+
+    # Adapt the model's own code to its new layers.
+    if context:
+        adapt_to_split(model, plan, context)
     if quant_format:
-        forbid_save_pretrained(model)
-        speed_up_decoding(model, plan, context)
-    return model, quant_format
+        adapt_to_quantization(model, plan, context)
+    return Loaded(model, quant_format)
 
 
-def skeleton(folder: Folder, dtype: torch.dtype | str | None = None, attention: str | None = None) -> Any:
-    """The model with its parameters on the meta device. Buffers are real: files leave out the rotary tables."""
-    config = folder.causal_config()
-    chosen = (config.dtype if dtype == "auto" else dtype) or torch.float32
-    chosen = getattr(torch, chosen, None) if isinstance(chosen, str) else chosen
-    if chosen not in FLOATS:
-        raise ValueError(f'dtype must be float32, bfloat16, float16, float64 or "auto", not {dtype!r}')
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
-        if parameter is None or parameter.is_meta:
-            return None
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta):
-        model = AutoModelForCausalLM.from_config(config, dtype=chosen, attn_implementation=attention)
-    for part, kept in model._get_dtype_plan(chosen).items():  # what must not be rounded to 16 bits
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if re.search(part.replace("*", ".*"), name) and tensor.is_floating_point():
-                tensor.data = tensor.data.to(kept)
-    model.name_or_path = model.config.name_or_path = folder.name
-    return model.eval()
+def _require_same_request(
+    context: MeshContext, model: PreTrainedModel, quant_format: QuantFormat | None, shares: Sequence[float]
+) -> None:
+    arguments = {"the format": repr(quant_format), "the shares": shares, "the dtype": str(model.dtype)}
+    config = {name: repr(value) for name, value in model.config.to_diff_dict().items()}
+    config.pop("transformers_version", None)
+    context.require_same_entries("the model", arguments | config)
 
 
-def open_weights(folder: Folder, model: Any, files: ExitStack) -> WeightFiles:
-    weights = WeightFiles(folder.weight_files(), model.base_model_prefix, files)
-    match_weights(model, weights, folder.name, folder.quantized_as())
-    return weights
+def _checksum_of_vectors(weights: WeightReader) -> int:
+    """Norms and biases are small, and tell one fine-tuning of a model from another."""
+    return fingerprint([weights.floats(name) for name in sorted(weights.names) if len(weights.info(name).shape) == 1])

@@ -1,17 +1,22 @@
-"""What a plan gives each rank, for people to read."""
+"""What each rank of a split model would hold, for people to read."""
 
-from dataclasses import dataclass, replace
-from math import prod
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import nn
 
-from anyshard.layout import total
-from anyshard.models.planner import Plan
+from anyshard.layout import check_shares, total
+from anyshard.models.hf.skeleton import build_skeleton
+from anyshard.models.io.folder import ModelFolder
+from anyshard.models.io.sources import find_source
+from anyshard.models.plan import ModelPlan, make_plan
 from anyshard.quant import QuantFormat, is_linear, linear_shape
 
 
 @dataclass(frozen=True)
-class Holding:
+class RankSummary:
+    """Heads and columns are those of the first layer. The bytes are those of all weights."""
+
     heads: int
     kv_heads: int
     mlp_columns: int
@@ -19,34 +24,41 @@ class Holding:
     nbytes: int
 
 
-def holding(skeleton: nn.Module, plan: Plan, rank: int, quant_format: QuantFormat | None) -> Holding:
-    """Heads and columns are those of the first layer. The bytes are those of all weights."""
-    heads = next((block.heads[rank] for block in plan.blocks if block.heads), None)
-    columns = next((total(block.row_split.used[rank]) for block in plan.blocks if not block.heads), 0)
-    return Holding(
-        len(heads.query) if heads else 0,
-        len(heads.kv) if heads else 0,
-        columns,
-        total(plan.vocabulary[plan.embedding].used[rank]) if plan.embedding else 0,
-        _weight_bytes(skeleton, plan, rank, quant_format),
+def summarize(
+    name_or_path: str, shares: Sequence[float], bits: int | None, group_size: int | None, dtype: str
+) -> list[RankSummary]:
+    """A summary for each rank, from the model's config alone."""
+    folder = ModelFolder(name_or_path)
+    model = build_skeleton(folder.config(), dtype)
+    quant_format = find_source(folder).format_for(bits, group_size)
+    plan = make_plan(model, check_shares(shares, len(shares)))
+    return [_summarize_rank(model, plan, rank, quant_format) for rank in range(len(shares))]
+
+
+def _summarize_rank(model: nn.Module, plan: ModelPlan, rank: int, quant_format: QuantFormat | None) -> RankSummary:
+    heads = next((each.heads[rank] for each in plan.sublayers if each.heads), None)
+    mlp = next((each for each in plan.sublayers if not each.heads), None)
+    return RankSummary(
+        heads=len(heads.query) if heads else 0,
+        kv_heads=len(heads.kv) if heads else 0,
+        mlp_columns=total(mlp.row_split.used[rank]) if mlp else 0,
+        vocabulary=total(plan.vocabulary[plan.embedding].used[rank]) if plan.embedding else 0,
+        nbytes=_weight_bytes(model, plan, rank, quant_format),
     )
 
 
-def _weight_bytes(skeleton: nn.Module, plan: Plan, rank: int, quant_format: QuantFormat | None) -> int:
-    rows = {block.row: block.row_split for block in plan.blocks}
-    splits = plan.vocabulary | rows | {name: split for block in plan.blocks for name, split in block.columns.items()}
-    floats, packed = {}, {}
-    for name, module in skeleton.named_modules():
-        split = splits.get(name)
+def _weight_bytes(model: nn.Module, plan: ModelPlan, rank: int, quant_format: QuantFormat | None) -> int:
+    # By parameter, so that a tied one counts once, and as packed if one of its layers is quantized.
+    as_floats, as_packed = {}, {}
+    for name, module in model.named_modules():
+        layer = plan.layers.get(name)
         for key, parameter in module.named_parameters(recurse=False):
-            is_cut = split is not None and split.runs is not None and not (name in rows and key == "bias")
-            floats[parameter] = (
-                parameter.nbytes * total(split.used[rank]) // split.size if split and is_cut else parameter.nbytes
-            )
+            if layer is None or layer.split.runs is None or (layer.divides_inputs and key == "bias"):
+                as_floats[parameter] = parameter.nbytes
+            else:
+                as_floats[parameter] = parameter.nbytes * total(layer.split.used[rank]) // layer.split.size
         if quant_format and is_linear(module):
-            n, k = linear_shape(module)
-            used = split.used[rank] if split else [(0, n)]
-            start, stop = (used or [(0, 0)])[0] if name in rows else (0, k)
-            piece = replace(quant_format, n=n, k=k).piece(n if name in rows else total(used), start, stop)[0]
-            packed[module.weight] = 4 * prod(piece.codes_shape) + 2 * prod(piece.scales_shape)
-    return sum((floats | packed).values())
+            rows, columns = plan.part_of(name, module, rank)
+            part = quant_format.sized(*linear_shape(module)).part(total(rows), columns)
+            as_packed[module.get_parameter("weight")] = part.nbytes
+    return sum((as_floats | as_packed).values())

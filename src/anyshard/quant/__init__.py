@@ -1,28 +1,39 @@
 """Linear layers with 1 to 8 bit weights and int8 activations."""
 
 from anyshard.quant.codec import encode
-from anyshard.quant.convert import forbid_save_pretrained, quantize
-from anyshard.quant.engine import kernel_name
-from anyshard.quant.format import BLOCK, PANEL, QuantFormat, check_scales, to_panels, to_rows
+from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, check_scales, count_panels
+from anyshard.quant.kernels import kernel_name, kernel_set, native_format
 from anyshard.quant.kinds import is_linear, is_plain_embedding, is_transposed, linear_shape
-from anyshard.quant.layers import QuantizedEmbedding, QuantizedLinear, keep_embedding_scale
+from anyshard.quant.layers import (
+    QuantizedEmbedding,
+    QuantizedLinear,
+    keep_embedding_scale,
+    linear_from_packed,
+    packed_weight,
+)
+from anyshard.quant.packing import pack, to_panels, to_rows
 
 __all__ = [
     "BLOCK",
     "PANEL",
+    "PackedWeight",
     "QuantFormat",
     "QuantizedEmbedding",
     "QuantizedLinear",
     "check_scales",
+    "count_panels",
     "encode",
-    "forbid_save_pretrained",
     "is_linear",
     "is_plain_embedding",
     "is_transposed",
     "keep_embedding_scale",
     "kernel_name",
+    "kernel_set",
+    "linear_from_packed",
     "linear_shape",
-    "quantize",
+    "native_format",
+    "pack",
+    "packed_weight",
     "to_panels",
     "to_rows",
 ]

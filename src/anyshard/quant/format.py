@@ -1,23 +1,35 @@
-"""The sizes of a quantized weight. It is stored in panels of 16 channels: see csrc/quant/format.h."""
+"""The sizes of a quantized weight. docs/quantization.md describes how it is stored."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-PANEL = 16
-BLOCK = 32
+PANEL = 16  # output channels that are stored together
+BLOCK = 32  # columns that are stored together
+
+
+def _ceil_div(count: int, unit: int) -> int:
+    return (count + unit - 1) // unit
+
+
+def count_panels(channels: int) -> int:
+    return _ceil_div(channels, PANEL)
 
 
 @dataclass(frozen=True)
 class QuantFormat:
-    n: int
-    k: int
+    """The shape and settings of a quantized weight. State dicts store these fields by name."""
+
+    n: int  # output channels
+    k: int  # input columns
     bits: int
-    group_size: int | None
+    group_size: int | None  # None for one group in each channel
     zero_point: bool
-    # Stored columns before the first real one. They keep a piece of a larger weight on that weight's grid.
+    # Stored columns before the first real one. They keep a part of a larger weight on that weight's grid.
     lead: int = 0
 
     def __post_init__(self) -> None:
@@ -36,36 +48,64 @@ class QuantFormat:
         """Checked settings, for layers whose sizes are not known yet."""
         return QuantFormat(0, 0, bits, group_size, zero_point)
 
+    def sized(self, n: int, k: int) -> "QuantFormat":
+        """The same settings, for a weight of n channels and k columns."""
+        return replace(self, n=n, k=k)
+
     @cached_property
     def blocks(self) -> int:
-        return -(-(self.lead + self.k) // BLOCK)
+        return _ceil_div(self.lead + self.k, BLOCK)
 
     @cached_property
     def group_blocks(self) -> int:
+        """The number of blocks in a group."""
         return max(1, self.blocks) if self.group_size is None else self.group_size // BLOCK
 
     @cached_property
+    def groups(self) -> int:
+        return _ceil_div(self.blocks, self.group_blocks)
+
+    @cached_property
     def codes_shape(self) -> tuple[int, ...]:
-        return (-(-self.n // PANEL), self.blocks, self.bits, PANEL)
+        return (count_panels(self.n), self.blocks, self.bits, PANEL)
 
     @cached_property
     def scales_shape(self) -> tuple[int, ...]:
-        return (-(-self.n // PANEL), -(-self.blocks // self.group_blocks), 1 + self.zero_point, PANEL)
+        return (count_panels(self.n), self.groups, 2 if self.zero_point else 1, PANEL)
 
-    def piece(self, n: int, start: int, stop: int) -> tuple["QuantFormat", range, range]:
-        """The format of n channels of columns [start, stop), and which blocks and groups of this one it keeps."""
-        lead = start % (self.group_size or BLOCK) if start < stop else 0
-        piece = replace(self, n=n, k=stop - start, lead=lead)
-        block = (start - lead) // BLOCK
-        group = block // self.group_blocks
-        return piece, range(block, block + piece.blocks), range(group, group + piece.scales_shape[1])
+    @property
+    def nbytes(self) -> int:
+        return torch.int32.itemsize * prod(self.codes_shape) + torch.float16.itemsize * prod(self.scales_shape)
+
+    @property
+    def shared_zero(self) -> float:
+        """The code that stands for 0 in a weight with no zero points."""
+        return 0.5 if self.bits == 1 else 2 ** (self.bits - 1)
+
+    def part(self, n: int, columns: range) -> "QuantFormat":
+        """The format of n channels of some of this weight's columns, which keep their blocks and groups."""
+        lead = columns.start % (self.group_size or BLOCK) if columns else 0
+        return replace(self, n=n, k=len(columns), lead=lead)
+
+    def whole_groups(self, columns: range) -> range:
+        """These columns, widened to the edges of their groups."""
+        width = self.group_blocks * BLOCK
+        return range(columns.start // width * width, min(_ceil_div(columns.stop, width) * width, self.k))
 
     def check(self, codes: Tensor, scales: Tensor) -> None:
-        """Raises unless the kernels can safely read these tensors."""
+        """Raises unless the tensors have the shapes and dtypes of this format."""
         if codes.shape != self.codes_shape or codes.dtype != torch.int32 or not codes.is_contiguous():
             raise _damaged("codes", codes, torch.int32, self.codes_shape)
         if scales.shape != self.scales_shape or scales.dtype != torch.int16 or not scales.is_contiguous():
             raise _damaged("scales", scales, torch.int16, self.scales_shape)
+
+
+class PackedWeight(NamedTuple):
+    """A quantized weight as the kernels read it."""
+
+    format: QuantFormat
+    codes: Tensor  # int32
+    scales: Tensor  # int16, which holds the bits of float16
 
 
 def _damaged(name: str, found: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> ValueError:
@@ -78,14 +118,3 @@ def _damaged(name: str, found: Tensor, dtype: torch.dtype, shape: tuple[int, ...
 def check_scales(scales: Tensor) -> None:
     if not scales.is_meta and not scales.view(torch.float16).isfinite().all():
         raise ValueError("the packed scales are damaged: they hold NaN or infinity")
-
-
-def to_rows(panels: Tensor, n: int) -> Tensor:
-    return panels.movedim(-1, 1).flatten(0, 1)[:n].contiguous()
-
-
-def to_panels(rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    if spare := -len(rows) % PANEL:
-        rows = torch.cat([rows, rows.new_zeros(spare, *rows.shape[1:])])
-    panels = rows.unflatten(0, (len(rows) // PANEL, PANEL)).movedim(1, -1)
-    return rows.new_empty(panels.shape, dtype=dtype).copy_(panels)

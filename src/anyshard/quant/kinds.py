@@ -1,8 +1,8 @@
 """Recognizes the float layers that can be replaced: torch's, and transformers' variants of them."""
 
-from typing import Any
+from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -12,17 +12,17 @@ def is_transposed(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """A subclass with a forward of its own is not."""
+    """Whether it is a plain linear layer. A subclass with a forward of its own does not count."""
     return is_transposed(module) or type(module).forward is nn.Linear.forward
 
 
-def linear_shape(module: Any) -> tuple[int, int]:
-    """The numbers of outputs and inputs."""
-    rows, columns = module.weight.shape
+def linear_shape(module: nn.Module) -> tuple[int, int]:
+    """A linear layer's numbers of outputs and inputs."""
+    rows, columns = cast(Tensor, module.weight).shape
     return (columns, rows) if is_transposed(module) else (rows, columns)
 
 
-def is_plain_embedding(module: Any) -> bool:
+def is_plain_embedding(module: nn.Module) -> bool:
     """Whether it is a lookup, perhaps times `embed_scale`."""
     is_known = type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
     return is_known and module.max_norm is None and not module.scale_grad_by_freq and not module.sparse

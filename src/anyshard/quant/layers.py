@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from anyshard import _torch
 from anyshard.quant import op
 from anyshard.quant.codec import decode, encode
-from anyshard.quant.format import PANEL, QuantFormat, check_scales
+from anyshard.quant.format import PANEL, PackedWeight, QuantFormat, check_scales
 from anyshard.quant.kinds import is_transposed
 
 _STATE_VERSION = 1
@@ -55,18 +55,12 @@ class QuantizedLinear(nn.Module):
                 f"of {weight.dtype} on {weight.device}"
             )
         quant_format = QuantFormat(weight.shape[0], weight.shape[1], bits, group_size, bool(zero_point))
-        layer = cls._from_packed(quant_format, *encode(weight, quant_format))
-        if not (layer.scales[:, :, 0] & 0x7FFF).any() and weight.any():
+        layer = linear_from_packed(encode(weight, quant_format), cls)
+        if not layer.scales.view(torch.float16)[:, :, 0].any() and weight.any():
             raise ValueError(f"weights of at most {weight.detach().abs().max():.3g} are too small for fp16 scales")
         if linear.bias is not None:
             layer.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
         return layer.to(weight.device).train(linear.training)
-
-    @classmethod
-    def _from_packed(cls, quant_format: QuantFormat, codes: Tensor, scales: Tensor) -> "QuantizedLinear":
-        layer = cls(0, 0, bias=False)
-        layer._format, layer.codes, layer.scales = quant_format, codes, scales
-        return layer
 
     @property
     def in_features(self) -> int:
@@ -91,7 +85,7 @@ class QuantizedLinear(nn.Module):
     @property
     def weight(self) -> object:
         """Not a tensor. Models such as T5 check for that, to tell a quantized layer from a float one."""
-        return _PackedWeight()
+        return _NotATensor()
 
     def forward(self, input: Tensor) -> Tensor:
         # Module's own attribute lookup, like the dispatcher, costs as much as a small layer's whole product.
@@ -119,7 +113,7 @@ class QuantizedLinear(nn.Module):
         return ", ".join([*(f"{name}={getattr(self, name)}" for name in names), f"bias={self.bias is not None}"])
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Its entries share the layer's memory, so they can be filled in place."""
+        """Returns the layer's state. The entries share its memory, so they can be filled in place."""
         state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
         if not kwargs.get("keep_vars"):  # tracers ask for the buffers themselves
             state[prefix + "scales"] = self.scales.view(torch.float16)
@@ -133,7 +127,9 @@ class QuantizedLinear(nn.Module):
         if local_metadata.get("version", _STATE_VERSION) > _STATE_VERSION:
             raise ValueError(f"{prefix}codes was saved by a newer anyshard")
         if prefix + "codes" in state_dict and prefix + "scales" in state_dict:
-            if (saved := local_metadata.get("format", own := asdict(self._format))) != own:
+            own = asdict(self._format)
+            saved = local_metadata.get("format", own)
+            if saved != own:
                 raise ValueError(
                     f"{prefix}codes was saved from a layer of {_described(saved)}, and this one has {_described(own)}"
                 )
@@ -147,13 +143,27 @@ class QuantizedLinear(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
 
+def linear_from_packed(weight: PackedWeight, kind: type[QuantizedLinear] = QuantizedLinear) -> QuantizedLinear:
+    """A layer with no bias that shares this weight's memory."""
+    layer = kind(0, 0, bias=False)
+    layer._format, layer.codes, layer.scales = weight
+    return layer
+
+
+def packed_weight(layer: QuantizedLinear) -> PackedWeight:
+    """The layer's own tensors, and their format."""
+    return PackedWeight(layer._format, layer.codes, layer.scales)
+
+
 def _described(quant_format: dict[str, Any]) -> str:
     return "{k} inputs, {n} outputs, bits={bits}, group_size={group_size}, zero_point={zero_point}".format(
         **quant_format
     )
 
 
-class _PackedWeight:
+class _NotATensor:
+    """Stands for a quantized layer's `weight`, and explains itself to code that takes it for a tensor."""
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             f"a quantized layer's weight is packed, and has no {name}. Call the layer's dequantize(), or leave the "
@@ -188,7 +198,7 @@ class QuantizedEmbedding(nn.Module):
         return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.table.bits}"
 
 
-def keep_embedding_scale(layer: nn.Module, original: Any) -> nn.Module:
+def keep_embedding_scale(layer: nn.Module, original: nn.Embedding) -> nn.Module:
     """Makes an embedding's replacement multiply by `embed_scale`, if the original does."""
     if type(original) is not nn.Embedding:
         layer.register_buffer("embed_scale", torch.as_tensor(original.embed_scale), persistent=False)
@@ -196,5 +206,5 @@ def keep_embedding_scale(layer: nn.Module, original: Any) -> nn.Module:
     return layer
 
 
-def _scale_embedding(layer: Any, args: object, rows: Tensor) -> Tensor:
-    return rows * layer.embed_scale.to(rows.dtype)
+def _scale_embedding(layer: nn.Module, args: object, rows: Tensor) -> Tensor:
+    return rows * layer.get_buffer("embed_scale").to(rows.dtype)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from anyshard.quant.codec import decode
-from anyshard.quant.engine import engine
-from anyshard.quant.format import BLOCK, QuantFormat, to_rows
+from anyshard.quant.format import BLOCK, QuantFormat
+from anyshard.quant.kernels import kernel_set, native_format
+from anyshard.quant.packing import to_rows
 
 
 def _check_input(x: Tensor, k: int) -> None:
@@ -18,10 +19,9 @@ def _check_input(x: Tensor, k: int) -> None:
 
 
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, quant_format: QuantFormat) -> Tensor:
-    """x @ weight.T + bias, outside autograd."""
-    n, k, dtype, shape = quant_format.n, quant_format.k, x.dtype, x.shape
-    if not (dtype.is_floating_point and shape and shape[-1] == k):
-        _check_input(x, k)
+    """Computes `x @ weight.T + bias`, outside autograd."""
+    n, dtype = quant_format.n, x.dtype
+    _check_input(x, quant_format.k)
     quant_format.check(codes, scales)
     if bias is not None:
         if bias.shape != (n,):
@@ -31,27 +31,20 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, quan
         if x.device != codes.device:
             raise RuntimeError(f"the input is on {x.device}, but the layer is on {codes.device}")
         return multiply_in_torch(x, codes, scales, bias, quant_format)
-    is_bfloat16 = dtype is torch.bfloat16
-    is_native = is_bfloat16 or dtype is torch.float32
-    rows = x if is_native and x.is_contiguous() and not x.is_neg() else _as_kernel_input(x, is_native)
-    leading = shape[:-1]
-    out = rows.new_empty(*leading, n)
-    engine().multiply(
-        leading.numel(), n, k, quant_format.lead, quant_format.bits, quant_format.group_blocks,
-        quant_format.zero_point, is_bfloat16,
-        rows.data_ptr(), codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr(),
-    )  # fmt: skip
-    return out if is_native else out.to(dtype)
-
-
-def _as_kernel_input(x: Tensor, is_native: bool) -> Tensor:
-    return (x if is_native else x.float()).resolve_neg().contiguous()
+    has_kernel_dtype = dtype is torch.float32 or dtype is torch.bfloat16
+    if not has_kernel_dtype:
+        x = x.float()
+    if x.is_neg() or not x.is_contiguous():
+        x = x.resolve_neg().contiguous()
+    out = x.new_empty(*x.shape[:-1], n)
+    kernel_set().multiply(native_format(quant_format), x, codes, scales, bias, out)
+    return out if has_kernel_dtype else out.to(dtype)
 
 
 def multiply_in_torch(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, quant_format: QuantFormat
 ) -> Tensor:
-    """For devices with no kernel: the same rounding of activations, and a float copy of the weight."""
+    """Multiplies on a device with no kernel. It rounds activations as the kernels do, and dequantizes the weight."""
     spare = quant_format.blocks * BLOCK - quant_format.lead - quant_format.k
     blocks = torch.nn.functional.pad(x.float(), (quant_format.lead, spare)).unflatten(-1, (quant_format.blocks, BLOCK))
     step = blocks.abs().amax(-1, keepdim=True) / 127
@@ -85,7 +78,7 @@ def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The rounding of activations counts as the identity."""
+    """Gives the gradients of the input and the bias. The rounding of activations counts as the identity."""
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
         codes, scales = ctx.saved_tensors

@@ -4,31 +4,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from anyshard.layout import REPLICATE, Ranges, ResolvedPlacement, ResolvedShard, Runs, total
 
 
+class Padded(NamedTuple):
+    """A rank's features as the code around the layer sees them: the real ones, among others that are zero."""
+
+    size: int
+    real: Ranges
+
+
 @dataclass(frozen=True)
 class Split:
-    """Ranks may share features, as they do a KV head. Around the layer a rank may also see blank ones."""
+    """For each rank, the features that it uses. Ranks may share some, as they do a KV head."""
 
     size: int
     used: Sequence[Ranges]
-    # For each rank: how many features the code around the layer sees, and where among them the used ones lie.
-    seen: Sequence[tuple[int, Ranges]]
+    padded: Sequence[Padded]
 
     @staticmethod
     def of_sizes(sizes: Sequence[int]) -> "Split":
-        used = [_span(*edges) for edges in pairwise([0, *accumulate(sizes)])]
-        return Split(sum(sizes), used, [(size, _span(0, size)) for size in sizes])
+        """Gives each rank one stretch of features, with no padding."""
+        used = [_ranges(start, stop) for start, stop in pairwise([0, *accumulate(sizes)])]
+        return Split(sum(sizes), used, [Padded(size, _ranges(0, size)) for size in sizes])
 
-    @staticmethod
-    def of_units(count: int, width: int, used: Sequence[range], seen: Sequence[tuple[int, int]]) -> "Split":
-        """In units of `width` features. `seen` is each rank's number of units, and the first used one's place."""
+    def scaled(self, factor: int) -> "Split":
+        """The split after each feature becomes `factor` neighbours, as a head does."""
         return Split(
-            count * width,
-            [_span(units.start * width, units.stop * width) for units in used],
-            [(n * width, _span(at * width, (at + len(units)) * width)) for units, (n, at) in zip(used, seen)],
+            self.size * factor,
+            [_scaled(used, factor) for used in self.used],
+            [Padded(each.size * factor, _scaled(each.real, factor)) for each in self.padded],
         )
 
     def __add__(self, other: "Split") -> "Split":
@@ -36,7 +43,7 @@ class Split:
         return Split(
             self.size + other.size,
             [a + _shifted(b, self.size) for a, b in zip(self.used, other.used)],
-            [(n + m, a + _shifted(b, n)) for (n, a), (m, b) in zip(self.seen, other.seen)],
+            [Padded(a.size + b.size, a.real + _shifted(b.real, a.size)) for a, b in zip(self.padded, other.padded)],
         )
 
     @cached_property
@@ -47,13 +54,17 @@ class Split:
         spans = sorted((start, rank, stop - start) for rank, own in enumerate(self.used) for start, stop in own)
         return Runs.of((rank, length) for _, rank, length in spans)
 
-    def axis(self, dim: int) -> ResolvedPlacement:
-        """How a float parameter is laid out. If ranks share features, all hold the whole of it."""
+    def placement(self, dim: int) -> ResolvedPlacement:
+        """The placement of a float parameter with the features along `dim`. If ranks share any, all hold it whole."""
         return REPLICATE if self.runs is None else ResolvedShard(dim, self.runs)
 
 
-def _span(start: int, stop: int) -> Ranges:
+def _ranges(start: int, stop: int) -> Ranges:
     return [(start, stop)] if start < stop else []
+
+
+def _scaled(ranges: Ranges, factor: int) -> Ranges:
+    return [(start * factor, stop * factor) for start, stop in ranges]
 
 
 def _shifted(ranges: Ranges, by: int) -> Ranges:

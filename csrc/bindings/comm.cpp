@@ -1,0 +1,69 @@
+#include <nanobind/stl/vector.h>
+
+#include "buffer.h"
+#include "comm/channel.h"
+
+namespace anyshard {
+namespace {
+
+using namespace nb::literals;
+
+// Lets Ctrl-C end a wait.
+void check_signals() {
+  nb::gil_scoped_acquire gil;
+  if (gil.is_valid() && PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+SumType sum_type(const Buffer& data) {
+  switch (data.dtype()) {
+    case DType::kFloat32:
+      return SumType::kFloat;
+    case DType::kFloat64:
+      return SumType::kDouble;
+    case DType::kBfloat16:
+      return SumType::kBfloat16;
+    case DType::kInt32:
+      return SumType::kInt32;
+    case DType::kInt64:
+      return SumType::kInt64;
+    default:
+      data.fail("has a dtype that the channel cannot sum");
+  }
+}
+
+void all_reduce(Channel& channel, const char* label, nb::handle tensor) {
+  const Buffer data(tensor, "the tensor to sum");
+  const SumType type = sum_type(data);
+  const std::span<char> bytes = data.bytes();
+  nb::gil_scoped_release unlocked;
+  channel.all_reduce(label, type, bytes);
+}
+
+void all_to_all(Channel& channel, const char* label, nb::handle data_tensor, nb::handle result_tensor,
+                const std::vector<Route>& routes) {
+  const Buffer data(data_tensor, "the tensor to send"), result(result_tensor, "the tensor to receive");
+  const std::span<char> sent = data.bytes(), received = result.bytes();
+  nb::gil_scoped_release unlocked;
+  channel.all_to_all(label, sent, received, routes);
+}
+
+}  // namespace
+
+void bind_comm(nb::module_& m) {
+  nb::class_<Route>(m, "Route")
+      .def(nb::init<int64_t, int64_t, int64_t>(), nb::kw_only(), "start"_a, "sent"_a, "received"_a);
+
+  nb::class_<Channel>(m, "Channel")
+      .def(
+          "__init__",
+          [](Channel* self, int fd, int rank, int size, bool spins, double timeout_seconds) {
+            new (self) Channel(fd, rank, size, spins, timeout_seconds, check_signals);
+          },
+          "fd"_a, nb::kw_only(), "rank"_a, "size"_a, "spins"_a, "timeout_seconds"_a)
+      .def_ro_static("MAX_RANKS", &Channel::kMaxRanks)
+      .def_static("file_bytes", &Channel::file_bytes, "size"_a)
+      .def("all_reduce", all_reduce, "label"_a, "data"_a)
+      .def("all_to_all", all_to_all, "label"_a, "data"_a, "result"_a, "routes"_a);
+}
+
+}  // namespace anyshard

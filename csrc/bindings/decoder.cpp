@@ -1,0 +1,213 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "checks.h"
+#include "decoder/layer.h"
+#include "packed.h"
+
+namespace anyshard {
+namespace {
+
+using namespace nb::literals;
+
+// A struct that points into tensors, together with the buffers of those tensors.
+template <class Part>
+struct Owning {
+  Part part;
+  std::vector<Buffer> buffers;
+};
+
+using Layer = Owning<DecoderLayer>;
+using Linears = std::vector<Owning<Linear>>;
+using OptionalNorm = std::optional<Owning<Norm>>;
+
+Owning<Norm> make_norm(nb::handle weight, nb::handle bias, float epsilon, float weight_offset, bool subtracts_mean) {
+  std::vector<Buffer> buffers{Buffer(weight, "a norm's weight")};
+  Norm norm{buffers[0].floats(), nullptr, epsilon, weight_offset, subtracts_mean};
+  if (!bias.is_none()) norm.bias = buffers.emplace_back(bias, "a norm's bias").floats(norm.weight.size());
+  return {norm, std::move(buffers)};
+}
+
+Owning<Linear> make_linear(const Format& format, nb::handle codes, nb::handle scales, nb::list bias) {
+  std::vector<Buffer> buffers{Buffer(codes, "the tensor of codes"), Buffer(scales, "the tensor of scales")};
+  Linear linear{packed_weight(format, buffers[0], buffers[1]), {}};
+  for (const nb::handle piece : bias) linear.bias.push_back(buffers.emplace_back(piece, "the bias").floats());
+  return {std::move(linear), std::move(buffers)};
+}
+
+Layer make_layer(const KernelSet& kernel_set, const HeadCounts& heads, float scaling, ActivationFunction activation,
+                 bool is_gated, const Linears& qkv_proj, const Linears& o_proj, const Linears& up_proj,
+                 const Linears& down_proj, const Owning<Norm>& before_attention, const Owning<Norm>& before_mlp,
+                 const OptionalNorm& after_attention, const OptionalNorm& after_mlp, const OptionalNorm& query_norm,
+                 const OptionalNorm& key_norm) {
+  std::vector<Buffer> buffers;
+  const auto adopt = [&](const auto& owner) {
+    buffers.insert(buffers.end(), owner.buffers.begin(), owner.buffers.end());
+    return owner.part;
+  };
+  const auto adopt_optional = [&](const OptionalNorm& norm) {
+    return norm ? std::optional(adopt(*norm)) : std::nullopt;
+  };
+  const auto adopt_all = [&](const Linears& linears) {
+    Projection projection;
+    for (const auto& linear : linears) projection.layers.push_back(adopt(linear));
+    return projection;
+  };
+  DecoderLayer layer{.kernel_set = kernel_set,
+                     .heads = heads,
+                     .scaling = scaling,
+                     .activation = activation,
+                     .is_gated = is_gated,
+                     .qkv_proj = adopt_all(qkv_proj),
+                     .o_proj = adopt_all(o_proj),
+                     .up_proj = adopt_all(up_proj),
+                     .down_proj = adopt_all(down_proj),
+                     .before_attention = adopt(before_attention),
+                     .before_mlp = adopt(before_mlp),
+                     .after_attention = adopt_optional(after_attention),
+                     .after_mlp = adopt_optional(after_mlp),
+                     .query_norm = adopt_optional(query_norm),
+                     .key_norm = adopt_optional(key_norm)};
+  layer.check();
+  return {std::move(layer), std::move(buffers)};
+}
+
+// The layer, once it is certain that its weights are where they were.
+const DecoderLayer& ready(const Layer& self) {
+  for (const Buffer& buffer : self.buffers) buffer.require_unmoved();
+  return self.part;
+}
+
+struct Rows {
+  float* data;
+  int64_t count;
+};
+
+Rows rows_of(const Buffer& buffer, int64_t width) {
+  const std::span<float> values = buffer.floats();
+  if (std::ssize(values) % width != 0) buffer.fail("does not have the layer's width");
+  return {values.data(), std::ssize(values) / width};
+}
+
+// A table has a row for each sequence, or one row that serves them all.
+int64_t table_stride(const Buffer& table, int64_t count, int64_t rows, int64_t width) {
+  if (count == width) return 0;
+  if (count != checked_product({rows, width})) table.fail("does not fit the sequences and their tokens");
+  return width;
+}
+
+Rotary rotary_of(const Buffer& cos, const Buffer& sin, int64_t rows, int64_t head_dim) {
+  const std::vector<int64_t> shape = cos.shape();
+  if (shape.empty() || shape.back() < 0 || shape.back() > head_dim) cos.fail("is wider than a head");
+  const std::span<float> cosines = cos.floats();
+  return {.cos = cosines.data(),
+          .sin = sin.floats(cosines.size()),
+          .width = shape.back(),
+          .row_stride = table_stride(cos, cosines.size(), rows, shape.back())};
+}
+
+Mask mask_of(const Buffer& mask, int64_t rows, int64_t tokens) {
+  if (mask.dtype() == DType::kBool) {
+    const std::span<uint8_t> allowed = mask.elements<uint8_t>(DType::kBool);
+    return {.allowed = allowed.data(), .row_stride = table_stride(mask, allowed.size(), rows, tokens)};
+  }
+  const std::span<float> added = mask.floats();
+  return {.added = added.data(), .row_stride = table_stride(mask, added.size(), rows, tokens)};
+}
+
+KvCache cache_of(const Buffer& key_buffer, const Buffer& value_buffer, int64_t rows, const HeadCounts& heads,
+                 bool stores_last) {
+  const StridedFloats keys = key_buffer.strided_floats(), values = value_buffer.strided_floats();
+  const std::vector<int64_t>& shape = keys.shape;
+  if (shape.size() != 4 || shape[0] != rows || shape[1] != heads.kv_count || shape[3] != heads.head_dim) {
+    key_buffer.fail("must have the shape (rows, KV heads, tokens, head dim)");
+  }
+  if (values.shape != shape) value_buffer.fail("must have the shape of the keys");
+  require(is_size(shape[2]), "the cache has too many tokens");
+  const auto cached = [](const StridedFloats& x) {
+    return CachedHeads{x.data, x.strides[0], x.strides[1], x.strides[2]};
+  };
+  return {.keys = cached(keys), .values = cached(values), .tokens = shape[2], .stores_last = stores_last};
+}
+
+void project(const Layer& self, nb::handle x_tensor, nb::handle qkv_tensor, nb::handle cos_tensor,
+             nb::handle sin_tensor) {
+  const DecoderLayer& layer = ready(self);
+  const Buffer x(x_tensor, "the input"), qkv(qkv_tensor, "the tensor of queries, keys and values");
+  const Rows input = rows_of(x, layer.hidden_size());
+  float* output = qkv.floats(checked_product({input.count, layer.qkv_size()}));
+  std::optional<Buffer> cos, sin;
+  Rotary rotary;
+  if (!cos_tensor.is_none()) {
+    cos.emplace(cos_tensor, "the table of cosines");
+    sin.emplace(sin_tensor, "the table of sines");
+    rotary = rotary_of(*cos, *sin, input.count, layer.heads.head_dim);
+  }
+  nb::gil_scoped_release unlocked;
+  layer.project(input.count, input.data, rotary, output);
+}
+
+void attend(const Layer& self, nb::handle qkv_tensor, nb::handle attended_tensor, nb::handle keys_tensor,
+            nb::handle values_tensor, bool stores_last, nb::handle mask_tensor, float softcap) {
+  const DecoderLayer& layer = ready(self);
+  const Buffer qkv(qkv_tensor, "the tensor of queries, keys and values"), attended(attended_tensor, "the output");
+  const Buffer keys(keys_tensor, "the cache of keys"), values(values_tensor, "the cache of values");
+  const Rows input = rows_of(qkv, layer.qkv_size());
+  float* output = attended.floats(checked_product({input.count, layer.hidden_size()}));
+  const KvCache cache = cache_of(keys, values, input.count, layer.heads, stores_last);
+  std::optional<Buffer> mask_buffer;
+  Mask mask;
+  if (!mask_tensor.is_none()) {
+    mask = mask_of(mask_buffer.emplace(mask_tensor, "the attention mask"), input.count, cache.tokens);
+  }
+  nb::gil_scoped_release unlocked;
+  layer.attend(input.count, input.data, cache, mask, softcap, output);
+}
+
+void feed_forward(const Layer& self, nb::handle x_tensor, nb::handle attended_tensor, nb::handle out_tensor) {
+  const DecoderLayer& layer = ready(self);
+  const Buffer x(x_tensor, "the input"), attended(attended_tensor, "the attention's output");
+  const Buffer out(out_tensor, "the output");
+  const Rows input = rows_of(x, layer.hidden_size());
+  float* residual = attended.floats(input.count * layer.hidden_size());
+  float* output = out.floats(input.count * layer.hidden_size());
+  nb::gil_scoped_release unlocked;
+  layer.feed_forward(input.count, input.data, residual, output);
+}
+
+void finish(const Layer& self, nb::handle residual_tensor, nb::handle out_tensor) {
+  const DecoderLayer& layer = ready(self);
+  const Buffer residual(residual_tensor, "the residual stream"), out(out_tensor, "the output");
+  const Rows input = rows_of(residual, layer.hidden_size());
+  layer.finish(input.count, input.data, out.floats(input.count * layer.hidden_size()));
+}
+
+}  // namespace
+
+void bind_decoder(nb::module_& m) {
+  nb::enum_<ActivationFunction>(m, "ActivationFunction")
+      .value("SILU", ActivationFunction::kSilu)
+      .value("GELU_TANH", ActivationFunction::kGeluTanh);
+
+  nb::class_<HeadCounts>(m, "HeadCounts")
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t>(), nb::kw_only(), "head_dim"_a, "query_count"_a,
+           "kv_count"_a, "group_size"_a, "first"_a);
+
+  nb::class_<Owning<Norm>>(m, "Norm").def(nb::new_(&make_norm), nb::kw_only(), "weight"_a, "bias"_a.none(), "epsilon"_a,
+                                          "weight_offset"_a, "subtracts_mean"_a);
+
+  nb::class_<Owning<Linear>>(m, "Linear")
+      .def(nb::new_(&make_linear), nb::kw_only(), "format"_a, "codes"_a, "scales"_a, "bias"_a);
+
+  nb::class_<Layer>(m, "DecoderLayer")
+      .def(nb::new_(&make_layer), "kernel_set"_a, nb::kw_only(), "heads"_a, "scaling"_a, "activation"_a, "is_gated"_a,
+           "qkv_proj"_a, "o_proj"_a, "up_proj"_a, "down_proj"_a, "before_attention"_a, "before_mlp"_a,
+           "after_attention"_a.none(), "after_mlp"_a.none(), "query_norm"_a.none(), "key_norm"_a.none())
+      .def("project", project, "x"_a, "qkv"_a, nb::kw_only(), "cos"_a.none(), "sin"_a.none())
+      .def("attend", attend, "qkv"_a, "attended"_a, nb::kw_only(), "keys"_a, "values"_a, "stores_last"_a,
+           "mask"_a.none(), "softcap"_a)
+      .def("feed_forward", feed_forward, "x"_a, "attended"_a, "out"_a)
+      .def("finish", finish, "residual"_a, "out"_a);
+}
+
+}  // namespace anyshard

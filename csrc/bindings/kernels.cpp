@@ -1,0 +1,81 @@
+#include <dlfcn.h>
+
+#include <optional>
+
+#include "checks.h"
+#include "packed.h"
+
+namespace anyshard {
+namespace {
+
+using namespace nb::literals;
+
+void multiply(const KernelSet& kernel_set, const Format& format, nb::handle x_tensor, nb::handle codes_tensor,
+              nb::handle scales_tensor, nb::handle bias_tensor, nb::handle out_tensor) {
+  const Buffer x(x_tensor, "the input"), out(out_tensor, "the output");
+  const Buffer codes(codes_tensor, "the tensor of codes"), scales(scales_tensor, "the tensor of scales");
+  std::optional<Buffer> bias;
+  if (!bias_tensor.is_none()) bias.emplace(bias_tensor, "the bias");
+
+  const bool is_bfloat16 = x.dtype() == DType::kBfloat16;
+  if (!is_bfloat16 && x.dtype() != DType::kFloat32) x.fail("must be float32 or bfloat16");
+  if (out.dtype() != x.dtype()) out.fail("must have the input's dtype");
+  const int64_t element_bytes = is_bfloat16 ? 2 : 4;
+  const std::span<char> inputs = x.bytes(), outputs = out.bytes();
+  if (format.n == 0 && outputs.empty()) return;
+  const int64_t rows = format.n == 0 ? 0 : std::ssize(outputs) / (format.n * element_bytes);
+  if (std::ssize(outputs) != rows * format.n * element_bytes) out.fail("does not have the layer's width");
+  if (std::ssize(inputs) != checked_product({rows, format.k, element_bytes})) x.fail("does not fit the output");
+
+  const Matmul matmul{.weight = packed_weight(format, codes, scales),
+                      .bias = bias ? bias->floats(format.n) : nullptr,
+                      .is_bfloat16 = is_bfloat16,
+                      .x = inputs.data(),
+                      .m = rows,
+                      .out = outputs.data(),
+                      .out_stride = format.n};
+  nb::gil_scoped_release unlocked;
+  kernel_set.multiply(matmul);
+}
+
+template <void (KernelSet::*Step)(const Encoding&) const>
+void encoding_step(const KernelSet& kernel_set, const Format& format, nb::handle weights_tensor,
+                   nb::handle scales_tensor, nb::handle codes_tensor) {
+  require(format.lead == 0, "only a weight with no lead can be quantized");
+  const Buffer weights(weights_tensor, "the weight");
+  const Buffer scales(scales_tensor, "the tensor of scales"), codes(codes_tensor, "the tensor of codes");
+  const Encoding encoding{.format = format,
+                          .weights = weights.floats(checked_product({ceil_div(format.n, kPanel), format.k, kPanel})),
+                          .scales = scales.floats(scale_count(format)),
+                          .codes = codes.elements<uint32_t>(DType::kInt32, code_count(format))};
+  if (format.k == 0) return;
+  nb::gil_scoped_release unlocked;
+  (kernel_set.*Step)(encoding);
+}
+
+nb::dict load_kernel_sets(const char* libtorch_path) {
+  void* libtorch = dlopen(libtorch_path, RTLD_LAZY | RTLD_NOLOAD);
+  void* parallel_for = libtorch ? dlsym(libtorch, "torch_parallel_for") : nullptr;
+  if (!parallel_for) throw std::runtime_error(std::string("found no torch_parallel_for in ") + libtorch_path);
+  nb::dict found;
+  for (const auto& [name, kernels] : supported_kernels()) {
+    found[name.c_str()] = KernelSet{kernels, reinterpret_cast<ParallelFor>(parallel_for)};
+  }
+  return found;
+}
+
+}  // namespace
+
+void bind_kernels(nb::module_& m) {
+  nb::class_<Format>(m, "Format")
+      .def(nb::new_(&make_format), nb::kw_only(), "n"_a, "k"_a, "lead"_a, "bits"_a, "group_blocks"_a, "zero_point"_a);
+
+  nb::class_<KernelSet>(m, "KernelSet")
+      .def("multiply", multiply, "format"_a, "x"_a, "codes"_a, "scales"_a, "bias"_a.none(), "out"_a)
+      .def("fit", encoding_step<&KernelSet::fit>, "format"_a, "weights"_a, "scales"_a, "codes"_a)
+      .def("encode", encoding_step<&KernelSet::encode>, "format"_a, "weights"_a, "scales"_a, "codes"_a);
+
+  m.def("load_kernel_sets", load_kernel_sets, "libtorch_path"_a);
+}
+
+}  // namespace anyshard

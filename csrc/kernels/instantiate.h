@@ -1,0 +1,25 @@
+// Builds the table of kernels from what an instruction set's file defines:
+//
+//   kTileRows, kTileVectors   the register tile
+//   kSumLimit                 the largest value that a lane of `dot`'s sum can hold
+//   kDotBits                  the widest unsigned code that `dot` takes
+//   dot(sum, codes, quad)     adds 4 unsigned codes times 4 signed activations to each 32-bit lane of sum
+//   widen(sum)                that sum as int32
+//   multiply_add(a, b, c)     a * b + c
+//   load_halves(from)         fp16 to float
+#pragma once
+
+#include "attention.h"
+#include "elementwise.h"
+#include "matmul/activations.h"
+#include "matmul/encode.h"
+#include "matmul/multiply.h"
+
+namespace anyshard {
+namespace {
+
+constexpr Kernels kKernels = {kTileRows, kBandRows,    kStrip, quantize_tile, multiply,
+                              fit_panel, encode_panel, attend, activate};
+
+}  // namespace
+}  // namespace anyshard

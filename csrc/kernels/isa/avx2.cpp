@@ -1,0 +1,32 @@
+// AVX2: byte products are summed in pairs into int16, which bounds how many fit before widening.
+#include <immintrin.h>
+
+#define ANYSHARD_LANES 8
+#include "kernels/vectors.h"
+
+namespace anyshard {
+namespace {
+
+constexpr int kTileRows = 4, kTileVectors = 2;
+constexpr int kSumLimit = INT16_MAX, kDotBits = 7;
+
+ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
+  __m256i total = _mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)codes, (__m256i)quad));
+  asm("" : "+x"(total));  // or the compiler regroups the additions into a tree, and runs out of registers
+  return (Ints)total;
+}
+
+ANYSHARD_INLINE inline Ints widen(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+
+ANYSHARD_INLINE inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+ANYSHARD_INLINE inline Floats load_halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+}  // namespace
+}  // namespace anyshard
+
+#include "kernels/instantiate.h"
+
+namespace anyshard {
+extern const Kernels kAvx2 = kKernels;
+}

@@ -1,0 +1,38 @@
+// Any CPU: 128-bit vectors, which the compiler maps to whatever the baseline instruction set has.
+#define ANYSHARD_LANES 4
+#include "kernels/vectors.h"
+
+namespace anyshard {
+namespace {
+
+constexpr int kTileRows = 2, kTileVectors = 4;
+constexpr int kSumLimit = INT16_MAX, kDotBits = 7;
+
+using Shorts = int16_t __attribute__((vector_size(16)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(16)));
+
+ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
+  const Shorts even = (Shorts)((UnsignedShorts)quad << 8) >> 8, odd = (Shorts)quad >> 8;
+  return (Ints)((Shorts)sum + ((Shorts)codes & 0xff) * even + ((Shorts)codes >> 8) * odd);
+}
+
+ANYSHARD_INLINE inline Ints widen(Ints sum) { return ((Ints)((Words)sum << 16) >> 16) + (sum >> 16); }
+
+ANYSHARD_INLINE inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// Scales are finite, so there is no case for infinity or NaN.
+ANYSHARD_INLINE inline Floats load_halves(const uint16_t* from) {
+  const Words halves = {from[0], from[1], from[2], from[3]}, bits = halves & 0x7fff;
+  const Floats normal = (Floats)((bits << 13) + ((127 - 15) << 23));
+  const Floats value = bits < 0x400 ? to_floats((Ints)bits) * 0x1p-24f : normal;
+  return (Floats)((Words)value | (halves & 0x8000) << 16);
+}
+
+}  // namespace
+}  // namespace anyshard
+
+#include "kernels/instantiate.h"
+
+namespace anyshard {
+extern const Kernels kPortable = kKernels;
+}

@@ -1,0 +1,68 @@
+// Picks the kernels for this CPU, and spreads their work over the caller's thread pool.
+#pragma once
+
+#include <atomic>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "kernels.h"
+
+namespace anyshard {
+
+// The signature of libtorch's torch_parallel_for.
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
+                                void (*body)(int64_t begin, int64_t end, void* context), void* context);
+
+// Runs task(0) ... task(count - 1). Each thread claims a part of what is left, and at least `batch` tasks: long
+// runs of memory at first, and short ones at the end, so that a slow core holds up nobody.
+template <class Task>
+void run_tasks(ParallelFor parallel_for, int64_t count, int64_t batch, const Task& task) {
+  std::atomic<int64_t> next{0};
+  // The pool gives each thread an equal part of a range, whose length tells about how many threads there are.
+  auto work = [&](int64_t threads) {
+    for (int64_t first = next.load(std::memory_order_relaxed); first < count;) {
+      const int64_t last = least(count, first + batch + (count - first) / (2 * threads));
+      if (!next.compare_exchange_weak(first, last, std::memory_order_relaxed)) continue;
+      for (; first < last; ++first) task(first);
+      first = next.load(std::memory_order_relaxed);
+    }
+  };
+  if (count <= batch) return work(1);
+  const int64_t tickets = ceil_div(count, batch);
+  auto enter = [&](int64_t length) { work(ceil_div(tickets, length)); };
+  const auto body = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<decltype(enter)*>(context))(end - begin);
+  };
+  if (parallel_for(0, tickets, 1, body, &enter) != 0) {
+    throw std::runtime_error("torch's thread pool failed to run a kernel");
+  }
+}
+
+// Throws unless the kernels can work with these sizes.
+Format make_format(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks, bool zero_point);
+
+// The numbers of elements in a packed weight's two arrays.
+int64_t code_count(const Format& format);
+int64_t scale_count(const Format& format);
+
+// One instruction set's kernels, with the thread pool that runs them.
+struct KernelSet {
+  const Kernels* kernels;
+  ParallelFor parallel_for;
+
+  // The matmuls share their input and its rounding, so their formats may differ in n alone.
+  void multiply(std::span<Matmul> matmuls) const;
+  void multiply(Matmul matmul) const { multiply(std::span<Matmul>(&matmul, 1)); }
+  // Chooses the scales.
+  void fit(const Encoding& encoding) const;
+  // Chooses the codes for the given scales.
+  void encode(const Encoding& encoding) const;
+};
+
+// The kernels of each instruction set that this CPU has, fastest first.
+std::vector<std::pair<std::string, const Kernels*>> supported_kernels();
+
+}  // namespace anyshard

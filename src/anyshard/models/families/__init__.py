@@ -1,0 +1,28 @@
+"""One file for each family of models, which sets `FAMILY`. `spec.py` lists what it can say."""
+
+import functools
+
+from torch import nn
+
+from anyshard.models.discovery import collect
+from anyshard.models.families.spec import AttentionAttributes, DecoderLayerSpec, Family
+
+__all__ = ["AttentionAttributes", "DecoderLayerSpec", "Family", "all_families", "decoder_layer_spec", "family_of"]
+
+
+@functools.cache
+def all_families() -> dict[str, Family]:
+    """The families that have a file, by model type."""
+    return {family.model_type: family for family in collect(__name__, "FAMILY")}
+
+
+def family_of(model: nn.Module) -> Family:
+    """The model's family. One that has no file, and a module that is not from transformers, get the defaults."""
+    model_type = getattr(getattr(model, "config", None), "model_type", "")
+    return all_families().get(model_type) or Family(model_type=model_type)
+
+
+def decoder_layer_spec(module: nn.Module) -> DecoderLayerSpec | None:
+    """The spec of a decoder layer. It goes by the class, as one family's model may contain another's layers."""
+    specs = (family.decoder_layer for family in all_families().values())
+    return next((spec for spec in specs if spec and spec.class_name == type(module).__name__), None)

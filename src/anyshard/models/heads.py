@@ -1,0 +1,66 @@
+"""Divides attention heads among ranks.
+
+A model's attention code expects equal groups of query heads, and its cache needs a head to count tokens by. So a
+rank pads its query heads with zeros up to equal groups, and a rank with no heads runs one head of zeros.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from anyshard.layout import Ranges, apportion
+from anyshard.parallel.tensor import Padded, Split
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One rank's attention heads."""
+
+    head_dim: int
+    query: range
+    kv: range
+    group_size: int  # query heads for each KV head, after padding
+    first: int  # the place of the first real query head among the padded ones
+
+    @property
+    def padded_kv(self) -> int:
+        return max(len(self.kv), 1)
+
+    @property
+    def padded_query(self) -> int:
+        return self.padded_kv * self.group_size
+
+
+def divide_heads(head_dim: int, query_heads: int, group_size: int, shares: Sequence[float]) -> list[Heads]:
+    """Gives each rank its share of the query heads, and the KV heads that those read."""
+    edges = [0, *accumulate(apportion(query_heads, shares))]
+    return [_heads_for(range(start, stop), head_dim, group_size) for start, stop in pairwise(edges)]
+
+
+def _heads_for(query: range, head_dim: int, group_size: int) -> Heads:
+    if not query:
+        return Heads(head_dim, query, kv=range(0), group_size=1, first=0)
+    kv = range(query.start // group_size, query[-1] // group_size + 1)
+    readers = [min(query.stop, (head + 1) * group_size) - max(query.start, head * group_size) for head in kv]
+    return Heads(head_dim, query, kv, group_size=max(readers), first=max(readers) - readers[0])
+
+
+def query_split(heads: Sequence[Heads]) -> Split:
+    """The split of the query features that these heads amount to."""
+    padded = [Padded(each.padded_query, _ranges(each.first, len(each.query))) for each in heads]
+    return _split([each.query for each in heads], padded).scaled(heads[0].head_dim)
+
+
+def kv_split(heads: Sequence[Heads]) -> Split:
+    """The split of the key features, and of the value features, that these heads amount to."""
+    padded = [Padded(each.padded_kv, _ranges(0, len(each.kv))) for each in heads]
+    return _split([each.kv for each in heads], padded).scaled(heads[0].head_dim)
+
+
+def _split(used: list[range], padded: list[Padded]) -> Split:
+    count = max(each.stop for each in used)
+    return Split(count, [_ranges(each.start, len(each)) for each in used], padded)
+
+
+def _ranges(start: int, count: int) -> Ranges:
+    return [(start, start + count)] if count else []

@@ -1,0 +1,161 @@
+"""Describes one of transformers' decoder layers, once it is quantized, to the native code."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyshard._native import ActivationFunction, DecoderLayer, HeadCounts, Linear, Norm
+from anyshard.models.families import DecoderLayerSpec
+from anyshard.models.heads import Heads
+from anyshard.models.hf.snapshot import Snapshot
+from anyshard.parallel.tensor import ColumnParallelLinear, RowParallelLinear
+from anyshard.quant import QuantizedLinear, kernel_set, native_format, packed_weight
+from anyshard.tensor import ShardedTensor, get_local
+
+# By the name of the module's class.
+_ACTIVATIONS = {
+    "SiLU": ActivationFunction.SILU,
+    "SiLUActivation": ActivationFunction.SILU,
+    "NewGELUActivation": ActivationFunction.GELU_TANH,
+    "GELUTanh": ActivationFunction.GELU_TANH,
+}
+# Hooks from here do nothing for one token in inference, unless attention weights are asked for.
+_HARMLESS_HOOKS = ("anyshard.", "transformers.utils.output_capturing")
+_KNOWN_CODE = ("anyshard.", "torch.", "transformers.")
+
+
+class Unsupported(Exception):
+    """The native code cannot compute this layer, or this call of it. The message says why."""
+
+
+@dataclass(frozen=True)
+class NativeLayer:
+    """A native layer, with the sizes that its caller needs."""
+
+    steps: DecoderLayer
+    hidden_size: int
+    head_dim: int
+    kv_heads: int
+    qkv_size: int
+
+
+def require_unpatched(layer: nn.Module, snapshot: Snapshot, loaded_classes: dict[str, type[nn.Module]]) -> None:
+    """Raises Unsupported if the layer runs any code but what it was loaded with."""
+    hooks = [hook for table in snapshot.hook_tables for hook in table.values()]
+    if not all(getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS) for hook in hooks):
+        raise Unsupported("one of its modules has a hook")
+    if {name: type(module) for name, module in layer.named_modules()} != loaded_classes:
+        raise Unsupported("one of its modules has been replaced, as an adapter does")
+    is_class_patched = not all(kind.forward.__module__.startswith(_KNOWN_CODE) for kind in snapshot.classes)
+    if is_class_patched or any("forward" in vars(module) for module in layer.modules() if module is not layer):
+        raise Unsupported("the forward of one of its modules has been patched")
+
+
+def describe(layer: nn.Module, spec: DecoderLayerSpec, heads: Heads | None) -> NativeLayer:
+    """Makes the layer's native form, which shares its weights. `heads` is None if the layer is not split."""
+    attention: Any = layer.get_submodule(spec.attention)
+    activation = type(layer.get_submodule(spec.activation)).__name__
+    if activation not in _ACTIVATIONS:
+        raise Unsupported(f"its activation is {activation}")
+    if hasattr(layer, "crossattention"):
+        raise Unsupported("it has cross-attention")
+
+    head_dim = attention.head_dim
+    o_proj = _quantized(layer, spec.o_proj)
+    qkv_features = sum(_quantized(layer, name).out_features for name in spec.qkv_proj)
+    query_heads = o_proj.in_features // head_dim
+    kv_heads = max(1, (qkv_features - o_proj.in_features) // (2 * head_dim))
+    native_heads = HeadCounts(
+        head_dim=head_dim,
+        query_count=query_heads,
+        kv_count=kv_heads,
+        group_size=heads.group_size if heads else query_heads // kv_heads,
+        first=heads.first if heads else 0,
+    )
+
+    def optional_norm(name: str | None) -> Norm | None:
+        return None if name is None else _norm(layer, name, spec)
+
+    parts: dict[str, Any] = {
+        "qkv_proj": _projection(layer, spec.qkv_proj),
+        "o_proj": _projection(layer, (spec.o_proj,)),
+        "up_proj": _projection(layer, spec.up_proj),
+        "down_proj": _projection(layer, (spec.down_proj,)),
+        "before_attention": _norm(layer, spec.before_attention, spec),
+        "before_mlp": _norm(layer, spec.before_mlp, spec),
+        "after_attention": optional_norm(spec.after_attention),
+        "after_mlp": optional_norm(spec.after_mlp),
+        "query_norm": optional_norm(spec.query_norm),
+        "key_norm": optional_norm(spec.key_norm),
+    }
+    try:
+        steps = DecoderLayer(
+            kernel_set(),
+            heads=native_heads,
+            scaling=attention.scaling,
+            activation=_ACTIVATIONS[activation],
+            is_gated=spec.is_gated,
+            **parts,
+        )
+    except ValueError as mismatch:  # each part is sound, but they do not fit together
+        raise Unsupported(str(mismatch)) from None
+    return NativeLayer(steps, o_proj.out_features, head_dim, kv_heads, (query_heads + 2 * kv_heads) * head_dim)
+
+
+def _quantized(layer: nn.Module, name: str) -> QuantizedLinear:
+    module = layer.get_submodule(name)
+    kernel = module.kernel if isinstance(module, (ColumnParallelLinear, RowParallelLinear)) else module
+    if type(kernel) is not QuantizedLinear:
+        raise Unsupported(f"{name} is not quantized")
+    return kernel
+
+
+def _projection(layer: nn.Module, names: tuple[str, ...]) -> list[Linear]:
+    # The native code sees only the total, which it divides equally between keys and values, or gate and up.
+    if len({_quantized(layer, name).out_features for name in names[-2:]}) > 1:
+        raise Unsupported(f"{' and '.join(names[-2:])} differ in width")
+    linears = []
+    for name in names:
+        quant_format, codes, scales = packed_weight(_quantized(layer, name))
+        if not (codes.is_cpu and scales.is_cpu):
+            raise Unsupported(f"{name} is not on the CPU")
+        quant_format.check(codes, scales)
+        bias = _bias_pieces(layer.get_submodule(name), name)
+        linears.append(Linear(format=native_format(quant_format), codes=codes, scales=scales, bias=bias))
+    return linears
+
+
+def _bias_pieces(linear: Any, name: str) -> list[Tensor]:
+    """The stretches of a layer's bias that belong to this rank's outputs."""
+    if linear.bias is None:
+        return []
+    if not (isinstance(linear, ColumnParallelLinear) and isinstance(linear.bias, ShardedTensor)):
+        return [_vector(linear.bias, f"{name}.bias")]
+    local = _vector(get_local(linear.bias), f"{name}.bias")
+    if linear.split.runs is not None:
+        return [local]
+    # Where ranks share a KV head, each holds the whole bias.
+    return [local[start:stop] for start, stop in linear.used]
+
+
+def _norm(layer: nn.Module, name: str, spec: DecoderLayerSpec) -> Norm:
+    norm: Any = layer.get_submodule(name)
+    if getattr(norm, "weight", None) is None:
+        raise Unsupported(f"{name} has no weight")
+    bias = getattr(norm, "bias", None)
+    return Norm(
+        weight=_vector(norm.weight, f"{name}.weight"),
+        bias=None if bias is None else _vector(bias, f"{name}.bias"),
+        epsilon=norm.eps if hasattr(norm, "eps") else norm.variance_epsilon,
+        weight_offset=spec.norm_weight_offset,
+        subtracts_mean=isinstance(norm, nn.LayerNorm),
+    )
+
+
+def _vector(tensor: Tensor, name: str) -> Tensor:
+    is_plain = not isinstance(tensor, ShardedTensor) and tensor.is_cpu and tensor.is_contiguous()
+    if not (is_plain and tensor.dtype is torch.float32 and tensor.ndim == 1):
+        raise Unsupported(f"{name} is not a plain float32 vector on the CPU")
+    return tensor

@@ -1,0 +1,1 @@
+"""A model's files: finding them, reading weights from them, and writing them."""

@@ -1,0 +1,75 @@
+"""Pairs the tensors of a source with those of a model, and checks that they fit."""
+
+import warnings
+from collections import defaultdict
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from anyshard.models.families import family_of
+from anyshard.models.hf.skeleton import FLOAT_DTYPES
+from anyshard.models.io.reader import WeightReader, slabs
+from anyshard.models.io.sources import WeightSource
+
+_ROWS_TO_COMPARE = 1024
+
+
+def match_weights(model: PreTrainedModel, source: WeightSource, source_name: str) -> WeightReader:
+    """Returns a reader that has every parameter of the skeleton, under each of its names."""
+    weights = WeightReader(source, _with_prefix(source, model.base_model_prefix))
+    _follow_ties(model, weights)
+
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    if missing := [name for name in parameters if name not in weights.names]:
+        raise ValueError(
+            f"{source_name} lacks {len(missing)} weight(s) that its config calls for, such as {missing[0]}"
+        )
+    for name, parameter in parameters.items():
+        stored, shape = weights.info(name), tuple(parameter.shape)
+        if stored.shape != shape:
+            raise ValueError(f"{name} has shape {stored.shape} in {source_name}, but its config calls for {shape}")
+        if stored.dtype not in FLOAT_DTYPES:
+            raise ValueError(f"{name} is {stored.dtype} in {source_name}, which cannot be read as a weight")
+
+    known, obsolete = {*parameters, *dict(model.named_buffers())}, family_of(model).obsolete_weights
+    if unused := [name for name in weights.names if name not in known and not name.endswith(obsolete)]:
+        warnings.warn(
+            f"{source_name} has {len(unused)} weight(s) that the model does not use, such as {unused[0]}", stacklevel=4
+        )
+    return weights
+
+
+def _with_prefix(source: WeightSource, prefix: str) -> dict[str, str]:
+    """Some checkpoints are of the base model alone, and so lack its prefix."""
+    if not prefix or any(name.startswith(f"{prefix}.") for name in source.weights):
+        return {name: name for name in source.weights}
+    return {f"{prefix}.{name}": name for name in source.weights}
+
+
+def _follow_ties(model: PreTrainedModel, weights: WeightReader) -> None:
+    """A tied weight may be stored under any of its names. Stored copies that differ untie it, as in transformers."""
+    names_of = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names_of[parameter].append(name)
+    for parameter, names in names_of.items():
+        first = next((name for name in names if name in weights.names), None)
+        for name in names:
+            if first is None or name == first:
+                continue
+            if name not in weights.names or _are_equal(weights, name, first):
+                weights.names[name] = weights.names[first]
+            else:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(parameter)))
+                model.config.tie_word_embeddings = False
+
+
+def _are_equal(weights: WeightReader, a: str, b: str) -> bool:
+    info_a, info_b = weights.info(a), weights.info(b)
+    if info_a.shape != info_b.shape or info_a.is_quantized or info_b.is_quantized:
+        return False
+    return all(
+        weights.floats(a, wanted={0: rows}).equal(weights.floats(b, info_a.dtype, wanted={0: rows}))
+        for rows in slabs([(0, info_a.shape[0])], _ROWS_TO_COMPARE)
+    )

@@ -1,0 +1,122 @@
+"""Reads parts of a model's weights from any source, in the dtype or the quantized format that the model needs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from math import prod
+
+import torch
+from torch import Tensor, nn
+
+from anyshard._buffers import allocate
+from anyshard.layout import Box, Ranges, total, whole
+from anyshard.models.io.sources import WeightInfo, WeightSource
+from anyshard.quant import BLOCK, PANEL, PackedWeight, QuantFormat, check_scales, encode
+
+# Takes the work done so far, and all of it.
+Progress = Callable[[int, int], None]
+
+_SLAB_WEIGHTS = 1 << 21
+
+
+class WeightReader:
+    def __init__(self, source: WeightSource, names: Mapping[str, str] | None = None) -> None:
+        """`names` gives the source's name for each of the model's. By default they are the same."""
+        self._source = source
+        self.names = {name: name for name in source.weights} if names is None else dict(names)
+        self._progress: Progress | None = None
+        self._unread: dict[str, int] = {}
+        self._done = self._all = 0
+
+    def info(self, name: str) -> WeightInfo:
+        return self._source.weights[self.names[name]]
+
+    def report_progress(self, skeleton: nn.Module, progress: Progress | None) -> None:
+        """From now on, calls `progress` whenever one more of the skeleton's parameters has been read."""
+        self._progress = progress
+        self._unread = {self.names[name]: each.numel() for name, each in skeleton.named_parameters() if each.is_meta}
+        self._done, self._all = 0, sum(self._unread.values())
+
+    def floats(self, name: str, dtype: torch.dtype | None = None, wanted: Mapping[int, Ranges] | None = None) -> Tensor:
+        """A copy of the `wanted` indices along some dims, and of all along the others."""
+        info = self.info(name)
+        if info.is_quantized:
+            raise ValueError(f"{name} is stored quantized, and the model needs it in floats")
+        box = whole(info.shape)
+        for dim, ranges in (wanted or {}).items():
+            box[dim] = ranges
+        result = self._read(name, box) if dtype in (None, info.dtype) else self._read_converted(name, box, dtype)
+        self._count(name)
+        return result
+
+    def packed(
+        self, layer: str, quant_format: QuantFormat, rows: Ranges, columns: range, transposed: bool
+    ) -> PackedWeight:
+        """Some output channels and input columns of a linear layer whose whole weight has this format.
+
+        Groups are those of the whole weight, so the values are the same on any number of ranks.
+        """
+        name, part = f"{layer}.weight", quant_format.part(total(rows), columns)
+        codes, scales = allocate(part.codes_shape, torch.int32), allocate(part.scales_shape, torch.int16)
+        covered = quant_format.whole_groups(columns)
+        first_block = (columns.start - part.lead - covered.start) // BLOCK
+        slab_panels = max(1, _SLAB_WEIGHTS // (PANEL * max(1, quant_format.k)))
+        try:
+            for index, slab in enumerate(slabs(rows, slab_panels * PANEL) if columns else ()):
+                weight = self._read_packed(name, quant_format, slab, covered, transposed)
+                panels = slice(index * slab_panels, (index + 1) * slab_panels)
+                codes[panels] = weight.codes.narrow(1, first_block, part.blocks)
+                scales[panels] = weight.scales
+            check_scales(scales)
+        except ValueError as error:
+            raise type(error)(f"{layer}: {error}") from None
+        self._count(name)
+        return PackedWeight(part, codes, scales)
+
+    def _read_packed(
+        self, name: str, quant_format: QuantFormat, rows: Ranges, columns: range, transposed: bool
+    ) -> PackedWeight:
+        expected = quant_format.sized(total(rows), len(columns))
+        if self.info(name).is_quantized:
+            weight = self._source.read_codes(self.names[name], rows, columns)
+            if weight.format != expected:
+                raise ValueError(f"its source gave {weight.format}, and not {expected}")
+            return weight
+        column_ranges = [(columns.start, columns.stop)]
+        if transposed:
+            return encode(self._read(name, [column_ranges, rows]).T, expected)
+        return encode(self._read(name, [rows, column_ranges]), expected)
+
+    def _read(self, name: str, box: Box) -> Tensor:
+        result = allocate(tuple(map(total, box)), self.info(name).dtype)
+        self._source.read_floats(self.names[name], box, result)
+        return result
+
+    def _read_converted(self, name: str, box: Box, dtype: torch.dtype) -> Tensor:
+        """Converts a slab at a time, so that a large weight is never in memory twice."""
+        result = allocate(tuple(map(total, box)), dtype)
+        if result.numel() <= _SLAB_WEIGHTS:
+            return result.copy_(self._read(name, box))
+        slab_rows = max(1, _SLAB_WEIGHTS // prod(result.shape[1:]))
+        for part, slab in zip(result.split(slab_rows), slabs(box[0], slab_rows)):
+            part.copy_(self._read(name, [slab, *box[1:]]))
+        return result
+
+    def _count(self, name: str) -> None:
+        size = self._unread.pop(self.names[name], 0)
+        if size and self._progress:
+            self._done += size
+            self._progress(self._done, self._all)
+
+
+def slabs(ranges: Ranges, count: int) -> Iterator[Ranges]:
+    """The same indices, `count` at a time."""
+    slab: Ranges = []
+    for start, stop in ranges:
+        while start < stop:
+            end = min(stop, start + count - total(slab))
+            slab.append((start, end))
+            start = end
+            if total(slab) == count:
+                yield slab
+                slab = []
+    if slab:
+        yield slab

@@ -1,0 +1,80 @@
+"""Writes a quantized model as a folder, one decoder layer at a time."""
+
+import re
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from anyshard.checkpoint import save
+from anyshard.checkpoint.staging import STAGING_NAME, publish, staging_in
+from anyshard.models.hf.skeleton import build_skeleton
+from anyshard.models.io.folder import ModelFolder
+from anyshard.models.io.matching import match_weights
+from anyshard.models.io.reader import Progress, WeightReader
+from anyshard.models.io.sources import find_source
+from anyshard.models.io.sources.quantized_folder import INDEX_FILE, write_index
+from anyshard.quant import QuantFormat, is_linear, is_transposed, linear_from_packed, linear_shape
+
+
+def write_quantized(name_or_path: str, quant_format: QuantFormat, output: Path, progress: Progress) -> None:
+    """Quantizes a float model into a new or empty folder. The files appear only once all are complete."""
+    folder = ModelFolder(name_or_path)
+    _require_free(output)
+    config = folder.config()
+    source = find_source(folder)
+    if source.quant_format():
+        raise ValueError(f"{folder.name} is quantized already: start from the float model")
+    model = build_skeleton(config, "auto")
+    with ExitStack() as stack:
+        source.open(model, stack)
+        weights = match_weights(model, source, folder.name)
+        if not output.exists():
+            stack.callback(_remove_if_empty, output)
+        staging = stack.enter_context(staging_in(output))
+        _require_free(output)  # another job may have come first
+        files = _write_weights(model, weights, quant_format, staging, progress)
+        model.config.save_pretrained(staging)
+        folder.generation_config().to_json_file(staging / "generation_config.json")
+        if folder.has_tokenizer():
+            folder.tokenizer().save_pretrained(staging)
+        write_index(staging, quant_format, files)
+        publish(staging, INDEX_FILE)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _require_free(output: Path) -> None:
+    if output.exists() and (not output.is_dir() or any(path.name != STAGING_NAME for path in output.iterdir())):
+        raise FileExistsError(f"{output} exists and is not an empty folder")
+
+
+def _write_weights(
+    model: nn.Module, weights: WeightReader, quant_format: QuantFormat, staging: Path, progress: Progress
+) -> list[str]:
+    """Writes a file for each decoder layer and for each module outside them, and returns the files' names."""
+    by_file: dict[str, dict[str, nn.Module]] = defaultdict(dict)
+    for name, module in model.named_modules():
+        up_to_layer_number = re.sub(r"(\.\d+)\..*", r"\1", name)
+        by_file[up_to_layer_number][name] = module
+    quantized = {module.get_parameter("weight") for module in model.modules() if is_linear(module)}
+
+    files: list[str] = []
+    for done, modules in enumerate(by_file.values(), 1):
+        tensors: dict[str, Tensor] = {}
+        for name, module in modules.items():
+            own = (*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False))
+            tensors |= {key: weights.floats(key) for key, x in own if x not in quantized and key in weights.names}
+            if is_linear(module):
+                n, k = linear_shape(module)
+                packed = weights.packed(name, quant_format.sized(n, k), [(0, n)], range(k), is_transposed(module))
+                tensors |= linear_from_packed(packed).state_dict(prefix=f"{name}.")
+        if tensors:
+            files.append(f"quantized-{len(files):05d}.safetensors")
+            save(tensors, staging / files[-1])
+        progress(done, len(by_file))
+    return files

@@ -1,0 +1,74 @@
+"""What a source of weights provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from anyshard.layout import Box, Ranges, Shape
+from anyshard.models.io.folder import ModelFolder
+from anyshard.quant import PackedWeight, QuantFormat
+
+_DEFAULT_GROUP_SIZE = 32
+
+
+class WeightInfo(NamedTuple):
+    """A stored tensor. The shape is the one that it has in the model."""
+
+    shape: Shape
+    dtype: torch.dtype
+    is_quantized: bool = False  # then it is read as codes, and `dtype` is that of the values that they stand for
+
+
+class WeightSource(Protocol):
+    """Answers one question: these rows and columns of this weight, as floats or as codes.
+
+    The caller checks names and shapes against the model, follows ties, converts dtypes, quantizes, and asks for a
+    slab at a time. `Ranges` are lists of (start, stop), and a `Box` has those for each dim.
+    """
+
+    # By the model's names for them. The base model's prefix may be left out, and so may all but one name of a tie.
+    weights: Mapping[str, WeightInfo]
+
+    def read_floats(self, name: str, box: Box, out: Tensor) -> None:
+        """Fills `out`, a CPU tensor of the stored dtype, with the elements in `box`. It may be empty."""
+
+    def read_codes(self, name: str, rows: Ranges, columns: range) -> PackedWeight:
+        """Some output channels and whole groups of input columns of a quantized weight. `quant.pack` makes one."""
+        raise TypeError(f"{type(self).__name__} holds no quantized weights")
+
+
+class FolderSource(WeightSource, ABC):
+    """A source that reads a model's folder. Until it is opened, it touches no weight."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        self.folder = folder
+
+    @classmethod
+    @abstractmethod
+    def recognizes(cls, folder: ModelFolder) -> bool:
+        """Whether this source should read the folder. It then does so even if safetensors files are there too."""
+
+    @abstractmethod
+    def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
+        """Sets `weights`. `model` is the skeleton, and `open_files` closes once all is read."""
+
+    def quant_format(self) -> QuantFormat | None:
+        """The unsized format of the quantized weights, if the source has any."""
+        return None
+
+    def format_for(self, bits: int | None, group_size: int | None) -> QuantFormat | None:
+        """The format to load the model in: the stored one, or else the one that the caller asks for."""
+        asked = None if bits is None else QuantFormat.unsized(bits, group_size)
+        stored = self.quant_format()
+        if stored is None:
+            return asked
+        if bits not in (None, stored.bits) or group_size not in (_DEFAULT_GROUP_SIZE, stored.group_size):
+            raise ValueError(
+                f"{self.folder.name} holds {stored.bits}-bit weights in groups of {stored.group_size}, and no others"
+            )
+        return stored

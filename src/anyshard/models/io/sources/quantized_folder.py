@@ -1,0 +1,114 @@
+"""The folder that `anyshard quantize` writes: each linear layer's state dict in safetensors files, and an index."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from anyshard._buffers import allocate
+from anyshard.checkpoint.header import CheckpointError, parsing
+from anyshard.layout import Ranges, total, whole
+from anyshard.models.io.folder import ModelFolder, read_json
+from anyshard.models.io.sources.protocol import WeightInfo
+from anyshard.models.io.sources.safetensors import SafetensorsSource
+from anyshard.quant import (
+    BLOCK,
+    PANEL,
+    PackedWeight,
+    QuantFormat,
+    count_panels,
+    is_linear,
+    linear_shape,
+    to_panels,
+    to_rows,
+)
+
+# Not a name that transformers knows, or it would load such a folder with random linear layers.
+INDEX_FILE = "anyshard.json"
+VERSION = 1
+
+
+def write_index(folder: Path, quant_format: QuantFormat, files: list[str]) -> None:
+    index = {"version": VERSION, "bits": quant_format.bits, "group_size": quant_format.group_size, "files": files}
+    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+
+
+class QuantizedFolderSource(SafetensorsSource):
+    def __init__(self, folder: ModelFolder) -> None:
+        super().__init__(folder)
+        (path,) = folder.find_listed([INDEX_FILE])
+        index = read_json(path)
+        with parsing(str(path), "content"):
+            if index["version"] > VERSION:
+                raise CheckpointError(f"{folder.name} was written by a newer anyshard: upgrade it")
+            self._format = QuantFormat.unsized(index["bits"], index["group_size"])
+            self._files = [str(name) for name in index["files"]]
+
+    @classmethod
+    def recognizes(cls, folder: ModelFolder) -> bool:
+        return folder.find(INDEX_FILE) is not None
+
+    def quant_format(self) -> QuantFormat:
+        return self._format
+
+    def files(self) -> list[Path]:
+        return self.folder.find_listed(self._files)
+
+    def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
+        """Lists each layer's stored `codes` and `scales` as one quantized `weight`."""
+        super().open(model, open_files)
+        self._stored = self.weights
+        self._layer_formats: dict[str, QuantFormat] = {}
+        weights = dict(self._stored)
+        for layer, module in model.named_modules():
+            if is_linear(module):
+                layer_format = self._layer_formats[layer] = self._format.sized(*linear_shape(module))
+                self._require(f"{layer}.codes", WeightInfo(layer_format.codes_shape, torch.int32))
+                self._require(f"{layer}.scales", WeightInfo(layer_format.scales_shape, torch.float16))
+                del weights[f"{layer}.codes"], weights[f"{layer}.scales"]
+                shape = tuple(module.get_parameter("weight").shape)
+                weights[f"{layer}.weight"] = WeightInfo(shape, torch.float32, is_quantized=True)
+        self.weights = weights
+
+    def _require(self, name: str, expected: WeightInfo) -> None:
+        found, folder = self._stored.get(name), self.folder.name
+        if found is None:
+            raise ValueError(f"{folder} lacks {name}, which its config calls for")
+        if found.shape != expected.shape:
+            raise ValueError(f"{name} has shape {found.shape} in {folder}, but its config calls for {expected.shape}")
+        if found.dtype != expected.dtype:
+            raise ValueError(f"{name} is {found.dtype} in {folder}, which cannot be read as a weight")
+
+    def read_codes(self, name: str, rows: Ranges, columns: range) -> PackedWeight:
+        layer = name.removesuffix(".weight")
+        part = self._format.sized(total(rows), len(columns))
+        first_block = columns.start // BLOCK
+        first_group = first_block // self._layer_formats[layer].group_blocks
+        codes = self._read_channels(f"{layer}.codes", rows, range(first_block, first_block + part.blocks))
+        scales = self._read_channels(f"{layer}.scales", rows, range(first_group, first_group + part.groups))
+        return PackedWeight(part, codes, scales.view(torch.int16))
+
+    def _read_channels(self, name: str, rows: Ranges, second_dim: range) -> Tensor:
+        """Some channels of the stored codes or scales, in panels of their own."""
+        if len(rows) == 1 and rows[0][0] % PANEL == 0:
+            return self._read_panels(name, *rows[0], second_dim)
+        parts = []
+        for start, stop in rows:
+            skipped = start % PANEL
+            panels = self._read_panels(name, start, stop, second_dim)
+            parts.append(to_rows(panels, skipped + stop - start)[skipped:])
+        return to_panels(torch.cat(parts))
+
+    def _read_panels(self, name: str, start: int, stop: int, second_dim: range) -> Tensor:
+        """The panels that hold the channels from `start` to `stop`."""
+        stored = self._stored[name]
+        box = [[(start // PANEL, count_panels(stop))], [(second_dim.start, second_dim.stop)], *whole(stored.shape[2:])]
+        panels = allocate(tuple(map(total, box)), stored.dtype)
+        self.read_floats(name, box, panels)
+        return panels
+
+
+SOURCE = QuantizedFolderSource

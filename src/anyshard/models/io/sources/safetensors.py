@@ -1,0 +1,60 @@
+"""Float weights in safetensors files, as transformers writes them."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from anyshard.checkpoint.header import parsing
+from anyshard.checkpoint.readers import FileReader
+from anyshard.layout import Box
+from anyshard.models.io.folder import ModelFolder, read_json
+from anyshard.models.io.sources.protocol import FolderSource, WeightInfo
+from anyshard.quant import QuantFormat
+
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+
+
+class SafetensorsSource(FolderSource):
+    """Reads every folder that no other source recognizes, so this file sets no `SOURCE`."""
+
+    @classmethod
+    def recognizes(cls, folder: ModelFolder) -> bool:
+        return True
+
+    def quant_format(self) -> QuantFormat | None:
+        if self.folder.raw_config.get("quantization_config"):
+            raise ValueError(f"{self.folder.name} was quantized by another tool: load the float model, and pass bits")
+        return None
+
+    def files(self) -> list[Path]:
+        path = self._single_file_or_index()
+        if path.suffix != ".json":
+            return [path]
+        with parsing(str(path), "content"):
+            names = sorted({str(name) for name in read_json(path)["weight_map"].values()})
+        return self.folder.find_listed(names)
+
+    def _single_file_or_index(self) -> Path:
+        folder = self.folder
+        if named := folder.raw_config.get("transformers_weights"):
+            return folder.find_listed([named])[0]
+        path = folder.find(SINGLE_FILE) or folder.find(INDEX_FILE)
+        if path is None:
+            other_cause = "" if folder.is_local else ", or the hub cannot be reached"
+            raise FileNotFoundError(f"{folder.name} has no {SINGLE_FILE} and no {INDEX_FILE}{other_cause}")
+        return path
+
+    def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
+        self._readers: dict[str, FileReader] = {}
+        weights = {}
+        for path in self.files():
+            reader = open_files.enter_context(FileReader(path))
+            for name, entry in reader.header.entries.items():
+                self._readers[name] = reader
+                weights[name] = WeightInfo(entry.shape, entry.dtype)
+        self.weights = weights
+
+    def read_floats(self, name: str, box: Box, out: Tensor) -> None:
+        self._readers[name].read(name, out, box)

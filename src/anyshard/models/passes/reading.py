@@ -1,0 +1,82 @@
+"""Reads the quantized layers of a skeleton, and the tensors that every rank holds whole."""
+
+from collections.abc import Mapping
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from anyshard.comm import MeshContext
+from anyshard.models.io.reader import WeightReader
+from anyshard.models.plan import ModelPlan
+from anyshard.quant import (
+    QuantFormat,
+    QuantizedEmbedding,
+    QuantizedLinear,
+    is_linear,
+    is_plain_embedding,
+    is_transposed,
+    keep_embedding_scale,
+    linear_from_packed,
+    linear_shape,
+)
+
+
+def read_quantized_layers(
+    model: nn.Module, weights: WeightReader, plan: ModelPlan, quant_format: QuantFormat, context: MeshContext | None
+) -> dict[str, nn.Module]:
+    """Makes this rank's part of each linear layer, and of an embedding that is tied to one. The model is unchanged.
+
+    A part of a split layer has no bias and no embedding scale: the split layer around it applies those.
+    """
+    rank, device = (context.rank if context else 0), _device_of(context)
+    layers: dict[str, nn.Module] = {}
+    by_weight: dict[Tensor, QuantizedLinear] = {}
+    for name, module in model.named_modules():
+        if is_linear(module):
+            linear = cast(nn.Linear, module)
+            rows, columns = plan.part_of(name, linear, rank)
+            whole = quant_format.sized(*linear_shape(linear))
+            layer = linear_from_packed(weights.packed(name, whole, rows, columns, is_transposed(linear))).to(device)
+            if name not in plan.layers:
+                layer.bias = linear.bias
+            layers[name] = by_weight[linear.weight] = layer
+
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding) and module.weight in by_weight:
+            if not is_plain_embedding(module):
+                raise ValueError(f"{name} is a {type(module).__name__}, which cannot share a quantized weight")
+            layers[name] = QuantizedEmbedding(by_weight[module.weight], module.weight.dtype)
+            if name not in plan.layers:
+                keep_embedding_scale(layers[name], module)
+    return layers
+
+
+def replace_layers(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
+    """Puts each layer in the place of the module of that name."""
+    for name, layer in layers.items():
+        model.set_submodule(name, layer.train(model.get_submodule(name).training))
+
+
+def read_remaining(model: nn.Module, weights: WeightReader, context: MeshContext | None) -> None:
+    """Reads each parameter that is still on the meta device, and each buffer that is stored. Ties stay."""
+    device = _device_of(context)
+    loaded: dict[Tensor, nn.Parameter] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if parameter.is_meta:
+            if parameter not in loaded:
+                values = weights.floats(name, parameter.dtype).to(device)
+                loaded[parameter] = nn.Parameter(values, parameter.requires_grad)
+            _assign(model, name, loaded[parameter])
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        values = weights.floats(name, buffer.dtype) if name in weights.names else buffer
+        _assign(model, name, values.to(device))
+
+
+def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def _device_of(context: MeshContext | None) -> torch.device:
+    return context.device if context else torch.device("cpu")

@@ -1,0 +1,70 @@
+"""The ways in which one layer of a sublayer can be split.
+
+A sublayer has one row layer, whose inputs are its *inner* features. The plan divides those among the ranks, and
+each column layer's style says how its outputs follow. A family may define a `ColumnStyle` of its own.
+"""
+
+from abc import ABC, abstractmethod
+
+from anyshard.parallel.tensor import Split
+
+
+class Style:
+    """The name is the one that transformers uses in a `tp_plan`, where it has one."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+
+class ColumnStyle(Style, ABC):
+    """The style of a linear layer whose outputs are divided among the ranks."""
+
+    def kv_features(self, outputs: int, inner: int) -> int:
+        """The most key features that a layer with so many outputs can give. The least over all layers counts."""
+        return outputs
+
+    @abstractmethod
+    def candidates(self, inner: Split, kv: Split | None) -> list[Split]:
+        """The splits that the layer's outputs may have. The first of the right size is taken.
+
+        `kv` is the split of the keys, and of the values. It is None outside attention.
+        """
+
+
+class _Single(ColumnStyle):
+    """Gives one thing: queries, keys, values, or an MLP's inner features."""
+
+    def candidates(self, inner: Split, kv: Split | None) -> list[Split]:
+        return [inner] if kv is None else [inner, kv]
+
+
+class _FusedQkv(ColumnStyle):
+    """Gives all queries, then all keys, then all values."""
+
+    def kv_features(self, outputs: int, inner: int) -> int:
+        return (outputs - inner) // 2
+
+    def candidates(self, inner: Split, kv: Split | None) -> list[Split]:
+        return [] if kv is None else [inner + kv + kv]
+
+
+class _FusedPair(ColumnStyle):
+    """Gives the gate of an MLP, then the features that it multiplies."""
+
+    def candidates(self, inner: Split, kv: Split | None) -> list[Split]:
+        return [inner + inner] if kv is None else []
+
+
+COLUMN = _Single("colwise")
+FUSED_QKV = _FusedQkv("qkv_colwise")
+FUSED_PAIR = _FusedPair("packed_colwise")
+# The linear layer that takes the inner features. The ranks' results are summed.
+ROW = Style("rowwise")
+# A module between the column and row layers that all ranks hold whole. Their gradients are summed.
+REPLICATED = Style("replicated_with_grad_allreduce")
+
+# The styles that a user's plan, or a model's own `tp_plan`, can name.
+STYLES = {style.name: style for style in (COLUMN, ROW, FUSED_QKV, FUSED_PAIR, REPLICATED)}

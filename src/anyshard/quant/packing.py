@@ -1,0 +1,89 @@
+"""Converts between one code for each weight and the packed form, whichever method chose the codes."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat
+
+# A 32-bit word holds a field of 4 consecutive columns, which are called a quad.
+_QUAD = 4
+_QUADS = BLOCK // _QUAD
+
+
+def pack(
+    codes: Tensor, scales: Tensor, zero_points: Tensor | None = None, *, bits: int, group_size: int | None
+) -> PackedWeight:
+    """Packs the weight `scale * (code - zero point)`.
+
+    `codes` are integers from 0 to `2 ** bits - 1`, of shape (channels, columns). `scales` and `zero_points` have
+    the shape (channels, groups), and are rounded to float16. Without zero points, the format's `shared_zero` counts.
+    """
+    if codes.ndim != 2 or codes.is_floating_point() or codes.is_complex():
+        raise TypeError(f"codes must be a matrix of integers, not {codes.dtype} of shape {tuple(codes.shape)}")
+    n, k = codes.shape
+    quant_format = QuantFormat(n, k, bits, group_size, zero_points is not None)
+    if codes.numel() and not 0 <= int(codes.min()) <= int(codes.max()) < 2**bits:
+        raise ValueError(
+            f"{bits}-bit codes go from 0 to {2**bits - 1}, and these from {int(codes.min())} to {int(codes.max())}"
+        )
+    grids = {"scales": scales} if zero_points is None else {"scales": scales, "zero points": zero_points}
+    for name, values in grids.items():
+        if values.shape != (n, quant_format.groups):
+            raise ValueError(f"the {name} must have the shape {(n, quant_format.groups)}, not {tuple(values.shape)}")
+        if not values.half().isfinite().all():
+            raise ValueError(f"the {name} hold NaN, infinity, or a value too large for float16")
+    grid = torch.stack([values.detach().half() for values in grids.values()], dim=-1)
+    words = _to_words(codes, quant_format)
+    return PackedWeight(quant_format, to_panels(words), to_panels(grid).view(torch.int16))
+
+
+def _planes(bits: int) -> Iterator[tuple[int, int]]:
+    """The width of each bit plane of a code, and the number of the code's bits below it."""
+    below = 0
+    for width in (8, 4, 2, 1):
+        if bits & width:
+            yield width, below
+            below += width
+
+
+def _to_words(codes: Tensor, quant_format: QuantFormat) -> Tensor:
+    """Turns (channels, columns) codes into (channels, blocks, bits) words."""
+    n, blocks = quant_format.n, quant_format.blocks
+    padded = functional.pad(codes.to(torch.uint8), (0, blocks * BLOCK - quant_format.k))
+    quads = padded.reshape(n, blocks, _QUADS, _QUAD)
+    words = codes.new_zeros(quant_format.n, blocks, quant_format.bits, 1, dtype=torch.int32)
+    word_bytes = words.view(torch.uint8)
+    for width, below in _planes(quant_format.bits):
+        fields = (quads >> below) & (2**width - 1)
+        for first in range(0, _QUADS, width):
+            word_bytes[:, :, below : below + width] |= fields[:, :, first : first + width] << first
+    return words.squeeze(-1)
+
+
+def unpack(words: Tensor) -> Tensor:
+    """Turns (channels, blocks, bits) words into (channels, blocks, 32) codes of dtype uint8."""
+    channels, blocks, bits = words.shape
+    quads = words.new_zeros(channels, blocks, _QUADS)
+    for width, below in _planes(bits):
+        plane = words[..., below : below + width]
+        if width < 8:
+            mask = (2**width - 1) * 0x01010101  # the low bits of each byte
+            plane = torch.cat([plane >> shift for shift in range(0, 8, width)], -1) & mask
+        quads |= plane << below
+    return quads.view(torch.uint8)
+
+
+def to_rows(panels: Tensor, n: int) -> Tensor:
+    """Turns (panels, ..., 16) into (n, ...), with one row for each channel."""
+    return panels.movedim(-1, 1).flatten(0, 1)[:n].contiguous()
+
+
+def to_panels(rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Turns (channels, ...) into (panels, ..., 16). Zeros fill the last panel."""
+    if spare := -len(rows) % PANEL:
+        rows = torch.cat([rows, rows.new_zeros(spare, *rows.shape[1:])])
+    panels = rows.unflatten(0, (len(rows) // PANEL, PANEL)).movedim(1, -1)
+    return rows.new_empty(panels.shape, dtype=dtype).copy_(panels)

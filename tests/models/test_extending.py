@@ -1,0 +1,121 @@
+"""One new file adds a family, with a style of its own, or a source of weights."""
+
+import copy
+import importlib
+import sys
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import anyshard as ash
+from anyshard.models import families
+from anyshard.models.io import sources
+from anyshard.quant import linear_from_packed, pack
+from tests.ranks import on
+from tests.tiny import padded_batch, tiny_model
+
+NEOX = '''
+from anyshard.models.families.spec import Family
+from anyshard.models.styles import COLUMN, ROW, ColumnStyle
+
+class HeadByHead(ColumnStyle):
+    """Gives each head's query, key and value in turn."""
+
+    def candidates(self, inner, kv):
+        return [inner.scaled(3)]
+
+FAMILY = Family(
+    model_type="gpt_neox",
+    styles={
+        "layers.*.attention.query_key_value": HeadByHead("head_by_head"),
+        "layers.*.attention.dense": ROW,
+        "layers.*.mlp.dense_h_to_4h": COLUMN,
+        "layers.*.mlp.dense_4h_to_h": ROW,
+    },
+)
+'''
+
+NPZ = """
+import numpy as np, torch
+from anyshard.models.io.sources.protocol import FolderSource, WeightInfo
+from anyshard.quant import QuantFormat, pack
+from anyshard.tensor import take, take_box
+
+class NpzSource(FolderSource):
+    @classmethod
+    def recognizes(cls, folder):
+        return folder.find("weights.npz") is not None
+
+    def quant_format(self):
+        return QuantFormat.unsized(3, 64)
+
+    def open(self, model, open_files):
+        file = open_files.enter_context(np.load(self.folder.find("weights.npz")))
+        self.arrays = {name: torch.from_numpy(file[name]) for name in file}
+        self.weights = {
+            name: WeightInfo(tuple(x.shape), torch.float32, is_quantized=x.dtype is torch.uint8)
+            for name, x in self.arrays.items() if not name.endswith(":scales")
+        }
+
+    def read_floats(self, name, box, out):
+        out.copy_(take_box(self.arrays[name], box))
+
+    def read_codes(self, name, rows, columns):
+        codes, scales = (take(self.arrays[key], 0, rows) for key in (name, name + ":scales"))
+        groups = slice(columns.start // 64, (columns.stop + 63) // 64)
+        return pack(codes[:, columns.start : columns.stop], scales[:, groups], bits=3, group_size=64)
+
+SOURCE = NpzSource
+"""
+
+
+@contextmanager
+def added_file(package, folder, text):
+    (folder := folder / f"package-{ash.init().get_rank()}").mkdir()
+    (folder / "added.py").write_text(text)
+    importlib.invalidate_caches()
+    families.all_families.cache_clear()
+    try:
+        with mock.patch.object(package, "__path__", [*package.__path__, str(folder)]):
+            yield
+    finally:
+        sys.modules.pop(f"{package.__name__}.added", None)
+        families.all_families.cache_clear()
+
+
+@on(3)
+def test_a_family(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 101, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 100}
+    dense = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_neox", num_hidden_layers=2, **sizes)).eval()
+    with pytest.raises(ValueError, match="cannot be split"):
+        ash.parallelize(copy.deepcopy(dense), ash.init())
+    with added_file(families, tmp_path, NEOX):
+        model = ash.parallelize(copy.deepcopy(dense), ash.init())
+    ids = padded_batch()["input_ids"]
+    assert_close(model(ids).logits, dense(ids).logits)
+
+
+@on(3)
+def test_a_source_of_codes(tmp_path):
+    dense, arrays, expected = tiny_model(width=32, intermediate_size=300), {}, {}
+    for name, module in dense.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            n, k = module.weight.shape
+            codes, scales = torch.randint(8, (n, k), dtype=torch.uint8), torch.rand(n, (k + 63) // 64) / 50
+            arrays |= {f"{name}.weight": codes, f"{name}.weight:scales": scales}
+            expected[name] = linear_from_packed(pack(codes, scales, bits=3, group_size=64)).dequantize()
+    folder = tmp_path / str(ash.init().get_rank())
+    dense.config.save_pretrained(folder)
+    floats = {name: x for name, x in dense.state_dict().items() if "embed_tokens" not in name}
+    np.savez(folder / "weights.npz", **{name: x.numpy() for name, x in (floats | arrays).items()})
+    with added_file(sources, tmp_path, NPZ):
+        one, split = ash.from_pretrained(folder), ash.from_pretrained(folder, ash.init(), shares=(2, 0, 1))
+    assert all(one.get_submodule(name).dequantize().equal(weight) for name, weight in expected.items())
+    ids = padded_batch()["input_ids"]
+    assert (split(ids).logits - one(ids).logits).norm() < 0.02 * one(ids).logits.norm()

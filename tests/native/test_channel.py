@@ -1,0 +1,79 @@
+"""The shared-memory channel on its own. Its ranks are threads, so that sanitizers see them all."""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from anyshard._native import Channel, Route
+from tests.native.spoiled import freed, spoiled
+
+OPTIONS = {"spins": False, "timeout_seconds": 60.0}
+
+
+def channels(size):
+    with tempfile.TemporaryFile() as file:
+        file.truncate(Channel.file_bytes(size))
+        return [Channel(os.dup(file.fileno()), rank=rank, size=size, **OPTIONS) for rank in range(size)]
+
+
+def on_threads(size, work):
+    with ThreadPoolExecutor(size) as threads:
+        return list(threads.map(work, range(size), channels(size)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.int64])
+@pytest.mark.parametrize("count", [0, 1, 4097, 200_001])
+def test_sums(dtype, count):
+    addends = torch.randint(9, (3, count)).to(dtype)
+
+    def work(rank, channel):
+        channel.all_reduce("sum", data := addends[rank].clone())
+        return data
+
+    assert all(found.equal(addends.sum(0, dtype=dtype)) for found in on_threads(3, work))
+
+
+def test_uneven_and_empty_routes():
+    counts = [[0, 5, 300_000], [0, 0, 0], [700_001, 1, 2]]  # from each rank, to each rank
+    sent = [[torch.randint(256, (count,), dtype=torch.uint8) for count in row] for row in counts]
+
+    def work(rank, channel):
+        routes = [
+            Route(start=sum(counts[rank][:peer]), sent=counts[rank][peer], received=counts[peer][rank])
+            for peer in range(3)
+        ]
+        result = torch.empty(sum(row[rank] for row in counts), dtype=torch.uint8)
+        channel.all_to_all("exchange", torch.cat(sent[rank]), result, routes)
+        return result
+
+    assert all(found.equal(torch.cat([row[rank] for row in sent])) for rank, found in enumerate(on_threads(3, work)))
+
+
+def test_bad_buffers_and_routes_are_refused_and_the_channel_goes_on():
+    (channel,), data, result = channels(1), torch.arange(8.0), torch.zeros(8)
+    everything = [Route(start=0, sent=32, received=32)]
+    for bad in spoiled(data):
+        for tensors in ((bad, result), (data, bad)):
+            with pytest.raises((TypeError, ValueError)):
+                channel.all_to_all("", *tensors, everything)
+    for bad in (freed(data), data.half(), data[::2]):
+        with pytest.raises(ValueError, match="the tensor to sum"):
+            channel.all_reduce("", bad)
+    for start, sent, received in ((1, 32, 32), (0, 32, 33), (-1, 1, 1), (0, -1, -1), (2**63 - 1, 1, 1)):
+        with pytest.raises(ValueError, match="a route"):
+            channel.all_to_all("", data, result, [Route(start=start, sent=sent, received=received)])
+    for routes in ([], everything * 2):
+        with pytest.raises(ValueError, match="one route for each rank"):
+            channel.all_to_all("", data, result, routes)
+    channel.all_to_all("a long label" * 99, data, result, everything)
+    assert result.equal(data)
+
+
+@pytest.mark.parametrize(("rank", "size"), [(1, 1), (-1, 1), (0, 0), (0, 2), (0, Channel.MAX_RANKS + 1)])
+def test_a_channel_must_fit_its_file(rank, size):
+    with tempfile.TemporaryFile() as file, pytest.raises(ValueError, match="channel"):
+        file.truncate(Channel.file_bytes(1))
+        Channel(file.fileno(), rank=rank, size=size, **OPTIONS)

@@ -1,0 +1,74 @@
+"""The checks at the door of the matmul kernels."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import anyshard as ash
+from anyshard import _native
+from anyshard.quant import kernel_set, native_format, packed_weight
+from tests.native.spoiled import freed, spoiled
+
+SIZES = {"n": 19, "k": 70, "lead": 0, "bits": 4, "group_blocks": 1, "zero_point": False}
+
+
+@pytest.fixture
+def layer():
+    torch.manual_seed(0)
+    return ash.QuantizedLinear.from_linear(nn.Linear(70, 19)).requires_grad_(False)
+
+
+def refuses_each_spoiled_tensor(call, tensors):
+    call(**tensors)
+    for name, tensor in tensors.items():
+        for bad in spoiled(tensor):
+            with pytest.raises((TypeError, ValueError)):
+                call(**tensors | {name: bad})
+
+
+def test_multiply_checks_every_tensor(layer):
+    quant_format, codes, scales = packed_weight(layer)
+    tensors = {"x": torch.randn(3, 70), "codes": codes, "scales": scales, "bias": layer.bias, "out": torch.zeros(3, 19)}
+    refuses_each_spoiled_tensor(lambda **given: kernel_set().multiply(native_format(quant_format), **given), tensors)
+    assert tensors["out"].equal(layer(tensors["x"]))
+
+
+@pytest.mark.parametrize("step", ["fit", "encode"])
+def test_quantizing_checks_every_tensor(step, layer):
+    tensors = {"weights": torch.randn(2, 70, 16), "scales": torch.ones(2, 3, 1, 16), "codes": layer.codes}
+    refuses_each_spoiled_tensor(lambda **given: getattr(kernel_set(), step)(_native.Format(**SIZES), **given), tensors)
+
+
+@pytest.mark.parametrize("field", ["n", "k", "lead", "bits", "group_blocks"])
+@pytest.mark.parametrize("value", [-(2**63), -1, 9 * 32, 2**31, 2**56, 2**63 - 1, 2**64])
+def test_a_format_that_does_not_describe_the_tensors(field, value, layer):
+    with pytest.raises((TypeError, ValueError)):
+        native = _native.Format(**SIZES | {field: value})
+        kernel_set().multiply(native, torch.ones(70), layer.codes, layer.scales, None, torch.empty(19))
+
+
+def test_a_group_may_be_far_longer_than_a_row():
+    linear, x = nn.Linear(70, 19), torch.randn(2, 70)
+    huge, whole = (ash.QuantizedLinear.from_linear(linear, 4, size) for size in (2**62, None))
+    assert huge(x).equal(whole(x))
+
+
+@pytest.mark.parametrize("name", ["codes", "scales", "bias"])
+def test_a_layer_with_freed_storage_raises(name, layer):
+    getattr(layer, name).untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"{name} .*freed"):
+        layer(torch.ones(70))
+
+
+def test_an_input_with_freed_storage_raises(layer):
+    with pytest.raises(ValueError, match="input .*freed"):
+        layer(freed(torch.ones(70)))
+    with pytest.raises(ValueError, match="freed"):
+        ash.save(freed(torch.ones(70)), io.BytesIO())
+
+
+def test_the_thread_pool_comes_from_a_loaded_libtorch():
+    with pytest.raises(RuntimeError, match="no torch_parallel_for"):
+        _native.load_kernel_sets("libc.so.6")
