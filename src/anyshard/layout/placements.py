@@ -1,6 +1,6 @@
 """What each mesh axis does with a tensor: the placements that users write, and the layouts they stand for.
 
-Axes are independent. Where two cut the same dim, a device holds the indices that both give it.
+Axes are independent. Where two shard the same dim, a rank holds the indices that both give it.
 """
 
 import operator
@@ -17,11 +17,11 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, repr=False)
 class Shard:
-    """Cuts `dim` into one piece for each rank. Without `sizes` they are balanced: 9 on 4 is 3, 2, 2, 2."""
+    """Divides `dim` into one shard for each rank. Without `sizes` they are balanced: 9 on 4 is 3, 2, 2, 2."""
 
     dim: int
     sizes: Sequence[int] | None = None
-    # Set where the pieces interleave, as after `cat`. Then `sizes` are each rank's totals.
+    # Set where the shards interleave, as after `cat`. Then `sizes` are each rank's totals.
     _runs: Runs | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -31,7 +31,8 @@ class Shard:
 
     def __repr__(self) -> str:
         sizes = "" if self.sizes is None else f", sizes={self.sizes}"
-        return f"Shard({self.dim}{sizes}{', interleaved' if self._runs else ''})"
+        interleaved = ", interleaved" if self._runs else ""
+        return f"Shard({self.dim}{sizes}{interleaved})"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Partial:
 
 
 class ResolvedShard(NamedTuple):
-    """A `Shard` that has met its tensor."""
+    """A `Shard` worked out for one tensor: `dim` is not negative, and `runs` gives the owner of each index."""
 
     dim: int
     runs: Runs
@@ -62,22 +63,27 @@ class ResolvedShard(NamedTuple):
 
 Placement = Shard | Replicate | Partial
 ResolvedPlacement = ResolvedShard | Replicate | Partial
-Layout = tuple[ResolvedPlacement, ...]
+Layout = tuple[ResolvedPlacement, ...]  # one for each mesh axis
 REPLICATE = Replicate()
 
 
 def runs_along(layout: Sequence[ResolvedPlacement], dim: int) -> list[Runs]:
-    return [axis.runs for axis in layout if isinstance(axis, ResolvedShard) and axis.dim == dim]
+    """The runs of each mesh axis that shards `dim`."""
+    return [placement.runs for placement in layout if isinstance(placement, ResolvedShard) and placement.dim == dim]
 
 
 def without_partial(layout: Layout) -> Layout:
-    return tuple(REPLICATE if isinstance(axis, Partial) else axis for axis in layout)
+    """The layout after every partial value has been reduced."""
+    return tuple(REPLICATE if isinstance(placement, Partial) else placement for placement in layout)
 
 
 def resolve(
     placements: Sequence[Placement], shape: Shape, mesh_shape: Shape, divide: Callable[[int, int], Runs] = Runs.balanced
 ) -> Layout:
-    """The layout that these placements give a tensor of this shape. `divide` cuts where sizes are not given."""
+    """The layout that these placements give a tensor of this shape.
+
+    Where a `Shard` has no sizes, `divide(size, ranks)` chooses them, within each piece that earlier axes have made.
+    """
     _check(placements, len(shape), mesh_shape)
     layout: list[ResolvedPlacement] = []
     for placement, ranks in zip(placements, mesh_shape):
@@ -86,14 +92,16 @@ def resolve(
             continue
         dim = placement.dim % len(shape)
         if placement.sizes is None:
-            earlier = pieces(runs_along(layout, dim), shape[dim])
-            runs = Runs.concat(divide(stop - start, ranks) for start, stop in earlier)
+            earlier_pieces = pieces(runs_along(layout, dim), shape[dim])
+            runs = Runs.concat(divide(stop - start, ranks) for start, stop in earlier_pieces)
         elif sum(placement.sizes) != shape[dim]:
             raise ValueError(
                 f"the sizes of {placement} add up to {sum(placement.sizes)}, but that dim has {shape[dim]}"
             )
+        elif placement._runs is not None:
+            runs = placement._runs
         else:
-            runs = placement._runs or Runs.from_sizes(placement.sizes)
+            runs = Runs.from_sizes(placement.sizes)
         layout.append(ResolvedShard(dim, runs))
     return tuple(layout)
 
@@ -117,68 +125,80 @@ def _check(placements: Sequence[Placement], ndim: int, mesh_shape: Shape) -> Non
 
 
 def as_placements(layout: Layout, mesh_shape: Shape) -> tuple[Placement, ...]:
-    """The inverse of `resolve`."""
-    return tuple(_shard(a, ranks) if isinstance(a, ResolvedShard) else a for a, ranks in zip(layout, mesh_shape))
+    """The public placements that stand for a layout. This is the inverse of `resolve`."""
+    return tuple(
+        _as_shard(placement, ranks) if isinstance(placement, ResolvedShard) else placement
+        for placement, ranks in zip(layout, mesh_shape)
+    )
 
 
-def _shard(cut: ResolvedShard, ranks: int) -> Shard:
-    sizes = cut.runs.sizes(ranks)
-    shard = Shard(cut.dim, sizes)
-    if cut.runs != Runs.from_sizes(sizes):
-        object.__setattr__(shard, "_runs", cut.runs)
+def _as_shard(resolved: ResolvedShard, ranks: int) -> Shard:
+    sizes = resolved.runs.sizes(ranks)
+    shard = Shard(resolved.dim, sizes)
+    if resolved.runs != Runs.from_sizes(sizes):
+        object.__setattr__(shard, "_runs", resolved.runs)
     return shard
 
 
 def from_local_shapes(
     placements: Sequence[Placement], shapes: Sequence[Shape], mesh_shape: Shape
 ) -> tuple[Shape, Layout]:
-    """The global shape and layout that the devices' local shapes, in row-major order, add up to."""
+    """The global shape and layout that the ranks' local shapes, in row-major order, add up to."""
     mismatch = ValueError(f"the ranks' local shapes {list(shapes)} do not fit together as {placements}")
     if len({len(shape) for shape in shapes}) > 1:
         raise mismatch
-    _check(placements, len(shapes[0]), mesh_shape)
-    by_device = dict(zip(product(*map(range, mesh_shape)), shapes))
-    shape, stated = list(shapes[0]), list(placements)
-    for dim in range(len(shape)):
-        shards = {a: p for a, p in enumerate(placements) if isinstance(p, Shard) and p.dim % len(shape) == dim}
-        if shards and all(shard.sizes is not None for shard in shards.values()):
-            shape[dim] = sum(next(iter(shards.values())).sizes or ())
+    ndim = len(shapes[0])
+    _check(placements, ndim, mesh_shape)
+    shape_at = dict(zip(product(*map(range, mesh_shape)), shapes))
+    shape = list(shapes[0])
+    sized_placements = list(placements)
+    for dim in range(ndim):
+        shards = {axis: p for axis, p in enumerate(placements) if isinstance(p, Shard) and p.dim % ndim == dim}
+        stated_sizes = [shard.sizes for shard in shards.values() if shard.sizes is not None]
+        if shards and len(stated_sizes) == len(shards):
+            shape[dim] = sum(stated_sizes[0])
             continue
-        lengths = {tuple(device[axis] for axis in shards): local[dim] for device, local in by_device.items()}
+        # Ranks that differ only along other axes hold the same indices of this dim, and so count once.
+        lengths = {}
+        for coordinate, local in shape_at.items():
+            owners = tuple(coordinate[axis] for axis in shards)
+            lengths[owners] = local[dim]
         shape[dim] = sum(lengths.values())
         for nth, (axis, shard) in enumerate(shards.items()):
             if shard.sizes is None:
                 runs = Runs.of((owners[nth], length) for owners, length in lengths.items())
-                stated[axis] = _shard(ResolvedShard(dim, runs), mesh_shape[axis])
-    layout = resolve(stated, tuple(shape), mesh_shape)
-    if any(local_shape(layout, tuple(shape), device) != local for device, local in by_device.items()):
+                sized_placements[axis] = _as_shard(ResolvedShard(dim, runs), mesh_shape[axis])
+    layout = resolve(sized_placements, tuple(shape), mesh_shape)
+    if any(local_shape(layout, tuple(shape), coordinate) != local for coordinate, local in shape_at.items()):
         raise mismatch
     return tuple(shape), layout
 
 
 def local_ranges(layout: Layout, dim: int, size: int, coordinate: Shape) -> Ranges:
-    """The indices of `dim` that the device at `coordinate` holds."""
+    """The indices of `dim` that the rank at `coordinate` holds."""
     ranges = [(0, size)] if size else []
-    for axis, rank in zip(layout, coordinate):
-        if isinstance(axis, ResolvedShard) and axis.dim == dim:
-            ranges = intersect(ranges, axis.runs.ranges(rank))
+    for placement, rank in zip(layout, coordinate):
+        if isinstance(placement, ResolvedShard) and placement.dim == dim:
+            ranges = intersect(ranges, placement.runs.ranges(rank))
     return ranges
 
 
 def local_shape(layout: Layout, shape: Shape, coordinate: Shape) -> Shape:
+    """The shape of the shard that the rank at `coordinate` holds."""
     sizes = list(shape)
-    for axis, rank in zip(layout, coordinate):
-        if isinstance(axis, ResolvedShard):
-            dim = axis.dim
-            is_whole = sizes[dim] == shape[dim]
-            sizes[dim] = (
-                axis.runs.local_size(rank) if is_whole else total(local_ranges(layout, dim, shape[dim], coordinate))
-            )
+    for placement, rank in zip(layout, coordinate):
+        if isinstance(placement, ResolvedShard):
+            dim = placement.dim
+            if sizes[dim] == shape[dim]:
+                sizes[dim] = placement.runs.local_size(rank)
+            else:  # an earlier axis shards this dim too
+                sizes[dim] = total(local_ranges(layout, dim, shape[dim], coordinate))
     return tuple(sizes)
 
 
-def seen_from(cut: ResolvedShard, others: Layout, coordinate: Shape) -> ResolvedShard:
-    """`cut` over just the indices that the other axes leave to the device at `coordinate`."""
-    if not runs_along(others, cut.dim):
-        return cut
-    return ResolvedShard(cut.dim, cut.runs.within(local_ranges(others, cut.dim, cut.runs.size, coordinate)))
+def seen_from(shard: ResolvedShard, others: Layout, coordinate: Shape) -> ResolvedShard:
+    """`shard` restricted to the indices that the other axes leave to the rank at `coordinate`."""
+    if not runs_along(others, shard.dim):
+        return shard
+    remaining = local_ranges(others, shard.dim, shard.runs.size, coordinate)
+    return ResolvedShard(shard.dim, shard.runs.within(remaining))

@@ -5,20 +5,27 @@ from fractions import Fraction
 
 
 def check_shares(shares: Sequence[float] | None, ranks: int) -> list[float]:
+    """Returns one valid share for each rank, or raises. None means equal shares."""
     shares = [1.0] * ranks if shares is None else [float(share) for share in shares]
     if len(shares) != ranks:
         raise ValueError(f"shares needs one number for each of the {ranks} rank(s), not {shares}")
-    apportion(0, shares)
+    _check_values(shares)
     return shares
 
 
-def apportion(count: int, shares: Sequence[float]) -> tuple[int, ...]:
-    """Whole parts of `count` in proportion to `shares`. Leftovers go by largest remainder, then by rank."""
+def _check_values(shares: Sequence[float]) -> None:
     if not all(0 <= share < float("inf") for share in shares) or not any(shares):
         raise ValueError(f"shares must be finite and not negative, and one must be positive: got {shares}")
+
+
+def apportion(count: int, shares: Sequence[float]) -> tuple[int, ...]:
+    """Divides `count` into integers in proportion to `shares`. Leftovers go by largest remainder, then by rank."""
+    _check_values(shares)
     exact = [Fraction(share) for share in shares]
     quotas = [count * share / sum(exact) for share in exact]
     parts = [int(quota) for quota in quotas]
-    for rank in sorted(range(len(parts)), key=lambda rank: parts[rank] - quotas[rank])[: count - sum(parts)]:
+    by_remainder = sorted(range(len(parts)), key=lambda rank: parts[rank] - quotas[rank])
+    leftovers = count - sum(parts)
+    for rank in by_remainder[:leftovers]:
         parts[rank] += 1
     return tuple(parts)
