@@ -16,8 +16,8 @@ from anyshard.rules import (
     Operand,
     as_indices,
     is_placeholder,
-    maker_of,
     replaced,
+    sharding_function_of,
     slots,
 )
 from anyshard.rules.solver import allowed, join_strategies
@@ -42,7 +42,13 @@ class Recorder(TorchDispatchMode):
         is_usual = all(
             x.layout is torch.strided and not x.is_conj() and not x.is_neg() and x.numel() < 5000 for x in tensors
         )
-        if tensors and is_usual and not signature.outs and torch.Tag.inplace_view not in op.tags and maker_of(op):
+        if (
+            tensors
+            and is_usual
+            and not signature.outs
+            and torch.Tag.inplace_view not in op.tags
+            and sharding_function_of(op)
+        ):
             self.calls[op].append(copied(given))
         return op(*args, **kwargs or {})
 
@@ -140,7 +146,7 @@ def faults(op, given):
     for situation in _situations(tensors):
         axes = {id(x): situation.get(slot, REPLICATE) for slot, x in tensors.items()}
         call = Call(op, given, lambda x, axes=axes: Operand(tuple(x.shape), x.stride(), 0, x.dtype, (axes[id(x)],)))
-        sharding = maker_of(op)(call)
+        sharding = sharding_function_of(op)(call)
         if sharding is None:
             continue
         strategies = (

@@ -90,7 +90,7 @@ def calls():
 
 
 def test_the_samples_reach_every_rule(calls):
-    assert registry.MAKERS.keys() - {registry.entry_of(op) for op in calls} == CUDA_ONLY
+    assert registry.SHARDING_FUNCTIONS.keys() - {registry.entry_of(op) for op in calls} == CUDA_ONLY
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -101,10 +101,10 @@ def test_every_strategy_of_every_rule_gives_the_dense_result(calls):
 
 def test_the_validator_catches_a_wrong_rule(monkeypatch):
     monkeypatch.setitem(
-        registry.MAKERS, "aten::mm", lambda call: registry.rule_from("m k, k n -> m n", call, reduce="max")
+        registry.SHARDING_FUNCTIONS, "aten::mm", lambda call: registry.rule_from("m k, k n -> m n", call, reduce="max")
     )
-    registry.maker_of.cache_clear()
+    registry.sharding_function_of.cache_clear()
     try:
         assert any(faults(aten.mm.default, copied({"self": torch.rand(3, 4), "mat2": torch.rand(4, 2)})))
     finally:
-        registry.maker_of.cache_clear()
+        registry.sharding_function_of.cache_clear()

@@ -4,7 +4,7 @@ from anyshard.rules import ops  # noqa: F401  (registers the rules)
 from anyshard.rules.call import Arguments, Call, Operand, Slot, dense_strides, is_expanded, replaced, slots
 from anyshard.rules.local_kernel import LocalKernel, identity, is_placeholder
 from anyshard.rules.ops.arithmetic import flat_indices
-from anyshard.rules.registry import add_user_rule, has_user_rule, is_elementwise, maker_of
+from anyshard.rules.registry import add_user_rule, has_user_rule, is_elementwise, sharding_function_of
 from anyshard.rules.sharding import Decomposition, Remap, Sharding
 from anyshard.rules.solution import as_indices
 from anyshard.rules.solver import solve
@@ -27,8 +27,8 @@ __all__ = [
     "is_elementwise",
     "is_expanded",
     "is_placeholder",
-    "maker_of",
     "replaced",
+    "sharding_function_of",
     "slots",
     "solve",
 ]

@@ -7,56 +7,79 @@ starts with `~` broadcasts to its labels, as a bias does.
 
 import functools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from anyshard.layout import Shape
 from anyshard.rules.call import Call, Slot, name_of
-from anyshard.rules.sharding import Labels, Rule
+from anyshard.rules.sharding import KEEP_WHOLE, Label, Labels, Rule
 
-Terms = list[list[str]]
+Term = list[str]  # the words for one tensor
 
 
 @functools.cache
-def parse(text: str) -> tuple[Terms, Terms]:
-    sides = [[term.split() for term in side.split(",")] for side in text.split("->")]
-    terms = [term for side in sides for term in side]
-    for term in terms:
-        words = [word for word in term[term[:1] in (["..."], ["~"]) :] if word != "_"]
-        if len(sides) != 2 or len(set(words)) < len(words) or not all(re.fullmatch(r"\w+", w) for w in words):
-            raise ValueError(f'expected a rule such as "... m k, k n -> ... m n", not {text!r}')
-    if new := {word for term in sides[1] for word in term} - {word for term in sides[0] for word in term} - {"_"}:
+def parse(text: str) -> tuple[list[Term], list[Term]]:
+    """The terms of a rule's inputs and of its outputs. Raises if the text is not a valid rule."""
+    sides = []
+    for side in text.split("->"):
+        sides.append([term.split() for term in side.split(",")])
+    if len(sides) != 2 or not all(map(_is_valid, sides[0] + sides[1])):
+        raise ValueError(f'expected a rule such as "... m k, k n -> ... m n", not {text!r}')
+    inputs, outputs = sides
+    input_words = {word for term in inputs for word in term}
+    output_words = {word for term in outputs for word in term}
+    if new := output_words - input_words - {"_"}:
         raise ValueError(f"in {text!r}, no input has the label {min(new)!r}: write _ for a new dim")
-    return sides[0], sides[1]
+    return inputs, outputs
+
+
+def _is_valid(term: Term) -> bool:
+    if term[:1] in (["..."], ["~"]):
+        term = term[1:]
+    words = [word for word in term if word != "_"]
+    return len(set(words)) == len(words) and all(re.fullmatch(r"\w+", word) for word in words)
 
 
 def rule_from(text: str, call: Call, **options: Any) -> Rule:
+    """The `Rule` that the text gives for this call. `options` are the rule's other fields."""
     input_terms, output_terms = parse(text)
     by_name = dict(zip(call.signature.tensors, input_terms))
     terms = {slot: by_name.get(name_of(slot), []) for slot in call.operands}
-    batches = {
-        slot: call.operands[slot].shape[: max(0, call.operands[slot].ndim - len(term) + 1)]
-        for slot, term in terms.items()
-        if term[:1] == ["..."]
-    }
-    batch = broadcast_shape(list(batches.values()))
-    inputs: dict[Slot, Labels] = {
-        slot: _words(term, broadcast_labels(batches.get(slot, ()), batch)) for slot, term in terms.items()
-    }
+
+    batch_shapes: dict[Slot, Shape] = {}  # of the dims that `...` stands for
     for slot, term in terms.items():
+        if term[:1] == ["..."]:
+            operand = call.operands[slot]
+            named_dims = len(term) - 1
+            batch_shapes[slot] = operand.shape[: max(0, operand.ndim - named_dims)]
+    batch = broadcast_shape(list(batch_shapes.values()))
+
+    inputs: dict[Slot, Labels] = {}
+    for slot, term in terms.items():
+        labels = _labels_of(term, broadcast_labels(batch_shapes.get(slot, ()), batch))
         if term[:1] == ["~"]:
+            # Broadcasting lines the tensor up with the last labels, and stretches its dims of size 1.
             shape = call.operands[slot].shape
-            labels = inputs[slot][1:][max(0, len(term) - 1 - len(shape)) :]
-            inputs[slot] = [None if size == 1 else label for label, size in zip(labels, shape)]
-    return Rule(inputs, [_words(term, range(len(batch))) for term in output_terms], **options)
+            missing_dims = max(0, len(term) - 1 - len(shape))
+            labels = [KEEP_WHOLE if size == 1 else label for label, size in zip(labels[1 + missing_dims :], shape)]
+        inputs[slot] = labels
+    return Rule(inputs, [_labels_of(term, range(len(batch))) for term in output_terms], **options)
 
 
-def _words(term: list[str], batch: Labels) -> list[Hashable]:
-    return [label for word in term for label in (batch if word == "..." else [None if word == "_" else word])]
+def _labels_of(term: Term, batch: Labels) -> list[Label]:
+    labels: list[Label] = []
+    for word in term:
+        if word == "...":
+            labels += batch
+        elif word == "_":
+            labels.append(KEEP_WHOLE)
+        else:
+            labels.append(word)
+    return labels
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    """As torch's, but for shapes that do not broadcast it returns something, and leaves the error to the op."""
+    """The shape that these broadcast to. If they do not, it still returns one, and leaves the error to the op."""
     result: list[int] = []
     for shape in shapes:
         result[:0] = [1] * (len(shape) - len(result))
@@ -66,7 +89,7 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
-def broadcast_labels(shape: Shape, whole: Shape) -> list[Hashable]:
-    """Labels each dim with its position in `whole`, unless it is stretched to get there."""
-    first = len(whole) - len(shape)
-    return [None if size == 1 != whole[dim] else dim for dim, size in enumerate(shape, first)]
+def broadcast_labels(shape: Shape, target: Shape) -> list[int | None]:
+    """Labels each dim with its position in `target`. A dim that broadcasting stretches gets KEEP_WHOLE."""
+    first = len(target) - len(shape)
+    return [KEEP_WHOLE if size == 1 and target[dim] != 1 else dim for dim, size in enumerate(shape, first)]

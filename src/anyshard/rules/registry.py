@@ -1,4 +1,4 @@
-"""Finds the sharding of a call."""
+"""Registers, for each op, the function that gives the sharding of a call."""
 
 import functools
 from collections.abc import Callable
@@ -12,29 +12,32 @@ from anyshard.rules.call import Call
 from anyshard.rules.notation import parse, rule_from
 from anyshard.rules.sharding import Decomposition, Sharding
 
-Maker = Callable[[Call], Sharding | Decomposition | None]
-AnyMaker = TypeVar("AnyMaker", bound=Maker)
+# Returns None if it has no rule for these arguments. The call is then treated as that of an op with no rule at all:
+# every rank gathers the tensors and runs torch's kernel, which also reports arguments that are invalid.
+ShardingFunction = Callable[[Call], Sharding | Decomposition | None]
+AnyShardingFunction = TypeVar("AnyShardingFunction", bound=ShardingFunction)
 
 # By "aten::max.dim", or by "aten::sum" for all overloads. An entry also serves the op's in-place form.
-MAKERS: dict[str, Maker] = {}
-# Entries for whole classes of ops, tried in order after MAKERS.
-FAMILIES: list[tuple[Callable[[_torch.Op], bool], Maker]] = []
-_from_users: dict[_torch.Op, Maker] = {}
+SHARDING_FUNCTIONS: dict[str, ShardingFunction] = {}
+# For ops with no entry above: a test of the op, and the function to use if it passes. They are tried in order.
+FALLBACKS: list[tuple[Callable[[_torch.Op], bool], ShardingFunction]] = []
+_from_users: dict[_torch.Op, ShardingFunction] = {}
 
 
-def rule(names: str) -> Callable[[AnyMaker], AnyMaker]:
+def rule(names: str) -> Callable[[AnyShardingFunction], AnyShardingFunction]:
     """Registers a function from a call to its sharding, for these ATen ops."""
 
-    def register(maker: AnyMaker) -> AnyMaker:
+    def register(function: AnyShardingFunction) -> AnyShardingFunction:
         for name in names.split():
-            assert f"aten::{name}" not in MAKERS, name
-            MAKERS[f"aten::{name}"] = maker
-        return maker
+            assert f"aten::{name}" not in SHARDING_FUNCTIONS, name
+            SHARDING_FUNCTIONS[f"aten::{name}"] = function
+        return function
 
     return register
 
 
 def text_rule(names: str, text: str, **options: Any) -> None:
+    """Registers a rule in the text form of `notation`, for these ATen ops."""
     rule(names)(functools.partial(rule_from, text, **options))
 
 
@@ -49,11 +52,13 @@ def decomposed(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def as_torch_decomposes(call: Call) -> Decomposition:
+    """A sharding function that uses torch's own definition of the op in terms of others."""
     return Decomposition(_torch.decomposition(call.op))
 
 
-def add_user_rule(op: Any, text: str, reduce: str | None) -> None:
-    op = getattr(op, "default", getattr(op, "_opoverload", op))
+def add_user_rule(op: object, text: str, reduce: str | None) -> None:
+    """Registers a user's text rule, which takes precedence over any that is built in."""
+    op = getattr(op, "default", getattr(op, "_opoverload", op))  # also takes an overload packet or a custom op
     if not isinstance(op, _torch.Op):
         raise TypeError(f"expected an op such as torch.ops.mylib.myop.default, not {op!r}")
     signature = _torch.signature(op)
@@ -62,23 +67,28 @@ def add_user_rule(op: Any, text: str, reduce: str | None) -> None:
     if len(parse(text)[0]) != len(signature.tensors):
         raise ValueError(f"{op} has the tensor arguments {signature.tensors}: {text!r} needs a term for each")
     _from_users[op] = functools.partial(rule_from, text, reduce=reduce)
-    maker_of.cache_clear()
+    sharding_function_of.cache_clear()
 
 
 def entry_of(op: _torch.Op) -> str | None:
+    """The most specific key of SHARDING_FUNCTIONS that serves the op, if any does."""
     signature = _torch.signature(op)
-    names = (signature.name, signature.name.removesuffix("_"))
-    keys = [key for name in names for key in (f"{name}.{signature.overload or 'default'}", name)]
-    return next((key for key in keys if key in MAKERS), None)
+    overload = signature.overload or "default"
+    for name in (signature.name, signature.name.removesuffix("_")):
+        for key in (f"{name}.{overload}", name):
+            if key in SHARDING_FUNCTIONS:
+                return key
+    return None
 
 
 @functools.cache
-def maker_of(op: _torch.Op) -> Maker | None:
+def sharding_function_of(op: _torch.Op) -> ShardingFunction | None:
+    """The function that gives the sharding of the op's calls, or None if the op has no rule."""
     if op in _from_users:
         return _from_users[op]
     if entry := entry_of(op):
-        return MAKERS[entry]
-    return next((maker for applies, maker in FAMILIES if applies(op)), None)
+        return SHARDING_FUNCTIONS[entry]
+    return next((function for applies, function in FALLBACKS if applies(op)), None)
 
 
 def has_user_rule(op: _torch.Op) -> bool:

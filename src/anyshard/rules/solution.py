@@ -18,7 +18,7 @@ class Solution(NamedTuple):
     outputs: list[Layout]
 
     def output(self, index: int) -> Layout:
-        """The last layout stands for any further outputs."""
+        """The layout of one output. The last layout stands for any further outputs."""
         return self.outputs[min(index, len(self.outputs) - 1)]
 
 
@@ -39,11 +39,13 @@ class LocalShards:
 
     def shape(self, slot: Slot) -> Shape:
         """The shape that the kernel gets for this argument."""
-        whole = self.call.operands[slot].shape
-        return self.stand_ins.get(slot) or local_shape(self.solution.inputs[slot], whole, self.coordinate)
+        if slot in self.stand_ins:
+            return self.stand_ins[slot]
+        return local_shape(self.solution.inputs[slot], self.call.operands[slot].shape, self.coordinate)
 
-    def output_shape(self, whole: Sequence[int], index: int = 0) -> Shape:
-        return local_shape(self.solution.output(index), tuple(whole), self.coordinate)
+    def output_shape(self, global_shape: Sequence[int], index: int = 0) -> Shape:
+        """The shape of this rank's part of an output."""
+        return local_shape(self.solution.output(index), tuple(global_shape), self.coordinate)
 
     def local_ranges(self, slot: Slot, dim: int) -> Ranges:
         return local_ranges(self.solution.inputs[slot], dim, self.call.operands[slot].shape[dim], self.coordinate)
@@ -54,7 +56,10 @@ class LocalShards:
 
     def indices(self, slot: Slot, dim: int, device: torch.device) -> Tensor:
         """The global index of each local position. A stand-in's is -1."""
-        return as_indices(self.local_ranges(slot, dim) or [(-1, 0)] * self.shape(slot)[dim], device)
+        ranges = self.local_ranges(slot, dim)
+        if not ranges:
+            ranges = [(-1, 0)] * self.shape(slot)[dim]
+        return as_indices(ranges, device)
 
     def add_up(self, tensor: Tensor, slot: Slot, dim: int) -> None:
         """Sums `tensor` in place over the ranks among which that dim is sharded."""
@@ -64,9 +69,12 @@ class LocalShards:
 
 
 def as_indices(ranges: Ranges, device: torch.device) -> Tensor:
+    """Lists every index in the ranges, as a tensor."""
     if len(ranges) <= 1:
-        return torch.arange(*(ranges or [(0, 0)])[0], device=device)
+        start, stop = ranges[0] if ranges else (0, 0)
+        return torch.arange(start, stop, device=device)
     starts, stops = torch.tensor(ranges).T
     lengths = stops - starts
+    # How far each index is ahead of its position in the result.
     gaps = (stops - lengths.cumsum(0)).repeat_interleave(lengths)
     return (torch.arange(len(gaps)) + gaps).to(device)

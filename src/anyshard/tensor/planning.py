@@ -11,25 +11,25 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.comm import MeshContext
-from anyshard.rules import Arguments, Call, Decomposition, Sharding, add_user_rule, has_user_rule, maker_of
+from anyshard.rules import Arguments, Call, Decomposition, Sharding, add_user_rule, has_user_rule, sharding_function_of
 from anyshard.tensor import special
 from anyshard.tensor.running import OpPlan
 from anyshard.tensor.spec import Spec, spec_of_plain
 from anyshard.tensor.subclass import ShardedTensor
 
-Runner = Callable[..., Any]
+Runner = Callable[..., Any]  # takes the op's arguments, and returns its result
 
 CACHE_SIZE = 4096
-cache: dict[tuple[Any, ...], OpPlan | Runner] = {}
+cache: dict[tuple[object, ...], OpPlan | Runner] = {}
 _warned: set[_torch.Op] = set()
-_strict_blocks: list[None] = []
+_strict_blocks: list[None] = []  # one entry for each `strict()` block that is open
 
 
 def register_rule(op: Any, rule: str, reduce: str | None = None) -> None:
     """Says how an op from `torch.library` may be sharded, as in `"... m k, k n -> ... m n"`.
 
-    Dims with the same label are cut alike, and `_` marks a dim that must be whole. A label that an output
-    lacks may be cut if `reduce` ("sum", "prod", "max" or "min") combines the ranks' results.
+    Dims with the same label are sharded alike, and `_` marks a dim that must be whole. A label that an output
+    lacks may be sharded if `reduce` ("sum", "prod", "max" or "min") combines the ranks' results.
     """
     add_user_rule(op, rule, reduce)
     cache.clear()
@@ -46,11 +46,15 @@ def strict() -> Iterator[None]:
 
 
 def plan(op: _torch.Op, args: tuple[Any, ...], kwargs: Arguments, context: MeshContext) -> OpPlan | Runner:
-    """A plan, or a function that runs the op in terms of others."""
+    """Decides how to run a call: returns an `OpPlan`, or a function that runs the op in another way."""
     signature = _torch.signature(op)
     # Autograd takes composite ops apart, but under inference_mode they arrive whole.
-    if not has_user_rule(op) and (runner := _torch.composite_kernel(op) or special.runner_for(op)):
-        return runner
+    if not has_user_rule(op):
+        runner = _torch.composite_kernel(op)
+        if runner is None:
+            runner = special.runner_for(op)
+        if runner is not None:
+            return runner
 
     def describe(tensor: Tensor) -> Spec:
         spec = tensor._spec if isinstance(tensor, ShardedTensor) else spec_of_plain(context, tensor)
@@ -59,37 +63,43 @@ def plan(op: _torch.Op, args: tuple[Any, ...], kwargs: Arguments, context: MeshC
         return spec
 
     call = Call(op, dict(zip(signature.positional, args)) | kwargs, describe)
-    sharding = maker(call) if (maker := maker_of(op)) else None
+    sharding_function = sharding_function_of(op)
+    sharding = None if sharding_function is None else sharding_function(call)
     if isinstance(sharding, Decomposition):
-        return _with_defaults(call, sharding.define)
+        return _decomposition_runner(call, sharding.define)
     if sharding is not None:
         return OpPlan(call, sharding, context)
+    # With no rule, every rank runs the op on whole tensors.
     whole = OpPlan(call, Sharding(), context)
     if not any(operand.is_sharded(range(operand.ndim)) for operand in call.operands.values()):
         return whole
 
     def gather(*args: Any, **kwargs: Any) -> Any:
-        _announce(op)
+        _warn_of_gathering(op)
         return whole(*args, **kwargs)
 
     return gather
 
 
-def _with_defaults(call: Call, define: Runner) -> Runner:
+def _decomposition_runner(call: Call, define: Runner) -> Runner:
+    """A function that calls `define` with the op's arguments, the defaults filled in."""
     signature = call.signature
     defaults = [signature.defaults[name] for name in signature.positional]
     keywords = {name: value for name, value in signature.defaults.items() if name not in signature.positional}
     # A definition of the functional op also serves its in-place form.
-    copies = signature.written == ("self",) and "self" in call.operands
+    is_in_place = signature.written == ("self",) and "self" in call.operands
 
     def run(*args: Any, **kwargs: Any) -> Any:
         result = define(*args, *defaults[len(args) :], **keywords | kwargs)
-        return args[0].copy_(result) if copies and result is not args[0] else result
+        if is_in_place and result is not args[0]:
+            return args[0].copy_(result)
+        return result
 
     return run
 
 
-def _announce(op: _torch.Op) -> None:
+def _warn_of_gathering(op: _torch.Op) -> None:
+    """Warns once for each op, or raises inside `strict()`."""
     if _strict_blocks:
         raise NotImplementedError(f"{op} has no sharding rule for these arguments, and strict() forbids gathering")
     if op not in _warned:
@@ -99,5 +109,9 @@ def _announce(op: _torch.Op) -> None:
 
 
 def _level_of_user_code() -> int:
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
-    return next((level for level, name in enumerate(modules, 1) if not name.startswith(("torch.", "anyshard."))), 1)
+    """The `stacklevel` at which the caller's warning points to the first frame outside torch and anyshard."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    for level, module in enumerate(modules[1:], 1):
+        if not module.startswith(("torch.", "anyshard.")):
+            return level
+    return 1

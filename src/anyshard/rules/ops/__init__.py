@@ -1,4 +1,4 @@
-"""The rules, by family. Importing a module registers its ops."""
+"""The rules, grouped by kind of op. Importing a module registers its ops."""
 
 from anyshard.rules.ops import (  # noqa: F401
     along,

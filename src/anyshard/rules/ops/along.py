@@ -1,6 +1,6 @@
 """Ops that work along some dims and treat the rest as a batch: scans, sorts, transforms, softmax."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,16 +10,18 @@ from anyshard.layout import pieces, runs_along
 from anyshard.rules.call import Arguments, Call
 from anyshard.rules.ops.arithmetic import reduce_partial, widened
 from anyshard.rules.registry import rule, text_rule
-from anyshard.rules.sharding import Decomposition, Rule
+from anyshard.rules.sharding import KEEP_WHOLE, Decomposition, Label, Rule
 from anyshard.rules.solution import LocalShards
 
 
-def all_but(dims: Sequence[int], ndim: int) -> list[Hashable]:
-    return [None if dim in dims else dim for dim in range(ndim)]
+def all_but(dims: Sequence[int], ndim: int) -> list[Label]:
+    """Labels that let every dim be sharded, except these."""
+    return [KEEP_WHOLE if dim in dims else dim for dim in range(ndim)]
 
 
 @rule("cumprod logcumsumexp cummax cummin sort topk glu glu_backward _fft_r2c _fft_c2r _fft_c2c")
 def along(call: Call, **options: Any) -> Rule:
+    """The rule of an op that needs the dims in its `dim` argument whole."""
     x = call.first
     labels = all_but(x.dims(call["dim"]), x.ndim)
     return Rule(dict.fromkeys(call.operands, labels), [labels], **options)
@@ -28,23 +30,31 @@ def along(call: Call, **options: Any) -> Rule:
 @rule("cumsum")
 def _cumsum(call: Call) -> Rule:
     x = call.first
-    if not x.is_sharded(dims := x.dims(call["dim"])):
+    dims = x.dims(call["dim"])
+    if not x.is_sharded(dims):
         return along(call)
     dim = dims[0]
 
     def local(shards: LocalShards, args: Arguments) -> Tensor:
-        """The running sum of this device's elements, plus the totals of the others' earlier pieces."""
+        """The running sum of this rank's elements, plus the totals of the other ranks' earlier pieces."""
         source = args["self"]
-        dtype = call.get("dtype") or (source.dtype if call.written else source.new_empty(0).cumsum(0).dtype)
+        if call.get("dtype") is not None:
+            dtype = call["dtype"]
+        elif call.written:
+            dtype = source.dtype
+        else:
+            dtype = source.new_empty(0).cumsum(0).dtype  # torch promotes integers
         values = widened(source.to(dtype))
         result = values.cumsum(dim)
         if shards.is_sharded("self", dims):
             stops = [stop for _, stop in pieces(runs_along(shards.solution.inputs["self"], dim), x.shape[dim])]
             indices = shards.indices("self", dim, source.device)
-            piece = torch.searchsorted(indices.new_tensor(stops), indices, right=True)
+            piece_of_index = torch.searchsorted(indices.new_tensor(stops), indices, right=True)
             totals = result.new_zeros(*values.shape[:dim], len(stops), *values.shape[dim + 1 :])
-            shards.add_up(totals.index_add_(dim, piece, values.to(result.dtype)), "self", dim)
-            result += totals.index_fill_(dim, piece, 0).cumsum(dim).index_select(dim, piece)
+            totals.index_add_(dim, piece_of_index, values.to(result.dtype))
+            shards.add_up(totals, "self", dim)
+            totals.index_fill_(dim, piece_of_index, 0)  # this rank's own pieces are in `result` already
+            result += totals.cumsum(dim).index_select(dim, piece_of_index)
         return source.copy_(result) if call.written else result.to(dtype)
 
     return Rule({"self": range(x.ndim)}, [range(x.ndim)], local=local)
@@ -52,25 +62,30 @@ def _cumsum(call: Call) -> Rule:
 
 @rule("_softmax _log_softmax _safe_softmax")
 def _softmax(call: Call) -> Rule | Decomposition:
-    x, name = call.first, call.name
-    dtype = torch.float32 if call.get("half_to_float") else call.get("dtype") or x.dtype
+    x = call.first
+    name = call.name
+    dtype = torch.float32 if call.get("half_to_float") else call.requested_dtype
     if not x.is_sharded(x.dims(call["dim"])) or not dtype.is_floating_point:
         return along(call)
 
     def softmax(x: Tensor, dim: int, _: object) -> Tensor:
         x = widened(x.to(dtype))
         largest = reduce_partial(x.amax(dim, keepdim=True))
-        exponentials = (shifted := x - largest).exp()
+        shifted = x - largest
+        exponentials = shifted.exp()
         total = reduce_partial(exponentials.sum(dim, keepdim=True))
         result = shifted - total.log() if name == "_log_softmax" else exponentials / total
-        return (result.masked_fill(largest.isneginf(), 0) if name == "_safe_softmax" else result).to(dtype)
+        if name == "_safe_softmax":
+            result = result.masked_fill(largest.isneginf(), 0)
+        return result.to(dtype)
 
     return Decomposition(softmax)
 
 
 @rule("_softmax_backward_data _log_softmax_backward_data")
 def _softmax_backward(call: Call) -> Rule | Decomposition:
-    dims, is_log = call.first.dims(call["dim"]), "log" in call.name
+    dims = call.first.dims(call["dim"])
+    is_log = "log" in call.name
     if not any(operand.is_sharded(dims) for operand in call.operands.values()):
         return along(call)
 
@@ -90,7 +105,6 @@ text_rule("multinomial", "... _ -> ...", may_raise_on=("self",), stand_in_value=
 
 @rule("searchsorted.Tensor")
 def _searchsorted(call: Call) -> Rule:
-    table, values = call["sorted_sequence"], call["self"]
-    batch = range(table.ndim - 1)
-    labels = range(values.ndim)
+    batch = range(call["sorted_sequence"].ndim - 1)
+    labels = range(call["self"].ndim)
     return Rule({"sorted_sequence": batch, "sorter": batch, "self": labels}, [labels], may_raise_on=("sorter",))

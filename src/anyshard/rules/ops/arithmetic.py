@@ -10,13 +10,14 @@ def widened(x: Tensor) -> Tensor:
 
 
 def reduce_partial(x: Tensor) -> Tensor:
-    """`x` with any pending reduction done, once for all its uses. Any op that is not linear does that."""
+    """Reduces `x` if it is partial, so that its later uses need not each do so. Any op that is not linear would do."""
     return x.to(x.dtype, copy=True)
 
 
 def flat_indices(x: Tensor, dims: list[int]) -> Tensor:
     """Each element's row-major position within `dims`, sharded as `x` is."""
-    result, step = torch.zeros_like(x, dtype=torch.int64), 1
+    result = torch.zeros_like(x, dtype=torch.int64)
+    step = 1
     for dim in reversed(dims):
         ramp = torch.arange(x.shape[dim], device=x.device) * step
         result += ramp.view(-1, *[1] * (x.ndim - 1 - dim))

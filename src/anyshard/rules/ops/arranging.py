@@ -11,7 +11,7 @@ from anyshard.rules.call import Arguments, Call
 from anyshard.rules.notation import rule_from
 from anyshard.rules.ops.along import all_but
 from anyshard.rules.registry import decomposed, rule
-from anyshard.rules.sharding import Decomposition, Remap, Rule, Strategy
+from anyshard.rules.sharding import MUST_MOVE, Decomposition, Remap, Rule, Strategy
 from anyshard.rules.solution import LocalShards
 
 aten = torch.ops.aten
@@ -19,17 +19,20 @@ aten = torch.ops.aten
 
 @dataclass
 class _Cat(Rule):
+    """Can also shard the dim that is joined: each rank joins its own shards, and the result's runs interleave."""
+
     dim: int = 0
 
-    def cut_strategies(self, call: Call, axes: Sequence[ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
-        if any(isinstance(axis, ResolvedShard) and axis.dim == self.dim for axis in axes):
-            cuts = [
-                axis if isinstance(axis, ResolvedShard) and axis.dim == self.dim
-                else ResolvedShard(self.dim, Runs.balanced(x.shape[self.dim], ranks))
-                for x, axis in zip(call.operands.values(), axes)
-            ]  # fmt: skip
-            yield Strategy(cuts, [ResolvedShard(self.dim, Runs.concat(cut.runs for cut in cuts))])
-        yield from super().cut_strategies(call, axes, ranks)
+    def shard_strategies(self, call: Call, placements: Sequence[ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
+        if any(isinstance(placement, ResolvedShard) and placement.dim == self.dim for placement in placements):
+            shards = []
+            for operand, placement in zip(call.operands.values(), placements):
+                if isinstance(placement, ResolvedShard) and placement.dim == self.dim:
+                    shards.append(placement)
+                else:
+                    shards.append(ResolvedShard(self.dim, Runs.balanced(operand.shape[self.dim], ranks)))
+            yield Strategy(shards, [ResolvedShard(self.dim, Runs.concat(shard.runs for shard in shards))])
+        yield from super().shard_strategies(call, placements, ranks)
 
 
 @rule("cat")
@@ -63,7 +66,7 @@ def _stack(parts: Sequence[Tensor], dim: int) -> Tensor:
 @rule("flip")
 def _flip(call: Call) -> Remap:
     dims = call.first.dims(call["dims"]) if call["dims"] else []
-    return Remap(lambda cut: ResolvedShard(cut.dim, cut.runs.flip()) if cut.dim in dims else cut)
+    return Remap(lambda shard: ResolvedShard(shard.dim, shard.runs.flip()) if shard.dim in dims else shard)
 
 
 @decomposed("roll")
@@ -93,13 +96,14 @@ def _rotate(call: Call) -> Decomposition | None:
 
 @rule("repeat")
 def _repeat(call: Call) -> Remap | None:
-    repeats, added = call["repeats"], len(call["repeats"]) - call.first.ndim
+    repeats = call["repeats"]
+    added = len(repeats) - call.first.ndim
     if added < 0 or min(repeats, default=0) < 0:
         return None
-    return Remap(lambda cut: ResolvedShard(cut.dim + added, cut.runs.tile(repeats[cut.dim + added])))
+    return Remap(lambda shard: ResolvedShard(shard.dim + added, shard.runs.tile(repeats[shard.dim + added])))
 
 
-def _ends(runs: Runs, before: int, after: int) -> Runs:
+def _padded_runs(runs: Runs, before: int, after: int) -> Runs:
     """Gives new indices at each end to the rank that holds that end."""
     first, last = (runs.period[0][0], runs.period[-1][0]) if runs.period else (0, 0)
     return Runs.of([(first, before), *runs.expanded(), (last, after)])
@@ -107,7 +111,8 @@ def _ends(runs: Runs, before: int, after: int) -> Runs:
 
 @rule("constant_pad_nd")
 def _pad(call: Call) -> Remap | Decomposition | None:
-    x, pad = call.first, call["pad"]
+    x = call.first
+    pad = call["pad"]
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
         return None
     widths = {x.ndim - 1 - i: (pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)}
@@ -123,16 +128,17 @@ def _pad(call: Call) -> Remap | Decomposition | None:
         return Decomposition(crop_first)
 
     def arguments(shards: LocalShards) -> Arguments:
-        whole = [size + sum(widths.get(dim, ())) for dim, size in enumerate(x.shape)]
-        local = []
+        padded_shape = [size + sum(widths.get(dim, ())) for dim, size in enumerate(x.shape)]
+        local_pad = []
         for dim, (before, _) in widths.items():
-            gained = shards.output_shape(whole)[dim] - shards.shape("self")[dim]
-            ahead = min(before, gained) if not x.shape[dim] or shards.count_before("self", dim, 1) else 0
-            local += [ahead, gained - ahead]
-        return {"pad": local}
+            gained = shards.output_shape(padded_shape)[dim] - shards.shape("self")[dim]
+            holds_start = x.shape[dim] == 0 or shards.count_before("self", dim, 1) > 0
+            local_before = min(before, gained) if holds_start else 0
+            local_pad += [local_before, gained - local_before]
+        return {"pad": local_pad}
 
     return Remap(
-        lambda cut: ResolvedShard(cut.dim, _ends(cut.runs, *widths.get(cut.dim, (0, 0)))),
+        lambda shard: ResolvedShard(shard.dim, _padded_runs(shard.runs, *widths.get(shard.dim, (0, 0)))),
         arguments=arguments,
         linear=(),
     )
@@ -140,16 +146,17 @@ def _pad(call: Call) -> Remap | Decomposition | None:
 
 @rule("slice_backward")
 def _slice_backward(call: Call) -> Remap | Decomposition:
-    grad, whole = call.first, call["input_sizes"]
+    grad = call.first
+    input_shape = call["input_sizes"]
     dim = grad.dim(call["dim"])
-    start, stop, step = slice(call["start"], call["end"], call["step"]).indices(whole[dim])
+    start, stop, step = slice(call["start"], call["end"], call["step"]).indices(input_shape[dim])
     if step == 1:
-        pad = [0, 0] * (grad.ndim - 1 - dim) + [start, whole[dim] - max(start, stop)]
+        pad = [0, 0] * (grad.ndim - 1 - dim) + [start, input_shape[dim] - max(start, stop)]
         return Decomposition(lambda grad, *_: aten.constant_pad_nd(grad, pad))
     return Remap(
-        lambda cut: None if cut.dim == dim else cut,
+        lambda shard: MUST_MOVE if shard.dim == dim else shard,
         commutes_with=("sum",),
-        arguments=lambda shards: {"input_sizes": shards.output_shape(whole)},
+        arguments=lambda shards: {"input_sizes": shards.output_shape(input_shape)},
     )
 
 
@@ -164,7 +171,8 @@ def _scatter_into_view(call: Call) -> Decomposition:
     view = getattr(aten, call.name.removesuffix("_scatter"))
 
     def scatter(x: Tensor, source: Tensor, *where: int) -> Tensor:
-        part = view(result := x.clone(), *where)
+        result = x.clone()
+        part = view(result, *where)
         if part.shape != source.shape:
             raise RuntimeError(f"expected src to have shape {tuple(part.shape)}, not {tuple(source.shape)}")
         part.copy_(source)
@@ -175,13 +183,15 @@ def _scatter_into_view(call: Call) -> Decomposition:
 
 @rule("tril triu")
 def _triangle(call: Call) -> Rule | None:
-    rows = call.first.ndim - 2
-    if rows < 0:
+    row_dim = call.first.ndim - 2
+    if row_dim < 0:
         return None
 
     def local(shards: LocalShards, args: Arguments) -> Tensor:
         x = args["self"]
-        above = shards.indices("self", rows + 1, x.device) - shards.indices("self", rows, x.device)[:, None]
+        columns = shards.indices("self", row_dim + 1, x.device)
+        rows = shards.indices("self", row_dim, x.device)
+        above = columns - rows[:, None]  # how far each element is above the main diagonal
         dropped = above > call["diagonal"] if call.name == "tril" else above < call["diagonal"]
         return x.masked_fill_(dropped, 0) if call.written else x.masked_fill(dropped, 0)
 

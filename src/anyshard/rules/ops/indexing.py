@@ -1,186 +1,286 @@
-"""Reading and writing by index. Along a cut dim, each rank serves the indices that it holds."""
+"""Reading and writing by index. Along a sharded dim, each rank serves the indices that it holds."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyshard import _torch
+from anyshard.layout import Shape
 from anyshard.rules.call import Arguments, Call, Operand, Slot
 from anyshard.rules.notation import broadcast_labels, broadcast_shape
 from anyshard.rules.registry import decomposed, rule
-from anyshard.rules.sharding import Decomposition, Labels, Rule
+from anyshard.rules.sharding import KEEP_WHOLE, Decomposition, Label, Labels, LocalFunction, Rule
 from anyshard.rules.solution import LocalShards
 
 aten = torch.ops.aten
 _MASKS = (torch.bool, torch.uint8)
 
 
-def _locate(shards: LocalShards, slot: str, dim: int, index: Tensor, wraps: bool = False) -> tuple[Tensor, Tensor]:
-    """A local position for each global index, and whether this device really holds it."""
+def _locate(
+    shards: LocalShards, slot: str, dim: int, index: Tensor, allows_negative: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Returns a local position for each global index, and a mask of those that this rank really holds."""
     size = shards.call.operands[slot].shape[dim]
     if index.dtype not in (torch.int64, torch.int32):
         raise IndexError(f"indices must be int64 or int32, not {index.dtype}")
-    if (outside := (index >= size) | (index < (-size if wraps else 0))).any():
+    lowest = -size if allows_negative else 0
+    outside = (index >= size) | (index < lowest)
+    if outside.any():
         raise IndexError(f"index {int(index[outside][0])} is out of bounds for dimension {dim} with size {size}")
-    wanted = (index % size if wraps else index).long().contiguous()
+    if allows_negative:
+        index = index % size
+    wanted = index.long().contiguous()
     held = shards.indices(slot, dim, index.device)
     position = torch.searchsorted(held, wanted).clamp_(max=len(held) - 1)
     return position, held[position] == wanted
 
 
-def _reading(table: str, dim: int, index: str, spread: Callable[[Tensor], Tensor]) -> Any:
-    """A lookup in which other ranks' entries count as zero, so that the results add up."""
+def _lookup_rule(
+    inputs: dict[Slot, Labels],
+    output: Labels,
+    *,
+    table: str,
+    dim: int,
+    index: str,
+    align_mask: Callable[[Tensor], Tensor],
+) -> Rule:
+    """The rule of an op that looks up the argument `index` along `dim` of the argument `table`.
+
+    Other ranks' entries count as zero, so that the results add up. `align_mask` reshapes a mask of the indices
+    so that it broadcasts to the result.
+    """
 
     def local(shards: LocalShards, args: Arguments) -> Tensor:
         if not shards.is_sharded(table, [dim]):
             return shards.call.op(**args)
-        position, mine = _locate(shards, table, dim, args[index])
-        return shards.call.op(**args | {index: position}).masked_fill_(spread(~mine), 0)
+        position, is_held = _locate(shards, table, dim, args[index])
+        result = shards.call.op(**args | {index: position})
+        return result.masked_fill_(align_mask(~is_held), 0)
 
-    return {"local": local, "reduce": "sum", "may_raise_on": (index,)}
+    return Rule(inputs, [output], local=local, reduce="sum", may_raise_on=(index,))
 
 
 def _with_spare(x: Tensor, dims: Sequence[int]) -> Tensor:
     """A copy with one more index along these dims, to take the writes that are meant for other ranks."""
-    return aten.constant_pad_nd(x, [width for dim in reversed(range(x.ndim)) for width in (0, int(dim in dims))])
+    pad = []
+    for dim in reversed(range(x.ndim)):
+        pad += [0, 1] if dim in dims else [0, 0]
+    return aten.constant_pad_nd(x, pad)
 
 
 def _without_spare(call: Call, x: Tensor, result: Tensor) -> Tensor:
+    """Crops the result of a write to `_with_spare(x)`, and stores it in `x` if the op works in place."""
     result = result[tuple(map(slice, x.shape))]
     return x.copy_(result) if call.written else result
 
 
-def _writing(call: Call, dim: int, adds: bool) -> Any:
+def _write_rule(call: Call, inputs: dict[Slot, Labels], local: LocalFunction, index: str, adds: bool) -> Rule:
+    """The rule of an op that writes to its first tensor. If it adds, the ranks may each add some of the values."""
+    outputs = [range(call.first.ndim)]
+    if adds:
+        return Rule(inputs, outputs, local=local, may_raise_on=(index,), reduce="sum", added_once=("self",))
+    return Rule(inputs, outputs, local=local, may_raise_on=(index,))
+
+
+def _write_along(call: Call, dim: int) -> LocalFunction:
+    """A kernel that makes only those writes along `dim` whose index this rank holds."""
+
     def local(shards: LocalShards, args: Arguments) -> Tensor:
         if not shards.is_sharded("self", [dim]):
             return call.op(**args)
         x = args["self"]
-        position, mine = _locate(shards, "self", dim, args["index"], wraps=call.name == "index_fill")
-        changes = {"self": _with_spare(x, [dim]), "index": position.masked_fill_(~mine, x.shape[dim])}
+        position, is_held = _locate(shards, "self", dim, args["index"], allows_negative=call.name == "index_fill")
+        changes = {"self": _with_spare(x, [dim]), "index": position.masked_fill_(~is_held, x.shape[dim])}
         return _without_spare(call, x, call.op(**args | changes))
 
-    return {"local": local, "may_raise_on": ("index",), **({"reduce": "sum", "added_once": ("self",)} if adds else {})}
+    return local
 
 
-def _swapped(ndim: int, dim: int, label: Hashable) -> Labels:
+def _relabelled(ndim: int, dim: int, label: Label) -> Labels:
+    """Labels each dim with its position, except that `dim` gets `label`."""
     return [label if each == dim else each for each in range(ndim)]
 
 
 @rule("embedding")
 def _embedding(call: Call) -> Rule:
     ids = range(call["indices"].ndim)
-    options = _reading("weight", 0, "indices", lambda foreign: foreign.unsqueeze(-1))
-    return Rule({"weight": ["row", "width"], "indices": ids}, [[*ids, "width"]], **options)
+    inputs: dict[Slot, Labels] = {"weight": ["row", "width"], "indices": ids}
+    return _lookup_rule(
+        inputs, [*ids, "width"], table="weight", dim=0, index="indices", align_mask=lambda mask: mask.unsqueeze(-1)
+    )
 
 
 @rule("embedding_dense_backward")
 def _embedding_backward(call: Call) -> Rule:
     ndim = call["indices"].ndim
-    ids = [None] * ndim if call["scale_grad_by_freq"] else range(ndim)
-    return Rule({"grad_output": [*ids, "width"], "indices": ids}, [[None, "width"]], reduce="sum")
+    ids = [KEEP_WHOLE] * ndim if call["scale_grad_by_freq"] else range(ndim)
+    return Rule({"grad_output": [*ids, "width"], "indices": ids}, [[KEEP_WHOLE, "width"]], reduce="sum")
 
 
 @rule("index_select")
 def _index_select(call: Call) -> Rule | None:
-    x, dim = call.first, call.first.dim(call["dim"])
+    x = call.first
+    dim = x.dim(call["dim"])
     if not x.ndim:
         return None
-    picked = "picked" if call["index"].ndim else None
-    options = _reading("self", dim, "index", lambda foreign: foreign.view(-1, *[1] * (x.ndim - 1 - dim)))
-    return Rule({"self": range(x.ndim), "index": [picked]}, [_swapped(x.ndim, dim, picked)], **options)
+    picked = "picked" if call["index"].ndim else KEEP_WHOLE
+    inputs: dict[Slot, Labels] = {"self": range(x.ndim), "index": [picked]}
+    output = _relabelled(x.ndim, dim, picked)
+
+    def align_mask(mask: Tensor) -> Tensor:
+        return mask.view(-1, *[1] * (x.ndim - 1 - dim))
+
+    return _lookup_rule(inputs, output, table="self", dim=dim, index="index", align_mask=align_mask)
 
 
 @rule("gather")
 def _gather(call: Call) -> Rule | None:
-    x, dim = call.first, call.first.dim(call["dim"])
+    x = call.first
+    dim = x.dim(call["dim"])
     if call["index"].ndim != x.ndim or not x.ndim or 0 in call["index"].shape:
         return None
-    labels = _swapped(x.ndim, dim, "picked")
-    return Rule({"self": range(x.ndim), "index": labels}, [labels], **_reading("self", dim, "index", lambda m: m))
+    labels = _relabelled(x.ndim, dim, "picked")
+    inputs: dict[Slot, Labels] = {"self": range(x.ndim), "index": labels}
+    return _lookup_rule(inputs, labels, table="self", dim=dim, index="index", align_mask=lambda mask: mask)
 
 
 @rule("scatter scatter_add scatter_reduce")
 def _scatter(call: Call) -> Rule | None:
-    x, dim = call.first, call.first.dim(call["dim"])
+    x = call.first
+    dim = x.dim(call["dim"])
     if not x.ndim or any(operand.ndim != x.ndim for operand in call.operands.values()) or 0 in call["index"].shape:
         return None
-    labels = _swapped(x.ndim, dim, "picked")
-    options = _writing(call, dim, adds=call.name == "scatter_add")
-    return Rule({"self": range(x.ndim), "index": labels, "src": labels}, [range(x.ndim)], **options)
+    labels = _relabelled(x.ndim, dim, "picked")
+    inputs: dict[Slot, Labels] = {"self": range(x.ndim), "index": labels, "src": labels}
+    return _write_rule(call, inputs, _write_along(call, dim), "index", adds=call.name == "scatter_add")
 
 
 @rule("index_add index_copy index_fill index_reduce")
 def _index_write(call: Call) -> Rule | None:
-    x, dim = call.first, call.first.dim(call["dim"])
+    x = call.first
+    dim = x.dim(call["dim"])
     if not x.ndim or (call.get("source") and call["source"].ndim != x.ndim):
         return None
-    inputs: dict[Slot, Labels] = {"self": range(x.ndim), "index": ["picked"], "source": _swapped(x.ndim, dim, "picked")}
-    return Rule(inputs, [range(x.ndim)], **_writing(call, dim, adds=call.name == "index_add"))
+    inputs: dict[Slot, Labels] = {
+        "self": range(x.ndim),
+        "index": ["picked"],
+        "source": _relabelled(x.ndim, dim, "picked"),
+    }
+    return _write_rule(call, inputs, _write_along(call, dim), "index", adds=call.name == "index_add")
 
 
 @rule("index.Tensor index_put _index_put_impl")
-def _advanced(call: Call) -> Rule | Decomposition | None:
-    x, indices = call.first, call["indices"]
-    given: dict[int, Operand] = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if any(index.dtype in _MASKS for index in given.values()):
+def _advanced_indexing(call: Call) -> Rule | Decomposition | None:
+    x = call.first
+    indices: dict[int, Operand] = {dim: index for dim, index in enumerate(call["indices"]) if index is not None}
+    if any(index.dtype in _MASKS for index in indices.values()):
         return Decomposition(lambda *args: _by_mask(call.op, *args))
-    if not given or len(indices) > x.ndim:
+    if not indices or len(call["indices"]) > x.ndim:
         return None
-    picked = broadcast_shape([index.shape for index in given.values()])
-    rest = [dim for dim in range(x.ndim) if dim not in given]
-    # The picked dims take the indexed dims' place if those are neighbours, and else come first.
-    at = min(given) if max(given) - min(given) == len(given) - 1 else 0
-    labels = [*rest[:at], *(("picked", i) for i in range(len(picked))), *rest[at:]]
-    shape = (*(x.shape[dim] for dim in rest[:at]), *picked, *(x.shape[dim] for dim in rest[at:]))
+
+    # The indices broadcast to the "picked" dims. These take the indexed dims' place if those are neighbours, and
+    # otherwise come first.
+    picked_shape = broadcast_shape([index.shape for index in indices.values()])
+    other_dims = [dim for dim in range(x.ndim) if dim not in indices]
+    are_neighbours = max(indices) - min(indices) == len(indices) - 1
+    picked_at = min(indices) if are_neighbours else 0
+    before, after = other_dims[:picked_at], other_dims[picked_at:]
+    picked_labels = [("picked", i) for i in range(len(picked_shape))]
+    selection_labels: Labels = [*before, *picked_labels, *after]
+    selection_shape = (*(x.shape[dim] for dim in before), *picked_shape, *(x.shape[dim] for dim in after))
+
     inputs: dict[Slot, Labels] = {"self": range(x.ndim)}
-    for dim, index in given.items():
-        inputs["indices", dim] = [i if i is None else ("picked", i) for i in broadcast_labels(index.shape, picked)]
-
-    def local(shards: LocalShards, args: Arguments) -> Tensor:
-        table, changed = args["self"], list(args["indices"])
-        found = {d: _locate(shards, "self", d, changed[d], True) for d in given if shards.is_sharded("self", [d])}
-        for dim, (position, mine) in found.items():
-            changed[dim] = position if call.name == "index" else position.masked_fill_(~mine, table.shape[dim])
-        if call.name != "index" and found:
-            result = call.op(**args | {"self": _with_spare(table, list(found)), "indices": changed})
-            return _without_spare(call, table, result)
-        result = call.op(**args | {"indices": changed})
-        for _, mine in found.values():
-            result.masked_fill_(~mine.view(mine.shape + (1,) * (len(rest) - at)), 0)
-        return result
-
+    for dim, index in indices.items():
+        inputs["indices", dim] = _broadcast_to(index.shape, picked_shape, picked_labels)
     if call.name == "index":
-        return Rule(inputs, [labels], reduce="sum", local=local, may_raise_on=("indices",))
-    values = call["values"].shape
-    if len(values) > len(shape):
+        local = partial(_read_held, list(indices), len(after))
+        return Rule(inputs, [selection_labels], reduce="sum", local=local, may_raise_on=("indices",))
+
+    values_shape = call["values"].shape
+    if len(values_shape) > len(selection_shape):
         return None
-    inputs["values"] = [i if i is None else labels[i] for i in broadcast_labels(values, shape)]  # type: ignore[call-overload]
-    # An empty rank's stand-in adds zeros only if the values are cut along with the indices.
-    adds = call["accumulate"] and values == shape
-    options: Any = {"reduce": "sum", "added_once": ("self",)} if adds else {}
-    return Rule(inputs, [range(x.ndim)], local=local, may_raise_on=("indices",), **options)
+    inputs["values"] = _broadcast_to(values_shape, selection_shape, selection_labels)
+    # An empty rank's stand-in adds zeros only if the values are sharded along with the indices.
+    adds = call["accumulate"] and values_shape == selection_shape
+    return _write_rule(call, inputs, partial(_write_held, list(indices)), "indices", adds)
 
 
-def _by_mask(op: Any, x: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> Tensor:
-    """Advanced indexing with masks, in terms of ops that leave the data where it is."""
-    dim, numeric = 0, list[Tensor | None]()
+def _broadcast_to(shape: Shape, target: Shape, target_labels: Labels) -> Labels:
+    """The labels of a tensor that broadcasts to another, whose labels are known."""
+    return [KEEP_WHOLE if dim is KEEP_WHOLE else target_labels[dim] for dim in broadcast_labels(shape, target)]
+
+
+def _locate_all(shards: LocalShards, dims: list[int], indices: list[Tensor]) -> dict[int, tuple[Tensor, Tensor]]:
+    """The result of `_locate` for each of the indexed dims that is sharded."""
+    return {
+        dim: _locate(shards, "self", dim, indices[dim], allows_negative=True)
+        for dim in dims
+        if shards.is_sharded("self", [dim])
+    }
+
+
+def _read_held(dims: list[int], trailing_dims: int, shards: LocalShards, args: Arguments) -> Tensor:
+    """Runs `index`, with zeros for the elements that other ranks hold. `trailing_dims` follow the picked ones."""
+    indices = list(args["indices"])
+    located = _locate_all(shards, dims, indices)
+    for dim, (position, _) in located.items():
+        indices[dim] = position
+    result = shards.call.op(**args | {"indices": indices})
+    for _, is_held in located.values():
+        result.masked_fill_(~is_held.view(is_held.shape + (1,) * trailing_dims), 0)
+    return result
+
+
+def _write_held(dims: list[int], shards: LocalShards, args: Arguments) -> Tensor:
+    """Runs `index_put`, for only the elements that this rank holds."""
+    call = shards.call
+    x = args["self"]
+    indices = list(args["indices"])
+    located = _locate_all(shards, dims, indices)
+    if not located:
+        return call.op(**args | {"indices": indices})
+    for dim, (position, is_held) in located.items():
+        indices[dim] = position.masked_fill_(~is_held, x.shape[dim])
+    result = call.op(**args | {"self": _with_spare(x, list(located)), "indices": indices})
+    return _without_spare(call, x, result)
+
+
+def _by_mask(op: _torch.Op, x: Tensor, indices: Sequence[Tensor | None], *write_args: Any) -> Tensor:
+    """Advanced indexing with masks, in terms of ops that leave the data where it is.
+
+    `write_args` is empty for a read. For a write it starts with the values, and whether to accumulate them.
+    """
+    dim = 0
     for index in indices:
-        is_mask = index is not None and index.dtype in _MASKS
-        if index is not None and is_mask and index.shape != x.shape[dim : dim + index.ndim]:
+        if index is None or index.dtype not in _MASKS:
+            dim += 1
+            continue
+        if index.shape != x.shape[dim : dim + index.ndim]:
             raise IndexError(f"a mask of shape {tuple(index.shape)} does not fit dim {dim} of {tuple(x.shape)}")
-        dim += index.ndim if index is not None and is_mask else 1
+        dim += index.ndim
+
     if len(indices) == 1 and indices[0] is not None:
-        mask, inner = indices[0].bool(), x.shape[dim:]
-        spread = mask.view(mask.shape + (1,) * len(inner))
-        if not rest and inner.numel():
-            return x.masked_select(spread).view(-1, *inner)
-        if rest and rest[0].ndim <= len(inner) and not rest[1] and rest[0].dtype == x.dtype:
-            result = torch.where(spread, rest[0].to(x.device).expand(inner), x)
-            return result if op is aten.index_put.default else x.copy_(result)
+        mask = indices[0].bool()
+        inner_shape = x.shape[dim:]
+        mask = mask.view(mask.shape + (1,) * len(inner_shape))
+        if write_args:
+            values, accumulate = write_args[:2]
+            if values.ndim <= len(inner_shape) and not accumulate and values.dtype == x.dtype:
+                result = torch.where(mask, values.to(x.device).expand(inner_shape), x)
+                return result if op is aten.index_put.default else x.copy_(result)
+        elif inner_shape.numel():
+            return x.masked_select(mask).view(-1, *inner_shape)
+
+    integer_indices: list[Tensor | None] = []
     for index in indices:
-        numeric += index.nonzero().unbind(1) if index is not None and index.dtype in _MASKS else [index]
-    return op(x, numeric, *rest)
+        if index is not None and index.dtype in _MASKS:
+            integer_indices += index.nonzero().unbind(1)
+        else:
+            integer_indices.append(index)
+    return op(x, integer_indices, *write_args)
 
 
 @decomposed("masked_scatter")

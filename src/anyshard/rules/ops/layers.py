@@ -1,6 +1,5 @@
 """The layers of neural networks: normalization, attention, convolution and pooling."""
 
-from collections.abc import Hashable
 from functools import partial
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from anyshard.rules.call import Arguments, Call, Slot
 from anyshard.rules.notation import broadcast_labels
 from anyshard.rules.registry import as_torch_decomposes, rule
-from anyshard.rules.sharding import Decomposition, Labels, Rule, Scaled, Sharding
+from anyshard.rules.sharding import KEEP_WHOLE, RANK_PRIVATE, Decomposition, Label, Labels, Rule, Scaled, Sharding
 from anyshard.rules.solution import LocalShards
 
 
@@ -44,65 +43,90 @@ def _batch_norm(call: Call) -> Sharding | Decomposition:
 """)
 def _attention(call: Call) -> Rule | None:
     query, key = call["query"], call["key"]
-    if call["dropout_p"]:  # the backward kernel must draw the same mask, so it would need the same cut
+    if call["dropout_p"]:  # the backward kernel must draw the same mask, so it would need the same shards
         return None
     heads, kv_heads = query.shape[1], key.shape[1]
+    # The labels are the dims' positions, as `broadcast_labels` gives them for the mask.
+    batch, head = 0, 1
+    query_head = Scaled(head, heads // kv_heads) if kv_heads > 1 else head
     # A single KV head serves every rank, and its gradient is a sum.
-    head = Scaled(1, heads // kv_heads) if kv_heads > 1 else 1
-    per_query, per_key = [0, head], [0, 1 if kv_heads > 1 or heads == 1 else None]
+    kv_head = head if kv_heads > 1 or heads == 1 else KEEP_WHOLE
+    per_query: Labels = [batch, query_head]
+    per_key: Labels = [batch, kv_head]
     inputs: dict[Slot, Labels] = dict.fromkeys(("query", "out", "grad_out", "grad_out_", "logsumexp"), per_query)
     inputs |= {"key": per_key, "value": per_key}
     mask: Labels = ()
     for name in {"attn_mask", "attn_bias"} & call.operands.keys():
-        labels = broadcast_labels(call[name].shape, query.shape)
-        inputs[name] = mask = [0 if label == 0 else head if label == 1 else None for label in labels]
+        shardable: dict[Label, Label] = {batch: batch, head: query_head}
+        mask = [shardable.get(dim, KEEP_WHOLE) for dim in broadcast_labels(call[name].shape, query.shape)]
+        inputs[name] = mask
     if "backward" in call.name:
         return Rule(inputs, [per_query, per_key, per_key, mask], reduce="sum")
-    return Rule(inputs, [per_query, per_query, None])
+    return Rule(inputs, [per_query, per_query, RANK_PRIVATE])
 
 
 @rule("convolution convolution_backward")
 def _convolution(call: Call) -> Rule:
-    x, weight, groups, transposed = call["input"], call["weight"], call["groups"], call["transposed"]
-    inner: Hashable = "in"
-    outer: Hashable = "out"
-    kernel: Labels = [inner, outer] if transposed else [outer, inner]
-    per_group = weight.shape[1] if transposed else weight.shape[0] // max(groups, 1)
+    x = call["input"]
+    weight = call["weight"]
+    groups = call["groups"]
+    transposed = call["transposed"]
+    in_channels: Label = "in"
+    out_channels: Label = "out"
+    weight_labels: Labels = [in_channels, out_channels] if transposed else [out_channels, in_channels]
+    out_per_group = weight.shape[1] if transposed else weight.shape[0] // max(groups, 1)
     if groups > 1:
-        inner, outer = Scaled("group", x.shape[1] // groups), Scaled("group", per_group)
-        kernel = [inner if transposed else outer]
-    inputs: dict[Slot, Labels] = {"input": ["n", inner], "weight": kernel, "bias": [outer], "grad_output": ["n", outer]}
+        in_channels = Scaled("group", x.shape[1] // groups)
+        out_channels = Scaled("group", out_per_group)
+        weight_labels = [in_channels if transposed else out_channels]
+    inputs: dict[Slot, Labels] = {
+        "input": ["n", in_channels],
+        "weight": weight_labels,
+        "bias": [out_channels],
+        "grad_output": ["n", out_channels],
+    }
 
     def arguments(shards: LocalShards) -> Arguments:
-        local = shards.shape("input")[1] * groups // x.shape[1] if groups > 1 else groups
-        sizes = {"bias_sizes": [shards.shape("grad_output")[1]]} if "grad_output" in call.operands else {}
-        return {"groups": local, **sizes}
+        local_groups = shards.shape("input")[1] * groups // x.shape[1] if groups > 1 else groups
+        changes: Arguments = {"groups": local_groups}
+        if "grad_output" in call.operands:
+            changes["bias_sizes"] = [shards.shape("grad_output")[1]]
+        return changes
 
     if call.name == "convolution":
-        return Rule(inputs, [["n", outer]], reduce="sum", added_once=("bias",), arguments=arguments)
+        return Rule(inputs, [["n", out_channels]], reduce="sum", added_once=("bias",), arguments=arguments)
 
     def backward(shards: LocalShards, args: Arguments) -> tuple[Tensor | None, ...]:
-        *grads, bias = call.op(**args)
-        # The ranks among which the input channels are cut all find the same gradient for the bias.
-        repeats = groups == 1 and shards.is_sharded("input", [1]) and not shards.count_before("input", 1, 1)
-        results = (*grads, torch.zeros_like(bias) if repeats and bias is not None else bias)
+        grad_input, grad_weight, grad_bias = call.op(**args)
+        # The ranks among which the input channels are sharded all find the same gradient for the bias, so only
+        # the one with the first channel contributes it.
+        is_duplicate = groups == 1 and shards.is_sharded("input", [1]) and shards.count_before("input", 1, 1) == 0
+        if is_duplicate and grad_bias is not None:
+            grad_bias = torch.zeros_like(grad_bias)
+        results = (grad_input, grad_weight, grad_bias)
         return tuple(result if wanted else None for result, wanted in zip(results, call["output_mask"]))
 
-    return Rule(inputs, [["n", inner], kernel, [outer]], reduce="sum", arguments=arguments, local=backward)
+    return Rule(
+        inputs, [["n", in_channels], weight_labels, [out_channels]], reduce="sum", arguments=arguments, local=backward
+    )
 
 
 def _spatial(dims: int, call: Call) -> Rule:
-    """An op on the last `dims` dims of each of its tensors."""
+    """The rule of an op that works on the last `dims` dims of each of its tensors, and treats the rest as a batch."""
     batch = range(call.first.ndim - dims)
 
     def arguments(shards: LocalShards) -> Arguments:
         size = call.get("input_size")
-        return {"input_size": [*shards.shape("grad_output")[: len(batch)], *size[len(batch) :]]} if size else {}
+        if not size:
+            return {}
+        local_batch = shards.shape("grad_output")[: len(batch)]
+        return {"input_size": [*local_batch, *size[len(batch) :]]}
 
     return Rule(dict.fromkeys(call.operands, batch), [batch], arguments=arguments)
 
 
-for _dims, _names in {
+# By their number of spatial dims. Each has a backward op too.
+_SPATIAL_OPS = {
     1: "reflection_pad1d replication_pad1d upsample_nearest1d _upsample_nearest_exact1d upsample_linear1d",
     2: """
         reflection_pad2d replication_pad2d upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d
@@ -112,6 +136,7 @@ for _dims, _names in {
         reflection_pad3d replication_pad3d upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d
         avg_pool3d max_pool3d_with_indices _adaptive_avg_pool3d adaptive_max_pool3d
     """,
-}.items():
+}
+for _dims, _names in _SPATIAL_OPS.items():
     rule(" ".join(f"{name} {name}_backward" for name in _names.split()))(partial(_spatial, _dims))
 rule("pixel_shuffle pixel_unshuffle im2col")(partial(_spatial, 3))

@@ -9,10 +9,11 @@ from anyshard.rules.ops.pointwise import pointwise
 from anyshard.rules.registry import as_torch_decomposes, rule
 from anyshard.rules.sharding import Decomposition, Rule
 
-_NONE, _MEAN, _SUM = range(3)
+_NONE, _MEAN, _SUM = range(3)  # the values of ATen's `reduction` argument
 
 
 def _with_reduction(call: Call, args: tuple[Any, ...], reduction: int) -> Tensor:
+    """Runs the call's op on `args`, but with another reduction."""
     return call.op(**dict(zip(call.signature.positional, args)) | {"reduction": reduction})
 
 

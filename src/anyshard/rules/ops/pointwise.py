@@ -1,5 +1,6 @@
 """Ops that work element by element, and ops that make a tensor like another."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from anyshard import _torch
 from anyshard.layout import REDUCTIONS, Shape
 from anyshard.rules.call import Call, memory_order, name_of
 from anyshard.rules.notation import broadcast_labels, broadcast_shape
-from anyshard.rules.registry import FAMILIES, as_torch_decomposes, decomposed, rule
+from anyshard.rules.registry import FALLBACKS, as_torch_decomposes, decomposed, rule
 from anyshard.rules.sharding import Decomposition, Factory, Rule, Sharding
 
 
@@ -21,17 +22,19 @@ from anyshard.rules.sharding import Decomposition, Factory, Rule, Sharding
     native_dropout normal uniform exponential cauchy geometric log_normal random
 """)
 def pointwise(call: Call, **options: Any) -> Rule:
+    """The rule of an op that broadcasts its tensors and works element by element, so that any dim may be sharded."""
     shape = broadcast_shape([operand.shape for operand in call.operands.values()])
     inputs = {slot: broadcast_labels(operand.shape, shape) for slot, operand in call.operands.items()}
     if torch.Tag.nondeterministic_seeded in call.op.tags:  # parameters out of range make the kernel raise
         options["may_raise_on"] = [name_of(slot) for slot in call.operands if slot not in call.written]
-    return Rule(dict(inputs), [range(len(shape))], order=_order(call, shape), stand_in_value=1, **options)
+    return Rule(dict(inputs), [range(len(shape))], order=_output_order(call, shape), stand_in_value=1, **options)
 
 
 rule("bernoulli poisson binomial _standard_gamma")(pointwise)
 
 
-def _order(call: Call, shape: Shape) -> Shape | None:
+def _output_order(call: Call, shape: Shape) -> Shape | None:
+    """The memory order that is asked for, or else that of the first operand with the result's shape."""
     memory_format = call.get("memory_format")
     if memory_format in (torch.channels_last, torch.channels_last_3d):
         return (0, *range(2, len(shape)), 1)
@@ -40,7 +43,7 @@ def _order(call: Call, shape: Shape) -> Shape | None:
 
 
 def _is_inexact(call: Call) -> bool:
-    """Whether the operands share one float or complex dtype, so that no cast meets a pending sum."""
+    """Whether the operands share one float or complex dtype, so that no cast is applied to a partial sum."""
     dtype = call.first.dtype
     return (dtype.is_floating_point or dtype.is_complex) and all(x.dtype is dtype for x in call.operands.values())
 
@@ -68,12 +71,12 @@ def _copy(call: Call) -> Rule:
 
 @rule("div")
 def _divide(call: Call) -> Rule:
-    # No scaling keeps a sum pending: large addends that cancel would overflow, or lose their difference.
-    return _divide_whole(call) if call.get("rounding_mode") else pointwise(call)
+    # No scaling keeps a sum partial: large addends that cancel would overflow, or lose their difference.
+    return _divide_with_rounding(call) if call.get("rounding_mode") else pointwise(call)
 
 
 @rule("floor_divide remainder fmod")
-def _divide_whole(call: Call) -> Rule:
+def _divide_with_rounding(call: Call) -> Rule:
     has_floats = any(operand.dtype.is_floating_point for operand in call.operands.values())
     return pointwise(call, may_raise_on=() if has_floats else ("other",))
 
@@ -84,7 +87,7 @@ rule("log_sigmoid_forward log_sigmoid_backward")(as_torch_decomposes)
 
 @rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like.default randint_like.low_dtype")
 def _like(call: Call) -> Factory:
-    return Factory(call.first.shape, order=_order(call, call.first.shape))
+    return Factory(call.first.shape, order=_output_order(call, call.first.shape))
 
 
 @rule("new_empty new_zeros new_ones new_full new_empty_strided")
@@ -117,35 +120,38 @@ def _needs_values(call: Call) -> Sharding:
 
 
 def _foreach(call: Call) -> Sharding | Decomposition | None:
-    """Lists are taken apart, as each entry has a layout of its own."""
+    """Runs an op on lists one entry at a time, as each entry has a layout of its own."""
     if call.name in _FOREACH_REDUCTIONS:
         return Decomposition(lambda xs, *rest: [_FOREACH_REDUCTIONS[call.name](x, *rest) for x in xs])
     if len(call["self"]) == 1:
         return None if call.name == "_foreach_mm" else pointwise(call)
-    op, listed = call.op, "scalars" in call.signature.tensors
+    op = call.op
+    has_scalars_tensor = "scalars" in call.signature.tensors
 
     def one_by_one(*args: Any, **kwargs: Any) -> list[Tensor] | None:
         lists = [arg for arg in args if isinstance(arg, (list, tuple)) and arg]
         if len({len(each) for each in lists}) > 1:
             raise RuntimeError(f"{op} needs lists of one length, not {[len(each) for each in lists]}")
-        if listed:
+        if has_scalars_tensor:
             args = (*args[:-1], args[-1].tolist())
-        target = op.overloadpacket if listed else op
-        parts = [
-            target(*(arg[i : i + 1] if isinstance(arg, (list, tuple)) else arg for arg in args), **kwargs)
-            for i in range(len(lists[0]))
-        ]
-        return None if parts[0] is None else [part[0] for part in parts]
+        target = op.overloadpacket if has_scalars_tensor else op  # a list of scalars needs another overload
+        results = []
+        for i in range(len(lists[0])):
+            entry_args = [arg[i : i + 1] if isinstance(arg, (list, tuple)) else arg for arg in args]
+            results.append(target(*entry_args, **kwargs))
+        if results[0] is None:  # the op works in place
+            return None
+        return [result[0] for result in results]
 
     return Decomposition(one_by_one)
 
 
-_FOREACH_REDUCTIONS: dict[str, Any] = {
+_FOREACH_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "_foreach_norm": lambda x, power, dtype: torch.linalg.vector_norm(x, power, dtype=dtype),
-    "_foreach_powsum": lambda x, power, dtype: x.to(dtype or x.dtype).abs().pow(power).sum(),
+    "_foreach_powsum": lambda x, power, dtype: x.to(x.dtype if dtype is None else dtype).abs().pow(power).sum(),
     "_foreach_max": torch.max,
 }
 
 rule("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")(_foreach)
-FAMILIES.append((lambda op: _torch.signature(op).name.startswith("aten::_foreach_"), _foreach))
-FAMILIES.append((lambda op: torch.Tag.pointwise in op.tags, pointwise))
+FALLBACKS.append((lambda op: _torch.signature(op).name.startswith("aten::_foreach_"), _foreach))
+FALLBACKS.append((lambda op: torch.Tag.pointwise in op.tags, pointwise))

@@ -1,35 +1,38 @@
 """Matrix products, and batches of linear algebra."""
 
 from functools import partial
-from typing import Any
 
 import torch
 
 from anyshard.rules.call import Call
 from anyshard.rules.notation import rule_from
 from anyshard.rules.registry import rule, text_rule
-from anyshard.rules.sharding import Decomposition, Rule
+from anyshard.rules.sharding import KEEP_WHOLE, RANK_PRIVATE, Decomposition, Rule
 
 
 def _product(text: str, call: Call) -> Rule | Decomposition:
-    result = rule_from(text, call, reduce="sum", added_once=("self",) if text.startswith("~") else ())
-    dtype, kept = call.first.dtype, result.outputs[0] or ()
-    is_narrow = (
+    has_bias = text.startswith("~")
+    product = rule_from(text, call, reduce="sum", added_once=("self",) if has_bias else ())
+    dtype = call.first.dtype
+    is_16_bit = (
         dtype.is_floating_point and dtype.itemsize == 2 and all(x.dtype is dtype for x in call.operands.values())
     )
-    summed = {
-        slot: [d for d, label in enumerate(labels) if label and label not in kept]
-        for slot, labels in result.inputs.items()
-    }
-    if (
-        is_narrow
-        and "out_dtype" not in call.arguments
-        and any(x.is_sharded(summed[slot]) for slot, x in call.operands.items())
-    ):
+    if is_16_bit and "out_dtype" not in call.arguments and _sums_over_sharded_dim(product, call):
         # Rounding each rank's addend would lose what torch's wider accumulator keeps.
-        op: Any = getattr(torch.ops.aten, call.name)
+        op = getattr(torch.ops.aten, call.name)
         return Decomposition(lambda *tensors, **options: op(*(x.float() for x in tensors), **options).to(dtype))
-    return result
+    return product
+
+
+def _sums_over_sharded_dim(product: Rule, call: Call) -> bool:
+    output_labels = product.outputs[0]
+    assert output_labels is not RANK_PRIVATE
+    for slot, operand in call.operands.items():
+        labels = product.inputs[slot]
+        summed = [dim for dim, label in enumerate(labels) if label is not KEEP_WHOLE and label not in output_labels]
+        if operand.is_sharded(summed):
+            return True
+    return False
 
 
 rule("dot vdot")(partial(_product, "k, k ->"))

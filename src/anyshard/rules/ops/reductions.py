@@ -1,4 +1,4 @@
-"""Reductions. Over a cut dim, the ranks exchange partial results and never the input."""
+"""Reductions. Over a sharded dim, the ranks exchange partial results and never the input."""
 
 from collections.abc import Callable, Sequence
 from math import inf, prod
@@ -10,15 +10,16 @@ from torch import Tensor
 from anyshard.rules.call import Arguments, Call
 from anyshard.rules.ops.arithmetic import flat_indices, reduce_partial, widened
 from anyshard.rules.registry import decomposed, rule
-from anyshard.rules.sharding import Decomposition, Rule
+from anyshard.rules.sharding import KEEP_WHOLE, Decomposition, Label, Rule
 from anyshard.rules.solution import LocalShards
 
 aten = torch.ops.aten
 Dims = Sequence[int] | None
-_PENDING = {"sum": "sum", "nansum": "sum", "count_nonzero": "sum", "prod": "prod", "any": "max", "all": "min"}
+# The reduction that combines the ranks' results of each op.
+_REDUCE_OPS = {"sum": "sum", "nansum": "sum", "count_nonzero": "sum", "prod": "prod", "any": "max", "all": "min"}
 
 
-def _dims(call: Call) -> list[int]:
+def _reduced_dims(call: Call) -> list[int]:
     if call.name in ("any", "all") and call.get("dim") == []:  # for these two, no dims means none
         return []
     return call.first.dims(call.get("dim"))
@@ -26,30 +27,40 @@ def _dims(call: Call) -> list[int]:
 
 @rule("median.dim nanmedian.dim mode kthvalue")
 def _over_dims(call: Call, **options: Any) -> Rule:
-    x, dims = call.first, _dims(call)
-    kept = [None if dim in dims else dim for dim in range(x.ndim) if dim not in dims or call.get("keepdim")]
-    return Rule({"self": range(x.ndim)}, [kept], **options)
+    """The rule of a reduction. Its reduced dims stay whole, unless `options` has a `reduce`."""
+    x = call.first
+    dims = _reduced_dims(call)
+    output: list[Label] = []
+    for dim in range(x.ndim):
+        if dim not in dims:
+            output.append(dim)
+        elif call.get("keepdim"):
+            output.append(KEEP_WHOLE)
+    return Rule({"self": range(x.ndim)}, [output], **options)
 
 
-def _unless_cut(call: Call, define: Callable[..., Any]) -> Rule | Decomposition:
-    """The op's own kernel where each rank holds the reduced dims whole, else `define(x, dims, keepdim)`."""
-    dims, keepdim = _dims(call), bool(call.get("keepdim"))
-    return (
-        Decomposition(lambda x, *_, **__: define(x, dims, keepdim)) if call.first.is_sharded(dims) else _over_dims(call)
-    )
+def _decomposed_if_sharded(call: Call, define: Callable[[Tensor, list[int], bool], Any]) -> Rule | Decomposition:
+    """Uses `define(x, dims, keepdim)` if a reduced dim is sharded, and otherwise the op's own kernel."""
+    dims = _reduced_dims(call)
+    keepdim = bool(call.get("keepdim"))
+    if call.first.is_sharded(dims):
+        return Decomposition(lambda x, *_, **__: define(x, dims, keepdim))
+    return _over_dims(call)
 
 
 @rule("sum nansum mean prod count_nonzero any all")
 def _accumulate(call: Call) -> Rule | Decomposition:
-    x, dims, op = call.first, _dims(call), call.op
-    dtype = call.get("dtype") or x.dtype
+    x = call.first
+    dims = _reduced_dims(call)
+    op = call.op
+    dtype = call.requested_dtype
     if "dtype" in call.arguments and dtype.is_floating_point and dtype.itemsize < 4 and x.is_sharded(dims):
         # Rounding each rank's part would lose what torch's wider accumulator keeps.
         return Decomposition(lambda x, *args, **_: op(x.to(dtype), *args, dtype=torch.float32).to(dtype))
     is_inexact = dtype.is_floating_point or dtype.is_complex
     linear = ("self",) if call.name in ("sum", "mean") and is_inexact and dtype is x.dtype else ()
     if call.name != "mean":
-        return _over_dims(call, reduce=_PENDING[call.name], linear=linear)
+        return _over_dims(call, reduce=_REDUCE_OPS[call.name], linear=linear)
 
     def mean(shards: LocalShards, args: Arguments) -> Tensor:
         if not is_inexact or not shards.is_sharded("self", dims):
@@ -61,7 +72,7 @@ def _accumulate(call: Call) -> Rule | Decomposition:
 
 @rule("amax amin max.default min.default")
 def _extreme(call: Call) -> Rule:
-    return _over_dims(call, reduce=call.name[-3:])
+    return _over_dims(call, reduce="max" if call.name in ("amax", "max") else "min")
 
 
 @decomposed("aminmax")
@@ -78,57 +89,73 @@ def _extreme_position(call: Call) -> Rule | Decomposition:
 
     def find(x: Tensor, dims: list[int], keepdim: bool) -> Tensor | tuple[Tensor, Tensor]:
         best = reduce_partial(x.amax(dims, True) if "max" in name else x.amin(dims, True))
-        first = torch.where((x == best) | x.isnan(), flat_indices(x, dims), x.numel()).amin(dims, keepdim)
-        return first if name.startswith("arg") else (best if keepdim else best.squeeze(dims), reduce_partial(first))
+        is_best = (x == best) | x.isnan()
+        first = torch.where(is_best, flat_indices(x, dims), x.numel()).amin(dims, keepdim)
+        if name.startswith("arg"):
+            return first
+        if not keepdim:
+            best = best.squeeze(dims)
+        return best, reduce_partial(first)
 
-    return _unless_cut(call, find)
+    return _decomposed_if_sharded(call, find)
 
 
 @rule("var.correction std.correction var_mean.correction std_mean.correction")
 def _variance(call: Call) -> Rule | Decomposition:
-    name, dtype = call.name, call.first.dtype
+    name = call.name
+    dtype = call.first.dtype
     correction = 1 if call["correction"] is None else call["correction"]
     if not (dtype.is_floating_point or dtype.is_complex):
         return _over_dims(call)
 
     def variance(x: Tensor, dims: list[int], keepdim: bool) -> Tensor | tuple[Tensor, Tensor]:
-        x, count = widened(x), prod(x.shape[dim] for dim in dims)
-        rough = reduce_partial(x.mean(dims, keepdim=True))
+        x = widened(x)
+        count = prod(x.shape[dim] for dim in dims)
+        rough_mean = reduce_partial(x.mean(dims, keepdim=True))
         # The second pass also measures the first one's rounding error, and takes it out.
-        offsets = x - rough
+        offsets = x - rough_mean
         sums = [offsets.sum(dims, True), offsets.abs().square().sum(dims, True).to(x.dtype)]
         drift, squares = reduce_partial(torch.stack(sums)).unbind()
         spread = (squares.abs() - drift.abs().square() / count).clamp(min=0) / max(count - correction, 0)
-        spread = (spread.sqrt() if "std" in name else spread).to(dtype.to_real())
-        mean = torch.where(drift.isfinite(), rough + drift / count, rough).to(dtype)
-        spread, mean = (spread, mean) if keepdim else (spread.squeeze(dims), mean.squeeze(dims))
+        if "std" in name:
+            spread = spread.sqrt()
+        spread = spread.to(dtype.to_real())
+        mean = torch.where(drift.isfinite(), rough_mean + drift / count, rough_mean).to(dtype)
+        if not keepdim:
+            spread = spread.squeeze(dims)
+            mean = mean.squeeze(dims)
         return (spread, mean) if name.endswith("mean") else spread
 
-    return _unless_cut(call, variance)
+    return _decomposed_if_sharded(call, variance)
 
 
 @rule("linalg_vector_norm")
 def _norm(call: Call) -> Rule | Decomposition:
-    power, dtype = call["ord"], call["dtype"] or call.first.dtype
+    power = call["ord"]
+    dtype = call.requested_dtype
     if not (call.first.dtype.is_floating_point or call.first.dtype.is_complex):
         return _over_dims(call)
 
     def norm(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-        sizes = widened(x.to(dtype)).abs()
+        magnitudes = widened(x.to(dtype)).abs()
         if abs(power) == inf:
-            result = sizes.amax(dims, keepdim) if power > 0 else sizes.amin(dims, keepdim)
+            result = magnitudes.amax(dims, keepdim) if power > 0 else magnitudes.amin(dims, keepdim)
         elif power == 0:
-            result = (sizes != 0).sum(dims, keepdim)
+            result = (magnitudes != 0).sum(dims, keepdim)
         else:
-            result = sizes.pow_(power).sum(dims, keepdim).pow(1 / power)
+            result = magnitudes.pow_(power).sum(dims, keepdim).pow(1 / power)
         return result.to(dtype.to_real())
 
-    return _unless_cut(call, norm)
+    return _decomposed_if_sharded(call, norm)
 
 
 @decomposed("norm")
-def _old_norm(x: Tensor, power: float | None, dims: Dims = None, keepdim: bool = False, **dtype: Any) -> Tensor:
-    return torch.linalg.vector_norm(x, 2 if power is None else power, dims or None, keepdim, **dtype)
+def _old_norm(x: Tensor, power: float | None, dims: Dims = None, keepdim: bool = False, **options: Any) -> Tensor:
+    if power is None:
+        power = 2
+    if not dims:  # to this op, an empty list means all dims
+        dims = None
+    return torch.linalg.vector_norm(x, power, dims, keepdim, **options)
 
 
 @decomposed("dist")
@@ -145,7 +172,7 @@ def _logsumexp(call: Call) -> Rule | Decomposition:
         result = ((x - shift).exp().sum(dims, keepdim=True).log() + shift).to(dtype)
         return result if keepdim else result.squeeze(dims)
 
-    return _unless_cut(call, logsumexp)
+    return _decomposed_if_sharded(call, logsumexp)
 
 
 @rule("trace")
