@@ -1,4 +1,4 @@
-"""Ways into a sharded tensor."""
+"""Makes sharded tensors from plain ones."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -21,18 +21,14 @@ from anyshard.tensor.validation import DESCRIBED, check_plain, describe, on_mesh
 
 
 def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], src: int | None = 0) -> ShardedTensor:
-    """Splits the tensor of rank `src`, counted through the mesh. The others give one of its shape and dtype.
+    """Shards the tensor of rank `src`, counted through the mesh. The others give one of its shape and dtype.
 
-    With `src=None` each rank cuts its own copy, and nothing is sent or compared. The result is a new leaf.
+    With `src=None` each rank shards its own copy, and nothing is sent or compared. The result is a new leaf.
     """
     context = context_of(mesh)
     with on_behalf_of("distribute"):
         if src is not None:
-            given = context.all_gather_json([*describe(tensor, placements), src])
-            for what, values in zip((*DESCRIBED, "src"), zip(*given)):
-                context.check_same(what, list(values))
-            if not 0 <= src < context.size:
-                raise ValueError(f"src is {src}, but the mesh has ranks 0 to {context.size - 1}")
+            _check_same_arguments(context, tensor, placements, src)
         check_plain(tensor)
         shape = tuple(tensor.shape)
         layout = resolve(placements, shape, context.shape)
@@ -40,9 +36,18 @@ def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
         if src is None or tensor.is_meta:
             local = redistribute_local(whole, context, shape, replicated(context), layout)
         else:
-            local = scatter(whole.to(context.device), context, layout, list(product(*map(range, context.shape)))[src])
+            coordinates = list(product(*map(range, context.shape)))
+            local = scatter(whole.to(context.device), context, layout, coordinates[src])
     result = wrap(on_mesh_device(owned(local, whole), context), spec_of(context, shape, tensor.dtype, layout))
     return sharded_like(result, tensor)
+
+
+def _check_same_arguments(context: MeshContext, tensor: Tensor, placements: Sequence[Placement], src: int) -> None:
+    by_rank = context.all_gather_json([*describe(tensor, placements), src])
+    for what, values in zip((*DESCRIBED, "src"), zip(*by_rank)):
+        context.check_same(what, list(values))
+    if not 0 <= src < context.size:
+        raise ValueError(f"src is {src}, but the mesh has ranks 0 to {context.size - 1}")
 
 
 def wrap_local(local: Tensor, context: MeshContext, shape: Shape, layout: Layout) -> ShardedTensor:
@@ -53,7 +58,7 @@ def wrap_local(local: Tensor, context: MeshContext, shape: Shape, layout: Layout
 
 
 def sharded_like(result: ShardedTensor, original: Tensor) -> Any:
-    """`result` as a leaf that trains if `original` does, and as a Parameter if that is one."""
+    """Returns `result` as a leaf that requires grad if `original` does, and as a Parameter if that is one."""
     if isinstance(original, nn.Parameter):
         return nn.Parameter(result, original.requires_grad)
     return result.requires_grad_(original.requires_grad)

@@ -1,7 +1,10 @@
-"""Where torch hands over the ops of a sharded tensor. This is the hot path."""
+"""Receives the ops of a sharded tensor from torch, and runs their cached plans.
+
+This is the hot path, so some steps that could be functions are written inline.
+"""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.comm import on_behalf_of
-from anyshard.rules import is_elementwise
+from anyshard.rules import Arguments, is_elementwise
 from anyshard.tensor import planning
 from anyshard.tensor.memory import Memory
 from anyshard.tensor.mixing import refuse_plain
@@ -22,7 +25,13 @@ _is_elementwise = functools.cache(is_elementwise)
 _without_torch_function = _torch.without_torch_function
 
 
-def _torch_function(cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _torch_function(
+    cls: type,
+    func: Callable[..., Any],
+    types: Sequence[type],
+    args: tuple[Any, ...] = (),
+    kwargs: Arguments | None = None,
+) -> Any:
     """Refuses the user's plain tensors. Below this point they are torch's own, and the same on every rank."""
     with _without_torch_function():
         if func in OVERRIDES:
@@ -40,21 +49,26 @@ def _torch_function(cls: type, func: Callable[..., Any], types: Any, args: Any =
         return result
 
 
-def _scan(values: Iterable[Any], key: list[Any], found: list[ShardedTensor], by_kind: bool) -> list[Any]:
-    """The values with local tensors for sharded ones. Adds to `key` all that a plan may depend on."""
+def _unwrap_arguments(
+    values: Iterable[Any], key: list[object], sharded: list[ShardedTensor], ignores_numbers: bool
+) -> list[Any]:
+    """Returns the values, with each sharded tensor replaced by its local one.
+
+    Appends those tensors to `sharded`, and all that a plan may depend on to the cache key `key`.
+    """
     unwrapped = []
     for value in values:
         kind = type(value)
         if kind is ShardedTensor:
             key.append(value._spec)
-            found.append(value)
+            sharded.append(value)
             value = value._local
         elif kind is float or kind is int:
             # An optimizer's step size is new on every step, and makes no difference to the plan.
-            key.append(kind if by_kind else (kind, value))
+            key.append(kind if ignores_numbers else (kind, value))
         elif kind is list or kind is tuple:
             key.append((list, len(value)))
-            value = _scan(value, key, found, by_kind)
+            value = _unwrap_arguments(value, key, sharded, ignores_numbers)
         elif isinstance(value, Tensor):
             key.append((value.shape, value.stride(), value.dtype))
         else:
@@ -63,33 +77,39 @@ def _scan(values: Iterable[Any], key: list[Any], found: list[ShardedTensor], by_
     return unwrapped
 
 
-def _torch_dispatch(cls: type, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    key: list[Any] = [id(op)]
-    found: list[ShardedTensor] = []
-    by_kind = _is_elementwise(op)
-    local_args = _scan(args, key, found, by_kind)
+def _torch_dispatch(
+    cls: type, op: _torch.Op, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Arguments | None = None
+) -> Any:
+    key: list[object] = [id(op)]
+    sharded: list[ShardedTensor] = []
+    ignores_numbers = _is_elementwise(op)
+    local_args = _unwrap_arguments(args, key, sharded, ignores_numbers)
     if kwargs:
         key += kwargs
-        local_kwargs = dict(zip(kwargs, _scan(kwargs.values(), key, found, by_kind)))
+        local_kwargs = dict(zip(kwargs, _unwrap_arguments(kwargs.values(), key, sharded, ignores_numbers)))
     else:
         kwargs = local_kwargs = {}
-    plan = _cache.get(frozen := tuple(key))
+    frozen_key = tuple(key)
+    plan = _cache.get(frozen_key)
     if plan is None:
         if len(_cache) >= planning.CACHE_SIZE:
             _cache.clear()
         with _without_torch_function():
-            plan = _cache[frozen] = planning.plan(op, args, kwargs, found[0]._spec.context)
+            plan = planning.plan(op, args, kwargs, sharded[0]._spec.context)
+        _cache[frozen_key] = plan
+    # The shortcut: call the op on the local tensors, unless one is a mirror or may overlap the tensor that is written.
     if type(plan) is OpPlan and plan.is_direct:
-        for tensor in found:
+        for tensor in sharded:
             if type(tensor._memory) is not Memory:
                 break
         else:
             if plan.is_functional:
                 return plan.finish(op(*local_args, **local_kwargs), args, None)
-            memory = found[0]._memory
-            if plan.writes_only_first and args[0] is found[0] and not any(x._memory is memory for x in found[1:]):
+            memory = sharded[0]._memory
+            if plan.writes_only_first and args[0] is sharded[0] and not any(x._memory is memory for x in sharded[1:]):
                 result = op(*local_args, **local_kwargs)
-                memory.writes += bool(plan.call.written)
+                if plan.call.written:
+                    memory.writes += 1
                 return plan.finish(result, args, memory)
     with _without_torch_function(), on_behalf_of(op):
         return plan(*args, **kwargs)

@@ -1,6 +1,6 @@
 """Makes a sharded tensor from torch's DTensor, which is imported only when it is needed."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from anyshard.comm import context_of
 from anyshard.layout import REPLICATE, Partial, Placement, Shard
@@ -13,20 +13,28 @@ if TYPE_CHECKING:
 
 
 def from_dtensor(dtensor: "DTensor") -> ShardedTensor:
-    """The same values as a ShardedTensor. Plain shards and pending sums stay where they are."""
+    """The same values as a ShardedTensor. Plain shards and partial sums stay where they are."""
     from torch.distributed import tensor as dt
 
     if not isinstance(dtensor, dt.DTensor):
         raise TypeError(f"expected a DTensor, not a {type(dtensor).__name__}")
 
-    def is_kept(p: Any) -> bool:
-        return type(p) is dt.Shard or (type(p) is dt.Partial and p.is_partial("sum") and not dtensor.requires_grad)
-
-    kept: list[Any] = [p if is_kept(p) else dt.Replicate() for p in dtensor.placements]
-    ours: list[Placement] = [Shard(p.dim) if p.is_shard() else Partial() if p.is_partial() else REPLICATE for p in kept]
-    context, shape = context_of(dtensor.device_mesh), tuple(dtensor.shape)
+    theirs: list[dt.Placement] = []
+    ours: list[Placement] = []
+    for placement in dtensor.placements:
+        if type(placement) is dt.Shard:
+            theirs.append(placement)
+            ours.append(Shard(placement.dim))
+        elif type(placement) is dt.Partial and placement.is_partial("sum") and not dtensor.requires_grad:
+            theirs.append(placement)
+            ours.append(Partial())
+        else:
+            theirs.append(dt.Replicate())
+            ours.append(REPLICATE)
+    context = context_of(dtensor.device_mesh)
+    shape = tuple(dtensor.shape)
     spec = spec_of(context, shape, dtensor.dtype, dtensor_layout(ours, shape, context.shape))
-    local = dtensor.redistribute(placements=kept).to_local()
+    local = dtensor.redistribute(placements=theirs).to_local()
     if hasattr(local, "wait"):  # its collective may still be running, and `wait` would drop its graph
         local = local + 0 if local.requires_grad else local.wait()
     with context.shared_errors():

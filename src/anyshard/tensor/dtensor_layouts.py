@@ -13,12 +13,15 @@ def dtensor_layout(placements: Sequence[Placement], shape: Shape, mesh_shape: Sh
     """The layout of a DTensor, which shards as `torch.chunk` does: full pieces, a short one, then empty ones."""
 
     def chunks(size: int, ranks: int) -> Runs:
-        return Runs.of((rank, -(-size // ranks)) for rank in range(ranks)).slice(0, size)
+        full_size = (size + ranks - 1) // ranks
+        return Runs.of((rank, full_size) for rank in range(ranks)).slice(0, size)
 
-    return resolve([Shard(p.dim) if isinstance(p, Shard) else p for p in placements], shape, mesh_shape, chunks)
+    without_sizes = [Shard(p.dim) if isinstance(p, Shard) else p for p in placements]
+    return resolve(without_sizes, shape, mesh_shape, chunks)
 
 
 def dtensor_placement(placement: Placement) -> "DTensorPlacement":
+    """DTensor's placement of the same kind. A shard's sizes are dropped."""
     from torch.distributed import tensor as dt
 
     if isinstance(placement, Partial):

@@ -1,6 +1,6 @@
 """Keeps a view true to its base when the view had to be a copy.
 
-Indexing one element of a sharded tensor, or a reshape that no cut can follow, has to move data. The copy is
+Indexing one element of a sharded tensor, or a reshape that no layout can follow, has to move data. The copy is
 then a mirror: it is refreshed when read after its base has changed, and written back when it changes itself.
 All ranks run the same ops, so they agree on when that is.
 """
@@ -16,7 +16,7 @@ from anyshard.tensor.spec import Spec
 
 
 class Memory:
-    """Shared by a tensor and all its true views."""
+    """Counts the writes to a tensor's memory. A tensor and all its true views share one."""
 
     __slots__ = ("writes",)
 
@@ -24,40 +24,46 @@ class Memory:
         self.writes = 0
 
     def refresh(self) -> None:
-        """Call before a read."""
+        """Brings the values up to date, and so must precede each read. Only a mirror can be out of date."""
 
     def written(self) -> None:
-        """Call after a write."""
+        """Records a write, and so must follow each one: that is how mirrors learn that they are out of date."""
         self.writes += 1
 
 
 class Unwrapped(NamedTuple):
-    """A tensor without its wrapper."""
+    """The parts of a sharded tensor, without the subclass, so that working with them dispatches nothing."""
 
     local: Tensor
     spec: Spec
     memory: Memory
 
     def redistributed(self, to: Spec) -> Tensor:
+        """The local tensor in the layout of `to`. It may share memory with `local`."""
         return redistribute_local(self.local, to.context, to.shape, self.spec.layout, to.layout)
 
 
 class Mirror(Memory):
-    __slots__ = ("_base", "_convert", "_local", "_seen", "_spec")
+    """The memory of a view that had to be a copy. It keeps the copy and its base equal."""
+
+    __slots__ = ("_base", "_base_writes_seen", "_convert", "_local", "_spec")
 
     def __init__(
         self, base: Unwrapped, local: Tensor, spec: Spec, convert: Callable[[Tensor], Tensor] | None = None
     ) -> None:
-        """`convert`, such as conjugation, is its own inverse."""
+        """`convert`, such as conjugation, is applied to values going either way, so it must be its own inverse."""
         super().__init__()
-        self._base, self._local, self._spec, self._convert = base, local, spec, convert
-        self._seen = base.memory.writes
+        self._base = base
+        self._local = local
+        self._spec = spec
+        self._convert = convert
+        self._base_writes_seen = base.memory.writes
 
     def refresh(self) -> None:
         self._base.memory.refresh()
-        if self._seen != self._base.memory.writes:
+        if self._base_writes_seen != self._base.memory.writes:
             self._copy(self._local, self._base.redistributed(self._spec))
-            self._seen = self._base.memory.writes
+            self._base_writes_seen = self._base.memory.writes
             self.writes += 1
 
     def written(self) -> None:
@@ -66,7 +72,7 @@ class Mirror(Memory):
             raise RuntimeError("cannot write through a view that had to gather an expanded tensor: clone it first")
         self._copy(base.local, Unwrapped(self._local, self._spec, self).redistributed(base.spec))
         base.memory.written()
-        self._seen = base.memory.writes
+        self._base_writes_seen = base.memory.writes
         self.writes += 1
 
     def _copy(self, destination: Tensor, values: Tensor) -> None:

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from torch import Tensor
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Unlike torch's pytree, this looks into any mapping or dataclass."""
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """Yields every tensor in a nested value. Unlike torch's pytree, this looks into any mapping or dataclass."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (list, tuple, Mapping)):

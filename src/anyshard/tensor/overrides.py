@@ -1,7 +1,7 @@
-"""torch functions that would go wrong before they dispatch any op."""
+"""Replacements for the torch functions that would go wrong on a sharded tensor before they dispatch any op."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from anyshard.tensor.subclass import ShardedTensor, wrap
 
 
 def _tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """It reads the memory of a tensor of indices."""
+    """Gathers a sharded tensor of indices first, because torch reads its memory directly."""
 
     def plain(value: Any) -> Any:
         return value.full_tensor().cpu() if isinstance(value, ShardedTensor) else value
@@ -20,21 +20,26 @@ def _tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
-    """For a subclass, torch leaves out its check of the labels."""
-    if ((input < 0) | (input >= num_classes) if num_classes >= 0 else input < 0).any():
+    """Checks the classes first, because torch leaves that check out for a subclass."""
+    is_invalid = input < 0
+    if num_classes >= 0:
+        is_invalid = is_invalid | (input >= num_classes)
+    if is_invalid.any():
         raise RuntimeError("one_hot: class values must be non-negative and smaller than num_classes")
     return torch.nn.functional.one_hot(input, num_classes)
 
 
 def _new_tensor(like: ShardedTensor, data: Any, *, requires_grad: bool = False, **options: Any) -> Tensor:
+    """Makes a replicated tensor on the mesh of `like`."""
     context = like._spec.context
-    local = like._local.new_tensor(data.tolist() if isinstance(data, ShardedTensor) else data, **options).contiguous()
-    return wrap(local, spec_of(context, tuple(local.shape), local.dtype, replicated(context))).requires_grad_(
-        requires_grad
-    )
+    if isinstance(data, ShardedTensor):
+        data = data.tolist()
+    local = like._local.new_tensor(data, **options).contiguous()
+    spec = spec_of(context, tuple(local.shape), local.dtype, replicated(context))
+    return wrap(local, spec).requires_grad_(requires_grad)
 
 
-def _needs_memory(*args: Any, **kwargs: Any) -> Any:
+def _needs_memory(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError("a ShardedTensor has no memory of its own: use its to_local() or full_tensor()")
 
 

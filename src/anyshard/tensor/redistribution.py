@@ -26,60 +26,77 @@ from anyshard.rules import as_indices, identity
 
 
 def redistribute_local(local: Tensor, context: MeshContext, shape: Shape, source: Layout, target: Layout) -> Tensor:
-    """The local tensor under `target`. It may share memory with `local`, which is never changed."""
+    """Returns the local tensor under `target`. It may share memory with `local`, which is never changed."""
     if source == target:
         return local
     current = list(source)
-    # Different reductions do not commute, so all old ones finish before a new one starts.
-    interim = [
-        REPLICATE if isinstance(a, Partial) and isinstance(b, Partial) and a != b else b for a, b in zip(source, target)
-    ]
-    steps = sorted(enumerate(interim), key=lambda step: _growth(source[step[0]], step[1]))
-    for axis, want in [*steps, *enumerate(target)]:
-        if (have := current[axis]) == want:
+    for axis, want in _steps(source, target):
+        have = current[axis]
+        if have == want:
             continue
         others = (*current[:axis], REPLICATE, *current[axis + 1 :])
-        seen = [
-            seen_from(each, others, context.coordinate) if isinstance(each, ResolvedShard) else each
-            for each in (have, want)
-        ]
         current[axis] = want
-        local = _step(local, context.groups[axis], *seen, has_data=0 not in shape)
+        if isinstance(have, ResolvedShard):
+            have = seen_from(have, others, context.coordinate)
+        if isinstance(want, ResolvedShard):
+            want = seen_from(want, others, context.coordinate)
+        local = _change_placement(local, context.groups[axis], have, want, has_data=0 not in shape)
     return local
 
 
-def _growth(have: ResolvedPlacement, want: ResolvedPlacement) -> int:
-    """Steps that shrink the local tensor go first."""
-    return 3 if isinstance(want, Partial) else isinstance(have, ResolvedShard) - isinstance(want, ResolvedShard)
+def _steps(source: Layout, target: Layout) -> list[tuple[int, ResolvedPlacement]]:
+    """The mesh axes in the order in which they change, each with its next placement. Some steps change nothing."""
+    # Different reductions do not commute, so all old ones finish before a new one starts.
+    interim = [
+        REPLICATE if isinstance(have, Partial) and isinstance(want, Partial) and have != want else want
+        for have, want in zip(source, target)
+    ]
+    to_interim = sorted(enumerate(interim), key=lambda step: _step_order(source[step[0]], step[1]))
+    return [*to_interim, *enumerate(target)]
 
 
-def _step(local: Tensor, group: Group, have: ResolvedPlacement, want: ResolvedPlacement, *, has_data: bool) -> Tensor:
-    shape = list(local.shape)
+def _step_order(have: ResolvedPlacement, want: ResolvedPlacement) -> int:
+    """A sort key: steps that shrink the local tensor go first, and those that make it partial go last."""
+    if isinstance(want, Partial):
+        return 3
+    if isinstance(have, ResolvedShard) == isinstance(want, ResolvedShard):
+        return 1
+    return 0 if isinstance(want, ResolvedShard) else 2
+
+
+def _change_placement(
+    local: Tensor, group: Group, have: ResolvedPlacement, want: ResolvedPlacement, *, has_data: bool
+) -> Tensor:
+    """Changes the placement along one mesh axis, whose ranks form `group`."""
+    shape = list(local.shape)  # as it would be if this axis were replicated
     if isinstance(have, ResolvedShard):
         shape[have.dim] = have.runs.size
     if not has_data:
         return local.new_empty(_shape_at(shape, want, group.rank))
     if isinstance(want, Partial):
-        return _as_addend(local, group.rank, have, want, shape)
+        return _as_partial(local, group.rank, have, want, shape)
     if isinstance(have, Replicate):
         assert isinstance(want, ResolvedShard)
         return take(local, want.dim, want.runs.ranges(group.rank))
     if isinstance(have, ResolvedShard):
         return _exchange(local, group, have, want, shape)
     if isinstance(want, Replicate):
-        group.all_reduce(result := local.clone(memory_format=torch.contiguous_format), have.reduce_op)
+        result = local.clone(memory_format=torch.contiguous_format)
+        group.all_reduce(result, have.reduce_op)
         return result
     flat, counts = _pack([take(local, want.dim, want.runs.ranges(rank)) for rank in range(group.size)])
     return group.reduce_scatter(flat, counts, have.reduce_op).view(_shape_at(shape, want, group.rank))
 
 
-def _shape_at(shape: list[int], axis: ResolvedPlacement, rank: int) -> list[int]:
-    if not isinstance(axis, ResolvedShard):
+def _shape_at(shape: list[int], placement: ResolvedPlacement, rank: int) -> list[int]:
+    """The shape of the part that `placement` gives to `rank`."""
+    if not isinstance(placement, ResolvedShard):
         return shape
-    return [*shape[: axis.dim], axis.runs.local_size(rank), *shape[axis.dim + 1 :]]
+    return [*shape[: placement.dim], placement.runs.local_size(rank), *shape[placement.dim + 1 :]]
 
 
-def _as_addend(local: Tensor, rank: int, have: ResolvedPlacement, want: Partial, shape: list[int]) -> Tensor:
+def _as_partial(local: Tensor, rank: int, have: ResolvedPlacement, want: Partial, shape: list[int]) -> Tensor:
+    """Makes a tensor partial with no communication: a rank has the reduction's identity where it adds nothing."""
     if isinstance(have, Replicate) and (rank == 0 or want.reduce_op in ("max", "min")):
         return local
     result = local.new_full(shape, identity(want.reduce_op, local.dtype))
@@ -91,28 +108,33 @@ def _as_addend(local: Tensor, rank: int, have: ResolvedPlacement, want: Partial,
 def _exchange(
     local: Tensor, group: Group, have: ResolvedShard, want: ResolvedShard | Replicate, shape: list[int]
 ) -> Tensor:
-    everyone, me = range(group.size), group.rank
-    sources = [have.runs.ranges(rank) for rank in everyone]
-    result_shape = _shape_at(shape, want, me)
+    """Gathers a sharded tensor, or shards it in another way."""
+    ranks = range(group.size)
+    result_shape = _shape_at(shape, want, group.rank)
+    # For each rank: the positions along `have.dim` of the result that it fills, and those along `want.dim` of
+    # `local` that it is sent.
+    incoming = [have.runs.ranges(rank) for rank in ranks]
     if isinstance(want, ResolvedShard):
-        parts = [want.runs.ranges(rank) for rank in everyone]
+        outgoing = [want.runs.ranges(rank) for rank in ranks]
         if want.dim == have.dim:
-            mine, wanted = sources[me], parts[me]
-            parts = [local_positions(intersect(mine, part), mine) for part in parts]
-            sources = [local_positions(intersect(source, wanted), wanted) for source in sources]
-    slab = prod(size for dim, size in enumerate(result_shape) if dim != have.dim)
-    counts = [total(source) * slab for source in sources]
+            held = incoming[group.rank]
+            wanted = outgoing[group.rank]
+            outgoing = [local_positions(intersect(held, ranges), held) for ranges in outgoing]
+            incoming = [local_positions(intersect(ranges, wanted), wanted) for ranges in incoming]
+    elements_per_index = prod(size for dim, size in enumerate(result_shape) if dim != have.dim)
+    counts = [total(ranges) * elements_per_index for ranges in incoming]
     if isinstance(want, ResolvedShard):
-        flat = group.all_to_all(*_pack([take(local, want.dim, part) for part in parts]), counts)
+        flat = group.all_to_all(*_pack([take(local, want.dim, ranges) for ranges in outgoing]), counts)
     else:
         flat = group.all_gather(local, counts)
-    arrival = [span for source in sources for span in source]
-    if prod(result_shape[: have.dim]) == 1 and arrival == sorted(arrival):
-        return flat.view(result_shape)
+
+    arrival_order = [span for ranges in incoming for span in ranges]
+    if prod(result_shape[: have.dim]) == 1 and arrival_order == sorted(arrival_order):
+        return flat.view(result_shape)  # it has arrived as the result lies in memory
     result = local.new_empty(result_shape)
-    for source, piece in zip(sources, flat.split(counts)):
-        piece_shape = *result_shape[: have.dim], total(source), *result_shape[have.dim + 1 :]
-        put(result, have.dim, source, piece.view(piece_shape))
+    for ranges, piece in zip(incoming, flat.split(counts)):
+        piece_shape = *result_shape[: have.dim], total(ranges), *result_shape[have.dim + 1 :]
+        put(result, have.dim, ranges, piece.view(piece_shape))
     return result
 
 
@@ -121,18 +143,20 @@ def scatter(whole: Tensor, context: MeshContext, layout: Layout, source: Shape) 
     local = whole
     for axis, (group, want) in enumerate(zip(context.groups, layout)):
         if not isinstance(want, ResolvedShard):
-            group.broadcast(local := local.clone(memory_format=torch.contiguous_format), source[axis])
+            local = local.clone(memory_format=torch.contiguous_format)
+            group.broadcast(local, source[axis])
             continue
-        cut = seen_from(want, layout[:axis], context.coordinate)
-        shape = _shape_at(list(local.shape), cut, group.rank)
+        shard = seen_from(want, layout[:axis], context.coordinate)
+        shape = _shape_at(list(local.shape), shard, group.rank)
         sends = group.rank == source[axis]
-        parts = [take(local, cut.dim, cut.runs.ranges(rank) if sends else []) for rank in range(group.size)]
-        counts = [prod(shape) * (rank == source[axis]) for rank in range(group.size)]
+        parts = [take(local, shard.dim, shard.runs.ranges(rank) if sends else []) for rank in range(group.size)]
+        counts = [prod(shape) if rank == source[axis] else 0 for rank in range(group.size)]
         local = group.all_to_all(*_pack(parts), counts).view(shape)
     return redistribute_local(local, context, tuple(whole.shape), without_partial(layout), layout)
 
 
 def _pack(parts: list[Tensor]) -> tuple[Tensor, list[int]]:
+    """Copies the parts end to end into one flat tensor. Returns that, and the number of elements of each."""
     counts = [part.numel() for part in parts]
     flat = parts[0].new_empty(sum(counts))
     for place, part in zip(flat.split(counts), parts):
@@ -141,12 +165,14 @@ def _pack(parts: list[Tensor]) -> tuple[Tensor, list[int]]:
 
 
 def take(tensor: Tensor, dim: int, ranges: Ranges) -> Tensor:
+    """Selects these ranges of a dim. The result is a view, unless there are several."""
     if len(ranges) > 1:
         return tensor.index_select(dim, as_indices(ranges, tensor.device))
     return tensor.narrow(dim, ranges[0][0] if ranges else 0, total(ranges))
 
 
 def take_box(tensor: Tensor, box: Box) -> Tensor:
+    """Selects the box's ranges of every dim. The result may share memory with `tensor`."""
     for dim, ranges in enumerate(box):
         if total(ranges) != tensor.shape[dim]:
             tensor = take(tensor, dim, ranges)
@@ -154,6 +180,7 @@ def take_box(tensor: Tensor, box: Box) -> Tensor:
 
 
 def put(tensor: Tensor, dim: int, ranges: Ranges, values: Tensor) -> None:
+    """Writes `values` to these ranges of a dim."""
     if len(ranges) > 1:
         tensor.index_copy_(dim, as_indices(ranges, tensor.device), values)
     else:

@@ -1,7 +1,7 @@
 """Carries out a solved call: moves the inputs, runs the kernel, and wraps the results."""
 
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -28,38 +28,46 @@ from anyshard.tensor.subclass import owned, unwrap, wrap
 
 
 class OpPlan:
+    """A solved call, which runs any arguments that have the same specs."""
+
     def __init__(self, call: Call, sharding: Sharding, context: MeshContext) -> None:
-        self.call, self.context, self._order = call, context, sharding.order
+        self.call = call
+        self.context = context
+        self._order = sharding.order
         self._is_view = call.signature.returns_view
-        self._geometry = call.on_meta if self._is_view else None  # raises for a bad view, before any data moves
+        # The global result of a view, with no data. Making it raises for a bad view, before any data moves.
+        self._meta_result: Any = call.on_meta if self._is_view else None
         if call.name not in ("fill", "zero") and any(call.operands[slot].is_expanded for slot in call.written):
             raise RuntimeError(f"{call.op} cannot write to an expanded tensor, whose elements share memory: clone it")
         self._solution = solve(call, sharding, context.shape)
-        self._kernel = LocalKernel(call, sharding, self._solution, context.coordinate, self._add_up)
+        self._kernel = LocalKernel(call, sharding, self._solution, context.coordinate, self._sum_over_axis)
         self._returns_first = call.signature.positional[0] in call.written
-        self._copies = isinstance(sharding, Remap) and sharding.needs_dense_copy
-        operands: dict[Slot, Any] = call.operands
-        self._like: Spec = next(iter(operands.values()))
+        self._needs_dense_copy = isinstance(sharding, Remap) and sharding.needs_dense_copy
+        specs = cast("dict[Slot, Spec]", call.operands)
+        self._first_spec = next(iter(specs.values()))
+        # The inputs that must be redistributed or copied, each with the spec that the kernel needs.
         self._moves: dict[Slot, Spec] = {
-            slot: operands[slot].laid_out(layout)
+            slot: specs[slot].laid_out(layout)
             for slot, layout in self._solution.inputs.items()
-            if layout != operands[slot].layout or self._copies
+            if layout != specs[slot].layout or self._needs_dense_copy
         }
-        self._is_random = _draws(call)
-        self._guarded = self._is_random or self._kernel.may_fail_alone
-        self._specs: dict[int, tuple[Shape, Spec]] = {}
-        # Then the op can be called on the local tensors as it was on the sharded ones.
-        self.is_direct = self._kernel.is_plain and not (self._moves or self._guarded)
+        self._is_random = _draws_random_numbers(call)
+        self._needs_coordination = self._is_random or self._kernel.may_fail_alone
+        # By position: an output's shape as last seen, and the spec that was worked out for it.
+        self._output_specs: dict[int, tuple[Shape, Spec]] = {}
+        # Whether the op can be called on the local tensors just as it was on the sharded ones.
+        self.is_direct = self._kernel.is_plain and not (self._moves or self._needs_coordination)
         self.is_functional = not (self._is_view or call.written)
+        # Whether the op writes to nothing, or to `self` alone.
         self.writes_only_first = call.written in ([], ["self"])
 
-    def _add_up(self, tensor: Tensor, axis: int) -> None:
+    def _sum_over_axis(self, tensor: Tensor, axis: int) -> None:
         self.context.groups[axis].all_reduce(tensor)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.call
         given = dict(zip(call.signature.positional, args)) | kwargs
-        inputs = {slot: unwrap(x, self._like) for slot, x in slots(given, call.signature.tensors, Tensor)}
+        inputs = {slot: unwrap(x, self._first_spec) for slot, x in slots(given, call.signature.tensors, Tensor)}
         for written in call.written:
             # Whether a kernel objects to an input that overlaps its output depends on the shard's shape.
             for slot, x in inputs.items():
@@ -73,14 +81,15 @@ class OpPlan:
         return self.finish(result, args, next(iter(inputs.values())).memory)
 
     def _moved(self, slot: Slot, base: Unwrapped, spec: Spec) -> Unwrapped:
+        """Redistributes an input. If the op views it or writes to it, the copy becomes a mirror of the original."""
         local = base.redistributed(spec)
         if not self._is_view and slot not in self.call.written:
             return Unwrapped(local, spec, base.memory)
-        local = in_order(owned(local, base.local), None if self._copies else base.spec.order)
+        local = in_order(owned(local, base.local), None if self._needs_dense_copy else base.spec.order)
         return Unwrapped(local, spec, Mirror(base, local, spec))
 
     def _compute(self, arguments: Arguments) -> Any:
-        if not self._guarded:
+        if not self._needs_coordination:
             return self._kernel.compute(arguments)
         with ExitStack() as stack:
             if self._is_random:
@@ -90,53 +99,76 @@ class OpPlan:
             return self._kernel.compute(arguments)
 
     def _seeded(self, arguments: Arguments) -> AbstractContextManager[None]:
-        """Replicas draw the same numbers and shards different ones. Every generator advances by one draw."""
-        device = next(slots(arguments, self.call.signature.tensors, Tensor))[1].device
-        generator = arguments.get("generator") or default_generator(torch.device(arguments.get("device") or device))
-        self.context.broadcast(seed := draw_seed(generator).to(self.context.device))
-        shard = 0
-        for axis, size, rank in zip(self._solution.output(0), self.context.shape, self.context.coordinate):
-            shard = shard * size + (rank if isinstance(axis, ResolvedShard) else 0)
-        return reseeded(generator, int(seed) + shard)
+        """Seeds the generator so that replicas draw the same numbers, and shards different ones.
+
+        Every rank's generator advances by one draw.
+        """
+        generator = arguments.get("generator")
+        if generator is None:
+            device = arguments.get("device")
+            if device is None:
+                _, first = next(slots(arguments, self.call.signature.tensors, Tensor))
+                device = first.device
+            generator = default_generator(torch.device(device))
+        seed = draw_seed(generator).to(self.context.device)
+        self.context.broadcast(seed)
+        shard_number = 0
+        for placement, ranks, rank in zip(self._solution.output(0), self.context.shape, self.context.coordinate):
+            shard_number *= ranks
+            if isinstance(placement, ResolvedShard):
+                shard_number += rank
+        return reseeded(generator, int(seed) + shard_number)
 
     def finish(self, result: Any, args: tuple[Any, ...], memory: Memory | None) -> Any:
-        """The op's return value. `memory` is that of the first tensor, which a view shares."""
+        """Turns the kernel's result into the op's. `memory` is that of the first tensor, which a view shares."""
         if self._is_view:
             # A view of a normal tensor is a normal tensor, even under inference_mode.
             if torch.is_inference_mode_enabled() and not args[0].is_inference():
                 with torch.inference_mode(False):
-                    return self._views(result, memory)
-            return self._views(result, memory)
+                    return self._wrap_views(result, memory)
+            return self._wrap_views(result, memory)
         if isinstance(result, (tuple, list)):
             return type(result)([self.output(each, index) for index, each in enumerate(result)])
-        return args[0] if self._returns_first and result is not None else self.output(result)
+        if self._returns_first and result is not None:
+            return args[0]
+        return self.output(result)
 
-    def _views(self, result: Any, memory: Memory | None) -> Any:
+    def _wrap_views(self, result: Any, memory: Memory | None) -> Any:
         if isinstance(result, Tensor):
-            return wrap(result, self._view_spec(self._geometry, 0), memory)
-        return [wrap(each, self._view_spec(self._geometry[i], i), memory) for i, each in enumerate(result)]  # type: ignore[index]
+            return wrap(result, self._view_spec(self._meta_result, 0), memory)
+        return [wrap(each, self._view_spec(self._meta_result[i], i), memory) for i, each in enumerate(result)]
 
-    def _view_spec(self, meta: Any, index: int) -> Spec:
-        if (known := self._specs.get(index)) is None:
-            shape, layout = tuple(meta.shape), self._solution.output(index)
-            spec = spec_of(self.context, shape, meta.dtype, layout, meta.stride(), meta.storage_offset())
-            known = self._specs[index] = shape, spec
-        return known[1]
+    def _view_spec(self, meta: Tensor, index: int) -> Spec:
+        known = self._output_specs.get(index)
+        if known is not None:
+            return known[1]
+        shape = tuple(meta.shape)
+        layout = self._solution.output(index)
+        spec = spec_of(self.context, shape, meta.dtype, layout, meta.stride(), meta.storage_offset())  # type: ignore[arg-type]
+        self._output_specs[index] = (shape, spec)
+        return spec
 
     def output(self, local: Any, index: int = 0) -> Any:
+        """Wraps one output that is not a view. Anything but a dense tensor is returned as it is."""
         if not isinstance(local, Tensor) or local.layout is not torch.strided:
             return local
-        known = self._specs.get(index)
-        if known is None or local.shape != known[0] or local.dtype is not known[1].dtype:
-            known = self._specs[index] = (tuple(local.shape), self._spec_for(local, self._solution.output(index)))
-        if known[1].dtype.is_complex:
+        known = self._output_specs.get(index)
+        if known is not None and local.shape == known[0] and local.dtype is known[1].dtype:
+            spec = known[1]
+        else:
+            spec = self._spec_for(local, self._solution.output(index))
+            self._output_specs[index] = (tuple(local.shape), spec)
+        if spec.dtype.is_complex:
             local = local.resolve_conj()
-        return wrap(in_order(local, self._order), known[1])
+        return wrap(in_order(local, self._order), spec)
 
     def _spec_for(self, local: Tensor, layout: Layout) -> Spec:
-        cuts = {axis.dim: axis.runs.size for axis in layout if isinstance(axis, ResolvedShard)}
-        shape = tuple(cuts.get(dim, size) for dim, size in enumerate(local.shape))
-        if max(cuts, default=-1) < local.ndim:
+        """The spec of an output: its sharded dims get their sizes from the layout, and the others from `local`."""
+        sharded_sizes = {
+            placement.dim: placement.runs.size for placement in layout if isinstance(placement, ResolvedShard)
+        }
+        shape = tuple(sharded_sizes.get(dim, size) for dim, size in enumerate(local.shape))
+        if max(sharded_sizes, default=-1) < local.ndim:
             spec = spec_of(self.context, shape, local.dtype, layout, dense_strides(shape, self._order))
             if spec.local_shape == local.shape:
                 return spec
@@ -145,6 +177,6 @@ class OpPlan:
         raise RuntimeError(f"the rule for {self.call.op} does not fit its result of shape {tuple(local.shape)}")
 
 
-def _draws(call: Call) -> bool:
+def _draws_random_numbers(call: Call) -> bool:
     is_off = call.get("dropout_p") == 0 or call.get("train") is False or call.get("training") is False
     return torch.Tag.nondeterministic_seeded in call.op.tags and not is_off

@@ -10,7 +10,10 @@ from anyshard.rules import Operand, dense_strides
 
 
 class Spec(Operand):
-    """Equal specs are one object, so a dispatch key hashes them by address. Make them with `spec_of`."""
+    """Describes a sharded tensor without its values: an `Operand`, with its mesh and this rank's shape.
+
+    Make one with `spec_of`. Equal specs are then one object, so a dispatch key can hash them by address.
+    """
 
     __slots__ = ("__weakref__", "context", "local_shape")
     context: MeshContext
@@ -37,18 +40,25 @@ def spec_of(
     strides: Shape | None = None,
     offset: int = 0,
 ) -> Spec:
-    key = (shape, strides or dense_strides(shape), offset, dtype, layout, context)
-    if (spec := _specs.get(key)) is None:
-        spec = _specs[key] = Spec(*key[:5])
-        spec.context, spec.local_shape = context, local_shape(layout, shape, context.coordinate)
+    """The one spec with these fields. Without `strides` it is contiguous."""
+    if not strides:
+        strides = dense_strides(shape)
+    key = (shape, strides, offset, dtype, layout, context)
+    spec = _specs.get(key)
+    if spec is None:
+        spec = _specs[key] = Spec(shape, strides, offset, dtype, layout)
+        spec.context = context
+        spec.local_shape = local_shape(layout, shape, context.coordinate)
     return spec
 
 
 def replicated(context: MeshContext) -> Layout:
+    """The layout in which every rank of the mesh holds the whole tensor."""
     return (REPLICATE,) * len(context.shape)
 
 
 def spec_of_plain(context: MeshContext, tensor: torch.Tensor) -> Spec:
+    """The spec of a plain tensor, which counts as replicated."""
     return spec_of(context, tuple(tensor.shape), tensor.dtype, replicated(context), tensor.stride())
 
 

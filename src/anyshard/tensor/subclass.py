@@ -1,4 +1,4 @@
-"""The tensor subclass. Its ops are in `dispatch`, and the ways in and out are in `creation`."""
+"""The tensor subclass, and the autograd functions that lead into and out of it. Its ops are in `dispatch`."""
 
 import copy
 import weakref
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.hooks import RemovableHandle
 
 from anyshard import _torch
 from anyshard.comm import context_of, on_behalf_of
@@ -32,7 +33,7 @@ class ShardedTensor(Tensor):
     _local: Tensor
     _spec: Spec
     _memory: Memory
-    _gradient_hook: Any = None
+    _gradient_hook: RemovableHandle | None = None
     __torch_function__: ClassVar[Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "ShardedTensor":
@@ -54,7 +55,7 @@ class ShardedTensor(Tensor):
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        """One for each mesh axis. A `Shard` always states its sizes."""
+        """The tensor's placements, one for each mesh axis. A `Shard` always states its sizes."""
         return as_placements(self._spec.layout, self._spec.context.shape)
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
@@ -72,7 +73,7 @@ class ShardedTensor(Tensor):
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """A plain copy of the whole tensor, on every rank."""
         with on_behalf_of("full_tensor"):
-            whole = _Copy.apply(self, replicated(self._spec.context))
+            whole = _Redistribute.apply(self, replicated(self._spec.context))
         return whole.to_local(grad_placements=grad_placements)
 
     def redistribute(self, placements: Sequence[Placement]) -> "ShardedTensor":
@@ -106,11 +107,10 @@ class ShardedTensor(Tensor):
     # What follows overrides the parts of Tensor that would read the wrapper, which has no data.
 
     def __format__(self, format_spec: str) -> str:
-        return (
-            format(self.item(), format_spec)
-            if format_spec and not self._spec.shape
-            else format(repr(self), format_spec)
-        )
+        is_scalar = not self._spec.shape
+        if format_spec and is_scalar:
+            return format(self.item(), format_spec)
+        return format(repr(self), format_spec)
 
     def tolist(self) -> Any:
         return self.detach().full_tensor().tolist()  # type: ignore[attr-defined]
@@ -127,12 +127,16 @@ class ShardedTensor(Tensor):
         result: Any = self.detach().clone().requires_grad_(self.requires_grad)
         memo[id(self)] = result
         result.grad = copy.deepcopy(self.grad, memo)
-        extras = {name: value for name, value in vars(self).items() if name not in _OWN}
+        extras = {name: value for name, value in vars(self).items() if name not in _INTERNAL_ATTRIBUTES}
         vars(result).update(copy.deepcopy(extras, memo))
         return result
 
     def backward(
-        self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None
+        self,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Tensor | Sequence[Tensor] | None = None,
     ) -> None:
         # Not through __torch_function__, which would switch off its checks inside the user's hooks.
         torch.autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
@@ -141,10 +145,11 @@ class ShardedTensor(Tensor):
         with _torch.without_torch_function():
             _base.requires_grad_(self, requires_grad)
             if requires_grad and self.is_leaf and self._gradient_hook is None:
-                self._gradient_hook = self.register_hook(_lay_out_gradient(weakref.ref(self)))
+                self._gradient_hook = self.register_hook(_gradient_layout_hook(weakref.ref(self)))
         return self
 
     def _become(self, other: Tensor) -> None:
+        """Makes this object stand for `other`'s shape, layout and memory, as assigning to `.data` does."""
         if not isinstance(other, ShardedTensor):
             raise TypeError("the data of a ShardedTensor must be a ShardedTensor: use anyshard.distribute")
         with _torch.without_torch_function():
@@ -155,20 +160,23 @@ class ShardedTensor(Tensor):
     requires_grad = property(_base.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type]
 
 
-_OWN = ("_local", "_spec", "_memory", "_gradient_hook")
+_INTERNAL_ATTRIBUTES = ("_local", "_spec", "_memory", "_gradient_hook")
 _torch.allow_foreach(ShardedTensor)
 
 
 def wrap(local: Tensor, spec: Spec, memory: Memory | None = None) -> ShardedTensor:
+    """Makes a sharded tensor of a local one, unchecked. A view passes its base's `memory`."""
     result: Any = _torch.make_wrapper(
         ShardedTensor, spec.shape, spec.strides, spec.offset, None, spec.dtype, torch.strided, local.device
     )
-    result._local, result._spec, result._memory = local, spec, memory or Memory()
+    result._local = local
+    result._spec = spec
+    result._memory = Memory() if memory is None else memory
     return result
 
 
 def unwrap(tensor: Tensor, like: Spec) -> Unwrapped:
-    """The parts of a tensor, ready to read. A plain one counts as replicated."""
+    """The parts of a tensor, up to date for reading. A plain one counts as replicated on the mesh of `like`."""
     if not isinstance(tensor, ShardedTensor):
         return Unwrapped(tensor, spec_of_plain(like.context, tensor), Memory())
     tensor._memory.refresh()
@@ -176,12 +184,12 @@ def unwrap(tensor: Tensor, like: Spec) -> Unwrapped:
 
 
 def get_spec(tensor: ShardedTensor) -> Spec:
-    """For other packages. It is no attribute, as every attribute of the class is public."""
+    """The tensor's spec, for other packages. This is a function because every attribute of the class is public."""
     return tensor._spec
 
 
 def get_memory(tensor: ShardedTensor) -> Memory:
-    """What the tensor shares with its views. Whoever writes to its local tensor calls `written` on this."""
+    """The `Memory` that the tensor shares with its views. Whoever writes to its local tensor calls `written` on it."""
     return tensor._memory
 
 
@@ -191,18 +199,23 @@ def get_local(tensor: ShardedTensor) -> Tensor:
 
 
 def gradient_layout(layout: Layout) -> Layout:
-    """Each addend of a sum gets the whole gradient."""
-    if any(isinstance(axis, Partial) and axis.reduce_op != "sum" for axis in layout):
-        raise NotImplementedError("the local parts of a pending max, min or product have no gradient of their own")
+    """The layout of the gradient of a tensor that has this layout. Each addend of a sum gets the whole gradient."""
+    _check_has_gradient(layout)
     return without_partial(layout)
 
 
+def _check_has_gradient(layout: Layout) -> None:
+    if any(isinstance(placement, Partial) and placement.reduce_op != "sum" for placement in layout):
+        raise NotImplementedError("the local parts of a pending max, min or product have no gradient of their own")
+
+
 def redistributed(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
-    return tensor if tensor._spec.layout == layout else _Copy.apply(tensor, layout)
+    """A differentiable copy in this layout, or the tensor itself if it has that layout already."""
+    return tensor if tensor._spec.layout == layout else _Redistribute.apply(tensor, layout)
 
 
-def gradient_in(grad: Tensor, spec: Spec) -> ShardedTensor:
-    """A gradient in the layout of the tensor that it belongs to."""
+def _gradient_for(grad: Tensor, spec: Spec) -> ShardedTensor:
+    """Redistributes a gradient to the layout of the tensor that it belongs to, whose spec is `spec`."""
     if not isinstance(grad, ShardedTensor):  # as autograd's own zeros are
         grad = FromLocal.apply(grad.clone(), spec.laid_out(replicated(spec.context)))
     assert isinstance(grad, ShardedTensor)
@@ -210,32 +223,39 @@ def gradient_in(grad: Tensor, spec: Spec) -> ShardedTensor:
         return redistributed(grad, without_partial(spec.layout))
 
 
-def _lay_out_gradient(owner: "weakref.ref[ShardedTensor]") -> Callable[[Tensor | None], Tensor | None]:
+def _gradient_layout_hook(owner: "weakref.ref[ShardedTensor]") -> Callable[[Tensor | None], Tensor | None]:
+    """A hook that gives a leaf's gradient the leaf's own layout, as optimizers expect."""
+
     def hook(grad: Tensor | None) -> Tensor | None:
         tensor = owner()
-        return grad if grad is None or tensor is None else gradient_in(grad, tensor._spec)
+        return grad if grad is None or tensor is None else _gradient_for(grad, tensor._spec)
 
     return hook
 
 
 def owned(result: Tensor, source: Tensor) -> Tensor:
-    """`result` in contiguous memory that it does not share with `source`."""
-    shares = result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
-    return result.clone(memory_format=torch.contiguous_format) if shares else result.contiguous()
+    """Returns `result` in contiguous memory that it does not share with `source`, copying only if it must."""
+    is_shared = result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    return result.clone(memory_format=torch.contiguous_format) if is_shared else result.contiguous()
 
 
-class _Copy(torch.autograd.Function):
+class _Redistribute(torch.autograd.Function):
+    """Copies a tensor to a layout, and its gradient back."""
+
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
-        ctx.spec, spec = tensor._spec, tensor._spec.laid_out(layout)
+        ctx.spec = tensor._spec
+        spec = tensor._spec.laid_out(layout)
         return wrap(owned(unwrap(tensor, spec).redistributed(spec), tensor._local), spec)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return gradient_in(grad, ctx.spec), None
+        return _gradient_for(grad, ctx.spec), None
 
 
 class _ToLocal(torch.autograd.Function):
+    """Gives the local tensor, whose gradient is read as having the given layout."""
+
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor, layout: Layout) -> Tensor:
         ctx.spec = tensor._spec.laid_out(layout)
@@ -250,13 +270,15 @@ class _ToLocal(torch.autograd.Function):
 
 
 class FromLocal(torch.autograd.Function):
+    """Wraps a local tensor whose spec all ranks already know, so that gradients flow back to it."""
+
     @staticmethod
     def forward(ctx: Any, local: Tensor, spec: Spec) -> ShardedTensor:
         ctx.spec = spec
         if ctx.needs_input_grad[0]:
-            gradient_layout(spec.layout)
+            _check_has_gradient(spec.layout)
         return wrap(local.detach().resolve_conj().resolve_neg().contiguous(), spec)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return gradient_in(grad, ctx.spec).to_local(), None
+        return _gradient_for(grad, ctx.spec).to_local(), None

@@ -1,7 +1,6 @@
 """Checks the plain tensors that the ranks give, before they become one sharded tensor."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,8 @@ from anyshard.tensor.spec import Spec, spec_of
 DESCRIBED = ("the kind of tensor", "the shape", "the dtype", "requires_grad", "the placements")
 
 
-def describe(tensor: Any, placements: object) -> list[Any]:
+def describe(tensor: object, placements: object) -> list[object]:
+    """One value that JSON can carry for each entry of DESCRIBED, for the ranks to compare."""
     if not isinstance(tensor, Tensor):
         return [type(tensor).__name__, None, None, None, None]
     kind = type(tensor.data).__name__, str(tensor.layout), "meta" if tensor.is_meta else "with data"
@@ -27,13 +27,15 @@ def check_plain(tensor: object) -> None:
 
 
 def on_mesh_device(local: Tensor, context: MeshContext) -> Tensor:
+    """Moves a tensor to the device that this rank uses for the mesh. A meta tensor stays one."""
     return local if local.is_meta else local.to(context.device)
 
 
 def spec_of_shards(local: Tensor, context: MeshContext, placements: Sequence[Placement]) -> Spec:
     """The spec of the tensor that the ranks' local ones form. All ranks raise if those do not fit together."""
     with on_behalf_of("from_local"):
-        described = dict(zip(DESCRIBED, zip(*context.all_gather_json(describe(local, placements)))))
+        by_rank = context.all_gather_json(describe(local, placements))
+    described = dict(zip(DESCRIBED, zip(*by_rank)))
     shapes = described.pop("the shape")
     for what, values in described.items():
         context.check_same(what, list(values))
