@@ -4,27 +4,29 @@ import matplotlib.pyplot as plt
 
 from benchmarks import page
 
-COLOURS = {"anyshard": "tab:blue", "llama.cpp": "tab:orange", "transformers, bf16": "tab:gray"}
+COLOURS = {"anyshard": "tab:blue", "llama.cpp": "tab:orange", "transformers": "tab:gray"}
 
 
 def generation() -> None:
+    """A row of plots for each machine and length of prompt."""
     tables = page.tables("generate")
+    settings = [(kernel, length) for kernel in tables for length in (256, 2048)]
     jobs = [(size, phase) for size in ("1.7B", "135M") for phase in ("decode", "prefill")]
-    figure, axes = plt.subplots(
-        len(tables), 4, figsize=(9, 0.5 + 1.4 * len(tables)), layout="constrained", squeeze=False
-    )
-    for (kernel, rows), row_of_axes in zip(tables.items(), axes):
-        row_of_axes[0].set_ylabel(kernel, fontweight="bold")
-        by_job = {row["Tokens per second"]: row for row in rows}
-        for (size, phase), plot in zip(jobs, row_of_axes):
-            rates = [float(by_job[f"{size}, {phase} at 256"][name].split()[0]) for name in COLOURS]
-            bars = plot.barh([*COLOURS], rates, color=[*COLOURS.values()])
-            plot.bar_label(bars, [f"{rate:.{int(rate < 100)}f}" for rate in rates], padding=3)
-            plot.set(xlim=(0, 1.3 * max(rates)), xticks=[], ylim=(2.6, -0.6))
+    figure, axes = plt.subplots(len(settings), 4, figsize=(9, 0.5 + 1.15 * len(settings)), layout="constrained")
+    for (kernel, length), plots in zip(settings, axes):
+        plots[0].set_ylabel(f"{kernel}\n{length} tokens", fontweight="bold", fontsize=9)
+        by_job = {row["Tokens per second"]: row for row in tables[kernel]}
+        for (size, phase), plot in zip(jobs, plots):
+            row = by_job[f"{size}, {phase} at {length}"]
+            rates = {name: float(row[name].split()[0]) for name in COLOURS if row.get(name)}
+            bars = plot.barh([*rates], [*rates.values()], color=[COLOURS[name] for name in rates])
+            plot.bar_label(bars, [f"{rate:.1f}" if rate < 100 else f"{rate:.0f}" for rate in rates.values()], padding=3)
+            plot.set(xlim=(0, 1.3 * max(rates.values())), xticks=[], ylim=(2.6, -0.6))
             plot.set_title(f"{size}, {phase}", fontsize=10, loc="left")
-            plot.tick_params(left=False, labelleft=plot is row_of_axes[0])
+            plot.tick_params(left=False, labelleft=plot is plots[0])
             plot.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Tokens per second on 2 cores: SmolLM2, 4-bit weights, a prompt of 256 tokens", fontsize=11)
+    figure.align_ylabels()
+    figure.suptitle("Tokens per second on 2 cores, by kernel and length of prompt: SmolLM2 at 4 bits", fontsize=11)
     figure.savefig(page.DOCS / "generation.png", dpi=100)
 
 

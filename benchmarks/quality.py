@@ -1,5 +1,6 @@
-"""What each width costs in quality: KL divergence from fp32, with SmolLM2-135M-Instruct's decoder layers quantized.
+"""What each width costs in quality: KL divergence from fp32, on SmolLM2-135M-Instruct.
 
+As with `--bits`, every linear layer is quantized, and with the output layer the embedding that is tied to it.
 The text is the first 4,096 tokens of the prose in Python's own help topics.
 """
 
@@ -26,7 +27,7 @@ def divergence(model: Any, ids: torch.Tensor, expected: list[torch.Tensor]) -> f
 
 def with_q4_0(model: Any) -> Any:
     kind = gguf.GGMLQuantizationType.Q4_0
-    for layer in model.model.layers.modules():
+    for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(layer.weight.numpy(), kind), kind))
     return model
@@ -42,7 +43,7 @@ def main() -> None:
     expected = [dense(row[None]).logits[0].log_softmax(-1) for row in ids]
 
     def loss(bits: int, zero_point: bool) -> float:
-        model = ash.quantize(copy.deepcopy(dense), bits, 32, zero_point, filter=lambda name, _: name != "lm_head")
+        model = ash.quantize(copy.deepcopy(dense), bits, 32, zero_point)
         return divergence(model, ids, expected)
 
     losses = {zero_point: [loss(bits, zero_point) for bits in WIDTHS] for zero_point in (False, True)}
