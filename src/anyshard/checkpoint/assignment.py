@@ -5,63 +5,111 @@ import re
 import warnings
 from collections import defaultdict
 from math import prod
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
 from anyshard._buffers import fingerprint
+from anyshard.checkpoint.header import Json
 from anyshard.checkpoint.manifest import ManifestEntry, as_box
 from anyshard.checkpoint.structure import Encoder
 from anyshard.comm import MeshContext, SingleProcess
 from anyshard.layout import Box, Partial, Replicate, total, whole
 from anyshard.tensor import ShardedTensor, get_spec
 
+_MAX_NAMES_IN_WARNING = 5
 
-def part_of(tensor: Tensor) -> tuple[Tensor, Box]:
-    """The values that this rank holds, and where they lie."""
+
+class Part(NamedTuple):
+    """The values of a tensor that this rank holds, and where they lie in the whole tensor."""
+
+    values: Tensor
+    box: Box
+
+
+class _Piece(NamedTuple):
+    """One box of one tensor, and all the ranks that hold a copy of it."""
+
+    name: str
+    box: Box
+    holders: list[int]
+
+
+def part_of(tensor: Tensor) -> Part:
+    """Returns this rank's part of a tensor. A partial tensor is reduced first, so all its ranks must call this."""
     if not isinstance(tensor, ShardedTensor):
-        return tensor, whole(tuple(tensor.shape))
+        return Part(tensor, whole(tuple(tensor.shape)))
     with torch.no_grad():
         tensor = tensor.redistribute([Replicate() if isinstance(p, Partial) else p for p in tensor.placements])
-        return tensor.to_local(), get_spec(tensor).box
+        return Part(tensor.to_local(), get_spec(tensor).box)
 
 
 def assign(
-    encoded: Encoder, parts: dict[str, tuple[Tensor, Box]], files: list[str], context: MeshContext | SingleProcess
+    encoded: Encoder, parts: dict[str, Part], files: list[str], context: MeshContext | SingleProcess
 ) -> dict[str, ManifestEntry]:
-    """Gives each piece to the least loaded rank that holds it, or to the first if the copies differ."""
+    """Gives each piece to the least loaded rank that holds it, or to the first if the copies differ.
+
+    `files` has each rank's file name. Every rank calls this, and gets the same entries for the manifest.
+    """
+    pieces = _gather_pieces(parts, context)
+    replicated = [piece.name for piece in pieces if len(piece.holders) > 1 and context.rank in piece.holders]
+    own_fingerprints = {name: fingerprint([parts[name].values]) for name in replicated}
+    gathered = context.all_gather_json([own_fingerprints, _hash_ignoring_gpu_index(encoded.structure)])
+    fingerprints, structure_hashes = zip(*gathered)
+
+    differing = []
+    if len(set(structure_hashes)) > 1:
+        differing.append("the plain values")
+    entries = {name: ManifestEntry(x.dtype, tuple(x.shape), {}) for name, x in encoded.tensors.items()}
+    assigned_bytes = [0] * len(files)
+    for name, box, holders in pieces:
+        nbytes = prod(map(total, box)) * entries[name].dtype.itemsize
+        if not nbytes:
+            continue
+        copies_are_equal = len({fingerprints[rank].get(name) for rank in holders}) == 1
+        if copies_are_equal:
+            writer = min(holders, key=lambda rank: assigned_bytes[rank])
+        else:
+            writer = holders[0]
+            differing.append(name)
+        entries[name].pieces[files[writer]] = box
+        assigned_bytes[writer] += nbytes
+
+    _check_coverage(entries)
+    if differing:
+        listed = _abbreviate(differing)
+        warnings.warn(f"the ranks' copies differ, and only the first rank's is saved: {listed}", stacklevel=3)
+    return entries
+
+
+def _gather_pieces(parts: dict[str, Part], context: MeshContext | SingleProcess) -> list[_Piece]:
+    """Lists the distinct pieces that the ranks hold, in the same order on every rank."""
+    own_boxes = {name: json.dumps(part.box) for name, part in parts.items()}  # as text, which is hashable
     holders: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for rank, boxes in enumerate(context.all_gather_json({name: json.dumps(box) for name, (_, box) in parts.items()})):
-        for piece in boxes.items():
-            holders[piece].append(rank)
-    shared = [name for (name, _), each in holders.items() if len(each) > 1 and context.rank in each]
-    prints, structures = zip(
-        *context.all_gather_json(
-            [{name: fingerprint([parts[name][0]]) for name in shared}, _without_devices(encoded.structure)]
-        )
-    )
-    differing = ["the plain values"] * (len(set(structures)) > 1)
-    tensors = {name: ManifestEntry(x.dtype, tuple(x.shape), {}) for name, x in encoded.tensors.items()}
-    loads = [0] * len(files)
-    for (name, text), candidates in holders.items():
-        if nbytes := prod(map(total, box := as_box(json.loads(text)))) * tensors[name].dtype.itemsize:
-            are_equal = len({prints[rank].get(name) for rank in candidates}) == 1
-            writer = min(candidates, key=loads.__getitem__) if are_equal else candidates[0]
-            differing += [name] * (not are_equal)
-            tensors[name].pieces[files[writer]] = box
-            loads[writer] += nbytes
-    for name, spread in tensors.items():
+    for rank, boxes in enumerate(context.all_gather_json(own_boxes)):
+        for name, box_text in boxes.items():
+            holders[name, box_text].append(rank)
+    return [_Piece(name, as_box(json.loads(box_text)), ranks) for (name, box_text), ranks in holders.items()]
+
+
+def _hash_ignoring_gpu_index(structure: Json) -> str:
+    """Hashes a structure so that ranks which differ only in their GPU get the same result."""
+    text = re.sub(r'"cuda:\d+"', '"cuda"', json.dumps(structure))
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def _check_coverage(entries: dict[str, ManifestEntry]) -> None:
+    for name, entry in entries.items():
         try:
-            spread.check()
+            entry.check()
         except ValueError:
             raise ValueError(f"{name} is sharded in different ways on different ranks") from None
-    if differing:
-        listed = ", ".join(differing[:5]) + f" and {len(differing) - 5} more" * (len(differing) > 5)
-        warnings.warn(f"the ranks' copies differ, and only the first rank's is saved: {listed}", stacklevel=3)
-    return tensors
 
 
-def _without_devices(structure: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(re.sub(r'"cuda:\d+"', '"cuda"', json.dumps(structure)).encode())
+def _abbreviate(names: list[str]) -> str:
+    text = ", ".join(names[:_MAX_NAMES_IN_WARNING])
+    if len(names) > _MAX_NAMES_IN_WARNING:
+        text += f" and {len(names) - _MAX_NAMES_IN_WARNING} more"
+    return text

@@ -13,11 +13,13 @@ TEMPORARY_NAMES = r"\.anyshard-[0-9a-f]{16}\.tmp"
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Yields a new file to write. If the block ends without an error, that file takes the place of `path`."""
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device; for a folder, open raises
         with open(path, "wb", buffering=0) as file:
             yield file
         return
-    target, temporary = Path(path).resolve(), f".anyshard-{secrets.token_hex(8)}.tmp"
+    target = Path(path).resolve()
+    temporary = f".anyshard-{secrets.token_hex(8)}.tmp"
     folder = os.open(target.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:
         descriptor, has_name = _create(folder, temporary)
@@ -41,7 +43,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 def _create(folder: int, name: str) -> tuple[int, bool]:
-    """Where the system allows, the file has no name until it is complete, and a kill leaves nothing behind."""
+    """Opens a new file in `folder`, and returns its descriptor and whether it has `name` yet.
+
+    Where the system allows, the file has no name until it is complete, so a kill leaves nothing behind.
+    """
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with suppress(OSError):
             return os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder), False

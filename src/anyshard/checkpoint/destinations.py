@@ -1,50 +1,71 @@
 """Checks that the caller's `into` fits a saved structure, and notes in each leaf where its values go."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Mapping, Sized
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anyshard.checkpoint.structure import Leaf, Path, identity_of, is_stateful, path_text
+from anyshard.checkpoint.structure import KeyPath, Leaf, identity_of, is_stateful, path_text
 from anyshard.layout import Partial, Shape
 from anyshard.rules import is_expanded
 from anyshard.tensor import ShardedTensor
 
 # Values in `into` that only hold a place for the saved one.
-_REPLACED = (type(None), int, float, str, bytes, bytearray, list, tuple, np.ndarray)
+_PLACEHOLDERS = (type(None), int, float, str, bytes, bytearray, list, tuple, np.ndarray)
 # State of torch's own optimizers that has its parameter's shape. Other state may have any.
 _MOMENTS = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
 class Stored(Protocol):
+    """What a file's header or a directory's manifest says about a stored tensor."""
+
     @property
     def dtype(self) -> torch.dtype: ...
     @property
     def shape(self) -> Shape: ...
 
 
+class _Filled(NamedTuple):
+    """A tensor in `into`, and the name of the stored tensor that will fill it."""
+
+    name: str
+    tensor: Tensor
+
+
+class _OptimizerMatch(NamedTuple):
+    """A saved optimizer state dict, and the optimizer or state dict that `into` has in its place."""
+
+    saved: dict[str, Any]
+    target: Any
+
+
 class DestinationMatcher:
-    """It changes nothing in `into`."""
+    """Walks a saved structure and `into` together, and sets the `destination` of the saved leaves.
+
+    It only reads `into`, so a mismatch is raised before any of the caller's values is overwritten.
+    """
 
     def __init__(self, source: str, stored: Mapping[str, Stored]) -> None:
-        self._source, self._stored = source, stored
-        self._filled: dict[object, tuple[str, Tensor]] = {}
-        self._optimizers: list[tuple[Any, Any]] = []
+        self._source = source
+        self._stored = stored
+        self._filled: dict[object, _Filled] = {}  # by the tensor's identity
+        self._optimizers: list[_OptimizerMatch] = []
 
     def fit(self, saved: Any, into: Any) -> None:
         if not (isinstance(into, (Tensor, dict, list, tuple)) or is_stateful(into)):
             raise TypeError(f"into must hold tensors, modules or optimizers, and a {type(into).__name__} cannot")
         self._match(saved, into, ())
-        for state, optimizer in self._optimizers:
-            self._lay_out_state(state, optimizer)
+        # Optimizers come last, as their state may follow tensors from anywhere in `into`.
+        for match in self._optimizers:
+            self._lay_out_state(match.saved, match.target)
 
-    def _mismatch(self, path: Path, problem: str) -> ValueError:
+    def _mismatch(self, path: KeyPath, problem: str) -> ValueError:
         return ValueError(f"{self._source} does not fit `into` at {path_text(path)}: {problem}")
 
-    def _match(self, saved: Any, into: Any, path: Path) -> None:
+    def _match(self, saved: Any, into: Any, path: KeyPath) -> None:
         owner = into
         if is_stateful(into):
             into = into.state_dict()
@@ -57,33 +78,38 @@ class DestinationMatcher:
                 raise self._mismatch(path, f"it has a {_kind(saved)}, not a dict")
             if into.keys() == saved.keys() == {"state", "param_groups"}:
                 self._match_optimizer(saved, into, path)
-                self._optimizers.append((saved, owner))
-            elif into or _holds_tensors(saved) or not path:
-                if saved.keys() != into.keys():
-                    only = ([key for key in a if key not in b] for a, b in ((saved, into), (into, saved)))
-                    raise self._mismatch(path, "only the checkpoint has {}, and only `into` has {}".format(*only))
-                for key in saved:
-                    self._match(saved[key], into[key], (*path, key))
-        elif isinstance(into, (list, tuple)) and (_holds_tensors(into) or _are_as_long(saved, into)):
-            if not _are_as_long(saved, into):
+                self._optimizers.append(_OptimizerMatch(saved, owner))
+            elif into or _holds_tensors(saved) or not path:  # an empty inner dict holds a place for plain values
+                self._match_dict(saved, into, path)
+        elif isinstance(into, (list, tuple)) and (_holds_tensors(into) or _has_same_length(saved, into)):
+            if not _has_same_length(saved, into):
                 raise self._mismatch(path, f"it has a {_kind(saved)}, not {len(into)} items")
-            for index, pair in enumerate(zip(saved, into)):
-                self._match(*pair, (*path, index))
-        elif _holds_tensors(saved) and not isinstance(into, _REPLACED):
+            for index, (saved_item, into_item) in enumerate(zip(saved, into)):
+                self._match(saved_item, into_item, (*path, index))
+        elif _holds_tensors(saved) and not isinstance(into, _PLACEHOLDERS):
             raise self._mismatch(
                 path, f"a {type(into).__name__} cannot be filled. Put None there to get the saved value"
             )
 
-    def _match_optimizer(self, saved: Any, into: Any, path: Path) -> None:
-        """Its state may be missing or stale, so only the groups are compared."""
-        counts = [[len(group["params"]) for group in each["param_groups"]] for each in (saved, into)]
-        if counts[0] != counts[1]:
-            raise self._mismatch(path, f"its optimizer has {counts[0]} parameters, not {counts[1]}")
-        theirs, ours = ({key for group in each["param_groups"] for key in group} for each in (saved, into))
-        if theirs - ours and ours - theirs:
-            raise self._mismatch(path, f"its optimizer is of another kind, with {sorted(theirs - ours)}")
+    def _match_dict(self, saved: dict[Any, Any], into: dict[Any, Any], path: KeyPath) -> None:
+        if saved.keys() != into.keys():
+            only_saved = [key for key in saved if key not in into]
+            only_into = [key for key in into if key not in saved]
+            raise self._mismatch(path, f"only the checkpoint has {only_saved}, and only `into` has {only_into}")
+        for key in saved:
+            self._match(saved[key], into[key], (*path, key))
 
-    def _match_tensor(self, saved: Any, tensor: Tensor, path: Path) -> None:
+    def _match_optimizer(self, saved: dict[str, Any], into: dict[str, Any], path: KeyPath) -> None:
+        """Compares only the parameter groups, because the state in `into` may be missing or stale."""
+        saved_counts, into_counts = _group_sizes(saved), _group_sizes(into)
+        if saved_counts != into_counts:
+            raise self._mismatch(path, f"its optimizer has {saved_counts} parameters, not {into_counts}")
+        saved_options, into_options = _option_names(saved), _option_names(into)
+        only_saved, only_into = saved_options - into_options, into_options - saved_options
+        if only_saved and only_into:  # extra options on just one side may come from a scheduler or a newer torch
+            raise self._mismatch(path, f"its optimizer is of another kind, with {sorted(only_saved)}")
+
+    def _match_tensor(self, saved: Any, tensor: Tensor, path: KeyPath) -> None:
         if isinstance(saved, Leaf) and saved.tag == "quantized":
             raise self._mismatch(
                 path, "torch's quantized tensors cannot be filled. Put None there to get the saved one"
@@ -95,42 +121,65 @@ class DestinationMatcher:
             raise self._mismatch(
                 path, f"it has {stored.dtype} {stored.shape}, not {tensor.dtype} {tuple(tensor.shape)}"
             )
-        is_pending = isinstance(tensor, ShardedTensor) and any(isinstance(p, Partial) for p in tensor.placements)
+        is_partial = isinstance(tensor, ShardedTensor) and any(isinstance(p, Partial) for p in tensor.placements)
         is_dense = type(tensor) in (Tensor, nn.Parameter, ShardedTensor) and tensor.layout is torch.strided
-        if is_pending or not is_dense or tensor.is_meta or is_expanded(tensor.shape, tensor.stride()):
+        if is_partial or not is_dense or tensor.is_meta or is_expanded(tensor.shape, tensor.stride()):
             raise self._mismatch(path, "a meta, sparse, expanded or pending tensor cannot be filled")
-        first, _ = self._filled.setdefault(identity_of(tensor), (saved.name, tensor))
-        if first != saved.name:
-            raise self._mismatch(path, f"`into` ties {first} to {saved.name}, which were saved apart")
+        first = self._filled.setdefault(identity_of(tensor), _Filled(saved.name, tensor))
+        if first.name != saved.name:
+            raise self._mismatch(path, f"`into` ties {first.name} to {saved.name}, which were saved apart")
         saved.destination = tensor
 
-    def _lay_out_state(self, saved: Any, optimizer: Any) -> None:
-        """A moment takes its parameter's layout. With only a state dict, that is guessed from shapes and order."""
-        by_shape: dict[Shape, list[Any]] = defaultdict(list)
-        for _, tensor in self._filled.values():
-            by_shape[tensor.shape].append(tensor)
+    def _lay_out_state(self, saved: dict[str, Any], optimizer: Any) -> None:
+        """Gives the tensors of an optimizer's state empty destinations, laid out like their parameters.
+
+        If `optimizer` is only a state dict, each parameter is guessed from the shapes and order of the tensors
+        in `into`.
+        """
+        candidates: dict[Shape, list[Tensor]] = defaultdict(list)
+        for filled in self._filled.values():
+            candidates[filled.tensor.shape].append(filled.tensor)
         indices = [index for group in saved["param_groups"] for index in group["params"]]
-        known = [p for group in optimizer.param_groups for p in group["params"]] if is_stateful(optimizer) else None
+        parameters = []
+        if is_stateful(optimizer):
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
         for position, index in enumerate(indices):
             state = saved["state"].get(index, {})
             leaves = [each for each in state.values() if isinstance(each, Leaf) and each.is_tensor]
-            shape = max((self._stored[leaf.name].shape for leaf in leaves), key=len, default=())
-            like: Any = known[position] if known else (by_shape[shape] or [None])[0]
-            if len(by_shape[shape]) > 1 and not known:
-                by_shape[shape].pop(0)
+            likely_shape = max((self._stored[leaf.name].shape for leaf in leaves), key=len, default=())
+            parameter = parameters[position] if parameters else _take_next(candidates[likely_shape])
+            if parameter is None:
+                continue
             moments = [state.get(key) for key in _MOMENTS]
             for leaf in leaves:
                 stored = self._stored[leaf.name]
-                if known and leaf in moments and stored.shape != like.shape:
+                if parameters and leaf in moments and stored.shape != parameter.shape:
                     raise self._mismatch(
-                        ("state", index), f"it has {stored.shape} for a parameter of {tuple(like.shape)}"
+                        ("state", index), f"it has {stored.shape} for a parameter of {tuple(parameter.shape)}"
                     )
-                follows = like is not None and (stored.shape == like.shape or isinstance(like, ShardedTensor))
-                if follows and stored.shape:
-                    leaf.destination = like.detach().new_empty(stored.shape, dtype=stored.dtype)
+                follows_parameter = stored.shape == parameter.shape or isinstance(parameter, ShardedTensor)
+                if follows_parameter and stored.shape:  # a scalar, such as the step, stays plain
+                    leaf.destination = parameter.detach().new_empty(stored.shape, dtype=stored.dtype)
+
+
+def _take_next(candidates: list[Tensor]) -> Tensor | None:
+    """Removes and returns the first candidate. The last one stays, to serve any further requests."""
+    if len(candidates) > 1:
+        return candidates.pop(0)
+    return candidates[0] if candidates else None
+
+
+def _group_sizes(optimizer_state: dict[str, Any]) -> list[int]:
+    return [len(group["params"]) for group in optimizer_state["param_groups"]]
+
+
+def _option_names(optimizer_state: dict[str, Any]) -> set[str]:
+    return {key for group in optimizer_state["param_groups"] for key in group}
 
 
 def _with_fresh_tensors(value: Any) -> Any:
+    """Copies a state dict, with a new empty tensor in place of each of its own."""
     if isinstance(value, dict):
         return {key: _with_fresh_tensors(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -138,15 +187,17 @@ def _with_fresh_tensors(value: Any) -> Any:
     return torch.empty_like(value) if isinstance(value, Tensor) else value
 
 
-def _are_as_long(saved: Any, into: Any) -> bool:
+def _has_same_length(saved: object, into: Sized) -> bool:
     return isinstance(saved, (list, tuple)) and len(saved) == len(into)
 
 
-def _kind(saved: Any) -> str:
+def _kind(saved: object) -> str:
     return saved.tag if isinstance(saved, Leaf) else type(saved).__name__
 
 
-def _holds_tensors(value: Any) -> bool:
-    if isinstance(value, (dict, list, tuple)):
-        return any(map(_holds_tensors, value.values() if isinstance(value, dict) else value))
+def _holds_tensors(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_tensors, value.values()))
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_tensors, value))
     return isinstance(value, (Tensor, Leaf)) or is_stateful(value)

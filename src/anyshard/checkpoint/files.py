@@ -1,4 +1,4 @@
-"""One object to or from one file or stream."""
+"""Saves and loads one object, in one file or stream."""
 
 import os
 from contextlib import ExitStack, nullcontext
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anyshard._buffers import allocate, copyable
 from anyshard.checkpoint.atomic import replacing
-from anyshard.checkpoint.header import Header
+from anyshard.checkpoint.header import Header, Json
 from anyshard.checkpoint.loading import Loader
 from anyshard.checkpoint.readers import FileReader, StreamReader
 from anyshard.checkpoint.structure import Encoder, flat_structure
@@ -27,18 +27,25 @@ def save(obj: Any, path_or_stream: Any) -> None:
     encoded = Encoder(obj)
     writer = Writer(encoded.structure, encoded.tensors)
     tensors = [encoded.tensors[name] for name in writer.names]
-    values = (x.detach().full_tensor() if isinstance(x, ShardedTensor) else x for x in tensors)  # type: ignore[attr-defined]
-    meshes = dict.fromkeys(get_spec(x).context for x in tensors if isinstance(x, ShardedTensor))
+    values = (_gathered(tensor) for tensor in tensors)  # lazy, so that they are gathered one at a time
+    contexts = dict.fromkeys(get_spec(x).context for x in tensors if isinstance(x, ShardedTensor))
     with ExitStack() as stack:
-        for context in meshes:
+        for context in contexts:
             stack.enter_context(context.shared_errors())
         try:
-            with replacing(path_or_stream) if _is_path(path_or_stream) else nullcontext(path_or_stream) as stream:
+            target = replacing(path_or_stream) if _is_path(path_or_stream) else nullcontext(path_or_stream)
+            with target as stream:
                 writer.write(stream, values)
         except Exception:
             for _ in values:  # the other ranks are still gathering
                 pass
             raise
+
+
+def _gathered(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, ShardedTensor):
+        return tensor.detach().full_tensor()  # type: ignore[attr-defined]
+    return tensor
 
 
 def load(path_or_stream: Any, into: Any = None, map_location: torch.device | str | None = None) -> Any:
@@ -55,10 +62,10 @@ def load(path_or_stream: Any, into: Any = None, map_location: torch.device | str
         with open(path_or_stream, "rb", buffering=0) as pipe:
             return _load_stream(pipe, into, map_location)
     with FileReader(path_or_stream) as reader:
-        loading = Loader(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
+        loader = Loader(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
         for name in reader.header.entries:
-            loading.read(name, reader.read)
-    return loading.result()
+            loader.read(name, reader.read)
+    return loader.result()
 
 
 def _is_path(target: object) -> bool:
@@ -66,26 +73,31 @@ def _is_path(target: object) -> bool:
     return isinstance(target, (str, os.PathLike)) and not hasattr(target, "read")
 
 
-def _structure_of(header: Header) -> Any:
+def _structure_of(header: Header) -> Json:
+    """Returns the saved structure. A plain safetensors file has none, and loads as a dict of its tensors."""
     return header.structure[0] if header.structure else flat_structure(header.entries)
 
 
 def _load_stream(stream: Any, into: Any, map_location: torch.device | str | None) -> Any:
     reader = StreamReader(stream)
-    loading = Loader(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
-    whole: Tensor | None = None
-
-    def read(name: str, destination: Tensor, box: Box | None) -> None:
-        """A stream gives each tensor once, so further places get copies."""
-        nonlocal whole
-        if whole is None:
-            whole = destination if box is None else allocate(reader.header.entries[name].shape, destination.dtype)
-            reader.read_next(name, whole)
-        if whole is not destination:
-            copyable(destination).copy_(take_box(copyable(whole), box or []))
-
+    loader = Loader(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
     for name in reader.header.entries:
-        whole = None
-        loading.read(name, read)
+        loader.read(name, _StreamedTensor(reader).read)
     reader.finish()
-    return loading.result()
+    return loader.result()
+
+
+class _StreamedTensor:
+    """The next tensor of a stream. Its bytes come only once, so it is kept to fill any further destinations."""
+
+    def __init__(self, reader: StreamReader) -> None:
+        self._reader = reader
+        self._whole: Tensor | None = None
+
+    def read(self, name: str, destination: Tensor, box: Box | None) -> None:
+        if self._whole is None:
+            shape = self._reader.header.entries[name].shape
+            self._whole = destination if box is None else allocate(shape, destination.dtype)
+            self._reader.read_next(name, self._whole)
+        if self._whole is not destination:
+            copyable(destination).copy_(take_box(copyable(self._whole), box or []))

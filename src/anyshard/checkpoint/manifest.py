@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,17 @@ from typing import Any
 import torch
 
 from anyshard.checkpoint.files import load, save
-from anyshard.checkpoint.header import CheckpointError, checked_shape, dtype_name, dtype_named, parsing
+from anyshard.checkpoint.header import (
+    CheckpointError,
+    Json,
+    checked_shape,
+    dtype_name,
+    dtype_named,
+    is_quantized_dtype,
+    parsing,
+)
 from anyshard.checkpoint.readers import FileReader
-from anyshard.layout import Box, Shape, intersect, total
+from anyshard.layout import Box, Ranges, Shape, intersect, total
 
 VERSION = 1
 NAME = "anyshard.manifest"
@@ -22,17 +30,17 @@ SHARD_NAMES = r"anyshard-[0-9a-f]{16}-[0-9]+\.safetensors"
 
 @dataclass
 class ManifestEntry:
-    """One tensor, in pieces that cover it exactly once."""
+    """Describes one tensor of a sharded checkpoint, and the box of it that each file holds."""
 
     dtype: torch.dtype
     shape: Shape
     pieces: dict[str, Box]  # by file
 
     def check(self) -> None:
+        """Raises ValueError unless the pieces cover the tensor exactly once."""
         for box in self.pieces.values():
             for ranges, size in zip(box, self.shape, strict=True):
-                edges = [0, *(edge for span in ranges for edge in span), size]
-                if edges != sorted(edges) or not all(type(a) is type(b) is int and a < b for a, b in ranges):
+                if not _are_valid_ranges(ranges, size):
                     raise ValueError("a piece lies outside its tensor")
         boxes = list(self.pieces.values())
         overlaps = any(all(map(intersect, a, b)) for a, b in combinations(boxes, 2))
@@ -42,7 +50,9 @@ class ManifestEntry:
 
 @dataclass
 class Manifest:
-    structure: Any
+    """Describes a sharded checkpoint: the saved structure, its tensors, and the files that hold them."""
+
+    structure: Json
     tensors: dict[str, ManifestEntry]
     digests: dict[str, str]  # by file
 
@@ -53,7 +63,8 @@ class Manifest:
 
     @staticmethod
     def read(directory: Path) -> "Manifest":
-        if not (path := directory / NAME).is_file():
+        path = directory / NAME
+        if not path.is_file():
             raise FileNotFoundError(f"{directory} is not a sharded checkpoint: it has no {NAME}")
         saved = load(path)
         with parsing(str(path), "content"):
@@ -61,24 +72,10 @@ class Manifest:
                 raise CheckpointError(
                     f"{path} has version {saved['version']}, and this anyshard reads up to {VERSION}: upgrade it"
                 )
-            content = json.loads(saved["manifest"])
-            tensors = {
-                name: ManifestEntry(
-                    dtype_named(dtype), checked_shape(shape), {file: as_box(box) for file, box in pieces.items()}
-                )
-                for name, (dtype, shape, pieces) in content["tensors"].items()
-            }
-            files = dict(content["files"])
-            for spread in tensors.values():
-                spread.check()
-                if not spread.pieces.keys() <= files.keys() or dtype_name(spread.dtype).startswith("q"):
-                    raise ValueError("a piece is in a file that is not listed, or of a dtype that is never stored")
-            if stray := [file for file in files if not re.fullmatch(SHARD_NAMES, file)]:
-                raise ValueError(f"{stray[0]} is not the name of a shard")
-            return Manifest(content["structure"], tensors, files)
+            return _parse(json.loads(saved["manifest"]))
 
     def open(self, directory: Path, file: str) -> FileReader:
-        """A shard, if it is the one that this manifest was written with."""
+        """Opens one of the listed files, and checks that it is the one that this manifest was written with."""
         if not (directory / file).is_file():
             raise CheckpointError(f"{directory} lacks {file}, which its manifest lists")
         reader = FileReader(directory / file)
@@ -92,5 +89,32 @@ class Manifest:
         return reader
 
 
-def as_box(listed: Any) -> Box:
+def _parse(content: dict[str, Any]) -> Manifest:
+    """Builds a manifest from its JSON, and checks that it is consistent."""
+    tensors = {}
+    for name, (dtype, shape, pieces) in content["tensors"].items():
+        tensors[name] = ManifestEntry(
+            dtype_named(dtype), checked_shape(shape), {file: as_box(box) for file, box in pieces.items()}
+        )
+    digests = dict(content["files"])
+    for entry in tensors.values():
+        entry.check()
+        if not entry.pieces.keys() <= digests.keys() or is_quantized_dtype(entry.dtype):
+            raise ValueError("a piece is in a file that is not listed, or of a dtype that is never stored")
+    stray = [file for file in digests if not re.fullmatch(SHARD_NAMES, file)]
+    if stray:
+        raise ValueError(f"{stray[0]} is not the name of a shard")
+    return Manifest(content["structure"], tensors, digests)
+
+
+def _are_valid_ranges(ranges: Ranges, size: int) -> bool:
+    """Whether ranges from a file are non-empty, ascending and disjoint ranges of integers within a dim of `size`."""
+    edges = [0, *chain.from_iterable(ranges), size]
+    if edges != sorted(edges):
+        return False
+    return all(type(start) is int and type(stop) is int and start < stop for start, stop in ranges)
+
+
+def as_box(listed: list[list[list[int]]]) -> Box:
+    """Converts a box from its JSON form, in which each range is a list."""
     return [[(start, stop) for start, stop in ranges] for ranges in listed]

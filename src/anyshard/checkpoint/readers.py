@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import xxhash
@@ -13,20 +13,30 @@ from torch import Tensor
 
 from anyshard._buffers import SLAB_BYTES, allocate, copyable, is_raw, memory_of, prefault, slabs
 from anyshard.checkpoint.checksums import Checksums
-from anyshard.checkpoint.header import BLOCK_BYTES, CheckpointError, Entry, read_header
+from anyshard.checkpoint.header import CHECKSUM_BYTES, CHUNK_BYTES, CheckpointError, Entry, read_header
 from anyshard.checkpoint.streams import Source
 from anyshard.layout import Box, Shape, whole
 from anyshard.tensor import take_box
 
-_kept = threading.local()
+_STREAM_STEP_BYTES = 2 * CHUNK_BYTES  # read from a stream at a time, and hashed while still in cache
+_PREFAULT_WINDOW_BYTES = 2 * SLAB_BYTES
+_PREFAULT_LEAD_BYTES = _PREFAULT_WINDOW_BYTES // 4  # the start of each window, which the reader faults in itself
+_TASK_BYTES = SLAB_BYTES // 4  # read from a file by one thread at a time
+_LONG_ROW_BYTES = 4 * CHUNK_BYTES  # a longer row is worth reading in part
+_MAX_THREADS = 8
+
+_per_thread = threading.local()
 
 
 def _scratch(shape: Shape, dtype: torch.dtype) -> Tensor:
-    """Room for one slab, until the next call. With one allocation for each, malloc may keep many."""
-    if not hasattr(_kept, "slab"):
+    """Returns a temporary tensor of at most one slab, which is valid until this thread's next call.
+
+    The memory is reused because malloc may hold on to many slabs if each is allocated anew.
+    """
+    if not hasattr(_per_thread, "slab"):
         with torch.inference_mode(False):
-            _kept.slab = allocate((SLAB_BYTES,), torch.uint8)
-    return _kept.slab[: prod(shape) * dtype.itemsize].view(dtype).view(shape)
+            _per_thread.slab = allocate((SLAB_BYTES,), torch.uint8)
+    return _per_thread.slab[: prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
 def _mismatch(source: str, name: str) -> CheckpointError:
@@ -34,52 +44,76 @@ def _mismatch(source: str, name: str) -> CheckpointError:
 
 
 class StreamReader:
+    """Reads one object's tensors from a stream, in the header's order. Only `finish` verifies them."""
+
     def __init__(self, stream: Any) -> None:
-        self._source, self._checksums = Source(stream), Checksums()
+        self._source = Source(stream)
+        self._checksums = Checksums()
         # Fresh pages take longer to get than to fill, so a thread fetches them a little ahead.
-        self._helper = ThreadPoolExecutor(1)
+        self._prefaulter = ThreadPoolExecutor(1)
         self.source = self._source.name
         self.header = read_header(self._source.read, self.source)
 
     def read_next(self, name: str, destination: Tensor) -> None:
-        for slab in [destination] if is_raw(destination) else slabs(copyable(destination)):
-            buffer = slab if is_raw(slab) else _scratch(tuple(slab.shape), slab.dtype)
-            data, window = memory_of(buffer), 2 * SLAB_BYTES
-            for start in range(0, len(data), 2 * BLOCK_BYTES):
-                if start % window == 0 and len(data) - start > window // 4:
-                    self._helper.submit(prefault, data[start + window // 4 : start + window])
-                self._source.read_into(part := data[start : start + 2 * BLOCK_BYTES], f"the tensor {name}")
-                self._checksums.update(part)
-            if buffer is not slab:
-                slab.copy_(buffer)
-        self._checksums.end_tensor()
+        """Fills `destination` with the next tensor. `name` is for error messages."""
+        parts = [destination] if is_raw(destination) else slabs(copyable(destination))
+        for part in parts:
+            if is_raw(part):
+                self._read_bytes(name, memory_of(part))
+            else:
+                buffer = _scratch(tuple(part.shape), part.dtype)
+                self._read_bytes(name, memory_of(buffer))
+                part.copy_(buffer)
+        self._checksums.end_chunk()
+
+    def _read_bytes(self, name: str, buffer: memoryview) -> None:
+        for start in range(0, len(buffer), _STREAM_STEP_BYTES):
+            if start % _PREFAULT_WINDOW_BYTES == 0 and len(buffer) - start > _PREFAULT_LEAD_BYTES:
+                ahead = buffer[start + _PREFAULT_LEAD_BYTES : start + _PREFAULT_WINDOW_BYTES]
+                self._prefaulter.submit(prefault, ahead)
+            step = buffer[start : start + _STREAM_STEP_BYTES]
+            self._source.read_into(step, f"the tensor {name}")
+            self._checksums.update(step)
 
     def finish(self) -> None:
-        self._helper.shutdown()
+        """Reads the checksums that follow the tensors, and raises if a tensor does not match them."""
+        self._prefaulter.shutdown()
         if not self.header.is_verified:
             return
-        stored, found = bytearray(len(self._checksums.digests)), self._checksums.digests
+        computed = self._checksums.digests
+        stored = bytearray(len(computed))
         self._source.read_into(memoryview(stored), "its checksums")
-        for name, entry in self.header.entries.items() if stored != found else ():
-            part = slice(8 * entry.first_block, 8 * (entry.first_block + entry.blocks))
-            if stored[part] != found[part]:
+        if stored == computed:
+            return
+        for name, entry in self.header.entries.items():
+            start = CHECKSUM_BYTES * entry.first_chunk
+            stop = start + CHECKSUM_BYTES * entry.chunks
+            if stored[start:stop] != computed[start:stop]:
                 raise _mismatch(self.source, name)
 
 
+class _CachedChunk(NamedTuple):
+    number: int  # counted over all the file's tensors
+    data: memoryview
+
+
 class FileReader:
+    """Reads any part of any tensor of a file, and verifies each chunk that it touches."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.source = os.fspath(path)
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-        self._threads = ThreadPoolExecutor(min(8, torch.get_num_threads()))
-        self._last_block: tuple[int, memoryview] = (-1, memoryview(b""))
+        self._threads = ThreadPoolExecutor(min(_MAX_THREADS, torch.get_num_threads()))
+        self._last_chunk = _CachedChunk(-1, memoryview(b""))
         try:
-            self._open()
+            self._read_header_and_checksums()
         except BaseException:
             self.close()
             raise
 
-    def _open(self) -> None:
-        if not (size := os.fstat(self._file.fileno()).st_size):
+    def _read_header_and_checksums(self) -> None:
+        size = os.fstat(self._file.fileno()).st_size
+        if not size:
             raise CheckpointError(f"{self.source} is empty")
         self.header = header = read_header(Source(self._file).read, self.source)
         if size < header.file_bytes:
@@ -89,7 +123,7 @@ class FileReader:
                 f"{self.source} has {size - header.file_bytes:,} bytes after its end. If it holds several "
                 "objects, open it and load them one at a time"
             )
-        self._digests = bytearray(8 * header.blocks * header.is_verified)
+        self._digests = bytearray(header.checksum_bytes)
         self._fetch(memoryview(self._digests), header.data_bytes)
         self.digest = xxhash.xxh3_64_hexdigest(self._digests)
 
@@ -104,42 +138,53 @@ class FileReader:
         self.close()
 
     def _fetch(self, buffer: memoryview, offset: int) -> None:
+        """Fills `buffer` from `offset` in the file's data, without verifying it."""
         while buffer:
-            if not (count := os.preadv(self._file.fileno(), [buffer], self.header.data_start + offset)):
+            count = os.preadv(self._file.fileno(), [buffer], self.header.data_start + offset)
+            if not count:
                 raise CheckpointError(f"{self.source} was cut short while it was being read")
-            buffer, offset = buffer[count:], offset + count
+            buffer = buffer[count:]
+            offset += count
 
-    def _read_block(self, name: str, entry: Entry, block: int, buffer: memoryview) -> None:
-        self._fetch(buffer, entry.start + block * BLOCK_BYTES)
-        at = 8 * (entry.first_block + block)
-        if self.header.is_verified and xxhash.xxh3_64_digest(buffer) != self._digests[at : at + 8]:
+    def _read_chunk(self, name: str, entry: Entry, chunk: int, buffer: memoryview) -> None:
+        """Reads and verifies one whole chunk of a tensor."""
+        self._fetch(buffer, entry.start + chunk * CHUNK_BYTES)
+        start = CHECKSUM_BYTES * (entry.first_chunk + chunk)
+        if self.header.is_verified and xxhash.xxh3_64_digest(buffer) != self._digests[start : start + CHECKSUM_BYTES]:
             raise _mismatch(self.source, name)
 
     def _read_range(self, name: str, buffer: memoryview, offset: int) -> None:
+        """Fills `buffer` from `offset` in a tensor's bytes."""
         entry = self.header.entries[name]
         while buffer:
-            block, skipped = divmod(offset, BLOCK_BYTES)
-            length = min(BLOCK_BYTES, entry.nbytes - block * BLOCK_BYTES)
-            count = min(length - skipped, len(buffer))
-            if count == length:
-                self._read_block(name, entry, block, buffer[:count])
-            else:  # only a whole block can be verified, and the next read may well want the rest of it
-                number, data = self._last_block
-                if number != entry.first_block + block:
-                    self._read_block(name, entry, block, data := memoryview(bytearray(length)))
-                    self._last_block = entry.first_block + block, data
-                buffer[:count] = data[skipped : skipped + count]
-            buffer, offset = buffer[count:], offset + count
+            chunk, skipped = divmod(offset, CHUNK_BYTES)
+            chunk_bytes = min(CHUNK_BYTES, entry.nbytes - chunk * CHUNK_BYTES)
+            count = min(chunk_bytes - skipped, len(buffer))
+            if count == chunk_bytes:
+                self._read_chunk(name, entry, chunk, buffer[:count])
+            else:  # only a whole chunk can be verified, and the next read may well want the rest of it
+                cached = self._last_chunk  # looked up once, as other threads may replace it
+                if cached.number != entry.first_chunk + chunk:
+                    cached = _CachedChunk(entry.first_chunk + chunk, memoryview(bytearray(chunk_bytes)))
+                    self._read_chunk(name, entry, chunk, cached.data)
+                    self._last_chunk = cached
+                buffer[:count] = cached.data[skipped : skipped + count]
+            buffer = buffer[count:]
+            offset += count
 
     def _read_bytes(self, name: str, destination: Tensor, offset: int) -> None:
+        """Fills a contiguous CPU tensor from `offset` in a tensor's bytes, on several threads if it is large."""
         buffer = memory_of(destination)
-        step = SLAB_BYTES // 4
 
-        def read_step(at: int) -> None:
-            self._read_range(name, buffer[at : at + step], offset + at)
+        def read_from(start: int) -> None:
+            self._read_range(name, buffer[start : start + _TASK_BYTES], offset + start)
 
-        for _ in (self._threads.map if len(buffer) > 2 * step else map)(read_step, range(0, len(buffer), step)):
-            pass
+        starts = range(0, len(buffer), _TASK_BYTES)
+        if len(buffer) > 2 * _TASK_BYTES:
+            list(self._threads.map(read_from, starts))  # waits for the tasks, and raises their errors
+        else:
+            for start in starts:
+                read_from(start)
 
     def read(self, name: str, destination: Tensor, box: Box | None = None) -> None:
         """Fills `destination` with the tensor, or with its elements in `box`."""
@@ -150,27 +195,34 @@ class FileReader:
             self._read_box(name, copyable(destination), box or whole(shape), shape, 0)
 
     def _read_box(self, name: str, destination: Tensor, box: Box, shape: Shape, offset: int) -> None:
-        if not shape:
+        """Fills `destination` with a box of the array of `shape` that starts at `offset` in a tensor's bytes."""
+        if not shape:  # a scalar is read as a vector of one element
             destination, box, shape = destination[None], [[(0, 1)]], (1,)
-        row_bytes, done = prod(shape[1:]) * destination.element_size(), 0
-        is_direct = is_raw(destination) and destination.shape[1:] == shape[1:]
+        row_bytes = prod(shape[1:]) * destination.element_size()
+        is_direct = is_raw(destination) and destination.shape[1:] == shape[1:]  # whole rows, straight into place
+        rows_done = 0
         for start, stop in box[0]:
-            step = stop - start if is_direct else max(1, SLAB_BYTES // row_bytes)
-            for first in range(start, stop, step):
-                part, at = destination[done : (done := done + min(step, stop - first))], offset + first * row_bytes
+            rows_per_step = stop - start if is_direct else max(1, SLAB_BYTES // row_bytes)
+            for first_row in range(start, stop, rows_per_step):
+                row_count = min(rows_per_step, stop - first_row)
+                part = destination[rows_done : rows_done + row_count]
+                part_offset = offset + first_row * row_bytes
+                rows_done += row_count
                 if is_direct:
-                    self._read_bytes(name, part, at)
-                elif len(shape) > 1 and row_bytes > 4 * BLOCK_BYTES:  # long rows are worth reading in part
+                    self._read_bytes(name, part, part_offset)
+                elif len(shape) > 1 and row_bytes > _LONG_ROW_BYTES:
                     for index, row in enumerate(part):
-                        self._read_box(name, row, box[1:], shape[1:], at + index * row_bytes)
+                        self._read_box(name, row, box[1:], shape[1:], part_offset + index * row_bytes)
                 else:
-                    self._read_bytes(name, rows := _scratch((len(part), *shape[1:]), part.dtype), at)
+                    rows = _scratch((len(part), *shape[1:]), part.dtype)
+                    self._read_bytes(name, rows, part_offset)
                     part.copy_(take_box(rows, [[(0, len(rows))], *box[1:]]))
 
     def verify(self) -> Iterator[int]:
-        """Reads every byte, and yields how many as it goes."""
+        """Reads and verifies every byte, and yields the number of bytes in each step."""
         buffer = memoryview(bytearray(SLAB_BYTES))
         for name, entry in self.header.entries.items():
             for offset in range(0, entry.nbytes, SLAB_BYTES):
-                self._read_range(name, part := buffer[: entry.nbytes - offset], offset)
+                part = buffer[: entry.nbytes - offset]
+                self._read_range(name, part, offset)
                 yield len(part)

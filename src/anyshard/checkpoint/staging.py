@@ -1,4 +1,4 @@
-"""Writing into a directory that a killed job has used before, or that another is using now."""
+"""Locks and stages writes to a directory, which a killed job may have used before or another may be using now."""
 
 import fcntl
 import os
@@ -7,18 +7,18 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import count
 from pathlib import Path
 
 from anyshard.comm.settings import timeout_seconds
 
 STAGING_NAME = ".anyshard-partial"
 _POLL_SECONDS = 0.02
+_WARN_AFTER_SECONDS = 5
 
 
 @contextmanager
 def locked(directory: Path, *, shared: bool = False) -> Iterator[bool]:
-    """Makes jobs take turns. Yields False where the file system has no locks."""
+    """Locks a directory, so that jobs take turns. Yields False where the file system has no locks."""
     descriptor = os.open(directory, os.O_RDONLY)
     try:
         yield _lock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, directory)
@@ -27,8 +27,9 @@ def locked(directory: Path, *, shared: bool = False) -> Iterator[bool]:
 
 
 def _lock(descriptor: int, mode: int, directory: Path) -> bool:
-    # Sooner than the other ranks give up on this one, so that they learn the cause.
-    deadline, polls = time.monotonic() + 0.9 * timeout_seconds(), count()
+    # Give up before the other ranks give up on this one, so that they learn the cause.
+    deadline = time.monotonic() + 0.9 * timeout_seconds()
+    polls = 0
     while time.monotonic() < deadline:
         try:
             fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
@@ -37,24 +38,26 @@ def _lock(descriptor: int, mode: int, directory: Path) -> bool:
             time.sleep(_POLL_SECONDS)
         except OSError:
             return False
-        if next(polls) == 5 // _POLL_SECONDS:
+        if polls == _WARN_AFTER_SECONDS // _POLL_SECONDS:
             warnings.warn(f"waiting for another job to finish with {directory}", stacklevel=1)
+        polls += 1
     raise TimeoutError(f"another job has not finished with {directory}")
 
 
 @contextmanager
 def staging_in(directory: Path) -> Iterator[Path]:
-    """An empty hidden folder for files on their way into `directory`. It replaces one that a kill left behind."""
+    """Yields an empty hidden folder for files on their way into `directory`, in place of any that a kill left."""
     directory.mkdir(parents=True, exist_ok=True)
     with locked(directory), ExitStack() as stack:
-        shutil.rmtree(staging := directory / STAGING_NAME, ignore_errors=True)
+        staging = directory / STAGING_NAME
+        shutil.rmtree(staging, ignore_errors=True)
         stack.callback(shutil.rmtree, staging, ignore_errors=True)
         staging.mkdir()
         yield staging
 
 
 def publish(staging: Path, index: str) -> None:
-    """Moves the staged files into place. The one that names the others goes last, once they are on disk."""
+    """Moves the staged files into place. `index`, which names the others, goes last, once they are on disk."""
     for path in sorted(staging.iterdir(), key=lambda path: path.name == index):
         _sync(path)
         if path.name == index:

@@ -5,28 +5,30 @@ from typing import Any
 
 from anyshard.checkpoint.header import CheckpointError
 
-_CHUNK_BYTES = 1 << 20
+_MAX_BUFFERED_BYTES = 1 << 17
+_READ_STEP_BYTES = 1 << 20
 
 
-def _require_binary(stream: Any, *methods: str) -> None:
+def _require_binary(stream: object, *methods: str) -> None:
     if isinstance(stream, io.TextIOBase) or not any(hasattr(stream, method) for method in methods):
         raise TypeError(f"expected a path, a socket or an open binary file, not a {type(stream).__name__}")
 
 
 class Sink:
-    """Small writes are gathered into one."""
+    """Writes all the bytes that it is given to a file or a socket, and joins small writes into one."""
 
     def __init__(self, stream: Any) -> None:
         _require_binary(stream, "send", "write")
-        self._stream, self._pending = stream, bytearray()
+        self._stream = stream
+        self._buffered = bytearray()
         self._send = stream.write if hasattr(stream, "write") else stream.send
 
     def write(self, data: memoryview) -> None:
-        if len(self._pending) + len(data) > _CHUNK_BYTES // 8:
+        if len(self._buffered) + len(data) > _MAX_BUFFERED_BYTES:
             self._drain()
             self._write_all(data)
         else:
-            self._pending += data
+            self._buffered += data
 
     def flush(self) -> None:
         self._drain()
@@ -34,19 +36,21 @@ class Sink:
             self._stream.flush()
 
     def _drain(self) -> None:
-        pending, self._pending = self._pending, bytearray()
-        self._write_all(memoryview(pending))
+        buffered, self._buffered = self._buffered, bytearray()
+        self._write_all(memoryview(buffered))
 
     def _write_all(self, data: memoryview) -> None:
         while data:
             count = self._send(data)
             if count == 0 or (count is None and isinstance(self._stream, io.RawIOBase)):
                 raise BlockingIOError("the stream took no bytes: it must be a blocking one")
-            data = data[len(data) if count is None else count :]
+            if count is None:  # a file-like object that reports no count has taken everything
+                return
+            data = data[count:]
 
 
 class Source:
-    """Never reads ahead, so the next object in the stream stays where it is."""
+    """Reads from a file or a socket. It never reads ahead, so the next object in the stream stays where it is."""
 
     def __init__(self, stream: Any) -> None:
         _require_binary(stream, "recv_into", "readinto", "read")
@@ -56,12 +60,15 @@ class Source:
         self._read_into = getattr(stream, "recv_into", None) or getattr(stream, "readinto", self._through_read)
 
     def _through_read(self, buffer: memoryview) -> int | None:
-        if (data := self._stream.read(len(buffer))) is None:
+        """Does the work of `readinto` for a stream that has only `read`."""
+        data = self._stream.read(len(buffer))
+        if data is None:
             return None
         buffer[: len(data)] = data
         return len(data)
 
     def _fill(self, buffer: memoryview) -> int:
+        """Reads until `buffer` is full or the stream ends, and returns the number of bytes read."""
         done = 0
         while done < len(buffer):
             try:
@@ -78,15 +85,17 @@ class Source:
         return done
 
     def read(self, count: int) -> bytes:
-        """Up to `count` bytes. Memory grows with what arrives, not with what was claimed."""
+        """Reads up to `count` bytes. It goes in steps, so that a false count in a damaged file costs no memory."""
         result = bytearray()
         while len(result) < count:
-            chunk = bytearray(min(_CHUNK_BYTES, count - len(result)))
-            result += chunk[: (filled := self._fill(memoryview(chunk)))]
-            if filled < len(chunk):
+            buffer = bytearray(min(_READ_STEP_BYTES, count - len(result)))
+            filled = self._fill(memoryview(buffer))
+            result += buffer[:filled]
+            if filled < len(buffer):
                 break
         return bytes(result)
 
     def read_into(self, buffer: memoryview, what: str) -> None:
+        """Fills all of `buffer`. If the stream ends first, the error says that it ended within `what`."""
         if self._fill(buffer) < len(buffer):
             raise CheckpointError(f"{self.name} is cut short, within {what}")

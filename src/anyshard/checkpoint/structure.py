@@ -1,9 +1,12 @@
-"""Python values to JSON and back. What is large stays out of the JSON, as named tensors."""
+"""Converts Python values to JSON nodes and back. Large values stay out of the JSON, as named tensors.
+
+docs/checkpoint-format.md lists the nodes.
+"""
 
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,30 +16,31 @@ from torch import Tensor, nn
 
 from anyshard import _torch
 from anyshard._buffers import memory_of
-from anyshard.checkpoint.header import RESERVED, dtype_name, dtype_named
+from anyshard.checkpoint.header import RESERVED, Json, dtype_name, dtype_named
 from anyshard.tensor import ShardedTensor, get_memory, get_spec
 
-MOST_NESTING = 100
-Path = tuple[Any, ...]
+MAX_NESTING = 100
+KeyPath = tuple[object, ...]  # the keys and indices that lead from the top of an object to one value
 
 _MAPPINGS = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _SEQUENCES = {"list": list, "tuple": tuple, "size": torch.Size, "set": set, "frozenset": frozenset}
 _TAGS = {kind: tag for tag, kind in (_MAPPINGS | _SEQUENCES).items()} | {defaultdict: "dict"}
-_NUMPY_KINDS = "biufcSUmM"
-_INLINE_BYTES = 1024
+_LEAF_TAGS = ("tensor", "parameter", "quantized", "blob", "numpy")
+_NUMPY_KINDS = "biufcSUmM"  # bools, numbers, strings and times, but not objects or records
+_MAX_INLINE_BYTES = 1024
 
 
 def is_stateful(value: object) -> bool:
-    """Such as a module, an optimizer or a scheduler."""
+    """Whether a value is saved through its state dict, as a module, an optimizer or a scheduler is."""
     return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def path_text(path: Path) -> str:
+def path_text(path: KeyPath) -> str:
     return "".join(f"[{key!r}]" for key in path) or "the top"
 
 
 def identity_of(tensor: Tensor) -> object:
-    """Equal for tensors that are the same elements of the same memory."""
+    """Returns a key that is equal for tensors that are the same elements of the same memory."""
     if isinstance(tensor, ShardedTensor):
         return id(get_memory(tensor)), get_spec(tensor)
     if not tensor.numel() or tensor.is_quantized:
@@ -52,41 +56,52 @@ def identity_of(tensor: Tensor) -> object:
     )
 
 
-def flat_structure(names: Iterable[str]) -> Any:
-    """That of a dict of CPU tensors, each stored under its key."""
-    return ["dict", None, *(part for name in names for part in (name, ["tensor", name, "cpu", False]))]
+def flat_structure(names: Iterable[str]) -> Json:
+    """Returns the structure of a plain dict that maps each name to the CPU tensor stored under that name."""
+    node: list[Json] = ["dict", None]
+    for name in names:
+        node += [name, ["tensor", name, "cpu", False]]
+    return node
 
 
 class Encoder:
+    """Separates a value into a JSON `structure` and the `tensors` that the structure refers to by name."""
+
     def __init__(self, value: Any) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._names: dict[object, str] = {}
+        self._names: dict[object, str] = {}  # by the tensor's identity
         self.structure = self._encode(value, ())
 
-    def _encode(self, value: Any, path: Path, inline: bool = False) -> Any:
-        """Keys and the members of sets are `inline`."""
+    def _encode(self, value: Any, path: KeyPath, inline: bool = False) -> Json:
+        """Returns a value's node. An `inline` value, such as a key or a set's member, must lie wholly in the JSON."""
         kind = type(value)
-        if len(path) > MOST_NESTING:
-            raise ValueError(f"{path_text(path[:4])}... is nested more than {MOST_NESTING} deep, or holds itself")
-        if value is None or kind in (str, bool) or (kind is int and abs(value) >> 64 == 0):
+        if len(path) > MAX_NESTING:
+            raise ValueError(f"{path_text(path[:4])}... is nested more than {MAX_NESTING} deep, or holds itself")
+        if value is None or kind in (str, bool) or (kind is int and value.bit_length() <= 64):
             return value
         if isinstance(value, Tensor) and not inline:
-            return self._tensor(value, path)
+            return self._encode_tensor(value, path)
         if kind is float:
             return value if math.isfinite(value) else ["float", repr(value)]
-        if (tag := _TAGS.get(kind)) in _MAPPINGS:
-            node = [tag, self._encode(getattr(value, "_metadata", None), (*path, "_metadata"), inline=True)]
-            for key, item in value.items():
-                node += self._encode(key, (*path, key), inline=True), self._encode(item, (*path, key), inline)
-            return node
+        tag = _TAGS.get(kind)
+        if tag in _MAPPINGS:
+            return self._encode_mapping(tag, value, path, inline)
         if tag:
             inline = inline or kind in (set, frozenset)
             return [tag, *(self._encode(item, (*path, index), inline) for index, item in enumerate(value))]
         if is_stateful(value) and not inline:
             return self._encode(value.state_dict(), path)
-        return self._other(value, path, inline)
+        return self._encode_other(value, path, inline)
 
-    def _other(self, value: Any, path: Path, inline: bool) -> Any:
+    def _encode_mapping(self, tag: str, mapping: Mapping[Any, Any], path: KeyPath, inline: bool) -> Json:
+        metadata = getattr(mapping, "_metadata", None)  # a module's state dict keeps its versions here
+        node: list[Json] = [tag, self._encode(metadata, (*path, "_metadata"), inline=True)]
+        for key, item in mapping.items():
+            node.append(self._encode(key, (*path, key), inline=True))
+            node.append(self._encode(item, (*path, key), inline))
+        return node
+
+    def _encode_other(self, value: Any, path: KeyPath, inline: bool) -> Json:
         kind = type(value)
         if kind is int:
             return ["int", hex(value)]
@@ -103,7 +118,7 @@ class Encoder:
         if isinstance(value, np.generic) and value.dtype.kind in _NUMPY_KINDS:
             array = np.asarray(value)
             return ["numpy_scalar", array.dtype.str, base64.b64encode(array.tobytes()).decode()]
-        if kind in (bytes, bytearray) and (inline or len(value) <= _INLINE_BYTES):
+        if kind in (bytes, bytearray) and (inline or len(value) <= _MAX_INLINE_BYTES):
             return [kind.__name__, base64.b64encode(value).decode()]
         if kind in (bytes, bytearray):
             return ["blob", self._store(_as_tensor(np.frombuffer(value, np.uint8)), path), kind.__name__]
@@ -115,48 +130,61 @@ class Encoder:
             f"cannot save the {kind.__name__}{detail} at {path_text(path)}: make it a tensor or a plain value"
         )
 
-    def _tensor(self, tensor: Tensor, path: Path) -> Any:
+    def _encode_tensor(self, tensor: Tensor, path: KeyPath) -> Json:
         is_known = type(tensor) in (Tensor, nn.Parameter, ShardedTensor) and not tensor.is_nested
         if not is_known or tensor.layout is not torch.strided or tensor.is_meta:
             what = f"{type(tensor).__name__} ({tensor.layout}, on {tensor.device})"
             raise TypeError(f"cannot save the {what} at {path_text(path)}: only dense tensors with data can be saved")
         if tensor.is_quantized:
-            if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
-                raise TypeError(f"cannot save the tensor of {tensor.dtype} at {path_text(path)}")
-            grid: list[Any]
-            if tensor.qscheme() == torch.per_tensor_affine:
-                grid = [tensor.q_scale(), tensor.q_zero_point()]
-            else:
-                grid = [
-                    tensor.q_per_channel_scales().tolist(),
-                    tensor.q_per_channel_zero_points().tolist(),
-                    tensor.q_per_channel_axis(),
-                ]
-            return ["quantized", self._store(tensor.int_repr(), path), *grid]
+            return self._encode_quantized(tensor, path)
         tag = "parameter" if isinstance(tensor, nn.Parameter) else "tensor"
         return [tag, self._store(tensor, path), "cpu" if tensor.is_cpu else str(tensor.device), tensor.requires_grad]
 
-    def _store(self, tensor: Tensor, path: Path) -> str:
-        if (name := self._names.get(identity := identity_of(tensor))) is None:
-            name = stem = ".".join(map(str, path)).encode(errors="replace").decode() or "tensor"
-            if name in RESERVED or name in self.tensors:
-                name = f"{stem}#{len(self.tensors)}"
-            while name in self.tensors:
-                name += "#"
-            self._names[identity], self.tensors[name] = name, tensor
+    def _encode_quantized(self, tensor: Tensor, path: KeyPath) -> Json:
+        if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
+            raise TypeError(f"cannot save the tensor of {tensor.dtype} at {path_text(path)}")
+        quantization: list[Json]
+        if tensor.qscheme() == torch.per_tensor_affine:
+            quantization = [tensor.q_scale(), tensor.q_zero_point()]
+        else:
+            quantization = [
+                tensor.q_per_channel_scales().tolist(),
+                tensor.q_per_channel_zero_points().tolist(),
+                tensor.q_per_channel_axis(),
+            ]
+        return ["quantized", self._store(tensor.int_repr(), path), *quantization]
+
+    def _store(self, tensor: Tensor, path: KeyPath) -> str:
+        """Adds a tensor to `tensors`, unless it is there already, and returns its name."""
+        identity = identity_of(tensor)
+        if identity not in self._names:
+            name = self._unused_name(path)
+            self._names[identity] = name
+            self.tensors[name] = tensor
+        return self._names[identity]
+
+    def _unused_name(self, path: KeyPath) -> str:
+        dotted = ".".join(map(str, path))
+        name = dotted.encode(errors="replace").decode() or "tensor"  # a key may not be valid Unicode
+        if name in RESERVED or name in self.tensors:
+            name = f"{name}#{len(self.tensors)}"
+        while name in self.tensors:
+            name += "#"
         return name
 
 
 def _as_tensor(data: "np.ndarray[Any, Any]") -> Tensor:
-    """It is only ever read, so a read-only array is safe to share."""
+    """Views an array of bytes as a tensor. The array may be read-only, because saving never writes to it."""
     if not data.size:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     return torch.from_numpy(np.asarray(_Writable(data)))
 
 
 class _Writable:
+    """Presents an array's memory as writable, because torch warns about a read-only array."""
+
     def __init__(self, array: "np.ndarray[Any, Any]") -> None:
-        self.array = array
+        self.array = array  # keeps the memory alive
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
@@ -166,7 +194,7 @@ class Leaf:
 
     tag: str
     name: str
-    details: list[Any]
+    details: list[Any]  # the rest of the node, whose meaning depends on the tag
     # The caller's tensor to fill, or an empty one in the layout that the value should have.
     destination: Tensor | None = field(default=None, init=False)
 
@@ -174,27 +202,41 @@ class Leaf:
     def is_tensor(self) -> bool:
         return self.tag in ("tensor", "parameter")
 
+    @property
+    def saved_device(self) -> torch.device:
+        """The device that a tensor or a parameter was saved from."""
+        return torch.device(self.details[0])
+
+    @property
+    def _requires_grad(self) -> bool:
+        return self.details[1]
+
     def value(self, stored: Tensor) -> Any:
+        """Makes the value that was saved, from the contents of its stored tensor."""
         if self.tag == "parameter":
-            return stored if isinstance(stored, nn.Parameter) else nn.Parameter(stored, self.details[1])
+            return stored if isinstance(stored, nn.Parameter) else nn.Parameter(stored, self._requires_grad)
         if self.tag == "tensor":
-            return (
-                stored if stored.requires_grad == self.details[1] else stored.detach().requires_grad_(self.details[1])
-            )
+            if stored.requires_grad == self._requires_grad:
+                return stored
+            return stored.detach().requires_grad_(self._requires_grad)
         if self.tag == "quantized":
             return _torch.make_quantized(stored, *self.details)
         if self.tag == "blob":
-            return {"bytes": bytes, "bytearray": bytearray}[self.details[0]](memory_of(stored))
-        return np.frombuffer(memory_of(stored), _numpy_dtype(self.details[0])).reshape(self.details[1])
+            kind = {"bytes": bytes, "bytearray": bytearray}[self.details[0]]
+            return kind(memory_of(stored))
+        flat = np.frombuffer(memory_of(stored), _numpy_dtype(self.details[0]))
+        return flat.reshape(self.details[1])
 
 
 def _numpy_dtype(text: str) -> "np.dtype[Any]":
+    """Parses a dtype such as "<f4" or "<M8[ns]", and refuses any that could hold objects."""
     if text[1] not in _NUMPY_KINDS or not text[2:].replace("[", "").replace("]", "").isalnum():
         raise ValueError(f"{text} is not a plain dtype")
     return np.dtype(text)
 
 
-_SCALARS: dict[str, Any] = {
+# For each tag, the function that makes the value from the rest of its node.
+_SCALARS: dict[str, Callable[..., object]] = {
     "float": float,
     "int": lambda text: int(text, 16),
     "complex": complex,
@@ -209,21 +251,23 @@ _SCALARS: dict[str, Any] = {
 
 
 def decode(node: Any, leaves: list[Leaf], depth: int = 0) -> Any:
-    """The saved value, with a `Leaf`, also added to `leaves`, wherever a stored tensor belongs."""
+    """Returns a node's value, with a `Leaf` wherever a stored tensor belongs. Each leaf is also added to `leaves`."""
     if type(node) is not list:
         return node
-    if depth > MOST_NESTING:
-        raise ValueError(f"it is nested more than {MOST_NESTING} deep")
+    if depth > MAX_NESTING:
+        raise ValueError(f"it is nested more than {MAX_NESTING} deep")
     tag, *parts = node
     if tag in _SCALARS:
         return _SCALARS[tag](*parts)
-    if tag in ("tensor", "parameter", "quantized", "blob", "numpy"):
-        leaves.append(Leaf(tag, parts[0], parts[1:]))
+    if tag in _LEAF_TAGS:
+        leaves.append(Leaf(tag, name=parts[0], details=parts[1:]))
         return leaves[-1]
     items = [decode(part, leaves, depth + 1) for part in parts]
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](items)
-    mapping: Any = _MAPPINGS[tag](dict(zip(items[1::2], items[2::2], strict=True)))
-    if items[0] is not None:
-        mapping._metadata = items[0]
+    keys, values = items[1::2], items[2::2]
+    mapping: Any = _MAPPINGS[tag](dict(zip(keys, values, strict=True)))
+    metadata = items[0]
+    if metadata is not None:
+        mapping._metadata = metadata
     return mapping
