@@ -1,12 +1,12 @@
-"""All the ranks of a mesh: where this one stands, and how they come to agree."""
+"""This rank's place in a mesh, and the collectives over all of the mesh's ranks."""
 
 import json
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,10 +18,14 @@ from anyshard.comm.group import Group, gather_values
 
 
 class MeshContext:
-    """One object stands for all meshes over the same process groups, so they can be compared by identity."""
+    """Holds this rank's coordinate in a mesh and a `Group` for each axis, and runs collectives over all the axes.
+
+    Meshes over the same process groups share one context, so contexts can be compared by identity.
+    """
 
     def __init__(self, mesh: DeviceMesh, groups: tuple[Group, ...]) -> None:
-        self.mesh, self.groups = mesh, groups
+        self.mesh = mesh
+        self.groups = groups
         self.shape = tuple(group.size for group in groups)
         self.coordinate = tuple(group.rank for group in groups)
         self.size = prod(self.shape)
@@ -41,7 +45,7 @@ class MeshContext:
             group.broadcast(tensor, 0)
 
     def all_gather_json(self, value: Any) -> list[Any]:
-        """Every rank's value, in row-major order. It must fit in JSON."""
+        """Returns every rank's value, in row-major order. The values travel as JSON, so tuples come back as lists."""
         return gather_values(self.groups, self.device, value)
 
     def require_same(self, what: str, value: Any) -> None:
@@ -50,14 +54,17 @@ class MeshContext:
 
     def require_same_entries(self, what: str, entries: dict[str, Any]) -> None:
         """As `require_same`, but the error names the first entry that differs."""
-        if len(set(self.all_gather_json(xxhash.xxh3_128_hexdigest(json.dumps(entries).encode())))) == 1:
+        digest = xxhash.xxh3_128_hexdigest(json.dumps(entries).encode())
+        if len(set(self.all_gather_json(digest))) == 1:
             return
-        everyone = self.all_gather_json(entries)
-        for name in dict.fromkeys(name for each in everyone for name in each):
-            self.check_same(f"{name} of {what}", [each.get(name) for each in everyone])
+        entries_by_rank = self.all_gather_json(entries)
+        all_names = dict.fromkeys(name for each in entries_by_rank for name in each)
+        for name in all_names:
+            self.check_same(f"{name} of {what}", [each.get(name) for each in entries_by_rank])
 
     @staticmethod
     def check_same(what: str, values: list[Any]) -> None:
+        """Raises unless the ranks' values, which have been gathered already, are all equal."""
         for rank, value in enumerate(values):
             if value != values[0]:
                 raise ValueError(f"the ranks disagree on {what}: rank 0 has {values[0]}, rank {rank} has {value}")
@@ -69,24 +76,26 @@ class MeshContext:
         try:
             yield
         except Exception as caught:
-            kinds = [(kind.__module__, kind.__name__) for kind in type(caught).__mro__]
-            error, report = caught, [kinds, str(caught), caught.errno if isinstance(caught, OSError) else None]
+            error = caught
+            report = _ErrorReport.of(caught)
         failed = torch.tensor([error is not None], device=self.device)
         self.all_reduce(failed, "max")
-        if failed:
-            rank, first = next((rank, each) for rank, each in enumerate(self.all_gather_json(report)) if each)
-            if error is None or json.loads(json.dumps(report)) != first:
-                error = _rebuild(*first[:2])
-                if isinstance(error, OSError):
-                    error.errno = first[2]
-                error.add_note(f"This happened on rank {rank}.")
-            raise error
+        if not failed:
+            return
+        reports = self.all_gather_json(report)
+        first_rank = next(rank for rank, each in enumerate(reports) if each is not None)
+        # Where this rank's own error is the same as the first, it is kept for its traceback.
+        if error is None or json.loads(json.dumps(report)) != reports[first_rank]:
+            error = _ErrorReport(*reports[first_rank]).rebuild()
+            error.add_note(f"This happened on rank {first_rank}.")
+        raise error
 
 
 class SingleProcess:
-    """Agrees with itself, in a process that has no others."""
+    """Stands in for a `MeshContext` when there is no process group. This process is then the only rank."""
 
-    size, rank = 1, 0
+    size = 1
+    rank = 0
     shared_errors = staticmethod(nullcontext)
 
     def all_gather_json(self, value: Any) -> list[Any]:
@@ -98,25 +107,49 @@ class SingleProcess:
     require_same_entries = require_same
 
 
-def _rebuild(kinds: list[list[str]], message: str) -> Exception:
-    """As the nearest of the error's classes that is loaded here, so that `except` acts alike on all ranks."""
-    for module, name in kinds:
-        kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
-        if isinstance(kind, type) and issubclass(kind, Exception):
-            with suppress(TypeError):  # a few kinds take more than a message
-                return kind(message)
-    return RuntimeError(message)
+class _ErrorReport(NamedTuple):
+    """Describes an exception in a form that can travel to other ranks as JSON."""
+
+    classes: list[tuple[str, str]]  # the module and name of its class, and then of each base
+    message: str
+    errno: int | None
+
+    @staticmethod
+    def of(error: Exception) -> "_ErrorReport":
+        classes = [(kind.__module__, kind.__name__) for kind in type(error).__mro__]
+        return _ErrorReport(classes, str(error), error.errno if isinstance(error, OSError) else None)
+
+    def rebuild(self) -> Exception:
+        """Makes an exception of the nearest class that is loaded here, so that `except` acts alike on all ranks."""
+        for module, name in self.classes:
+            kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
+            if not (isinstance(kind, type) and issubclass(kind, Exception)):
+                continue
+            try:
+                error = kind(self.message)
+            except TypeError:  # a few classes take more than a message
+                continue
+            if isinstance(error, OSError):
+                error.errno = self.errno
+            return error
+        return RuntimeError(self.message)
+
+
+class _RecentMesh(NamedTuple):
+    mesh: DeviceMesh  # held so that its id is not reused
+    context: MeshContext
 
 
 _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
-_context: weakref.WeakValueDictionary[object, MeshContext] = weakref.WeakValueDictionary()
-_recent: dict[int, tuple[DeviceMesh, MeshContext]] = {}
-_RECENT_MESHES = 64
+_contexts: weakref.WeakValueDictionary[object, MeshContext] = weakref.WeakValueDictionary()
+_recent: dict[int, _RecentMesh] = {}  # by the mesh's id
+_MAX_RECENT_MESHES = 64
 
 
 def context_of(mesh: DeviceMesh) -> MeshContext:
-    if known := _recent.get(id(mesh)):
-        return known[1]
+    """Returns the context of a mesh that this rank is part of. It does not communicate."""
+    if recent := _recent.get(id(mesh)):
+        return recent.context
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"expected a DeviceMesh, such as anyshard.init() returns, not {type(mesh).__name__}")
     if mesh.get_coordinate() is None:
@@ -125,14 +158,15 @@ def context_of(mesh: DeviceMesh) -> MeshContext:
         if group not in _groups:
             _groups[group] = Group(group)
     groups = tuple(_groups[group] for group in mesh.get_all_groups())
-    context = _context.setdefault((groups, mesh.device_type), MeshContext(mesh, groups))
-    if len(_recent) == _RECENT_MESHES:
+    context = _contexts.setdefault((groups, mesh.device_type), MeshContext(mesh, groups))
+    if len(_recent) == _MAX_RECENT_MESHES:
         _recent.clear()
-    _recent[id(mesh)] = mesh, context
+    _recent[id(mesh)] = _RecentMesh(mesh, context)
     return context
 
 
 def single_axis_context(mesh: DeviceMesh, what: str) -> MeshContext:
+    """Returns the context of a mesh that must have one axis. `what` starts the error, as in "DataParallel works"."""
     context = context_of(mesh)
     if len(context.shape) != 1:
         raise ValueError(f'{what} over one mesh axis, not {context.shape}: pick one by name, as in mesh["name"]')

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
@@ -15,12 +15,13 @@ from typing import Any, TypeVar
 import torch
 
 from anyshard.comm.startup import loopback_environment
-from anyshard.comm.worker import dumps, loads
+from anyshard.comm.worker import Failure, Success, dumps, loads
 
 Result = TypeVar("Result")
 
 # The worker needs the caller's import path before it can import anything else.
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from anyshard.comm.worker import main; main(*sys.argv[1:4])"
+# How often ranks that have not answered are checked on.
 _GRACE_SECONDS = 2.0
 # Ctrl-Z stops the caller too, so a rank that stays stopped for this many of its polls was stopped alone.
 _STOPPED_POLLS = 5
@@ -37,7 +38,7 @@ def launch(fn: Callable[..., Result], *args: Any, ranks: int, timeout: float | N
 
 
 class Workers(ExitStack):
-    """Processes in one process group that run function after function. After an error, close them."""
+    """A pool of local ranks in one process group, which runs one function after another. After an error, close it."""
 
     def __init__(self, ranks: int) -> None:
         if type(ranks) is not int or ranks < 1:
@@ -55,8 +56,8 @@ class Workers(ExitStack):
     def _start(self, ranks: int) -> None:
         folder = self.enter_context(tempfile.TemporaryDirectory(prefix="anyshard-", ignore_cleanup_errors=True))
         # Nothing is ever written to the lifeline. It closes when this process dies, however that happens.
-        lifeline, held = os.pipe()
-        self.callback(os.close, held)
+        lifeline, lifeline_writer = os.pipe()
+        self.callback(os.close, lifeline_writer)
         self.callback(os.close, lifeline)
         self.callback(self._kill)
         cores = torch.get_num_threads()
@@ -64,22 +65,23 @@ class Workers(ExitStack):
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             for rank in range(ranks):
-                ours, theirs = Pipe()
-                self._connections.append(self.enter_context(ours))
-                threads = max(1, cores // ranks + (rank < cores % ranks))
-                numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-                numbers |= {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-                with theirs:
-                    pipes = (theirs.fileno(), lifeline)
-                    process = subprocess.Popen(
-                        [sys.executable, "-c", _BOOT, folder, *map(str, [*pipes, *sys.path])],
-                        env=os.environ | loopback_environment() | {k: str(v) for k, v in numbers.items()},
-                        stdin=subprocess.DEVNULL if rank else None,
-                        pass_fds=pipes,
-                    )
-                self._processes.append(process)
+                threads = cores // ranks + (1 if rank < cores % ranks else 0)
+                self._spawn(rank, _environment(rank, ranks, max(1, threads)), folder, lifeline)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _spawn(self, rank: int, environment: dict[str, str], folder: str, lifeline: int) -> None:
+        ours, theirs = Pipe()
+        self._connections.append(self.enter_context(ours))
+        with theirs:
+            descriptors = (theirs.fileno(), lifeline)
+            process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, folder, *map(str, descriptors), *map(str, sys.path)],
+                env=environment,
+                stdin=None if rank == 0 else subprocess.DEVNULL,
+                pass_fds=descriptors,
+            )
+        self._processes.append(process)
 
     def _kill(self) -> None:
         for process in self._processes:
@@ -94,65 +96,102 @@ class Workers(ExitStack):
     def run(
         self, fn: Callable[..., Result], *args: Any, timeout: float | None = None, last: bool = False
     ) -> list[Result]:
-        """With `last`, ranks exit once done, so one that waits for a finished rank fails and does not hang."""
-        watch, job = _Watch(self._processes, timeout), dumps((fn, args))
+        """Calls `fn(*args)` on every rank, and returns the results in rank order or raises the earliest failure.
+
+        With `last`, ranks exit once done, so one that waits for a finished rank fails and does not hang.
+        """
+        watchdog = _Watchdog(self._processes, timeout)
+        job = dumps((fn, args))
         running = {self._threads.submit(self._call, rank, job): rank for rank in range(len(self._processes))}
         results: dict[int, Result] = {}
         while running:
-            if not (done := wait(running, watch.patience(), FIRST_COMPLETED).done):
-                watch.check(sorted(running.values()))
-                for rank in results if last else ():
-                    self._connections[rank].close()
-            reports = {running[each]: self._outcome(running[each], each.result()) for each in done}
-            running = {each: rank for each, rank in running.items() if each not in done}
-            if failures := [report for report in reports.values() if report[0] is not None]:
-                raise min(failures, key=lambda report: report[0])[1]
-            results |= {rank: result for rank, (_, result) in reports.items()}
+            done = wait(running, watchdog.seconds_to_next_check(), FIRST_COMPLETED).done
+            if done:
+                results |= self._results_of({running.pop(call): call for call in done})
+                continue
+            watchdog.check(sorted(running.values()))
+            if last:
+                for rank in results:
+                    self._connections[rank].close()  # which tells the rank to exit
         if last:
-            self._let_exit(watch)
+            self._let_exit(watchdog)
         return [results[rank] for rank in sorted(results)]
 
     def _call(self, rank: int, job: bytes) -> bytes | None:
-        """The rank's report, unless it dies. This runs on a thread, as a stopped rank would block it."""
+        """Sends a job and returns the rank's report, or None if it dies.
+
+        This runs on a thread, because a stopped rank would block it.
+        """
         with suppress(EOFError, OSError):
             self._connections[rank].send_bytes(job)
             return self._connections[rank].recv_bytes()
         return None
 
-    def _outcome(self, rank: int, report: bytes | None) -> tuple[Any, Any]:
-        """When the rank failed and why, or None and its result."""
-        if report is not None:
-            return loads(report)
-        code = self._processes[rank].wait()
-        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-        how = f"was killed by {name}" if code < 0 else f"exited with status {code}"
-        # A rank that raises stays alive, so one that died is the cause of the others' errors.
-        return float("-inf"), RuntimeError(f"rank {rank} {how}")
+    def _results_of(self, finished: dict[int, Future[bytes | None]]) -> dict[int, Any]:
+        """Returns the results of finished calls by rank. If any failed, it raises the error that came first."""
+        results, failures = {}, []
+        for rank, call in finished.items():
+            report = call.result()
+            outcome: Success | Failure = self._death_of(rank) if report is None else loads(report)
+            if isinstance(outcome, Failure):
+                failures.append(outcome)
+            else:
+                results[rank] = outcome.result
+        if failures:
+            raise min(failures, key=lambda failure: failure.time).error
+        return results
 
-    def _let_exit(self, watch: "_Watch") -> None:
-        """A normal exit flushes the files that the function left open, and waits for its threads."""
+    def _death_of(self, rank: int) -> Failure:
+        """Describes how a rank ended without sending a report."""
+        code = self._processes[rank].wait()
+        if code < 0:
+            name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+            how = f"was killed by {name}"
+        else:
+            how = f"exited with status {code}"
+        # A rank that raises stays alive, so one that died is the cause of the others' errors, and counts as first.
+        return Failure(time=float("-inf"), error=RuntimeError(f"rank {rank} {how}"))
+
+    def _let_exit(self, watchdog: "_Watchdog") -> None:
+        """Waits for the ranks to exit normally, which flushes the files they left open and joins their threads."""
         for connection in self._connections:
             connection.close()
         for rank, process in enumerate(self._processes):
             while process.poll() is None:
                 try:
-                    process.wait(watch.patience())
+                    process.wait(watchdog.seconds_to_next_check())
                 except subprocess.TimeoutExpired:
-                    watch.check([rank])
+                    watchdog.check([rank])
 
 
-class _Watch:
+def _environment(rank: int, ranks: int, threads: int) -> dict[str, str]:
+    """Returns a rank's environment, which gives it its place in the job and its share of the cores."""
+    numbers = {
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": ranks,
+        "LOCAL_WORLD_SIZE": ranks,
+        "OMP_NUM_THREADS": threads,
+        "MKL_NUM_THREADS": threads,
+    }
+    return os.environ | loopback_environment() | {name: str(number) for name, number in numbers.items()}
+
+
+class _Watchdog:
     """Gives up on ranks that run past their time, or that stay stopped."""
 
     def __init__(self, processes: list[subprocess.Popen[bytes]], timeout: float | None) -> None:
-        self._processes, self._timeout, self._stopped_polls = processes, timeout, 0
+        self._processes = processes
+        self._timeout = timeout
+        self._stopped_polls = 0
         self._deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
 
-    def patience(self) -> float:
+    def seconds_to_next_check(self) -> float:
         return max(0, min(self._deadline - time.monotonic(), _GRACE_SECONDS))
 
     def check(self, ranks: list[int]) -> None:
-        if not self.patience():
+        """Raises if the time is up for these unfinished ranks, or if one has been stopped for too long."""
+        if self.seconds_to_next_check() == 0:
             raise TimeoutError(f"rank(s) {ranks} did not finish within {self._timeout} seconds")
         stopped = [rank for rank in ranks if self._is_stopped(rank)]
         self._stopped_polls = self._stopped_polls + 1 if stopped else 0
@@ -160,7 +199,7 @@ class _Watch:
             raise RuntimeError(f"rank {stopped[0]} was stopped by a signal, and has not been continued")
 
     def _is_stopped(self, rank: int) -> bool:
-        """A debugger's stop is reported to the debugger, and so does not count."""
+        """Whether a signal has stopped a rank. A debugger's stop is reported to the debugger, and does not count."""
         with suppress(ChildProcessError, AttributeError):  # it has ended, or the system has no waitid
             return os.waitid(os.P_PID, self._processes[rank].pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
         return False

@@ -1,4 +1,4 @@
-"""Random numbers that agree between ranks, or differ, as the work demands."""
+"""Controls torch's generators, so that ranks draw the same random numbers or different ones."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from anyshard.comm.context import MeshContext
 
 
 def default_generator(device: torch.device) -> torch.Generator:
+    """Returns the generator that random ops on `device` use when they are given none."""
     if device.type in ("cpu", "meta"):
         return torch.default_generator
     module = torch.get_device_module(device)
@@ -28,7 +29,7 @@ def draw_seed(generator: torch.Generator) -> torch.Tensor:
 
 @contextmanager
 def reseeded(generator: torch.Generator, seed: int) -> Iterator[None]:
-    """Draws inside come from `seed`, and leave the generator as it was."""
+    """Seeds the generator for the block, and then restores its earlier state."""
     state = generator.get_state()
     generator.manual_seed(seed)
     try:

@@ -15,8 +15,8 @@ REDUCE_OPS: dict[str, Callable[..., Tensor]] = {
 
 def reduce_rows(rows: Tensor, op: str) -> Tensor:
     """Reduces the first dim in order, so that every rank gets the same bits."""
-    narrow = rows.is_floating_point() and rows.element_size() < 4
-    wide = rows.float() if narrow else rows
+    is_narrow_float = rows.is_floating_point() and rows.element_size() < 4
+    wide = rows.float() if is_narrow_float else rows
     result = wide[0].clone()
     for row in wide[1:]:
         REDUCE_OPS[op](result, row, out=result)

@@ -13,7 +13,7 @@ def allows_shared_memory() -> bool:
 
 
 def timeout_seconds() -> float:
-    """How long a rank waits for the others."""
+    """Returns how long a rank waits for the others."""
     text = os.environ.get("ANYSHARD_TIMEOUT") or str(_DEFAULT_TIMEOUT)
     if not text.replace(".", "", 1).isdecimal() or not float(text):
         raise ValueError(f"ANYSHARD_TIMEOUT must be a positive number of seconds, not {text!r}")

@@ -1,4 +1,4 @@
-"""Joins this process to its ranks."""
+"""Starts or joins the process group, and makes meshes over it."""
 
 import atexit
 import os
@@ -37,15 +37,17 @@ def init(shape: Sequence[int] | None = None, *, names: Sequence[str] | None = No
         raise ValueError(f"a mesh of shape {shape} does not fit the {world} running rank(s)")
     if names is not None and len(set(names)) != len(shape):
         raise ValueError(f"a mesh of shape {shape} needs {len(shape)} different names, not {names}")
-    if device not in (served := _devices_served()):
+    served = _devices_served()
+    if device not in served:
         raise ValueError(f"the process group has no back end for {device!r}: pass device={served[0]!r}")
     if device == "cuda" and not torch.cuda.is_available():
         raise RuntimeError('device="cuda" needs a GPU, and torch sees none')
     key = (dist.group.WORLD, shape, names and tuple(names), device)
     if key not in _meshes:
         mesh = init_device_mesh(device, shape, mesh_dim_names=tuple(names) if names else None)
-        for group in mesh.get_all_groups() if len(shape) > 1 else ():
-            _torch.set_timeout(group, _timeout())
+        if len(shape) > 1:  # each axis then has a new process group
+            for group in mesh.get_all_groups():
+                _torch.set_timeout(group, _timeout())
         # Also a barrier: gloo fails if one rank leaves while another is still connecting.
         context_of(mesh).require_same("the mesh", [shape, names, device])
         _meshes[key] = mesh
@@ -53,7 +55,7 @@ def init(shape: Sequence[int] | None = None, *, names: Sequence[str] | None = No
 
 
 def world_context() -> MeshContext | SingleProcess:
-    """All running ranks. Without a process group, none is started."""
+    """Returns a context over all running ranks. If there is no process group, it does not start one."""
     if not dist.is_initialized():
         return SingleProcess()
     devices = _devices_served()
@@ -61,7 +63,7 @@ def world_context() -> MeshContext | SingleProcess:
 
 
 def _devices_served() -> list[str]:
-    """A group that the user started may have NCCL alone, even with no back end named."""
+    """Returns the device types that have a back end. A group that the user started may have NCCL alone."""
     return [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
 
 
@@ -74,12 +76,14 @@ def _backend() -> str:
 
 
 def join_locally(store: dist.Store, rank: int, world: int) -> None:
+    """Starts the process group for ranks that are all on this host, without opening a port to other hosts."""
     with _on_loopback():
         dist.init_process_group(_backend(), store=store, rank=rank, world_size=world, timeout=_timeout())
     atexit.register(shut_down)
 
 
 def loopback_environment() -> dict[str, str]:
+    """Returns the environment variables that keep the back ends on the loopback interface."""
     interface = "lo0" if sys.platform == "darwin" else "lo"
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
 

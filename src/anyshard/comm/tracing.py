@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective, as this rank saw it."""
+
     kind: str
     op: str  # what needed it, such as "aten.mm.default"; empty for a direct call
     ranks: int
@@ -16,6 +18,8 @@ class Collective:
 
 @dataclass(eq=False)
 class Trace:
+    """The collectives that ran inside a `trace` block. It prints as a table."""
+
     collectives: list[Collective] = field(default_factory=list)
 
     @property
@@ -26,12 +30,15 @@ class Trace:
         rows = [("op", "collective", "ranks", "bytes sent")]
         rows += [(c.op or "-", c.kind, str(c.ranks), f"{c.bytes_sent:,}") for c in self.collectives]
         rows.append(("total", str(len(self.collectives)), "", f"{self.bytes_sent:,}"))
-        op, kind, ranks, sent = (max(map(len, column)) for column in zip(*rows))
-        return "\n".join(f"{a:{op}}  {b:{kind}}  {c:>{ranks}}  {d:>{sent}}" for a, b, c, d in rows)
+        op_width, kind_width, ranks_width, sent_width = (max(map(len, column)) for column in zip(*rows))
+        return "\n".join(
+            f"{op:{op_width}}  {kind:{kind_width}}  {ranks:>{ranks_width}}  {sent:>{sent_width}}"
+            for op, kind, ranks, sent in rows
+        )
 
 
 # Not per thread: autograd runs a GPU's backward pass on a thread of its own.
-_open: list[Trace] = []
+_open_traces: list[Trace] = []
 _op: ContextVar[object] = ContextVar("op", default="")
 
 
@@ -39,11 +46,11 @@ _op: ContextVar[object] = ContextVar("op", default="")
 def trace() -> Iterator[Trace]:
     """Records this rank's collectives, and the bytes that it hands to them for other ranks."""
     log = Trace()
-    _open.append(log)
+    _open_traces.append(log)
     try:
         yield log
     finally:
-        _open.remove(log)
+        _open_traces.remove(log)
 
 
 @contextmanager
@@ -57,5 +64,5 @@ def on_behalf_of(op: object) -> Iterator[None]:
 
 
 def record(kind: str, ranks: int, bytes_sent: int) -> None:
-    for log in _open:
+    for log in _open_traces:
         log.collectives.append(Collective(kind, str(_op.get()), ranks, bytes_sent))

@@ -1,4 +1,4 @@
-"""What a way of moving bytes between ranks provides, and the collectives that follow from that."""
+"""The interface for moving bytes between ranks, and the reductions that are built on it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -7,11 +7,15 @@ from torch import Tensor
 
 from anyshard.comm.reductions import reduce_rows
 
+# Up to this size, an all-reduce is one exchange of everything. Above it, each rank reduces a part.
 _SMALL_BYTES = 1 << 14
 
 
 class Transport(ABC):
-    """Tensors are flat and contiguous, and counts are in elements. `purpose` names a call in errors."""
+    """One way to move data among the ranks of a group.
+
+    Tensors are flat and contiguous, and counts are in elements. `purpose` names a call in errors.
+    """
 
     rank: int
     size: int
@@ -34,12 +38,15 @@ class Transport(ABC):
     def all_reduce(self, data: Tensor, op: str) -> None:
         count, size = len(data), self.size
         if data.nbytes <= _SMALL_BYTES:
-            data.copy_(reduce_rows(self.all_gather(data, [count] * size, f"all_reduce {op}").view(size, count), op))
+            rows = self.all_gather(data, [count] * size, f"all_reduce {op}").view(size, count)
+            data.copy_(reduce_rows(rows, op))
         else:
-            counts = [count // size + (rank < count % size) for rank in range(size)]
-            data.copy_(self.all_gather(self.reduce_scatter(data, counts, op), counts))
+            share, remainder = divmod(count, size)
+            counts = [share + 1 if rank < remainder else share for rank in range(size)]
+            reduced_part = self.reduce_scatter(data, counts, op)
+            data.copy_(self.all_gather(reduced_part, counts))
 
     def reduce_scatter(self, data: Tensor, counts: Sequence[int], op: str) -> Tensor:
-        mine = counts[self.rank]
-        rows = self.all_to_all(data, counts, [mine] * self.size, f"reduce_scatter {op}")
-        return reduce_rows(rows.view(self.size, mine), op)
+        own_count = counts[self.rank]
+        rows = self.all_to_all(data, counts, [own_count] * self.size, f"reduce_scatter {op}")
+        return reduce_rows(rows.view(self.size, own_count), op)

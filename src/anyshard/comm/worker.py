@@ -1,4 +1,4 @@
-"""One rank of `launch`."""
+"""The program that each rank of `launch` runs, and the reports that it sends back."""
 
 import io
 import os
@@ -10,7 +10,7 @@ import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -19,9 +19,23 @@ import torch.distributed as dist
 from anyshard.comm.startup import join_locally
 
 
+class Success(NamedTuple):
+    """A rank's report that the function returned."""
+
+    result: Any
+
+
+class Failure(NamedTuple):
+    """A rank's report that the function raised. The time tells the first error from those that it caused."""
+
+    time: float
+    error: BaseException
+
+
 def dumps(value: object) -> bytes:
     # cloudpickle takes lambdas and a script's own functions; torch.save takes tensors of every dtype.
-    torch.save(value, buffer := io.BytesIO(), pickle_module=cloudpickle, pickle_protocol=5)
+    buffer = io.BytesIO()
+    torch.save(value, buffer, pickle_module=cloudpickle, pickle_protocol=5)
     return buffer.getvalue()
 
 
@@ -30,6 +44,7 @@ def loads(data: bytes) -> Any:
 
 
 def main(folder: str, channel: str, lifeline: str) -> None:
+    """Runs jobs until the caller closes the connection. `channel` and `lifeline` are inherited file descriptors."""
     del sys.argv[1:]
     # Ctrl-C is for the caller to act on. Unlike a mask, a handler does not pass to the programs that a rank starts.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
@@ -48,9 +63,9 @@ def main(folder: str, channel: str, lifeline: str) -> None:
                     join_locally(dist.FileStore(os.path.join(folder, "store"), world), rank, world)
                     dist.all_reduce(torch.zeros(1))  # no rank may leave while another is still connecting
                 fn, args = loads(job)
-                report = dumps((None, fn(*args)))
+                report = dumps(Success(fn(*args)))
             except BaseException as error:
-                report = dumps((time.monotonic(), _portable(error, rank)))
+                report = dumps(Failure(time.monotonic(), _portable(error, rank)))
             for stream in (sys.stdout, sys.stderr):
                 with suppress(OSError, ValueError, AttributeError):
                     stream.flush()
@@ -58,13 +73,13 @@ def main(folder: str, channel: str, lifeline: str) -> None:
 
 
 def _die_with_parent(lifeline: int, folder: str) -> None:
-    os.read(lifeline, 1)
+    os.read(lifeline, 1)  # returns only when the parent's end closes
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
 def _portable(error: BaseException, rank: int) -> BaseException:
-    """The error in a form that the parent can unpickle, with this rank's traceback as a note."""
+    """Returns the error in a form that the parent can unpickle, with this rank's traceback as a note."""
     note = f"Raised on rank {rank}:\n{''.join(traceback.format_exception(error)).rstrip()}"
     try:
         copy = loads(dumps(error))
