@@ -2,25 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyshard.tensor import ShardedTensor, get_spec, wrap_local
 
-# On a CPU, small enough to be in cache still when its turn comes.
-_CPU_BYTES, _DEVICE_BYTES = 4 << 20, 25 << 20
+# The size at which a bucket is full. On a CPU, it is small enough to be in cache still when it is sent.
+_CPU_BYTES = 4 << 20
+_DEVICE_BYTES = 25 << 20
 _ALIGNMENT = 16  # elements; vectorized optimizers need aligned gradients
 
 
 def local_part(tensor: Tensor) -> Tensor:
+    """Returns the values that this rank holds, detached from autograd."""
     return tensor.detach().to_local() if isinstance(tensor, ShardedTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False)
-class Gradient:
-    """One parameter's place in a bucket."""
+class Slot:
+    """The part of a bucket that holds one parameter's gradient."""
 
     parameter: Tensor
     bucket: "Bucket"
@@ -38,7 +39,7 @@ class Gradient:
 
     def publish(self) -> None:
         """Makes the view the parameter's `.grad`."""
-        grad: Any = self.view
+        grad = self.view
         if isinstance(self.parameter, ShardedTensor):
             spec = get_spec(self.parameter)
             grad = wrap_local(self.view, spec.context, spec.shape, spec.layout)
@@ -47,14 +48,16 @@ class Gradient:
 
 @dataclass(eq=False)
 class Bucket:
+    """A flat buffer of gradients of one dtype and device, which is all-reduced as a whole."""
+
     flat: Tensor
-    gradients: list[Gradient] = field(default_factory=list)
-    missing: int = 0
+    slots: list[Slot] = field(default_factory=list)
+    missing: int = 0  # the gradients that have yet to arrive in this backward pass
     wait: Callable[[], object] | None = None  # set while its all-reduce is under way
 
 
 def make_buckets(parameters: Sequence[Tensor]) -> list[Bucket]:
-    """Last parameters first, which is roughly the order of the backward pass."""
+    """Groups parameters into buckets from last to first, which is roughly the order of the backward pass."""
     filling: dict[object, list[Tensor]] = {}
     sizes: dict[object, int] = {}
     full = []
@@ -62,18 +65,23 @@ def make_buckets(parameters: Sequence[Tensor]) -> list[Bucket]:
         kind = parameter.dtype, parameter.device
         filling.setdefault(kind, []).append(parameter)
         sizes[kind] = sizes.get(kind, 0) + local_part(parameter).nbytes
-        if sizes[kind] >= (_CPU_BYTES if parameter.is_cpu else _DEVICE_BYTES):
+        limit = _CPU_BYTES if parameter.is_cpu else _DEVICE_BYTES
+        if sizes[kind] >= limit:
             full.append(filling.pop(kind))
             del sizes[kind]
-    return [_bucket(members) for members in (*full, *filling.values())]
+    return [_make_bucket(members) for members in (*full, *filling.values())]
 
 
-def _bucket(parameters: list[Tensor]) -> Bucket:
+def _aligned(count: int) -> int:
+    return (count + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+
+
+def _make_bucket(parameters: list[Tensor]) -> Bucket:
     parts = [local_part(parameter) for parameter in parameters]
-    sizes = [part.numel() + -part.numel() % _ALIGNMENT for part in parts]
+    sizes = [_aligned(part.numel()) for part in parts]
     bucket = Bucket(parts[0].new_zeros(sum(sizes)))
     for parameter, part, place in zip(parameters, parts, bucket.flat.split(sizes)):
-        # With its parameter's strides, as fused optimizers assume.
+        # A gradient must have its parameter's strides, as fused optimizers assume.
         like = torch.empty_like(part.contiguous() if isinstance(parameter, ShardedTensor) else part, device="meta")
-        bucket.gradients.append(Gradient(parameter, bucket, place.as_strided(like.shape, like.stride())))
+        bucket.slots.append(Slot(parameter, bucket, place.as_strided(like.shape, like.stride())))
     return bucket

@@ -3,11 +3,11 @@
 import dataclasses
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,26 @@ from anyshard.parallel.data.buckets import local_part
 from anyshard.parallel.data.reducer import Reducer
 from anyshard.tensor import ShardedTensor, get_spec, tensors_in
 
-_reducers: weakref.WeakKeyDictionary[nn.Module, Callable[[], object]] = weakref.WeakKeyDictionary()
-_leader: ContextVar[nn.Module | None] = ContextVar("leader", default=None)  # whose `backward` is running
+# For each wrapped module, the function that unhooks its reducer. Only a module's latest wrapper may take gradients.
+_close_reducer: weakref.WeakKeyDictionary[nn.Module, Callable[[], object]] = weakref.WeakKeyDictionary()
+# The wrapper whose `backward` method is running.
+_running_backward: ContextVar[nn.Module | None] = ContextVar("running_backward", default=None)
+
+
+@dataclasses.dataclass
+class _Pass:
+    """A backward pass that is under way."""
+
+    weight: float
+    is_explicit: bool  # started by `model.backward(loss)`, and not by `loss.backward()`
+    weight_is_rows: bool  # the weight was inferred from the inputs, and not given by the caller
+
+
+class _ReachedOutputs(NamedTuple):
+    """The row counts of the forward passes whose outputs one backward pass has reached."""
+
+    backward_id: int
+    rows: set[float]
 
 
 class DataParallel(nn.Module):
@@ -35,17 +53,19 @@ class DataParallel(nn.Module):
         self, module: nn.Module, mesh: DeviceMesh, *, reduction: str = "mean", sync_batch_norm: bool = False
     ) -> None:
         super().__init__()
-        self.module, self._context = module, single_axis_context(mesh, "DataParallel works")
+        self.module = module
+        self._context = single_axis_context(mesh, "DataParallel works")
         self._context.require_same("the options of DataParallel", [reduction, sync_batch_norm])
         if reduction not in ("mean", "sum"):
             raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}')
-        self._averages, self._reduces = reduction == "mean", True
+        self._averages = reduction == "mean"
+        self._reduces = True  # False under `no_sync`
         self._rows_may_come_second = any(getattr(each, "batch_first", True) is False for each in module.modules())
         self._reducer: Reducer | None = None
-        self._trained: list[object] = []
-        # The rows of the last forward pass, which is fresh until a backward pass follows it.
-        self._rows, self._is_fresh = math.nan if self._averages else 1.0, False
-        self._reached: tuple[int, set[float]] = (-1, set())  # a backward pass, and the rows of the outputs in it
+        self._parameter_keys: Sequence[object] = []  # if these change, the reducer is made anew
+        self._rows = self._unknown_rows()  # of the last forward pass
+        self._has_new_forward = False  # since the last backward pass
+        self._reached = _ReachedOutputs(-1, set())
         self._pass: _Pass | None = None
         self._check_ranks_agree()
         for tensor in (*module.parameters(), *module.buffers()):
@@ -54,7 +74,7 @@ class DataParallel(nn.Module):
         self._prepare()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_reducer": None, "_trained": [], "_pass": None}
+        return super().__getstate__() | {"_reducer": None, "_parameter_keys": [], "_pass": None}
 
     def _check_ranks_agree(self) -> None:
         entries = {}
@@ -62,38 +82,40 @@ class DataParallel(nn.Module):
             for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
                 if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                     raise ValueError(f"{name} has no values yet: initialize the module first")
-                if (
-                    isinstance(tensor, ShardedTensor)
-                    and self._context.size > 1
-                    and self._context.groups[0] in get_spec(tensor).context.groups
-                ):
+                if self._is_on_own_axis(tensor):
                     raise ValueError(f"{name} is spread over the mesh axis that DataParallel was given")
-                layout = f" as {tensor.placements}" if isinstance(tensor, ShardedTensor) else ""
-                entries[name] = (
-                    f"{tuple(tensor.shape)} {tensor.dtype}{layout}{'' if tensor.requires_grad else ', frozen'}"
-                )
+                entries[name] = _describe(tensor)
         self._context.require_same_entries("the module", entries | {"the order of the tensors": [*entries]})
 
+    def _is_on_own_axis(self, tensor: Tensor) -> bool:
+        """Whether a tensor's mesh includes the axis along which this wrapper divides the batch."""
+        if not isinstance(tensor, ShardedTensor) or self._context.size == 1:
+            return False
+        return self._context.groups[0] in get_spec(tensor).context.groups
+
     def _prepare(self) -> None:
-        """Follows parameters that are frozen, thawed, cast or replaced."""
+        """Readies the reducer for a pass, after any failed one and after parameters are frozen, cast or replaced."""
         if self._pass is not None and _torch.backward_id() < 0:  # the last backward pass raised
             self._pass = None
             if self._reducer:
                 self._reducer.abandon()
-        # One that is frozen for a while keeps its place, and any gradient that is waiting there.
+        # A parameter that is frozen for a while keeps its slot, and any gradient that is waiting there.
         known = self._reducer.parameters if self._reducer else set()
         parameters = [each for each in self.module.parameters() if each.requires_grad or each in known]
-        trained: list[object] = [(id(parameter), parameter.dtype, parameter.device) for parameter in parameters]
-        if self._reducer is None or trained != self._trained or not self._reducer.close.alive:
-            if close := _reducers.get(self.module):
-                close()
-            old, self._reducer = self._reducer, Reducer(parameters, self._context, self._averages, self._on_gradient)
-            self._trained = trained
-            if old:
-                self._reducer.take_over(old)
-            _reducers[self.module] = self._reducer.close
-            if self._batch_norm:
-                self._batch_norm.weight_of_pass = partial(_weight_of_pass, weakref.ref(self))
+        keys = [(id(parameter), parameter.dtype, parameter.device) for parameter in parameters]
+        if self._reducer is not None and keys == self._parameter_keys and self._reducer.close.alive:
+            return
+
+        if close := _close_reducer.get(self.module):
+            close()
+        old = self._reducer
+        self._reducer = Reducer(parameters, self._context, self._averages, self._on_gradient)
+        self._parameter_keys = keys
+        if old:
+            self._reducer.take_over(old)
+        _close_reducer[self.module] = self._reducer.close
+        if self._batch_norm:
+            self._batch_norm.weight_of_pass = partial(_weight_of_pass, weakref.ref(self))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -101,79 +123,109 @@ class DataParallel(nn.Module):
         self._prepare()
         if self._batch_norm:
             self._batch_norm.outputs.clear()
-        sizes = {len(tensor) for tensor in tensors_in((args, kwargs)) if tensor.ndim}
-        is_clear = len(sizes) == 1 and not self._rows_may_come_second
-        self._rows = float(sizes.pop()) if is_clear else math.nan if self._averages else 1.0
+        self._rows = self._count_rows((args, kwargs))
         output = self.module(*args, **kwargs)
-        self._is_fresh = True
-        is_trained = self._batch_norm or any(parameter.requires_grad for parameter in self.module.parameters())
-        for tensor in tensors_in(output) if is_trained else ():
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(partial(self._on_output, self._rows))
+        self._has_new_forward = True
+        if self._batch_norm or any(parameter.requires_grad for parameter in self.module.parameters()):
+            for tensor in tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(partial(self._on_output, self._rows))
         return output
+
+    def _count_rows(self, inputs: object) -> float:
+        """Returns the size of the batch, if it is clear from the first dims of the input tensors."""
+        sizes = {len(tensor) for tensor in tensors_in(inputs) if tensor.ndim}
+        if len(sizes) == 1 and not self._rows_may_come_second:
+            return float(sizes.pop())
+        return self._unknown_rows()
+
+    def _unknown_rows(self) -> float:
+        """Returns the weight of a batch of unknown size. A sum needs no size, and a mean will raise on the NaN."""
+        return math.nan if self._averages else 1.0
 
     def backward(self, loss: Tensor | None, weight: float | Tensor | None = None) -> Tensor:
         """`loss.backward()` with a weight, such as a token count. Returns the loss of all ranks together.
 
         A rank with nothing to do passes None. Under `no_sync` the result covers this rank alone.
         """
-        given = 0.0 if loss is None else self._rows if weight is None else float(weight)
-        if loss is not None and weight is not None and not 0 <= given < math.inf:
-            given = math.nan  # which raises on every rank
+        own_weight = self._resolve_weight(loss, weight)
         self._prepare()
-        roots = self._batch_norm.outputs if self._batch_norm and loss is not None and not given else []
-        self._reached = -1, set()
-        self._pass = _Pass(given, is_explicit=True, counts_rows=weight is None)
-        total = self._begin(float(loss.detach()) if loss is not None and given else 0.0, always_counts=bool(roots))
-        if loss is not None and given and loss.requires_grad:
-            token = _leader.set(self)
+        # Rows that have no weight still moved the batch statistics, and so the other ranks' losses.
+        norm_outputs = self._batch_norm.outputs if self._batch_norm and loss is not None and own_weight == 0 else []
+        counted_loss = loss if own_weight != 0 else None
+        self._reached = _ReachedOutputs(-1, set())
+        self._pass = _Pass(own_weight, is_explicit=True, weight_is_rows=weight is None)
+        own_loss = 0.0 if counted_loss is None else float(counted_loss.detach())
+        total_loss = self._begin(own_loss, always_counts=bool(norm_outputs))
+        if counted_loss is not None and counted_loss.requires_grad:
+            token = _running_backward.set(self)
             try:
-                loss.backward()
+                counted_loss.backward()
             finally:
-                _leader.reset(token)
-        elif roots:  # its rows still moved the statistics, and so the other ranks' losses
-            torch.autograd.backward([edge for edge, _ in roots], [zeros for _, zeros in roots])
+                _running_backward.reset(token)
+        elif norm_outputs:
+            torch.autograd.backward([each.edge for each in norm_outputs], [each.zero_grad for each in norm_outputs])
         self._finish()
-        return torch.tensor(
-            total, dtype=torch.promote_types(torch.float32 if loss is None else loss.dtype, torch.float32)
-        )
+        dtype = torch.float32 if loss is None else torch.promote_types(loss.dtype, torch.float32)
+        return torch.tensor(total_loss, dtype=dtype)
+
+    def _resolve_weight(self, loss: Tensor | None, weight: float | Tensor | None) -> float:
+        """Returns this rank's weight in a pass. A bad one becomes NaN, so that the reduction raises on every rank."""
+        if loss is None:
+            return 0.0
+        if weight is None:
+            return self._rows
+        value = float(weight)
+        return value if 0 <= value < math.inf else math.nan
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes inside send nothing. They join the next one outside, each with its weight."""
-        before, self._reduces = self._reduces, False
+        before = self._reduces
+        self._reduces = False
         try:
             yield
         finally:
             self._reduces = before
 
     def _begin(self, loss: float, always_counts: bool = False) -> float:
+        """Starts the pass that `_pass` describes, and returns the loss of all ranks together."""
         assert self._reducer is not None and self._pass is not None
-        current, self._pass = self._pass, None  # stays None if the ranks raise
+        current = self._pass
+        self._pass = None  # stays None if the ranks raise
         if self._batch_norm:
             self._batch_norm.serve_others()
-        total = self._reducer.begin(current.weight, loss, self._reduces, not self._batch_norm, always_counts)
+        total_loss = self._reducer.begin(
+            current.weight, loss, reduces=self._reduces, overlaps=not self._batch_norm, always_counts=always_counts
+        )
         self._pass = current
-        return total
+        return total_loss
+
+    def _forget_other_backward(self) -> None:
+        """Drops the reached outputs if they belong to another backward pass than the running one."""
+        if self._reached.backward_id != _torch.backward_id():
+            self._reached = _ReachedOutputs(_torch.backward_id(), set())
 
     def _on_output(self, rows: float, grads: object) -> None:
-        if self._pass is None and self._reached[0] != _torch.backward_id():
-            self._reached = _torch.backward_id(), set()
-        self._reached[1].add(rows)
+        """Runs when a backward pass reaches an output of a forward pass that had `rows` rows."""
+        if self._pass is None:
+            self._forget_other_backward()
+        self._reached.rows.add(rows)
         # Here, outside any reentrant checkpoint, a callback waits for the whole backward pass.
         if _torch.is_full_backward():
             self._on_gradient()
 
     def _on_gradient(self) -> None:
+        """Starts a pass if none has begun, as happens when the caller uses `loss.backward()`."""
         if self._pass is None:
-            if _leader.get() not in (None, self):
+            if _running_backward.get() not in (None, self):
                 raise RuntimeError(
                     "model.backward reached a second DataParallel, which would not know its weight. Wrap both "
                     "modules in one, freeze the other, or call loss.backward()"
                 )
-            if self._reached[0] != _torch.backward_id():
-                self._reached = _torch.backward_id(), set()
-            self._pass = _Pass(next(iter(self._reached[1]), self._rows), is_explicit=False, counts_rows=True)
+            self._forget_other_backward()
+            rows = next(iter(self._reached.rows), self._rows)
+            self._pass = _Pass(rows, is_explicit=False, weight_is_rows=True)
             self._begin(0.0)
             _torch.after_backward(self._finish)
 
@@ -183,16 +235,23 @@ class DataParallel(nn.Module):
             raise RuntimeError(
                 "with reentrant checkpointing, return tensors from forward, or call model.backward(loss)"
             )
-        finished, reached = self._pass, self._reached[1]
-        is_confirmed = reached == {finished.weight} if reached else self._is_fresh or not finished.weight
-        self._pass, self._is_fresh = None, False
+        is_weight_wrong = self._averages and self._pass.weight_is_rows and not self._matches_rows(self._pass.weight)
+        self._pass = None
+        self._has_new_forward = False
         if self._batch_norm:
             self._batch_norm.outputs.clear()
             self._batch_norm.serve_others()
-        self._reducer.finish(is_weight_wrong=self._averages and finished.counts_rows and not is_confirmed)
+        self._reducer.finish(is_weight_wrong)
+
+    def _matches_rows(self, weight: float) -> bool:
+        """Whether `weight`, which was inferred as the pass began, was indeed the number of rows behind the loss."""
+        if self._reached.rows:
+            return self._reached.rows == {weight}
+        # The pass reached no output, so only a forward pass that came just before it can vouch for the rows.
+        return self._has_new_forward or weight == 0
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """The bare module's, with no "module." before its keys."""
+        """Returns the wrapped module's state dict, with no "module." before its keys."""
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -203,14 +262,18 @@ class DataParallel(nn.Module):
             state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
 
 
-@dataclasses.dataclass
-class _Pass:
-    weight: float
-    is_explicit: bool
-    counts_rows: bool
+def _describe(tensor: Tensor) -> str:
+    """Returns what the ranks must agree on about a parameter or a buffer."""
+    text = f"{tuple(tensor.shape)} {tensor.dtype}"
+    if isinstance(tensor, ShardedTensor):
+        text += f" as {tensor.placements}"
+    if not tensor.requires_grad:
+        text += ", frozen"
+    return text
 
 
 def _weight_of_pass(owner: "weakref.ref[DataParallel]") -> float:
+    """Returns the weight that the reducer will give this rank's gradients in the running pass."""
     model = owner()
     if model is None or model._pass is None or not model._averages:
         return 1.0

@@ -23,12 +23,15 @@ def lockstep(loader: Iterable[Batch], mesh: DeviceMesh) -> "_Lockstep[Batch]":
 
 
 class _Lockstep(Generic[Batch]):
+    """The iterable that `lockstep` returns."""
+
     def __init__(self, loader: Iterable[Batch], context: MeshContext) -> None:
-        self._loader, self._context = loader, context
+        self._loader = loader
+        self._context = context
         self._count_steps()
 
     def _count_steps(self) -> None:
-        """Not in `len`, which one rank may call alone, as a progress bar does."""
+        """Gathers the loaders' lengths. `len` cannot, because one rank may call it alone, as a progress bar does."""
         length = None
         with self._context.shared_errors(), suppress(TypeError, NotImplementedError):
             length = len(self._loader)  # type: ignore[arg-type]
@@ -41,16 +44,23 @@ class _Lockstep(Generic[Batch]):
 
     def __iter__(self) -> Iterator[Batch | None]:
         self._count_steps()
-        context, batches, end = self._context, None, object()
-        batch: object = None
+        batches: Iterator[Batch] | None = None
+        batch: Batch | None = None
+        has_ended = False
         while True:
-            with context.shared_errors():
-                if batch is not end:
-                    batch = next(batches := iter(self._loader) if batches is None else batches, end)
-            context.all_reduce(has_more := torch.tensor([batch is not end], dtype=torch.int32, device=context.device))
-            if not has_more:
+            with self._context.shared_errors():
+                if batches is None:  # made here, so that an error in starting the loader reaches all ranks too
+                    batches = iter(self._loader)
+                if not has_ended:
+                    try:
+                        batch = next(batches)
+                    except StopIteration:
+                        batch, has_ended = None, True
+            ranks_with_a_batch = torch.tensor([not has_ended], dtype=torch.int32, device=self._context.device)
+            self._context.all_reduce(ranks_with_a_batch)
+            if not ranks_with_a_batch:
                 return
-            yield None if batch is end else batch  # type: ignore[misc]
+            yield batch
 
 
 class ShardSampler(Sampler[int]):
@@ -71,8 +81,11 @@ class ShardSampler(Sampler[int]):
         context = context_of(mesh)
         described = {"length": len(dataset), "shares": repr(shares), "shuffle": shuffle, "seed": seed}
         context.require_same_entries("the sampler", described)
-        self._counts, self._rank = apportion(len(dataset), check_shares(shares, context.size)), context.rank
-        self._shuffle, self._seed, self._epoch = shuffle, seed, 0
+        self._counts = apportion(len(dataset), check_shares(shares, context.size))
+        self._rank = context.rank
+        self._shuffle = shuffle
+        self._seed = seed
+        self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -81,9 +94,11 @@ class ShardSampler(Sampler[int]):
         return self._counts[self._rank]
 
     def __iter__(self) -> Iterator[int]:
-        generator, size = torch.Generator().manual_seed(self._seed + self._epoch), sum(self._counts)
+        generator = torch.Generator().manual_seed(self._seed + self._epoch)
+        size = sum(self._counts)
         order = torch.randperm(size, generator=generator) if self._shuffle else torch.arange(size)
-        # Dealt out in turns, so that the ranks move through the order together.
+        # Each sample goes to the rank that is least far through its part, so all move through the order together.
         progress = torch.cat([torch.arange(count, dtype=torch.float64) / count for count in self._counts])
-        places = progress.argsort(stable=True).argsort()
-        return iter(order[places.split(self._counts)[self._rank]].tolist())
+        positions = progress.argsort(stable=True).argsort()
+        own_positions = positions.split(self._counts)[self._rank]
+        return iter(order[own_positions].tolist())

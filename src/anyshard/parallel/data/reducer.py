@@ -8,183 +8,242 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from anyshard import _torch
 from anyshard.comm import MeshContext
-from anyshard.parallel.data.buckets import Gradient, local_part, make_buckets
+from anyshard.parallel.data.buckets import Slot, local_part, make_buckets
 
 
 class Reducer:
+    """Collects the parameters' gradients in buckets as autograd delivers them, and all-reduces the buckets.
+
+    Each backward pass lies between a call to `begin` and one to `finish`. A pass that does not reduce only
+    accumulates, and the next one that does reduce includes it.
+    """
+
     def __init__(
         self, parameters: Sequence[Tensor], context: MeshContext, averages: bool, on_gradient: Callable[[], None]
     ) -> None:
-        """`on_gradient` is a bound method that calls `begin`, unless a pass has begun."""
-        self._context, self._averages, self._on_gradient = context, averages, weakref.WeakMethod(on_gradient)
+        """`on_gradient` is a bound method that runs before each gradient, and calls `begin` if no pass has begun."""
+        self._context = context
+        self._averages = averages
+        self._on_gradient = weakref.WeakMethod(on_gradient)
         self.parameters = set(parameters)
         self._buckets = make_buckets(parameters)
-        self._gradients = [gradient for bucket in self._buckets for gradient in bucket.gradients]
+        self._slots = [slot for bucket in self._buckets for slot in bucket.slots]
         # An accumulator lives, and keeps its hooks, only while something holds it.
-        self._nodes = [_accumulator(each.parameter) for each in self._gradients]
-        hooks = [node.register_prehook(partial(_arrive, weakref.ref(self), i)) for i, node in enumerate(self._nodes)]
-        self.close = weakref.finalize(self, _remove, hooks)
+        self._accumulators = [_accumulator(slot.parameter) for slot in self._slots]
+        hooks = [
+            node.register_prehook(partial(_gradient_hook, weakref.ref(self), index))
+            for index, node in enumerate(self._accumulators)
+        ]
+        self.close = weakref.finalize(self, _remove_hooks, hooks)
         self._reset()
 
     def _reset(self) -> None:
-        self._weight = 0.0  # this rank's, since the last reduction
-        self._loss = 0.0
-        self._scale, self._reduces, self._overlaps, self._next_bucket = 0.0, False, False, 0
-        self._is_accumulating = False
+        # This rank's passes since the last reduction.
+        self._weight = 0.0
+        self._loss = 0.0  # weighted, if the reducer averages
+        self._is_accumulating = False  # whether the buckets hold passes that have not been reduced
         self._versions: list[int] = []  # of the gradients, after the last pass
-        self._earlier: dict[Gradient, Tensor] = {}  # what `.grad` held before, which is equal on all ranks
-        self._late: dict[Gradient, Tensor] = {}  # what came after its bucket had left
-        for gradient in self._gradients:
-            gradient.is_used = gradient.holds_value = False
+        self._earlier: dict[Slot, Tensor] = {}  # what `.grad` held before, which is equal on all ranks
+        for slot in self._slots:
+            slot.is_used = slot.holds_value = False
+        # The current pass.
+        self._scale = 0.0  # the factor for each gradient that arrives
+        self._reduces = False
+        self._overlaps = False  # whether buckets are sent while the pass still runs
+        self._next_bucket = 0
+        self._late: dict[Slot, Tensor] = {}  # what arrived after its bucket was sent
 
     @torch.no_grad()
     def take_over(self, old: "Reducer") -> None:
         """Keeps the passes that another reducer had not yet reduced."""
         if not old._is_accumulating or old._was_cleared():
             return
-        before = {gradient.parameter: gradient for gradient in old._gradients}
-        self._set_earlier_aside([each for each in self._gradients if each.parameter not in before])
-        for gradient in self._gradients:
-            if previous := before.get(gradient.parameter):
-                gradient.is_used = previous.is_used
-                if previous in old._earlier:
-                    self._earlier[gradient] = old._earlier[previous]
-                if previous.holds_value:
-                    gradient.add(previous.view.to(gradient.view), 1.0)
-                    gradient.publish()
-        self._weight, self._loss = old._weight, old._loss
-        self._is_accumulating, self._versions = True, self._grad_versions()
+        old_slots = {slot.parameter: slot for slot in old._slots}
+        self._keep_earlier_gradients([slot for slot in self._slots if slot.parameter not in old_slots])
+        for slot in self._slots:
+            old_slot = old_slots.get(slot.parameter)
+            if old_slot is None:
+                continue
+            slot.is_used = old_slot.is_used
+            if old_slot in old._earlier:
+                self._earlier[slot] = old._earlier[old_slot]
+            if old_slot.holds_value:
+                slot.add(old_slot.view.to(slot.view), 1.0)
+                slot.publish()
+        self._weight = old._weight
+        self._loss = old._loss
+        self._is_accumulating = True
+        self._versions = self._grad_versions()
 
-    def begin(self, weight: float, loss: float, reduces: bool, overlaps: bool, always_counts: bool = False) -> float:
+    def begin(self, weight: float, loss: float, *, reduces: bool, overlaps: bool, always_counts: bool) -> float:
         """Starts a backward pass, and returns the loss of all passes and ranks. A NaN weight is unknown.
 
         With `always_counts`, a rank of weight 0 adds its gradients as if its weight were 1.
         """
         if self._is_accumulating and self._was_cleared():
             self._reset()
-        before, self._weight = self._weight, self._weight + weight
+        earlier_weight = self._weight
+        self._weight += weight
         if weight:
             self._loss += loss * weight if self._averages else loss
-        total, losses = self._weight, self._loss
-        if reduces:
-            mine = torch.tensor([total, losses], dtype=torch.float64, device=self._context.device)
-            self._context.all_reduce(mine)
-            total, losses = mine.tolist()
-            if math.isnan(total):
-                self.abandon()
-                raise UnknownWeight
-        whole = (total or 1.0) if self._averages else 1.0
-        self._scale = ((weight if self._averages else bool(weight)) or always_counts) / whole
-        self._reduces, self._overlaps, self._next_bucket = reduces, reduces and overlaps, 0
+        total_weight, total_loss = self._sum_over_ranks() if reduces else (self._weight, self._loss)
+        divisor = total_weight if self._averages and total_weight else 1.0
+
+        self._scale = self._effective_weight(weight, always_counts) / divisor
+        self._reduces = reduces
+        self._overlaps = reduces and overlaps
         if not self._is_accumulating:
-            self._set_earlier_aside(self._gradients)
+            self._keep_earlier_gradients(self._slots)
+        elif self._averages:  # the buckets hold a mean over the earlier weight, which must become one over the total
+            for bucket in self._buckets:
+                bucket.flat.mul_((earlier_weight or 1.0) / divisor)
+        self._expect_gradients()
+        return total_loss / divisor
+
+    def _sum_over_ranks(self) -> tuple[float, float]:
+        """Returns the weight and the loss of all ranks. If any rank's weight is unknown, all raise."""
+        totals = torch.tensor([self._weight, self._loss], dtype=torch.float64, device=self._context.device)
+        self._context.all_reduce(totals)
+        weight, loss = totals.tolist()
+        if math.isnan(weight):
+            self.abandon()
+            raise UnknownWeight
+        return weight, loss
+
+    def _effective_weight(self, weight: float, always_counts: bool) -> float:
+        """Returns how much a pass's gradients count. In a sum, all passes that count at all count alike."""
+        if weight == 0:
+            return 1.0 if always_counts else 0.0
+        return weight if self._averages else 1.0
+
+    def _expect_gradients(self) -> None:
+        self._next_bucket = 0
         for bucket in self._buckets:
-            bucket.missing = sum(gradient.parameter.requires_grad for gradient in bucket.gradients)
-            if self._is_accumulating and self._averages:
-                bucket.flat.mul_((before or 1.0) / whole)
-        for gradient in self._gradients:
-            gradient.has_arrived = False
-        return losses / whole
+            bucket.missing = sum(1 for slot in bucket.slots if slot.parameter.requires_grad)
+        for slot in self._slots:
+            slot.has_arrived = False
 
     def _was_cleared(self) -> bool:
         """Whether `zero_grad` has dropped the passes that were waiting for a reduction."""
-        used = [gradient for gradient in self._gradients if gradient.is_used]
-        if not used or any(gradient.parameter.grad is None for gradient in used):
-            return bool(used) and all(gradient.parameter.grad is None for gradient in used)
-        return self._versions != self._grad_versions() and not any(gradient.view.any() for gradient in used)
+        used = [slot for slot in self._slots if slot.is_used]
+        if not used:
+            return False
+        set_to_none = [slot.parameter.grad is None for slot in used]
+        if any(set_to_none):
+            return all(set_to_none)
+        was_written = self._versions != self._grad_versions()
+        return was_written and not any(slot.view.any() for slot in used)
 
     def _grad_versions(self) -> list[int]:
-        return [_torch.version(each.parameter.grad) for each in self._gradients if each.parameter.grad is not None]
+        return [_torch.version(slot.parameter.grad) for slot in self._slots if slot.parameter.grad is not None]
 
-    def _set_earlier_aside(self, gradients: list[Gradient]) -> None:
-        for gradient in gradients:
-            if (grad := gradient.parameter.grad) is None:
+    def _keep_earlier_gradients(self, slots: list[Slot]) -> None:
+        """Arranges for what `.grad` holds already to be added, unscaled, to the result of the next reduction."""
+        for slot in slots:
+            grad = slot.parameter.grad
+            if grad is None:
                 continue
-            gradient.is_used, values = True, local_part(grad)
+            slot.is_used = True
+            values = local_part(grad)
             if self._context.rank > 0:  # one rank adds it for all
                 continue
             if self._reduces:
-                gradient.view.copy_(values)
-                gradient.holds_value = True
-            elif values.any():
-                self._earlier[gradient] = values.clone()
+                slot.view.copy_(values)
+                slot.holds_value = True
+            elif values.any():  # kept out of the bucket, which later passes rescale
+                self._earlier[slot] = values.clone()
 
     @torch.no_grad()
-    def _take(self, gradient: Gradient, grad: Tensor) -> None:
+    def _take(self, slot: Slot, grad: Tensor) -> None:
+        """Adds a gradient from autograd to its slot, and sends any buckets that are then ready."""
         if self._scale:
             values = local_part(grad).to_dense()
-            if self._is_accumulating and gradient.parameter.grad is None and gradient.bucket.wait is None:
-                gradient.holds_value = False
-            if gradient.bucket.wait is None:
-                gradient.add(values, self._scale)
+            if slot.bucket.wait is None:
+                if self._is_accumulating and slot.parameter.grad is None:  # this one gradient was cleared
+                    slot.holds_value = False
+                slot.add(values, self._scale)
             else:  # reentrant checkpointing delivers a shared parameter's gradient in parts
-                self._late[gradient] = values * self._scale + self._late.get(gradient, 0)
-            gradient.is_used = True
-            gradient.publish()
-        gradient.bucket.missing -= not gradient.has_arrived
-        gradient.has_arrived = True
+                self._late[slot] = values * self._scale + self._late.get(slot, 0)
+            slot.is_used = True
+            slot.publish()
+        if not slot.has_arrived:
+            slot.has_arrived = True
+            slot.bucket.missing -= 1
         if self._overlaps:
             self._send(only_complete=True)
 
     def _send(self, only_complete: bool) -> None:
-        """Buckets leave in one order on all ranks, whatever order their gradients come in."""
+        """Starts the buckets' all-reduces, in the same order on all ranks whatever order the gradients come in."""
         for bucket in self._buckets[self._next_bucket :]:
             if only_complete and bucket.missing > 0:
                 return
-            for gradient in bucket.gradients:
-                if not gradient.holds_value:
-                    gradient.view.zero_()
-                if gradient in self._earlier:
-                    gradient.view.add_(self._earlier.pop(gradient))
+            for slot in bucket.slots:
+                if not slot.holds_value:
+                    slot.view.zero_()
+                if slot in self._earlier:
+                    slot.view.add_(self._earlier.pop(slot))
             bucket.wait = self._context.groups[0].start_sum(bucket.flat)
             self._next_bucket += 1
 
     @torch.no_grad()
     def finish(self, is_weight_wrong: bool) -> None:
+        """Ends a backward pass. If it reduces, each parameter that any rank used then has the combined gradient.
+
+        With `is_weight_wrong` on any rank, the reduction raises on all.
+        """
         if not self._reduces:
-            self._is_accumulating, self._versions = True, self._grad_versions()
-            self._weight = math.nan if is_weight_wrong else self._weight
+            self._is_accumulating = True
+            self._versions = self._grad_versions()
+            if is_weight_wrong:
+                self._weight = math.nan
             return
         self._send(only_complete=False)
         self._wait()
-        marks = [[each.is_used, each in self._late] for each in self._gradients] + [[is_weight_wrong, False]]
-        counts = torch.tensor(marks, dtype=torch.int32, device=self._context.device)
+
+        # One all-reduce counts the ranks that set each flag: a row for each slot, and a last row for the weight.
+        flags = [[slot.is_used, slot in self._late] for slot in self._slots]
+        flags.append([is_weight_wrong, False])
+        counts = torch.tensor(flags, dtype=torch.int32, device=self._context.device)
         self._context.all_reduce(counts)
-        *everyones, (is_any_wrong, _) = counts.tolist()
-        if is_any_wrong:
+        *slot_counts, (ranks_with_wrong_weight, _) = counts.tolist()
+        if ranks_with_wrong_weight:
             self.abandon()
             raise UnknownWeight
-        for gradient, (users, latecomers) in zip(self._gradients, everyones):
-            if latecomers:
-                self._context.all_reduce(late := torch.zeros_like(gradient.view).add_(self._late.get(gradient, 0)))
-                gradient.view.add_(late)
-            if users:
-                gradient.publish()
+        for slot, (ranks_using, ranks_late) in zip(self._slots, slot_counts):
+            if ranks_late:
+                late = torch.zeros_like(slot.view).add_(self._late.get(slot, 0))
+                self._context.all_reduce(late)
+                slot.view.add_(late)
+            if ranks_using:
+                slot.publish()
         self._reset()
 
     def _wait(self) -> None:
         for bucket in self._buckets:
-            wait, bucket.wait = bucket.wait, None
+            wait = bucket.wait
+            bucket.wait = None  # first, as waiting may raise
             if wait:
                 wait()
 
     def abandon(self) -> None:
         """Drops gradients that can no longer be right."""
         self._wait()
-        for gradient in self._gradients:
-            gradient.parameter.grad = None
+        for slot in self._slots:
+            slot.parameter.grad = None
         self._reset()
 
 
 class UnknownWeight(ValueError):
+    """The ranks' gradients cannot be combined, because some rank's weight is not known."""
+
     def __str__(self) -> str:
         return (
             "on some rank the weight is negative or not finite, or the rows behind the loss cannot be told from "
@@ -193,23 +252,27 @@ class UnknownWeight(ValueError):
         )
 
 
-def _accumulator(parameter: Tensor) -> Any:
+def _accumulator(parameter: Tensor) -> Node:
+    """Returns the autograd node that receives a parameter's gradient, even if the parameter is frozen for now."""
     was_trained = parameter.requires_grad
     node = get_gradient_edge(parameter.requires_grad_()).node
     parameter.requires_grad_(was_trained)
     return node
 
 
-def _remove(hooks: list[Any]) -> None:
+def _remove_hooks(hooks: list[RemovableHandle]) -> None:
     for hook in hooks:
         hook.remove()
 
 
-def _arrive(owner: "weakref.ref[Reducer]", index: int, grads: tuple[Any, ...]) -> tuple[None] | None:
-    """Takes the gradient in autograd's place, which saves a pass over it."""
+def _gradient_hook(owner: "weakref.ref[Reducer]", index: int, grads: tuple[Tensor | None, ...]) -> tuple[None] | None:
+    """Hands a gradient to the reducer and hides it from autograd's own accumulation, which saves a pass over it."""
     reducer = owner()
-    if reducer is None or grads[0] is None or (on_gradient := reducer._on_gradient()) is None:
+    if reducer is None or grads[0] is None:
+        return None
+    on_gradient = reducer._on_gradient()
+    if on_gradient is None:
         return None
     on_gradient()
-    reducer._take(reducer._gradients[index], grads[0])
+    reducer._take(reducer._slots[index], grads[0])
     return (None,)
