@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Op = torch._ops.OpOverload
 without_torch_function = torch._C.DisableTorchFunctionSubclass
@@ -27,6 +27,8 @@ def is_intercepted() -> bool:
 
 @dataclass(frozen=True)
 class Signature:
+    """What the rules need to know of an op's schema."""
+
     name: str  # "aten::add_"
     overload: str  # "Tensor"
     positional: tuple[str, ...]
@@ -82,6 +84,11 @@ def decomposition(op: Op) -> Callable[..., Any]:
     return torch._decomp.decomposition_table[op]
 
 
+def as_overload(op: object) -> object:
+    """The default overload of a packet or of a custom op. Anything else is returned as it is."""
+    return getattr(op, "default", getattr(op, "_opoverload", op))
+
+
 def allow_foreach(kind: type[Tensor]) -> None:
     """Lets optimizers and gradient clipping give this subclass to their foreach and fused kernels."""
     from torch.optim import optimizer
@@ -91,7 +98,7 @@ def allow_foreach(kind: type[Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(kind)
 
 
-def hook_tables(module: Any) -> list[dict[int, Any]]:
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """Where the hooks that run around a module's forward are kept, those of all modules included."""
     everywhere = torch.nn.modules.module
     return [
@@ -102,11 +109,21 @@ def hook_tables(module: Any) -> list[dict[int, Any]]:
     ]
 
 
-def member_tables(module: Any) -> list[dict[str, Any]]:
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """Where a module's submodules, parameters and buffers are kept."""
     return [module._modules, module._parameters, module._buffers]
 
 
-def set_timeout(group: Any, timeout: timedelta) -> None:
+def state_metadata(state_dict: object) -> Any:
+    """What a module's state dict records of each submodule, such as its version. Other mappings have None."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_state_metadata(state_dict: Any, metadata: object) -> None:
+    state_dict._metadata = metadata
+
+
+def set_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> None:
     c10d = torch.distributed.distributed_c10d
     (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)  # older releases lack the first
 
@@ -115,8 +132,8 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def has_hooks(module: Any) -> bool:
-    """A `forward` that is set on the module itself, as accelerate does, counts as one."""
+def has_hooks(module: nn.Module) -> bool:
+    """Whether the module has hooks. A `forward` that is set on the module itself, as accelerate does, is one."""
     hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks
     return bool(hooks) or "forward" in vars(module)
 
@@ -127,11 +144,12 @@ def version(tensor: Tensor) -> int:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
+    """Calls `callback` once the running backward pass has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def backward_id() -> int:
-    """Of the running backward pass, or -1."""
+    """The id of the running backward pass, or -1 outside one."""
     return torch._C._current_graph_task_id()
 
 
@@ -141,7 +159,7 @@ def is_full_backward() -> bool:
 
 
 def is_inside_a_node() -> bool:
-    """In a callback: whether the pass that has ended was nested in another."""
+    """Whether the backward pass whose callback is running was nested in another."""
     return torch._C._current_autograd_node() is not None
 
 

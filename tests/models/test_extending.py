@@ -26,6 +26,9 @@ from anyshard.models.styles import COLUMN, ROW, ColumnStyle
 class HeadByHead(ColumnStyle):
     """Gives each head's query, key and value in turn."""
 
+    def kv_features(self, outputs, inner):
+        return outputs // 3
+
     def candidates(self, inner, kv):
         return [inner.scaled(3)]
 

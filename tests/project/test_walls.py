@@ -11,8 +11,6 @@ from tests.paths import ROOT
 
 SOURCE = ROOT / "src" / "anyshard"
 TREES = {path.relative_to(SOURCE): ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
-# These exist to hold the uses of torch's and transformers' private interfaces.
-ADAPTERS = ("_torch.py", "models/hf/")
 
 
 def is_private(name):
@@ -39,11 +37,13 @@ def test_no_package_reads_the_private_attributes_of_another():
         members[path.parent].update(private_members(tree))
     ours, trespasses = set().union(*members.values()), []
     for path, tree in TREES.items():
+        if path.name == "_torch.py":  # which exists to hold the uses of torch's private interface
+            continue
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and is_private(node.attr) and not is_own(node):
-                is_adapting = str(path).startswith(ADAPTERS) and node.attr not in ours
-                is_aten_op = ast.unparse(node.value) == "aten"
-                if node.attr not in members[path.parent] and not is_adapting and not is_aten_op:
+                is_of_transformers = str(path.parent) == "models/hf" and node.attr not in ours
+                is_documented = ast.unparse(node.value) in ("aten", "os")
+                if node.attr not in members[path.parent] and not is_of_transformers and not is_documented:
                     trespasses.append(f"{path}:{node.lineno} {ast.unparse(node)}")
             elif isinstance(node, ast.ImportFrom) and node.module != "anyshard":
                 trespasses += [f"{path}:{node.lineno} {each.name}" for each in node.names if is_private(each.name)]

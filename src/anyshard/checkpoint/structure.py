@@ -94,7 +94,7 @@ class Encoder:
         return self._encode_other(value, path, inline)
 
     def _encode_mapping(self, tag: str, mapping: Mapping[Any, Any], path: KeyPath, inline: bool) -> Json:
-        metadata = getattr(mapping, "_metadata", None)  # a module's state dict keeps its versions here
+        metadata = _torch.state_metadata(mapping)
         node: list[Json] = [tag, self._encode(metadata, (*path, "_metadata"), inline=True)]
         for key, item in mapping.items():
             node.append(self._encode(key, (*path, key), inline=True))
@@ -269,5 +269,5 @@ def decode(node: Any, leaves: list[Leaf], depth: int = 0) -> Any:
     mapping: Any = _MAPPINGS[tag](dict(zip(keys, values, strict=True)))
     metadata = items[0]
     if metadata is not None:
-        mapping._metadata = metadata
+        _torch.set_state_metadata(mapping, metadata)
     return mapping

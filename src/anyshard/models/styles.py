@@ -23,7 +23,7 @@ class ColumnStyle(Style, ABC):
     """The style of a linear layer whose outputs are divided among the ranks."""
 
     def kv_features(self, outputs: int, inner: int) -> int:
-        """The most key features that a layer with so many outputs can give. The least over all layers counts."""
+        """How many key features the attention has, if this layer gives the keys. The plan takes the least answer."""
         return outputs
 
     @abstractmethod

@@ -117,8 +117,9 @@ class QuantizedLinear(nn.Module):
         state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
         if not kwargs.get("keep_vars"):  # tracers ask for the buffers themselves
             state[prefix + "scales"] = self.scales.view(torch.float16)
-        if hasattr(state, "_metadata"):  # padding hides some differences from the tensors' shapes
-            state._metadata[prefix[:-1]]["format"] = asdict(self._format)
+        metadata = _torch.state_metadata(state)
+        if metadata is not None:  # padding hides some differences from the tensors' shapes
+            metadata[prefix[:-1]]["format"] = asdict(self._format)
         return state
 
     def _load_from_state_dict(

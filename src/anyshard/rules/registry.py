@@ -58,7 +58,7 @@ def as_torch_decomposes(call: Call) -> Decomposition:
 
 def add_user_rule(op: object, text: str, reduce: str | None) -> None:
     """Registers a user's text rule, which takes precedence over any that is built in."""
-    op = getattr(op, "default", getattr(op, "_opoverload", op))  # also takes an overload packet or a custom op
+    op = _torch.as_overload(op)
     if not isinstance(op, _torch.Op):
         raise TypeError(f"expected an op such as torch.ops.mylib.myop.default, not {op!r}")
     signature = _torch.signature(op)

@@ -113,6 +113,7 @@ def _decode(forward: _FastForward, x: Tensor, arguments: Arguments) -> Tensor | 
         return None
 
     rows, attention, context = x.shape[0], forward.attention, forward.context
+    x = x.contiguous()
     qkv, attended, out = x.new_empty(rows, native.qkv_size), torch.empty_like(x), torch.empty_like(x)
     native.steps.project(x, qkv, cos=cos, sin=sin)
 
@@ -150,7 +151,7 @@ def _softcap(attention: Any) -> float:
 
 
 def _is_plain(tensor: object) -> bool:
-    return type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()
+    return type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.is_cpu
 
 
 def _require_inference(layer: nn.Module, x: Tensor) -> None:
@@ -159,7 +160,7 @@ def _require_inference(layer: nn.Module, x: Tensor) -> None:
     if _torch.is_intercepted() or torch.is_autocast_enabled("cpu"):
         raise Unsupported("it runs under a compiler, a tracer, a dispatch mode or autocast")
     if not _is_plain(x):
-        raise Unsupported(f"it needs plain, contiguous float32 activations on the CPU, not {x.dtype} on {x.device}")
+        raise Unsupported(f"it needs plain float32 activations on the CPU, not {x.dtype} on {x.device}")
 
 
 def _require_known_call(native: NativeLayer, attention: Any, x: Tensor, cache: Cache, arguments: Arguments) -> None:
@@ -197,4 +198,4 @@ def _rotary_tables(native: NativeLayer, rows: int, arguments: Arguments) -> tupl
     fits = cos.shape == sin.shape and batch in (1, rows) and width <= native.head_dim
     if not (fits and _is_plain(cos) and _is_plain(sin)):
         raise Unsupported("its rotary tables are not float32, or do not fit its heads and rows")
-    return cos, sin
+    return cos.contiguous(), sin.contiguous()
