@@ -191,7 +191,7 @@ void bind_decoder(nb::module_& m) {
 
   nb::class_<HeadCounts>(m, "HeadCounts")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t>(), nb::kw_only(), "head_dim"_a, "query_count"_a,
-           "kv_count"_a, "group_size"_a, "first"_a);
+           "kv_count"_a, "queries_per_kv"_a, "first"_a);
 
   nb::class_<Owning<Norm>>(m, "Norm").def(nb::new_(&make_norm), nb::kw_only(), "weight"_a, "bias"_a.none(), "epsilon"_a,
                                           "weight_offset"_a, "subtracts_mean"_a);

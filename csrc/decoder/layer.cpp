@@ -127,13 +127,13 @@ void DecoderLayer::check() const {
           "the linear layers disagree on the hidden size");
   require(up_proj.outputs() == down_proj.inputs() * (is_gated ? 2 : 1), "the MLP's layers disagree on its width");
 
-  require(heads.head_dim > 0 && heads.kv_count > 0 && heads.group_size > 0 && is_size(heads.first),
+  require(heads.head_dim > 0 && heads.kv_count > 0 && heads.queries_per_kv > 0 && is_size(heads.first),
           "the numbers of heads are impossible");
   const int64_t queries = checked_product({heads.query_count, heads.head_dim});
   const int64_t keys = checked_product({heads.kv_count, heads.head_dim});
   require(o_proj.inputs() == queries && qkv_proj.outputs() == (queries == 0 ? 0 : queries + 2 * keys),
           "the attention's layers disagree on the numbers of heads");
-  require(heads.first + heads.query_count <= checked_product({heads.kv_count, heads.group_size}),
+  require(heads.first + heads.query_count <= checked_product({heads.kv_count, heads.queries_per_kv}),
           "a query head has no KV head");
 
   require(fits(before_attention, hidden) && fits(before_mlp, hidden) && fits(after_attention, hidden) &&
@@ -174,7 +174,7 @@ void DecoderLayer::attend(int64_t rows, const float* qkv, const KvCache& cache, 
   const auto scores = workspace({rows, heads.query_count, padded_tokens});
   run_tasks(kernel_set.parallel_for, rows * heads.query_count, 1, [&](int64_t task) {
     const int64_t row = task / heads.query_count, head = task % heads.query_count;
-    const int64_t kv_head = (heads.first + head) / heads.group_size;
+    const int64_t kv_head = (heads.first + head) / heads.queries_per_kv;
     kernel_set.kernels->attend({.query = qkv + row * qkv_size() + head * head_dim,
                                 .keys = cache.keys.head(row, kv_head),
                                 .values = cache.values.head(row, kv_head),

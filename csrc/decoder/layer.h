@@ -38,12 +38,12 @@ struct Projection {
   void add_bias(float* row) const;
 };
 
-// This rank's attention heads. Query head i reads KV head (first + i) / group_size.
+// This rank's attention heads. Query head i reads KV head (first + i) / queries_per_kv.
 struct HeadCounts {
   int64_t head_dim;
   int64_t query_count;
   int64_t kv_count;  // a rank with no heads still caches one, of zeros
-  int64_t group_size;
+  int64_t queries_per_kv;
   int64_t first;
 };
 

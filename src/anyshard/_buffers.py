@@ -22,12 +22,20 @@ def is_raw(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
+def check_storage(tensor: Tensor) -> None:
+    """Raises if the tensor's storage no longer holds its elements. torch's own copies would crash on it."""
+    if not tensor.numel():
+        return
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    if (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
+        raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed or resized")
+
+
 def memory_of(tensor: Tensor) -> memoryview:
     """The bytes of a raw tensor. `numpy()` lacks some dtypes, and would stop the tensor from ever being resized."""
     if not (nbytes := tensor.nbytes):
         return memoryview(bytearray())
-    if tensor.storage_offset() * tensor.element_size() + nbytes > tensor.untyped_storage().nbytes():
-        raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed or resized")
+    check_storage(tensor)
     array = _ANY_BYTES.from_address(tensor.data_ptr())
     array.owner = tensor  # type: ignore[attr-defined]
     return memoryview(array).cast("B")[:nbytes]
@@ -54,6 +62,7 @@ def bytes_of(tensor: Tensor) -> Iterator[memoryview]:
     if is_raw(tensor) or not tensor.numel():
         yield memory_of(tensor)
         return
+    check_storage(tensor)
     source = copyable(tensor.detach())
     # Mapped, as malloc may keep such a buffer from each of many tensors.
     buffer = torch.frombuffer(mmap.mmap(-1, min(source.nbytes, SLAB_BYTES), mmap.MAP_PRIVATE), dtype=source.dtype)

@@ -39,7 +39,7 @@ class ActivationFunction(Enum):
     GELU_TANH = 1
 
 class HeadCounts:
-    def __init__(self, *, head_dim: int, query_count: int, kv_count: int, group_size: int, first: int) -> None: ...
+    def __init__(self, *, head_dim: int, query_count: int, kv_count: int, queries_per_kv: int, first: int) -> None: ...
 
 class Norm:
     def __init__(

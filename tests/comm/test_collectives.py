@@ -95,3 +95,11 @@ def test_trace_names_the_op_and_counts_bytes():
     ]
     assert log.bytes_sent == 20 + 40 + x.to_local().nbytes
     assert "aten.exp.default" in str(log) and str(log).splitlines()[-1].endswith(str(log.bytes_sent))
+
+
+@on(2, both_transports=True)
+def test_a_tensor_with_freed_storage_raises():
+    for tensor in (torch.ones(9), torch.ones(9, 9).T):
+        tensor.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="freed"):
+            ash.all_reduce(tensor, ash.init())

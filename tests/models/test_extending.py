@@ -3,6 +3,7 @@
 import copy
 import importlib
 import sys
+import warnings
 from contextlib import contextmanager
 from unittest import mock
 
@@ -42,6 +43,15 @@ FAMILY = Family(
     },
 )
 '''
+
+STABLELM = """
+from anyshard.models.families.spec import DecoderLayerSpec, Family
+
+FAMILY = Family(
+    model_type="stablelm",
+    decoder_layer=DecoderLayerSpec(class_name="StableLmDecoderLayer", applies_to=lambda each: not each.use_qkv_bias),
+)
+"""
 
 NPZ = """
 import numpy as np, torch
@@ -102,6 +112,23 @@ def test_a_family(tmp_path):
         model = ash.parallelize(copy.deepcopy(dense), ash.init())
     ids = padded_batch()["input_ids"]
     assert_close(model(ids).logits, dense(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("option", "reason"),
+    [(None, None), ("qk_layernorm", "no place for"), ("use_parallel_residual", "lacks"), ("use_qkv_bias", "config")],
+)
+@on(1)
+def test_a_layer_that_its_spec_does_not_describe_keeps_its_own_forward(option, reason, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 101, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    options = {"intermediate_size": 100, "num_hidden_layers": 2} | ({option: True} if option else {})
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("stablelm", **sizes, **options)).save_pretrained(tmp_path)
+    with added_file(families, tmp_path, STABLELM):
+        model, ids = ash.from_pretrained(tmp_path, bits=8), torch.tensor([[5, 6, 7]])
+    with torch.no_grad(), pytest.warns(match=reason) if reason else warnings.catch_warnings(action="error"):
+        decoded = model(ids[:, 2:], cache=model(ids[:, :2]).cache).logits
+    assert_close(decoded, model(ids).logits[:, 2:], rtol=1e-4, atol=1e-4)
 
 
 @on(3)

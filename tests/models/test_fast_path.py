@@ -106,6 +106,17 @@ def test_freed_storage_raises(name, folder):
             model(PROMPT[:, :1], cache=cache)
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@torch.no_grad()
+def test_a_freed_cache_raises(family, tmp_path):
+    tiny_model(family).save_pretrained(tmp_path)
+    model = ash.from_pretrained(tmp_path, bits=8)
+    cache = model(PROMPT).cache
+    cache.layers[0].values.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        model(PROMPT[:, :1], cache=cache)
+
+
 @on(2)
 def test_a_sharded_bias_is_not_dropped(folder):
     model, mesh = ash.from_pretrained(folder, bits=8), ash.init()

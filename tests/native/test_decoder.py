@@ -12,7 +12,7 @@ from tests.native.spoiled import spoiled
 
 HIDDEN, HEAD_DIM, HEADS, KV_HEADS, INNER, TOKENS = 40, 10, 4, 2, 70, 5
 QKV = (HEADS + 2 * KV_HEADS) * HEAD_DIM
-HEAD_COUNTS = {"head_dim": HEAD_DIM, "query_count": HEADS, "kv_count": KV_HEADS, "group_size": 2, "first": 0}
+HEAD_COUNTS = {"head_dim": HEAD_DIM, "query_count": HEADS, "kv_count": KV_HEADS, "queries_per_kv": 2, "first": 0}
 NORM_WIDTHS = dict.fromkeys(("before_attention", "before_mlp", "after_attention", "after_mlp"), HIDDEN)
 NORM_WIDTHS |= dict.fromkeys(("query_norm", "key_norm"), HEAD_DIM)
 SHAPES = {

@@ -63,10 +63,20 @@ def test_a_layer_with_freed_storage_raises(name, layer):
 
 
 def test_an_input_with_freed_storage_raises(layer):
-    with pytest.raises(ValueError, match="input .*freed"):
-        layer(freed(torch.ones(70)))
-    with pytest.raises(ValueError, match="freed"):
-        ash.save(freed(torch.ones(70)), io.BytesIO())
+    for x in (freed(torch.ones(70)), freed(torch.ones(70, 3).T), freed(torch.ones(70).half(), 8)):
+        with pytest.raises(ValueError, match="freed"):
+            layer(x)
+        with pytest.raises(ValueError, match="freed"):
+            ash.save(x, io.BytesIO())
+
+
+def test_quantizing_and_dequantizing_freed_storage_raises(layer):
+    linear = nn.Linear(70, 19)
+    linear.weight.untyped_storage().resize_(0)
+    layer.codes.untyped_storage().resize_(0)
+    for attempt in (lambda: ash.QuantizedLinear.from_linear(linear), layer.dequantize):
+        with pytest.raises(ValueError, match="freed"):
+            attempt()
 
 
 def test_the_thread_pool_comes_from_a_loaded_libtorch():

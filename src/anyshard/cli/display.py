@@ -1,5 +1,6 @@
 """Progress and tables."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -27,6 +28,14 @@ def console(*, stderr: bool = False, quiet: bool = False) -> Console:
     if not result.is_terminal:
         result.width = 1000  # a file or a pipe has no edge to wrap at
     return result
+
+
+@contextmanager
+def plain_warnings(console: Console) -> Iterator[None]:
+    """Prints each warning as one line, with no file name or source."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: console.print(f"warning: {message}")
+        yield
 
 
 def size_text(nbytes: int) -> str:

@@ -4,7 +4,6 @@ import io
 import os
 import sys
 import time
-import warnings
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -88,8 +87,7 @@ def _run(job: Job) -> None:
     transformers.logging.set_verbosity_error()
     if not is_first:
         transformers.logging.disable_progress_bar()
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: log.print(f"warning: {message}")
+    with display.plain_warnings(log):
         model, prompt = _load(job, mesh, log, is_first)
         _answer(job, model, prompt, log, is_first)
 

@@ -22,7 +22,7 @@ def quantize(
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
     try:
-        with display.progress_bar(log, "quantizing") as progress:
+        with display.plain_warnings(log), display.progress_bar(log, "quantizing") as progress:
             write_quantized(model, quant_format, output, progress)
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from anyshard._buffers import check_storage
 from anyshard.comm import shared
 from anyshard.comm.c10d import C10d
 from anyshard.comm.reductions import REDUCE_OPS
@@ -96,6 +97,7 @@ def gather_values(axes: Sequence[Group | Transport], device: torch.device, value
 
 
 def _flat(tensor: Tensor) -> Tensor:
+    check_storage(tensor)
     return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
 
 

@@ -19,7 +19,7 @@ class Heads:
     head_dim: int
     query: range
     kv: range
-    group_size: int  # query heads for each KV head, after padding
+    queries_per_kv: int  # after padding
     first: int  # the place of the first real query head among the padded ones
 
     @property
@@ -28,21 +28,21 @@ class Heads:
 
     @property
     def padded_query(self) -> int:
-        return self.padded_kv * self.group_size
+        return self.padded_kv * self.queries_per_kv
 
 
-def divide_heads(head_dim: int, query_heads: int, group_size: int, shares: Sequence[float]) -> list[Heads]:
+def divide_heads(head_dim: int, query_heads: int, queries_per_kv: int, shares: Sequence[float]) -> list[Heads]:
     """Gives each rank its share of the query heads, and the KV heads that those read."""
     edges = [0, *accumulate(apportion(query_heads, shares))]
-    return [_heads_for(range(start, stop), head_dim, group_size) for start, stop in pairwise(edges)]
+    return [_heads_for(range(start, stop), head_dim, queries_per_kv) for start, stop in pairwise(edges)]
 
 
-def _heads_for(query: range, head_dim: int, group_size: int) -> Heads:
+def _heads_for(query: range, head_dim: int, queries_per_kv: int) -> Heads:
     if not query:
-        return Heads(head_dim, query, kv=range(0), group_size=1, first=0)
-    kv = range(query.start // group_size, query[-1] // group_size + 1)
-    readers = [min(query.stop, (head + 1) * group_size) - max(query.start, head * group_size) for head in kv]
-    return Heads(head_dim, query, kv, group_size=max(readers), first=max(readers) - readers[0])
+        return Heads(head_dim, query, kv=range(0), queries_per_kv=1, first=0)
+    kv = range(query.start // queries_per_kv, query[-1] // queries_per_kv + 1)
+    readers = [min(query.stop, (head + 1) * queries_per_kv) - max(query.start, head * queries_per_kv) for head in kv]
+    return Heads(head_dim, query, kv, queries_per_kv=max(readers), first=max(readers) - readers[0])
 
 
 def query_split(heads: Sequence[Heads]) -> Split:

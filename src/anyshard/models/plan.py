@@ -25,15 +25,15 @@ class SublayerPlan:
     """How one attention or MLP is split. All names are full ones."""
 
     name: str
-    columns: dict[str, Split]
-    row: str
+    column_splits: dict[str, Split]
+    row_layer: str
     row_split: Split
     replicated: list[str]
     heads: list[Heads] | None  # for each rank, if it is attention
 
     @property
     def split_layers(self) -> list[str]:
-        return [*self.columns, self.row]
+        return [*self.column_splits, self.row_layer]
 
 
 class LayerSplit(NamedTuple):
@@ -55,8 +55,8 @@ class ModelPlan:
         """Every layer that is split, by name."""
         layers = {name: LayerSplit(split, divides_inputs=False) for name, split in self.vocabulary.items()}
         for sublayer in self.sublayers:
-            layers |= {name: LayerSplit(split, divides_inputs=False) for name, split in sublayer.columns.items()}
-            layers[sublayer.row] = LayerSplit(sublayer.row_split, divides_inputs=True)
+            layers |= {name: LayerSplit(split, divides_inputs=False) for name, split in sublayer.column_splits.items()}
+            layers[sublayer.row_layer] = LayerSplit(sublayer.row_split, divides_inputs=True)
         return layers
 
     def part_of(self, name: str, linear: nn.Module, rank: int) -> tuple[Ranges, range]:
@@ -116,18 +116,18 @@ def _plan_sublayers(
 
 
 def _plan_sublayer(model: nn.Module, name: str, styles: dict[str, Style], shares: Sequence[float]) -> SublayerPlan:
-    rows = [layer for layer, style in styles.items() if style is ROW]
-    columns = {layer: style for layer, style in styles.items() if isinstance(style, ColumnStyle)}
-    if len(rows) != 1 or not columns:
+    row_layers = [layer for layer, style in styles.items() if style is ROW]
+    column_layers = {layer: style for layer, style in styles.items() if isinstance(style, ColumnStyle)}
+    if len(row_layers) != 1 or not column_layers:
         raise ValueError(f"{name or 'the top module'} needs column layers and one row layer, not {styles}")
-    row = rows[0]
-    _check_sublayer(model, name, [row, *columns], styles)
+    row = row_layers[0]
+    _check_sublayer(model, name, [row, *column_layers], styles)
     _, inner = linear_shape(model.get_submodule(row))
-    outputs = {layer: linear_shape(model.get_submodule(layer))[0] for layer in columns}
+    outputs = {layer: linear_shape(model.get_submodule(layer))[0] for layer in column_layers}
 
     heads, kv = None, None
     if head_dim := _head_dim(model, name):
-        kv_features = min(style.kv_features(outputs[layer], inner) for layer, style in columns.items())
+        kv_features = min(style.kv_features(outputs[layer], inner) for layer, style in column_layers.items())
         if kv_features <= 0 or inner % kv_features or kv_features % head_dim:
             raise ValueError(f"{name}'s layers are fused in an unknown way, or do not hold whole heads")
         heads = divide_heads(head_dim, inner // head_dim, inner // kv_features, shares)
@@ -136,7 +136,7 @@ def _plan_sublayer(model: nn.Module, name: str, styles: dict[str, Style], shares
         row_split = _split_between_blocks(inner, shares)
 
     column_splits = {}
-    for layer, style in columns.items():
+    for layer, style in column_layers.items():
         fitting = [split for split in style.candidates(row_split, kv) if split.size == outputs[layer]]
         if not fitting:
             raise ValueError(f"the {outputs[layer]} outputs of {layer} do not line up with the {inner} inputs of {row}")
@@ -157,7 +157,7 @@ def _check_sublayer(model: nn.Module, name: str, linears: list[str], styles: dic
     if hasattr(model, "config"):
         for parameter, _ in model.get_submodule(name).named_parameters(name):
             if _parent(parameter) not in styles:
-                raise ValueError(f"its plan does not say how to cut {parameter}")
+                raise ValueError(f"its plan does not say how to cut {parameter} as a part of the sublayer {name}")
 
 
 def _head_dim(model: nn.Module, name: str) -> int | None:

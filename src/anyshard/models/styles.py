@@ -1,7 +1,8 @@
 """The ways in which one layer of a sublayer can be split.
 
-A sublayer has one row layer, whose inputs are its *inner* features. The plan divides those among the ranks, and
-each column layer's style says how its outputs follow. A family may define a `ColumnStyle` of its own.
+The styled layers under one parent module form a sublayer, and that module may have no other parameters. It has
+one row layer, whose inputs are its *inner* features. The plan divides those among the ranks, and each column
+layer's style says how its outputs follow. A family may define a `ColumnStyle` of its own.
 """
 
 from abc import ABC, abstractmethod
@@ -10,7 +11,7 @@ from anyshard.parallel.tensor import Split
 
 
 class Style:
-    """The name is the one that transformers uses in a `tp_plan`, where it has one."""
+    """Says how one layer is split. Its name is the one that a `tp_plan` of transformers uses, where there is one."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -23,7 +24,10 @@ class ColumnStyle(Style, ABC):
     """The style of a linear layer whose outputs are divided among the ranks."""
 
     def kv_features(self, outputs: int, inner: int) -> int:
-        """How many key features the attention has, if this layer gives the keys. The plan takes the least answer."""
+        """How many of this layer's outputs would be keys, if it is the layer that gives them.
+
+        Queries are never fewer than keys, so the plan takes the smallest number among the attention's layers.
+        """
         return outputs
 
     @abstractmethod

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from anyshard._buffers import check_storage
 from anyshard.quant.format import PANEL, PackedWeight, QuantFormat
 from anyshard.quant.kernels import kernel_set, native_format
 from anyshard.quant.packing import to_panels, unpack
@@ -15,6 +16,7 @@ _WEIGHTS_AT_A_TIME = 1 << 19
 
 def encode(weight: Tensor, quant_format: QuantFormat) -> PackedWeight:
     """Quantizes a weight of shape (n, k). The result is on the CPU."""
+    check_storage(weight)
     codes = torch.empty(quant_format.codes_shape, dtype=torch.int32, device="cpu")
     scales = torch.empty(quant_format.scales_shape, dtype=torch.float16, device="cpu")
     if quant_format.k:

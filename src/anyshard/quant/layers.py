@@ -192,6 +192,7 @@ class QuantizedEmbedding(nn.Module):
             raise IndexError(f"an id is outside the table's {self.num_embeddings} rows")
         panel, lane = ids // PANEL, ids % PANEL
         table = self.table
+        op.check_weight_storage(table.codes, table.scales)
         rows = decode(table.codes[panel, :, :, lane], table.scales[panel, :, :, lane], table._format)
         return rows.to(self.like.dtype).reshape(*input.shape, self.embedding_dim)
 

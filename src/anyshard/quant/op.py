@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard import _torch
+from anyshard._buffers import check_storage
 from anyshard.quant.codec import decode
 from anyshard.quant.format import BLOCK, QuantFormat
 from anyshard.quant.kernels import kernel_set, native_format
@@ -26,19 +28,24 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, quan
     if bias is not None:
         if bias.shape != (n,):
             raise ValueError(f"the layer has {n} outputs, but its bias has shape {tuple(bias.shape)}")
-        bias = bias.float().resolve_neg().contiguous()
+        bias = _as_dense(bias, torch.float32)
     if not (x.is_cpu and codes.is_cpu and scales.is_cpu and (bias is None or bias.is_cpu)):
         if x.device != codes.device:
             raise RuntimeError(f"the input is on {x.device}, but the layer is on {codes.device}")
         return multiply_in_torch(x, codes, scales, bias, quant_format)
     has_kernel_dtype = dtype is torch.float32 or dtype is torch.bfloat16
-    if not has_kernel_dtype:
-        x = x.float()
-    if x.is_neg() or not x.is_contiguous():
-        x = x.resolve_neg().contiguous()
+    x = _as_dense(x, dtype if has_kernel_dtype else torch.float32)
     out = x.new_empty(*x.shape[:-1], n)
     kernel_set().multiply(native_format(quant_format), x, codes, scales, bias, out)
     return out if has_kernel_dtype else out.to(dtype)
+
+
+def _as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor, or a copy, in a form that the kernels read."""
+    if tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg():
+        return tensor
+    check_storage(tensor)
+    return tensor.to(dtype).resolve_neg().contiguous()
 
 
 def multiply_in_torch(
@@ -54,7 +61,15 @@ def multiply_in_torch(
     return torch.nn.functional.linear(rounded, dequantize(codes, scales, quant_format), bias).to(x.dtype)
 
 
+def check_weight_storage(codes: Tensor, scales: Tensor) -> None:
+    """For the paths that read a weight through torch, and so lack the kernels' own checks."""
+    if not _torch.is_intercepted():  # a tracer's tensors have no storage
+        check_storage(codes)
+        check_storage(scales)
+
+
 def dequantize(codes: Tensor, scales: Tensor, quant_format: QuantFormat) -> Tensor:
+    check_weight_storage(codes, scales)
     return decode(to_rows(codes, quant_format.n), to_rows(scales, quant_format.n), quant_format)
 
 

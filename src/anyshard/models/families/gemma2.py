@@ -6,6 +6,7 @@ FAMILY = Family(
     model_type="gemma2",
     decoder_layer=DecoderLayerSpec(
         class_name="Gemma2DecoderLayer",
+        softcap="attn_logit_softcapping",
         after_attention="post_attention_layernorm",
         before_mlp="pre_feedforward_layernorm",
         after_mlp="post_feedforward_layernorm",

@@ -1,21 +1,26 @@
-"""What can be said about a family of models. Every default is what Llama, or most of transformers, does."""
+"""What can be said about a family of models. The defaults fit Llama."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+
+from transformers import PreTrainedConfig
 
 from anyshard.models.styles import Style
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionAttributes:
-    """The attributes in which an attention module keeps its sizes. Any that it lacks is passed over."""
+    """The attributes in which an attention module keeps its sizes. Any that it lacks is passed over.
+
+    The defaults have all of transformers' usual names, as they also serve a user's own module around its layers.
+    """
 
     # A sublayer that has one of these is split by heads.
     head_dim: tuple[str, ...] = ("head_dim", "head_size")
     # The rest are set to this rank's numbers. The numbers of heads are also set in the config that the module sees.
     query_heads: tuple[str, ...] = ("num_heads", "num_attention_heads")
     kv_heads: tuple[str, ...] = ("num_key_value_heads",)
-    group_size: tuple[str, ...] = ("num_key_value_groups",)
+    queries_per_kv: tuple[str, ...] = ("num_key_value_groups",)
     query_features: tuple[str, ...] = ("split_size",)
 
 
@@ -26,22 +31,29 @@ class DecoderLayerSpec:
         h = x + after_attention(o_proj(attention(qkv_proj(before_attention(x)))))
         y = h + after_mlp(down_proj(activation(up_proj(before_mlp(h)))))
 
-    Attention takes its scale from the module's `scaling`, and rotates the two halves of each head. A layer that
-    does anything else, such as scaling a residual, must have no spec.
+    A layer that does anything else, such as scaling a residual, must have no spec. One that lacks a part named here,
+    or has weights in any other, keeps its own `forward`, with a warning.
+
+    The attention module must have `head_dim`, `scaling`, `layer_idx` and `config`. Rotary tables come from the
+    layer's `position_embeddings` argument, and turn the two halves of as much of each head as they cover.
     """
 
     class_name: str
+    # For a family whose config can make the layer compute something else.
+    applies_to: Callable[[PreTrainedConfig], bool] = lambda config: True
     attention: str = "self_attn"
+    softcap: str | None = None  # the attention's attribute that holds a cap on its scores
     # The layers of one projection read the same input, and their outputs are joined in this order.
     qkv_proj: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     o_proj: str = "self_attn.o_proj"
     up_proj: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down_proj: str = "mlp.down_proj"
-    # The module of SiLU, or of GELU in its tanh form. If gated, it takes the first half and multiplies the second.
+    # A module of SiLU, or of GELU in its tanh form, whose class `hf/native_layer.py` lists. If gated, it takes the
+    # first half of the features, and multiplies the second.
     activation: str = "mlp.act_fn"
     is_gated: bool = True
     has_rotary: bool = True
-    # Each norm is an `nn.LayerNorm` or an RMS norm. None means that the layer has none in that place.
+    # Each norm is an `nn.LayerNorm` or an RMS norm, with `eps` or `variance_epsilon`. None means that there is none.
     before_attention: str = "input_layernorm"
     after_attention: str | None = None
     before_mlp: str = "post_attention_layernorm"
@@ -49,6 +61,13 @@ class DecoderLayerSpec:
     query_norm: str | None = None  # of each head, before it is rotated
     key_norm: str | None = None
     norm_weight_offset: float = 0.0  # is added to each norm's weight
+
+    @property
+    def weighted_parts(self) -> set[str]:
+        """The names of the linear layers and the norms."""
+        norms = self.before_attention, self.after_attention, self.before_mlp, self.after_mlp
+        names = (*self.qkv_proj, self.o_proj, *self.up_proj, self.down_proj, *norms, self.query_norm, self.key_norm)
+        return {name for name in names if name is not None}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ def use_local_heads(
     own = heads[context.rank]
     counts = dict.fromkeys(attributes.query_heads, own.padded_query)
     counts |= dict.fromkeys(attributes.kv_heads, own.padded_kv)
-    sizes = dict.fromkeys(attributes.group_size, own.group_size)
+    sizes = dict.fromkeys(attributes.queries_per_kv, own.queries_per_kv)
     sizes |= dict.fromkeys(attributes.query_features, own.padded_query * own.head_dim)
     for name, value in (counts | sizes).items():
         if hasattr(attention, name):

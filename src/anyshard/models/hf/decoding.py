@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from anyshard import _torch
+from anyshard._buffers import check_storage
 from anyshard.comm import MeshContext
 from anyshard.models.families import DecoderLayerSpec, decoder_layer_spec
 from anyshard.models.heads import Heads
@@ -88,10 +89,10 @@ class _FastForward:
         return self._native
 
     def warn(self, reason: str, cache: Cache) -> None:
-        """Warns once for each model and reason. A prompt of one token is no reason."""
+        """Warns once for each model and reason. With an empty cache the token is a prompt, which needs no warning."""
         if reason in self._reported:
             return
-        index = getattr(self.layer.get_submodule(self.spec.attention), "layer_idx", 0)
+        index = getattr(getattr(self.layer, self.spec.attention, None), "layer_idx", 0)
         if cache.get_seq_length(index) > 0:
             self._reported.add(reason)
             warnings.warn(f"{self.name} decodes without the fast path, and so more slowly: {reason}", stacklevel=1)
@@ -117,11 +118,13 @@ def _decode(forward: _FastForward, x: Tensor, arguments: Arguments) -> Tensor | 
     qkv, attended, out = x.new_empty(rows, native.qkv_size), torch.empty_like(x), torch.empty_like(x)
     native.steps.project(x, qkv, cos=cos, sin=sin)
 
-    cache_layer = cache.layers[attention.layer_idx]
+    cache_layer: Any = cache.layers[attention.layer_idx]
     grows_in_place = type(cache_layer) is DynamicLayer
     if grows_in_place:
         keys, values = lengthen(cache_layer)
     else:
+        check_storage(cache_layer.keys)
+        check_storage(cache_layer.values)
         new_keys, new_values = qkv.view(rows, -1, 1, native.head_dim)[:, -2 * native.kv_heads :].chunk(2, 1)
         keys, values = (each.contiguous() for each in cache.update(new_keys, new_values, attention.layer_idx))
     mask = arguments.get("attention_mask")
@@ -131,23 +134,24 @@ def _decode(forward: _FastForward, x: Tensor, arguments: Arguments) -> Tensor | 
                 f"the attention mask covers {mask.shape[-1]} tokens, and the cache holds {keys.shape[2]}"
             )
         mask = mask.contiguous()
-    native.steps.attend(
-        qkv, attended, keys=keys, values=values, stores_last=grows_in_place, mask=mask, softcap=_softcap(attention)
-    )
+    softcap = _softcap(attention, forward.spec)
+    native.steps.attend(qkv, attended, keys=keys, values=values, stores_last=grows_in_place, mask=mask, softcap=softcap)
     if context:
         context.all_reduce(attended)
 
-    native.steps.feed_forward(x, attended, out)
+    residual = attended  # the next step adds x to it in place
+    native.steps.feed_forward(x, residual, out)
     if context:
         context.all_reduce(out)
-    native.steps.finish(attended, out)
+    native.steps.finish(residual, out)
     return out
 
 
-def _softcap(attention: Any) -> float:
+def _softcap(attention: Any, spec: DecoderLayerSpec) -> float:
     """Only eager attention caps the scores. transformers' sdpa refuses a cap, or in older releases ignores it."""
-    softcap = vars(attention).get("attn_logit_softcapping")
-    return softcap if softcap and attention.config._attn_implementation == "eager" else 0.0
+    if spec.softcap is None or attention.config._attn_implementation != "eager":
+        return 0.0
+    return getattr(attention, spec.softcap) or 0.0
 
 
 def _is_plain(tensor: object) -> bool:
@@ -194,8 +198,7 @@ def _require_known_call(native: NativeLayer, attention: Any, x: Tensor, cache: C
 
 def _rotary_tables(native: NativeLayer, rows: int, arguments: Arguments) -> tuple[Tensor, Tensor]:
     cos, sin = arguments["position_embeddings"]
-    batch, _, width = cos.shape
-    fits = cos.shape == sin.shape and batch in (1, rows) and width <= native.head_dim
+    fits = cos.shape == sin.shape and cos.shape[:-1] in ((1, 1), (rows, 1)) and cos.shape[-1] <= native.head_dim
     if not (fits and _is_plain(cos) and _is_plain(sin)):
         raise Unsupported("its rotary tables are not float32, or do not fit its heads and rows")
     return cos.contiguous(), sin.contiguous()

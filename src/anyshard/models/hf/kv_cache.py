@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyshard._buffers import allocate
+from anyshard._buffers import allocate, check_storage
 
 _LEAST_SPARE_TOKENS = 64
 
@@ -39,6 +39,7 @@ def lengthen(cache_layer: Any) -> tuple[Tensor, Tensor]:
 
 
 def _with_room(cached: Tensor) -> Tensor:
+    check_storage(cached)
     rows, heads, tokens, head_dim = cached.shape
     buffer = allocate((rows, heads, tokens + max(_LEAST_SPARE_TOKENS, tokens // 4), head_dim), torch.float32)
     buffer[:, :, :tokens] = cached

@@ -55,12 +55,22 @@ def require_unpatched(layer: nn.Module, snapshot: Snapshot, loaded_classes: dict
 
 def describe(layer: nn.Module, spec: DecoderLayerSpec, heads: Heads | None) -> NativeLayer:
     """Makes the layer's native form, which shares its weights. `heads` is None if the layer is not split."""
+    parts = tuple(f"{name}." for name in spec.weighted_parts)
+    if unknown := [name for name in layer.state_dict(keep_vars=True) if not name.startswith(parts)]:
+        raise Unsupported(f"its family's spec has no place for {unknown[0]}")
+    try:
+        return _describe(layer, spec, heads)
+    except AttributeError as error:
+        raise Unsupported(f"it lacks a part that its family's spec needs ({error})") from None
+
+
+def _describe(layer: nn.Module, spec: DecoderLayerSpec, heads: Heads | None) -> NativeLayer:
     attention: Any = layer.get_submodule(spec.attention)
+    if not spec.applies_to(attention.config):
+        raise Unsupported("its family's spec does not cover its config")
     activation = type(layer.get_submodule(spec.activation)).__name__
     if activation not in _ACTIVATIONS:
         raise Unsupported(f"its activation is {activation}")
-    if hasattr(layer, "crossattention"):
-        raise Unsupported("it has cross-attention")
 
     head_dim = attention.head_dim
     o_proj = _quantized(layer, spec.o_proj)
@@ -71,7 +81,7 @@ def describe(layer: nn.Module, spec: DecoderLayerSpec, heads: Heads | None) -> N
         head_dim=head_dim,
         query_count=query_heads,
         kv_count=kv_heads,
-        group_size=heads.group_size if heads else query_heads // kv_heads,
+        queries_per_kv=heads.queries_per_kv if heads else query_heads // kv_heads,
         first=heads.first if heads else 0,
     )
 

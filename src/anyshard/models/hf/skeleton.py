@@ -36,5 +36,5 @@ def _choose_dtype(config: PreTrainedConfig, asked: torch.dtype | str | None) -> 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
     if parameter is None or parameter.is_meta:
-        return None  # which keeps it, and so keeps a tie
+        return None  # a tied parameter is registered twice, and must stay one object
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

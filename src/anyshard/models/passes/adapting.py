@@ -41,7 +41,7 @@ def adapt_to_quantization(model: nn.Module, plan: ModelPlan, context: MeshContex
 
 
 def _hook_sublayer(model: nn.Module, sublayer: SublayerPlan, context: MeshContext) -> None:
-    module, row = model.get_submodule(sublayer.name), model.get_submodule(sublayer.row)
+    module, row = model.get_submodule(sublayer.name), model.get_submodule(sublayer.row_layer)
     assert isinstance(row, RowParallelLinear)
     module.register_forward_hook(row.region.close, always_call=True)
     if context.size > 1:

@@ -30,9 +30,9 @@ def read_split_layers(
     drops_out = has_dropout(model)
     for sublayer in plan.sublayers:
         region = Region(context, drops_out)
-        for name, split in sublayer.columns.items():
+        for name, split in sublayer.column_splits.items():
             layers[name] = maker.column(name, split, region)
-        layers[sublayer.row] = maker.row(sublayer.row, sublayer.row_split, region)
+        layers[sublayer.row_layer] = maker.row(sublayer.row_layer, sublayer.row_split, region)
     if plan.output_layer:
         split = plan.vocabulary[plan.output_layer]
         layers[plan.output_layer] = maker.column(plan.output_layer, split, Region(context), gather_output=True)

@@ -25,7 +25,7 @@ class WeightInfo(NamedTuple):
 
 
 class WeightSource(Protocol):
-    """Answers one question: these rows and columns of this weight, as floats or as codes.
+    """Gives any rows and columns of a stored weight, as floats or as codes.
 
     The caller checks names and shapes against the model, follows ties, converts dtypes, quantizes, and asks for a
     slab at a time. `Ranges` are lists of (start, stop), and a `Box` has those for each dim.
@@ -35,7 +35,10 @@ class WeightSource(Protocol):
     weights: Mapping[str, WeightInfo]
 
     def read_floats(self, name: str, box: Box, out: Tensor) -> None:
-        """Fills `out`, a CPU tensor of the stored dtype, with the elements in `box`. It may be empty."""
+        """Fills `out`, a CPU tensor of the stored dtype, with the elements in `box`, of which there may be none.
+
+        `anyshard.tensor.take_box` picks those out of a whole tensor.
+        """
 
     def read_codes(self, name: str, rows: Ranges, columns: range) -> PackedWeight:
         """Some output channels and whole groups of input columns of a quantized weight. `quant.pack` makes one."""
@@ -51,7 +54,10 @@ class FolderSource(WeightSource, ABC):
     @classmethod
     @abstractmethod
     def recognizes(cls, folder: ModelFolder) -> bool:
-        """Whether this source should read the folder. It then does so even if safetensors files are there too."""
+        """Whether this source should read the folder. It then does so even if safetensors files are there too.
+
+        `folder.find` gives a file's path. On the hub it downloads the file, so look for a small one if you can.
+        """
 
     @abstractmethod
     def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
