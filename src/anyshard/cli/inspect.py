@@ -70,14 +70,17 @@ def _verify(readers: list[FileReader]) -> None:
             if not reader.header.is_verified:
                 raise ValueError(f"{reader.source} is a plain safetensors file, with no checksums to verify")
             for count in reader.verify():
-                progress(done := done + count, everything)
+                done += count
+                progress(done, everything)
     display.console().print("every byte matches its checksum")
 
 
 def _layout(entry: ManifestEntry) -> str:
+    """Describes how a tensor was sharded, as in "dim 0: 3 + 2"."""
     sharded_dims = []
     for dim, size in enumerate(entry.shape):
         parts = dict.fromkeys(tuple(box[dim]) for box in entry.pieces.values())
-        if any(total(list(part)) != size for part in parts):
-            sharded_dims.append(f"dim {dim}: {' + '.join(str(total(list(part))) for part in sorted(parts))}")
+        sizes = [total(list(part)) for part in sorted(parts)]
+        if any(each != size for each in sizes):
+            sharded_dims.append(f"dim {dim}: {' + '.join(map(str, sizes))}")
     return ", ".join(sharded_dims) or "whole"
