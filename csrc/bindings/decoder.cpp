@@ -17,9 +17,37 @@ struct Owning {
   std::vector<Buffer> buffers;
 };
 
-using Layer = Owning<DecoderLayer>;
 using Linears = std::vector<Owning<Linear>>;
 using OptionalNorm = std::optional<Owning<Norm>>;
+
+// The buffers of the weights that one step reads.
+struct StepWeights {
+  std::vector<Buffer> buffers;
+
+  void add(const Owning<Norm>& norm) { buffers.insert(buffers.end(), norm.buffers.begin(), norm.buffers.end()); }
+  void add(const OptionalNorm& norm) {
+    if (norm) add(*norm);
+  }
+  void add(const Linears& linears) {
+    for (const auto& linear : linears) buffers.insert(buffers.end(), linear.buffers.begin(), linear.buffers.end());
+  }
+  void require_unmoved() const {
+    for (const Buffer& buffer : buffers) buffer.require_unmoved();
+  }
+};
+
+template <class... Parts>
+StepWeights weights_of(const Parts&... parts) {
+  StepWeights weights;
+  (weights.add(parts), ...);
+  return weights;
+}
+
+// Python code runs between the steps and may free any storage, so each step first checks its own weights.
+struct Layer {
+  DecoderLayer layer;
+  StepWeights project, attend, feed_forward, finish;
+};
 
 Owning<Norm> make_norm(nb::handle weight, nb::handle bias, float epsilon, float weight_offset, bool subtracts_mean) {
   std::vector<Buffer> buffers{Buffer(weight, "a norm's weight")};
@@ -35,47 +63,40 @@ Owning<Linear> make_linear(const Format& format, nb::handle codes, nb::handle sc
   return {std::move(linear), std::move(buffers)};
 }
 
+Projection projection_of(const Linears& linears) {
+  Projection projection;
+  for (const auto& linear : linears) projection.layers.push_back(linear.part);
+  return projection;
+}
+
+std::optional<Norm> norm_of(const OptionalNorm& norm) { return norm ? std::optional(norm->part) : std::nullopt; }
+
 Layer make_layer(const KernelSet& kernel_set, const HeadCounts& heads, float scaling, ActivationFunction activation,
                  bool is_gated, const Linears& qkv_proj, const Linears& o_proj, const Linears& up_proj,
                  const Linears& down_proj, const Owning<Norm>& before_attention, const Owning<Norm>& before_mlp,
                  const OptionalNorm& after_attention, const OptionalNorm& after_mlp, const OptionalNorm& query_norm,
                  const OptionalNorm& key_norm) {
-  std::vector<Buffer> buffers;
-  const auto adopt = [&](const auto& owner) {
-    buffers.insert(buffers.end(), owner.buffers.begin(), owner.buffers.end());
-    return owner.part;
-  };
-  const auto adopt_optional = [&](const OptionalNorm& norm) {
-    return norm ? std::optional(adopt(*norm)) : std::nullopt;
-  };
-  const auto adopt_all = [&](const Linears& linears) {
-    Projection projection;
-    for (const auto& linear : linears) projection.layers.push_back(adopt(linear));
-    return projection;
-  };
   DecoderLayer layer{.kernel_set = kernel_set,
                      .heads = heads,
                      .scaling = scaling,
                      .activation = activation,
                      .is_gated = is_gated,
-                     .qkv_proj = adopt_all(qkv_proj),
-                     .o_proj = adopt_all(o_proj),
-                     .up_proj = adopt_all(up_proj),
-                     .down_proj = adopt_all(down_proj),
-                     .before_attention = adopt(before_attention),
-                     .before_mlp = adopt(before_mlp),
-                     .after_attention = adopt_optional(after_attention),
-                     .after_mlp = adopt_optional(after_mlp),
-                     .query_norm = adopt_optional(query_norm),
-                     .key_norm = adopt_optional(key_norm)};
+                     .qkv_proj = projection_of(qkv_proj),
+                     .o_proj = projection_of(o_proj),
+                     .up_proj = projection_of(up_proj),
+                     .down_proj = projection_of(down_proj),
+                     .before_attention = before_attention.part,
+                     .before_mlp = before_mlp.part,
+                     .after_attention = norm_of(after_attention),
+                     .after_mlp = norm_of(after_mlp),
+                     .query_norm = norm_of(query_norm),
+                     .key_norm = norm_of(key_norm)};
   layer.check();
-  return {std::move(layer), std::move(buffers)};
-}
-
-// The layer, once it is certain that its weights are where they were.
-const DecoderLayer& ready(const Layer& self) {
-  for (const Buffer& buffer : self.buffers) buffer.require_unmoved();
-  return self.part;
+  return {.layer = std::move(layer),
+          .project = weights_of(before_attention, qkv_proj, query_norm, key_norm),
+          .attend = weights_of(o_proj),
+          .feed_forward = weights_of(o_proj, after_attention, before_mlp, up_proj, down_proj),
+          .finish = weights_of(down_proj, after_mlp)};
 }
 
 struct Rows {
@@ -130,9 +151,16 @@ KvCache cache_of(const Buffer& key_buffer, const Buffer& value_buffer, int64_t r
   return {.keys = cached(keys), .values = cached(values), .tokens = shape[2], .stores_last = stores_last};
 }
 
+template <class Step>
+void run_step(const StepWeights& weights, const Step& step) {
+  weights.require_unmoved();
+  nb::gil_scoped_release unlocked;
+  step();
+}
+
 void project(const Layer& self, nb::handle x_tensor, nb::handle qkv_tensor, nb::handle cos_tensor,
              nb::handle sin_tensor) {
-  const DecoderLayer& layer = ready(self);
+  const DecoderLayer& layer = self.layer;
   const Buffer x(x_tensor, "the input"), qkv(qkv_tensor, "the tensor of queries, keys and values");
   const Rows input = rows_of(x, layer.hidden_size());
   float* output = qkv.floats(checked_product({input.count, layer.qkv_size()}));
@@ -143,43 +171,40 @@ void project(const Layer& self, nb::handle x_tensor, nb::handle qkv_tensor, nb::
     sin.emplace(sin_tensor, "the table of sines");
     rotary = rotary_of(*cos, *sin, input.count, layer.heads.head_dim);
   }
-  nb::gil_scoped_release unlocked;
-  layer.project(input.count, input.data, rotary, output);
+  run_step(self.project, [&] { layer.project(input.count, input.data, rotary, output); });
 }
 
-void attend(const Layer& self, nb::handle qkv_tensor, nb::handle attended_tensor, nb::handle keys_tensor,
-            nb::handle values_tensor, bool stores_last, nb::handle mask_tensor, float softcap) {
-  const DecoderLayer& layer = ready(self);
-  const Buffer qkv(qkv_tensor, "the tensor of queries, keys and values"), attended(attended_tensor, "the output");
+// Runs the three steps after `project` in one call, as each return to Python costs a small model's token dearly.
+// `all_reduce`, unless it is None, sums `out` over the ranks in place.
+void complete(const Layer& self, nb::handle x_tensor, nb::handle qkv_tensor, nb::handle out_tensor,
+              nb::handle keys_tensor, nb::handle values_tensor, bool stores_last, nb::handle mask_tensor, float softcap,
+              nb::handle all_reduce) {
+  const DecoderLayer& layer = self.layer;
+  const Buffer x(x_tensor, "the input"), out(out_tensor, "the output");
+  const Buffer qkv(qkv_tensor, "the tensor of queries, keys and values");
   const Buffer keys(keys_tensor, "the cache of keys"), values(values_tensor, "the cache of values");
-  const Rows input = rows_of(qkv, layer.qkv_size());
-  float* output = attended.floats(checked_product({input.count, layer.hidden_size()}));
-  const KvCache cache = cache_of(keys, values, input.count, layer.heads, stores_last);
+  const Rows input = rows_of(x, layer.hidden_size());
+  const int64_t rows = input.count, count = rows * layer.hidden_size();
+  const float* projected = qkv.floats(checked_product({rows, layer.qkv_size()}));
+  float* output = out.floats(count);
+  const KvCache cache = cache_of(keys, values, rows, layer.heads, stores_last);
   std::optional<Buffer> mask_buffer;
   Mask mask;
-  if (!mask_tensor.is_none()) {
-    mask = mask_of(mask_buffer.emplace(mask_tensor, "the attention mask"), input.count, cache.tokens);
-  }
-  nb::gil_scoped_release unlocked;
-  layer.attend(input.count, input.data, cache, mask, softcap, output);
-}
+  if (!mask_tensor.is_none())
+    mask = mask_of(mask_buffer.emplace(mask_tensor, "the attention mask"), rows, cache.tokens);
 
-void feed_forward(const Layer& self, nb::handle x_tensor, nb::handle attended_tensor, nb::handle out_tensor) {
-  const DecoderLayer& layer = ready(self);
-  const Buffer x(x_tensor, "the input"), attended(attended_tensor, "the attention's output");
-  const Buffer out(out_tensor, "the output");
-  const Rows input = rows_of(x, layer.hidden_size());
-  float* residual = attended.floats(input.count * layer.hidden_size());
-  float* output = out.floats(input.count * layer.hidden_size());
-  nb::gil_scoped_release unlocked;
-  layer.feed_forward(input.count, input.data, residual, output);
-}
-
-void finish(const Layer& self, nb::handle residual_tensor, nb::handle out_tensor) {
-  const DecoderLayer& layer = ready(self);
-  const Buffer residual(residual_tensor, "the residual stream"), out(out_tensor, "the output");
-  const Rows input = rows_of(residual, layer.hidden_size());
-  layer.finish(input.count, input.data, out.floats(input.count * layer.hidden_size()));
+  const auto sum_output = [&] {
+    if (all_reduce.is_none()) return;
+    all_reduce(out_tensor);
+    x.require_unmoved();
+    out.require_unmoved();
+  };
+  run_step(self.attend, [&] { layer.attend(rows, projected, cache, mask, softcap, output); });
+  sum_output();
+  std::vector<float> residual(output, output + count);
+  run_step(self.feed_forward, [&] { layer.feed_forward(rows, input.data, residual.data(), output); });
+  sum_output();
+  run_step(self.finish, [&] { layer.finish(rows, residual.data(), output); });
 }
 
 }  // namespace
@@ -204,10 +229,8 @@ void bind_decoder(nb::module_& m) {
            "qkv_proj"_a, "o_proj"_a, "up_proj"_a, "down_proj"_a, "before_attention"_a, "before_mlp"_a,
            "after_attention"_a.none(), "after_mlp"_a.none(), "query_norm"_a.none(), "key_norm"_a.none())
       .def("project", project, "x"_a, "qkv"_a, nb::kw_only(), "cos"_a.none(), "sin"_a.none())
-      .def("attend", attend, "qkv"_a, "attended"_a, nb::kw_only(), "keys"_a, "values"_a, "stores_last"_a,
-           "mask"_a.none(), "softcap"_a)
-      .def("feed_forward", feed_forward, "x"_a, "attended"_a, "out"_a)
-      .def("finish", finish, "residual"_a, "out"_a);
+      .def("complete", complete, "x"_a, "qkv"_a, "out"_a, nb::kw_only(), "keys"_a, "values"_a, "stores_last"_a,
+           "mask"_a.none(), "softcap"_a, "all_reduce"_a.none());
 }
 
 }  // namespace anyshard

@@ -1,6 +1,6 @@
 """The C++ module. It checks each tensor's device, dtype, size and storage, and raises ValueError if one is wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 
 from torch import Tensor
@@ -70,16 +70,16 @@ class DecoderLayer:
         key_norm: Norm | None,
     ) -> None: ...
     def project(self, x: Tensor, qkv: Tensor, *, cos: Tensor | None, sin: Tensor | None) -> None: ...
-    def attend(
+    def complete(
         self,
+        x: Tensor,
         qkv: Tensor,
-        attended: Tensor,
+        out: Tensor,
         *,
         keys: Tensor,
         values: Tensor,
         stores_last: bool,
         mask: Tensor | None,
         softcap: float,
+        all_reduce: Callable[[Tensor], None] | None,
     ) -> None: ...
-    def feed_forward(self, x: Tensor, attended: Tensor, out: Tensor) -> None: ...
-    def finish(self, residual: Tensor, out: Tensor) -> None: ...

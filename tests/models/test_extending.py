@@ -78,10 +78,10 @@ class NpzSource(FolderSource):
     def read_floats(self, name, box, out):
         out.copy_(take_box(self.arrays[name], box))
 
-    def read_codes(self, name, rows, columns):
+    def read_codes(self, name, rows, columns, out):
         codes, scales = (take(self.arrays[key], 0, rows) for key in (name, name + ":scales"))
         groups = slice(columns.start // 64, (columns.stop + 63) // 64)
-        return pack(codes[:, columns.start : columns.stop], scales[:, groups], bits=3, group_size=64)
+        out.copy_(pack(codes[:, columns.start : columns.stop], scales[:, groups], bits=3, group_size=64))
 
 SOURCE = NpzSource
 """

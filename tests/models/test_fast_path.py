@@ -65,6 +65,15 @@ def test_a_changed_layer_is_named(folder):
     assert message.startswith("model.layers.1 ") and "hook" in message
 
 
+@on(1, 2)
+def test_a_change_to_the_config_is_noticed(folder):
+    model = ash.from_pretrained(folder, ash.init(), bits=8, attn_implementation="eager")
+    assert warnings_of(model) == []
+    model.config.output_attentions = True
+    with torch.no_grad(), pytest.warns(match="attention weights"):
+        assert len(model(PROMPT[:, :1], cache=model(PROMPT).cache).attentions) == 2
+
+
 def test_a_family_with_no_spec_warns_as_it_loads(tmp_path):
     tiny_model("granite").save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="GraniteForCausalLM has no fast path") as caught:

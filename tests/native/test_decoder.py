@@ -65,16 +65,15 @@ def tensors_for(rows, mask_dtype=torch.bool):
         "values": torch.randn(rows, KV_HEADS, TOKENS, HEAD_DIM),
         "mask": allowed if mask_dtype is torch.bool else allowed.float().log(),
         "qkv": torch.zeros(rows, QKV),
-        "attended": torch.zeros(rows, HIDDEN),
         "out": torch.zeros(rows, HIDDEN),
     }
 
 
-def run(layer, x, cos, sin, keys, values, mask, qkv, attended, out):
+def run(layer, x, cos, sin, keys, values, mask, qkv, out, all_reduce=None):
     layer.project(x, qkv, cos=cos, sin=sin)
-    layer.attend(qkv, attended, keys=keys, values=values, stores_last=True, mask=mask, softcap=0.0)
-    layer.feed_forward(x, attended, out)
-    layer.finish(attended, out)
+    layer.complete(
+        x, qkv, out, keys=keys, values=values, stores_last=True, mask=mask, softcap=0.0, all_reduce=all_reduce
+    )
     return out
 
 
@@ -143,3 +142,11 @@ def test_weights_outlive_their_tensors_but_not_their_storage(parts):
     parts["up_proj"].codes.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="codes has had its storage freed"):
         run(layer, **tensors)
+
+
+@pytest.mark.parametrize("name", ["x", "out", "down_proj"])
+def test_storage_that_is_freed_during_a_collective(name, parts):
+    tensors = tensors_for(1)
+    victim = tensors[name] if name in tensors else parts[name].codes
+    with pytest.raises(ValueError, match="has had its storage freed"):
+        run(native_layer(parts), **tensors, all_reduce=lambda _: victim.untyped_storage().resize_(0))

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anyshard._buffers import allocate
+
 PANEL = 16  # output channels that are stored together
 BLOCK = 32  # columns that are stored together
 
@@ -106,6 +108,18 @@ class PackedWeight(NamedTuple):
     format: QuantFormat
     codes: Tensor  # int32
     scales: Tensor  # int16, which holds the bits of float16
+
+    @staticmethod
+    def empty(quant_format: QuantFormat) -> "PackedWeight":
+        """A weight on the CPU whose values are still to be written."""
+        codes = allocate(quant_format.codes_shape, torch.int32)
+        return PackedWeight(quant_format, codes, allocate(quant_format.scales_shape, torch.int16))
+
+    def copy_(self, source: "PackedWeight") -> None:
+        if source.format != self.format:
+            raise ValueError(f"cannot copy a weight of {source.format} into one of {self.format}")
+        self.codes.copy_(source.codes)
+        self.scales.copy_(source.scales)
 
 
 def _damaged(name: str, found: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> ValueError:

@@ -29,6 +29,12 @@ def use_local_heads(
         attention.register_forward_hook(_GatherAttentionWeights(heads, context), with_kwargs=True, prepend=True)
 
 
+def config_of(module: nn.Module) -> object | None:
+    """The model's own config, where the module has one, even if the module is shown a local one."""
+    config = vars(module).get("config")
+    return config._config if isinstance(config, _LocalConfig) else config
+
+
 class _LocalConfig:
     """The model's config, later changes included, but with this rank's numbers of heads."""
 

@@ -100,22 +100,21 @@ class _FastForward:
 
 def _decode(forward: _FastForward, x: Tensor, arguments: Arguments) -> Tensor | None:
     """The layer's output, or None, with nothing changed, if the call is not one for the native code."""
-    # By its type, as transformers has renamed this argument.
-    cache = next((value for value in arguments.values() if isinstance(value, Cache)), None)
+    cache = _find_cache(arguments)
     if cache is None:
         return None
     try:
         _require_inference(forward.layer, x)
         native = forward.native_layer()
         _require_known_call(native, forward.attention, x, cache, arguments)
-        cos, sin = _rotary_tables(native, len(x), arguments) if forward.spec.has_rotary else (None, None)
+        cos, sin = _rotary_tables(native, x.shape[0], arguments) if forward.spec.has_rotary else (None, None)
     except Unsupported as reason:
         forward.warn(str(reason), cache)
         return None
 
     rows, attention, context = x.shape[0], forward.attention, forward.context
     x = x.contiguous()
-    qkv, attended, out = x.new_empty(rows, native.qkv_size), torch.empty_like(x), torch.empty_like(x)
+    qkv, out = x.new_empty(rows, native.qkv_size), torch.empty_like(x)
     native.steps.project(x, qkv, cos=cos, sin=sin)
 
     cache_layer: Any = cache.layers[attention.layer_idx]
@@ -134,24 +133,26 @@ def _decode(forward: _FastForward, x: Tensor, arguments: Arguments) -> Tensor | 
                 f"the attention mask covers {mask.shape[-1]} tokens, and the cache holds {keys.shape[2]}"
             )
         mask = mask.contiguous()
-    softcap = _softcap(attention, forward.spec)
-    native.steps.attend(qkv, attended, keys=keys, values=values, stores_last=grows_in_place, mask=mask, softcap=softcap)
-    if context:
-        context.all_reduce(attended)
-
-    residual = attended  # the next step adds x to it in place
-    native.steps.feed_forward(x, residual, out)
-    if context:
-        context.all_reduce(out)
-    native.steps.finish(residual, out)
+    native.steps.complete(
+        x,
+        qkv,
+        out,
+        keys=keys,
+        values=values,
+        stores_last=grows_in_place,
+        mask=mask,
+        softcap=native.softcap,
+        all_reduce=context.all_reduce if context else None,
+    )
     return out
 
 
-def _softcap(attention: Any, spec: DecoderLayerSpec) -> float:
-    """Only eager attention caps the scores. transformers' sdpa refuses a cap, or in older releases ignores it."""
-    if spec.softcap is None or attention.config._attn_implementation != "eager":
-        return 0.0
-    return getattr(attention, spec.softcap) or 0.0
+def _find_cache(arguments: Arguments) -> Cache | None:
+    """Goes by the type, as transformers has renamed this argument."""
+    for value in arguments.values():
+        if isinstance(value, Cache):
+            return value
+    return None
 
 
 def _is_plain(tensor: object) -> bool:
@@ -170,13 +171,11 @@ def _require_inference(layer: nn.Module, x: Tensor) -> None:
 def _require_known_call(native: NativeLayer, attention: Any, x: Tensor, cache: Cache, arguments: Arguments) -> None:
     """Raises Unsupported unless the native code knows the call's settings, cache and mask."""
     rows, _, hidden_size = x.shape
-    config, index = attention.config, attention.layer_idx
+    index = attention.layer_idx
     if not rows or hidden_size != native.hidden_size:
         raise Unsupported("its input is empty, or has the wrong width")
-    if arguments.get("output_attentions") or config.output_attentions:
+    if arguments.get("output_attentions"):
         raise Unsupported("attention weights are asked for")
-    if config._attn_implementation not in ("sdpa", "eager"):
-        raise Unsupported(f"its attention is {config._attn_implementation}")
     if type(cache) is not DynamicCache or cache.offloading:
         raise Unsupported(f"its cache is a {type(cache).__name__}, and not a DynamicCache without offloading")
 

@@ -1,7 +1,7 @@
 """Grows a layer of transformers' `DynamicCache` in place, where its own `update` would copy it for each token."""
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +11,13 @@ from anyshard._buffers import allocate, check_storage
 _LEAST_SPARE_TOKENS = 64
 
 
-class _Reserve(NamedTuple):
+class _Reserve:
     """Buffers with room to grow, and the views of them that the cache was last given."""
 
-    key_buffer: Tensor
-    value_buffer: Tensor
-    keys: Tensor
-    values: Tensor
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        self.key_buffer, self.value_buffer = _with_room(keys), _with_room(values)
+        self.keys, self.values = keys, values
+        self.capacity = self.key_buffer.shape[2]
 
 
 _reserves: weakref.WeakKeyDictionary[object, _Reserve] = weakref.WeakKeyDictionary()
@@ -25,17 +25,14 @@ _reserves: weakref.WeakKeyDictionary[object, _Reserve] = weakref.WeakKeyDictiona
 
 def lengthen(cache_layer: Any) -> tuple[Tensor, Tensor]:
     """Gives a `DynamicLayer` one more token, which is still to be written. Returns its keys and values."""
-    reserve, tokens = _reserves.get(cache_layer), cache_layer.keys.shape[2]
+    keys, values, reserve = cache_layer.keys, cache_layer.values, _reserves.get(cache_layer)
+    tokens = keys.shape[2]
     # Something else, such as a beam search, may have replaced the cache's tensors.
-    is_ours = reserve is not None and cache_layer.keys is reserve.keys and cache_layer.values is reserve.values
-    if reserve is not None and is_ours and tokens < reserve.key_buffer.shape[2]:
-        key_buffer, value_buffer = reserve.key_buffer, reserve.value_buffer
-    else:
-        key_buffer, value_buffer = _with_room(cache_layer.keys), _with_room(cache_layer.values)
-    keys, values = key_buffer.narrow(2, 0, tokens + 1), value_buffer.narrow(2, 0, tokens + 1)
-    cache_layer.keys, cache_layer.values = keys, values
-    _reserves[cache_layer] = _Reserve(key_buffer, value_buffer, keys, values)
-    return keys, values
+    if reserve is None or keys is not reserve.keys or values is not reserve.values or tokens >= reserve.capacity:
+        reserve = _reserves[cache_layer] = _Reserve(keys, values)
+    cache_layer.keys = reserve.keys = reserve.key_buffer.narrow(2, 0, tokens + 1)
+    cache_layer.values = reserve.values = reserve.value_buffer.narrow(2, 0, tokens + 1)
+    return reserve.keys, reserve.values
 
 
 def _with_room(cached: Tensor) -> Tensor:

@@ -32,13 +32,14 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class NativeLayer:
-    """A native layer, with the sizes that its caller needs."""
+    """A native layer, with the numbers that its caller needs."""
 
     steps: DecoderLayer
     hidden_size: int
     head_dim: int
     kv_heads: int
     qkv_size: int
+    softcap: float  # 0 for none
 
 
 def require_unpatched(layer: nn.Module, snapshot: Snapshot, loaded_classes: dict[str, type[nn.Module]]) -> None:
@@ -68,6 +69,10 @@ def _describe(layer: nn.Module, spec: DecoderLayerSpec, heads: Heads | None) -> 
     attention: Any = layer.get_submodule(spec.attention)
     if not spec.applies_to(attention.config):
         raise Unsupported("its family's spec does not cover its config")
+    if attention.config.output_attentions:
+        raise Unsupported("attention weights are asked for")
+    if attention.config._attn_implementation not in ("sdpa", "eager"):
+        raise Unsupported(f"its attention is {attention.config._attn_implementation}")
     activation = type(layer.get_submodule(spec.activation)).__name__
     if activation not in _ACTIVATIONS:
         raise Unsupported(f"its activation is {activation}")
@@ -111,7 +116,15 @@ def _describe(layer: nn.Module, spec: DecoderLayerSpec, heads: Heads | None) -> 
         )
     except ValueError as mismatch:  # each part is sound, but they do not fit together
         raise Unsupported(str(mismatch)) from None
-    return NativeLayer(steps, o_proj.out_features, head_dim, kv_heads, (query_heads + 2 * kv_heads) * head_dim)
+    qkv_size = (query_heads + 2 * kv_heads) * head_dim
+    return NativeLayer(steps, o_proj.out_features, head_dim, kv_heads, qkv_size, _softcap(attention, spec))
+
+
+def _softcap(attention: Any, spec: DecoderLayerSpec) -> float:
+    """Only eager attention caps the scores. transformers' sdpa refuses a cap, or in older releases ignores it."""
+    if spec.softcap is None or attention.config._attn_implementation != "eager":
+        return 0.0
+    return getattr(attention, spec.softcap) or 0.0
 
 
 def _quantized(layer: nn.Module, name: str) -> QuantizedLinear:

@@ -6,13 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from anyshard import _torch
+from anyshard.models.hf.attention import config_of
 from anyshard.tensor import ShardedTensor, get_local
 
 _forward_of = attrgetter("forward")
 
 
 class Snapshot:
-    """A layer's submodules, tensors, float settings, hooks and `forward` functions, as they are now.
+    """A layer's submodules, tensors, numbers, config, hooks and `forward` functions, as they are now.
 
     `is_current` runs for each layer and token, so it compares flat lists with no Python loop.
     """
@@ -24,7 +25,9 @@ class Snapshot:
         entries = [(table, key) for each in modules for table in _torch.member_tables(each) for key in table]
         for each in submodules:
             entries.append((vars(each), "forward"))
-            entries += [(vars(each), key) for key, value in vars(each).items() if type(value) is float]
+            entries += [(vars(each), key) for key, value in vars(each).items() if _is_setting(key, value)]
+        configs = {id(config): config for config in map(config_of, submodules) if config is not None}
+        entries += [(vars(config), key) for config in configs.values() for key in vars(config)]
         self._tables: list[dict[str, Any]] = [table for table, _ in entries]
         self._keys = [key for _, key in entries]
         self._values = [table.get(key) for table, key in entries]
@@ -50,3 +53,8 @@ class Snapshot:
             *map(Tensor.data_ptr, self._plain),
             *map(Tensor.data_ptr, map(get_local, self._sharded)),
         ]
+
+
+def _is_setting(name: str, value: object) -> bool:
+    """Whether an attribute is a number, such as a scale, or an optional one that is not set, such as a soft cap."""
+    return not name.startswith("_") and (value is None or type(value) in (int, float))

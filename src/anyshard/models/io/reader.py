@@ -54,36 +54,35 @@ class WeightReader:
 
         Groups are those of the whole weight, so the values are the same on any number of ranks.
         """
-        name, part = f"{layer}.weight", quant_format.part(total(rows), columns)
-        codes, scales = allocate(part.codes_shape, torch.int32), allocate(part.scales_shape, torch.int16)
+        name, result = f"{layer}.weight", PackedWeight.empty(quant_format.part(total(rows), columns))
         covered = quant_format.whole_groups(columns)
-        first_block = (columns.start - part.lead - covered.start) // BLOCK
+        first_block = (columns.start - result.format.lead - covered.start) // BLOCK
         slab_panels = max(1, _SLAB_WEIGHTS // (PANEL * max(1, quant_format.k)))
         try:
             for index, slab in enumerate(slabs(rows, slab_panels * PANEL) if columns else ()):
-                weight = self._read_packed(name, quant_format, slab, covered, transposed)
                 panels = slice(index * slab_panels, (index + 1) * slab_panels)
-                codes[panels] = weight.codes.narrow(1, first_block, part.blocks)
-                scales[panels] = weight.scales
-            check_scales(scales)
+                codes, scales = result.codes[panels], result.scales[panels]
+                slab_format = quant_format.sized(total(slab), len(covered))
+                if slab_format.blocks == result.format.blocks:
+                    self._read_packed(name, slab, covered, transposed, PackedWeight(slab_format, codes, scales))
+                else:  # the groups at the edges have blocks that belong to other ranks
+                    wider = PackedWeight(slab_format, allocate(slab_format.codes_shape, torch.int32), scales)
+                    self._read_packed(name, slab, covered, transposed, wider)
+                    codes.copy_(wider.codes.narrow(1, first_block, result.format.blocks))
+            check_scales(result.scales)
         except ValueError as error:
             raise type(error)(f"{layer}: {error}") from None
         self._count(name)
-        return PackedWeight(part, codes, scales)
+        return result
 
-    def _read_packed(
-        self, name: str, quant_format: QuantFormat, rows: Ranges, columns: range, transposed: bool
-    ) -> PackedWeight:
-        expected = quant_format.sized(total(rows), len(columns))
-        if self.info(name).is_quantized:
-            weight = self._source.read_codes(self.names[name], rows, columns)
-            if weight.format != expected:
-                raise ValueError(f"its source gave {weight.format}, and not {expected}")
-            return weight
+    def _read_packed(self, name: str, rows: Ranges, columns: range, transposed: bool, out: PackedWeight) -> None:
         column_ranges = [(columns.start, columns.stop)]
-        if transposed:
-            return encode(self._read(name, [column_ranges, rows]).T, expected)
-        return encode(self._read(name, [rows, column_ranges]), expected)
+        if self.info(name).is_quantized:
+            self._source.read_codes(self.names[name], rows, columns, out)
+        elif transposed:
+            out.copy_(encode(self._read(name, [column_ranges, rows]).T, out.format))
+        else:
+            out.copy_(encode(self._read(name, [rows, column_ranges]), out.format))
 
     def _read(self, name: str, box: Box) -> Tensor:
         result = allocate(tuple(map(total, box)), self.info(name).dtype)

@@ -40,8 +40,11 @@ class WeightSource(Protocol):
         `anyshard.tensor.take_box` picks those out of a whole tensor.
         """
 
-    def read_codes(self, name: str, rows: Ranges, columns: range) -> PackedWeight:
-        """Some output channels and whole groups of input columns of a quantized weight. `quant.pack` makes one."""
+    def read_codes(self, name: str, rows: Ranges, columns: range, out: PackedWeight) -> None:
+        """Fills `out` with some output channels and whole groups of input columns of a quantized weight.
+
+        From plain codes, that is `out.copy_(anyshard.quant.pack(...))`.
+        """
         raise TypeError(f"{type(self).__name__} holds no quantized weights")
 
 

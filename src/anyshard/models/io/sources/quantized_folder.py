@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from anyshard._buffers import allocate
 from anyshard.checkpoint.header import CheckpointError, parsing
 from anyshard.layout import Ranges, total, whole
 from anyshard.models.io.folder import ModelFolder, read_json
@@ -82,33 +81,32 @@ class QuantizedFolderSource(SafetensorsSource):
         if found.dtype != expected.dtype:
             raise ValueError(f"{name} is {found.dtype} in {folder}, which cannot be read as a weight")
 
-    def read_codes(self, name: str, rows: Ranges, columns: range) -> PackedWeight:
+    def read_codes(self, name: str, rows: Ranges, columns: range, out: PackedWeight) -> None:
         layer = name.removesuffix(".weight")
-        part = self._format.sized(total(rows), len(columns))
         first_block = columns.start // BLOCK
         first_group = first_block // self._layer_formats[layer].group_blocks
-        codes = self._read_channels(f"{layer}.codes", rows, range(first_block, first_block + part.blocks))
-        scales = self._read_channels(f"{layer}.scales", rows, range(first_group, first_group + part.groups))
-        return PackedWeight(part, codes, scales.view(torch.int16))
+        self._read_channels(f"{layer}.codes", rows, first_block, out.codes)
+        self._read_channels(f"{layer}.scales", rows, first_group, out.scales.view(torch.float16))
 
-    def _read_channels(self, name: str, rows: Ranges, second_dim: range) -> Tensor:
-        """Some channels of the stored codes or scales, in panels of their own."""
+    def _read_channels(self, name: str, rows: Ranges, first: int, out: Tensor) -> None:
+        """Fills `out` with some channels of the stored codes or scales, from block or group number `first` on."""
+        other_dims = [[(first, first + out.shape[1])], *whole(out.shape[2:])]
         if len(rows) == 1 and rows[0][0] % PANEL == 0:
-            return self._read_panels(name, *rows[0], second_dim)
+            self.read_floats(name, [_panels(*rows[0]), *other_dims], out)
+            return
+        # The channels move to other places within their panels.
         parts = []
         for start, stop in rows:
+            panels = out.new_empty(total(_panels(start, stop)), *out.shape[1:])
+            self.read_floats(name, [_panels(start, stop), *other_dims], panels)
             skipped = start % PANEL
-            panels = self._read_panels(name, start, stop, second_dim)
             parts.append(to_rows(panels, skipped + stop - start)[skipped:])
-        return to_panels(torch.cat(parts))
+        out.copy_(to_panels(torch.cat(parts)))
 
-    def _read_panels(self, name: str, start: int, stop: int, second_dim: range) -> Tensor:
-        """The panels that hold the channels from `start` to `stop`."""
-        stored = self._stored[name]
-        box = [[(start // PANEL, count_panels(stop))], [(second_dim.start, second_dim.stop)], *whole(stored.shape[2:])]
-        panels = allocate(tuple(map(total, box)), stored.dtype)
-        self.read_floats(name, box, panels)
-        return panels
+
+def _panels(start: int, stop: int) -> Ranges:
+    """The panels that hold the channels from `start` to `stop`."""
+    return [(start // PANEL, count_panels(stop))]
 
 
 SOURCE = QuantizedFolderSource
