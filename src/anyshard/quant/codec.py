@@ -14,18 +14,16 @@ from anyshard.quant.packing import to_panels, unpack
 _WEIGHTS_AT_A_TIME = 1 << 19
 
 
-def encode(weight: Tensor, quant_format: QuantFormat) -> PackedWeight:
-    """Quantizes a weight of shape (n, k). The result is on the CPU."""
+def encode(weight: Tensor, out: PackedWeight) -> None:
+    """Quantizes a weight of shape (n, k) into `out`, which is on the CPU."""
     check_storage(weight)
-    codes = torch.empty(quant_format.codes_shape, dtype=torch.int32, device="cpu")
-    scales = torch.empty(quant_format.scales_shape, dtype=torch.float16, device="cpu")
+    quant_format, codes, scales = out.format, out.codes, out.scales.view(torch.float16)
     if quant_format.k:
         step = max(1, _WEIGHTS_AT_A_TIME // (PANEL * quant_format.k))
         for first in range(0, len(codes), step):
             rows = weight.detach()[first * PANEL : (first + step) * PANEL].cpu()
             panels = slice(first, first + step)
             _encode_rows(rows, quant_format.sized(len(rows), quant_format.k), codes[panels], scales[panels])
-    return PackedWeight(quant_format, codes, scales.view(torch.int16))
 
 
 def _encode_rows(rows: Tensor, quant_format: QuantFormat, codes: Tensor, scales: Tensor) -> None:

@@ -55,7 +55,9 @@ class QuantizedLinear(nn.Module):
                 f"of {weight.dtype} on {weight.device}"
             )
         quant_format = QuantFormat(weight.shape[0], weight.shape[1], bits, group_size, bool(zero_point))
-        layer = linear_from_packed(encode(weight, quant_format), cls)
+        packed = PackedWeight.empty(quant_format)
+        encode(weight, packed)
+        layer = linear_from_packed(packed, cls)
         if not layer.scales.view(torch.float16)[:, :, 0].any() and weight.any():
             raise ValueError(f"weights of at most {weight.detach().abs().max():.3g} are too small for fp16 scales")
         if linear.bias is not None:

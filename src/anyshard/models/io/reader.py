@@ -80,9 +80,9 @@ class WeightReader:
         if self.info(name).is_quantized:
             self._source.read_codes(self.names[name], rows, columns, out)
         elif transposed:
-            out.copy_(encode(self._read(name, [column_ranges, rows]).T, out.format))
+            encode(self._read(name, [column_ranges, rows]).T, out)
         else:
-            out.copy_(encode(self._read(name, [rows, column_ranges]), out.format))
+            encode(self._read(name, [rows, column_ranges]), out)
 
     def _read(self, name: str, box: Box) -> Tensor:
         result = allocate(tuple(map(total, box)), self.info(name).dtype)
