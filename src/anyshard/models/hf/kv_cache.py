@@ -17,7 +17,8 @@ class _Reserve:
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         self.key_buffer, self.value_buffer = _with_room(keys), _with_room(values)
         self.keys, self.values = keys, values
-        self.capacity = self.key_buffer.shape[2]
+        self.rows, self.heads, self.capacity, self.head_dim = self.key_buffer.shape
+        self.strides = self.key_buffer.stride()
 
 
 _reserves: weakref.WeakKeyDictionary[object, _Reserve] = weakref.WeakKeyDictionary()
@@ -30,8 +31,10 @@ def lengthen(cache_layer: Any) -> tuple[Tensor, Tensor]:
     # Something else, such as a beam search, may have replaced the cache's tensors.
     if reserve is None or keys is not reserve.keys or values is not reserve.values or tokens >= reserve.capacity:
         reserve = _reserves[cache_layer] = _Reserve(keys, values)
-    cache_layer.keys = reserve.keys = reserve.key_buffer.narrow(2, 0, tokens + 1)
-    cache_layer.values = reserve.values = reserve.value_buffer.narrow(2, 0, tokens + 1)
+    # `narrow` gives the same views more slowly, and this runs for each layer and token.
+    shape = (reserve.rows, reserve.heads, tokens + 1, reserve.head_dim)
+    cache_layer.keys = reserve.keys = reserve.key_buffer.as_strided(shape, reserve.strides)
+    cache_layer.values = reserve.values = reserve.value_buffer.as_strided(shape, reserve.strides)
     return reserve.keys, reserve.values
 
 
