@@ -149,3 +149,25 @@ def test_a_source_of_codes(tmp_path):
     assert all(one.get_submodule(name).dequantize().equal(weight) for name, weight in expected.items())
     ids = padded_batch()["input_ids"]
     assert (split(ids).logits - one(ids).logits).norm() < 0.02 * one(ids).logits.norm()
+
+
+@on(1)
+def test_a_source_of_codes_warns_of_layers_that_it_holds_in_floats(tmp_path):
+    dense, name = tiny_model(), "model.layers.0.mlp.down_proj.weight"
+    arrays = {key: x.numpy() for key, x in dense.state_dict().items()}
+    n, k = arrays[name].shape
+    arrays |= {name: np.ones((n, k), np.uint8), f"{name}:scales": np.ones((n, (k + 63) // 64), np.float32)}
+    dense.config.save_pretrained(tmp_path)
+    np.savez(tmp_path / "weights.npz", **arrays)
+    with added_file(sources, tmp_path, NPZ), pytest.warns(match="14 linear layer.* in floats, such as .*q_proj"):
+        ash.from_pretrained(tmp_path)
+
+
+@on(1)
+def test_a_source_that_cannot_read_floats_is_refused(tmp_path):
+    dense = tiny_model()
+    dense.config.save_pretrained(tmp_path)
+    np.savez(tmp_path / "weights.npz", **{name: x.numpy() for name, x in dense.state_dict().items()})
+    misspelt = NPZ.replace("def read_floats", "def read_float")
+    with added_file(sources, tmp_path, misspelt), pytest.raises(TypeError, match="read_floats"):
+        ash.from_pretrained(tmp_path)

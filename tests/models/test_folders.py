@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
+from safetensors.torch import save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, LlamaPreTrainedModel
 
@@ -27,6 +28,14 @@ def test_a_config_may_name_the_weights_and_hold_the_generation_settings(tmp_path
     ours, theirs = ash.from_pretrained(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     assert ours.generation_config.repetition_penalty == theirs.generation_config.repetition_penalty == 1.5
+
+
+def test_an_output_layer_beside_weights_that_lack_the_base_models_prefix(tmp_path):
+    dense = tiny_model("qwen2")
+    dense.config.save_pretrained(tmp_path)
+    weights = {name.removeprefix("model."): x for name, x in dense.state_dict().items()}
+    save_file(weights, tmp_path / "model.safetensors")
+    assert_close(ash.from_pretrained(tmp_path).state_dict(), dense.state_dict(), rtol=0, atol=0)
 
 
 def test_parts_that_a_family_keeps_in_float32(tmp_path):

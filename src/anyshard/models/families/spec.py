@@ -43,7 +43,8 @@ class DecoderLayerSpec:
     applies_to: Callable[[PreTrainedConfig], bool] = lambda config: True
     attention: str = "self_attn"
     softcap: str | None = None  # the attention's attribute that holds a cap on its scores
-    # The layers of one projection read the same input, and their outputs are joined in this order.
+    # The layers of one projection read the same input, and their outputs are joined in this order. `qkv_proj` must
+    # give all the queries, then all the keys, then all the values.
     qkv_proj: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     o_proj: str = "self_attn.o_proj"
     up_proj: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")

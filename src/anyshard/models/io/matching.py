@@ -11,13 +11,14 @@ from anyshard.models.families import family_of
 from anyshard.models.hf.skeleton import FLOAT_DTYPES
 from anyshard.models.io.reader import WeightReader, slabs
 from anyshard.models.io.sources import WeightSource
+from anyshard.quant import is_linear
 
 _ROWS_TO_COMPARE = 1024
 
 
 def match_weights(model: PreTrainedModel, source: WeightSource, source_name: str) -> WeightReader:
     """Returns a reader that has every parameter of the skeleton, under each of its names."""
-    weights = WeightReader(source, _with_prefix(source, model.base_model_prefix))
+    weights = WeightReader(source, _with_prefix(source, model))
     _follow_ties(model, weights)
 
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -37,14 +38,29 @@ def match_weights(model: PreTrainedModel, source: WeightSource, source_name: str
         warnings.warn(
             f"{source_name} has {len(unused)} weight(s) that the model does not use, such as {unused[0]}", stacklevel=4
         )
+    _warn_of_float_layers(model, weights, source_name)
     return weights
 
 
-def _with_prefix(source: WeightSource, prefix: str) -> dict[str, str]:
-    """Some checkpoints are of the base model alone, and so lack its prefix."""
+def _with_prefix(source: WeightSource, model: PreTrainedModel) -> dict[str, str]:
+    """Some checkpoints lack the base model's prefix. An output layer is outside the base model, and needs none."""
+    prefix = model.base_model_prefix
     if not prefix or any(name.startswith(f"{prefix}.") for name in source.weights):
         return {name: name for name in source.weights}
-    return {f"{prefix}.{name}": name for name in source.weights}
+    known = model.state_dict().keys()
+    return {(name if name in known else f"{prefix}.{name}"): name for name in source.weights}
+
+
+def _warn_of_float_layers(model: PreTrainedModel, weights: WeightReader, source_name: str) -> None:
+    """A loaded model has one format for all its linear layers, even if its source keeps some of them in floats."""
+    layers = [name for name, module in model.named_modules() if is_linear(module)]
+    in_floats = [name for name in layers if not weights.info(f"{name}.weight").is_quantized]
+    if 0 < len(in_floats) < len(layers):
+        warnings.warn(
+            f"{source_name} holds {len(in_floats)} linear layer(s) in floats, such as {in_floats[0]}, "
+            "and they are quantized like the others",
+            stacklevel=5,
+        )
 
 
 def _follow_ties(model: PreTrainedModel, weights: WeightReader) -> None:

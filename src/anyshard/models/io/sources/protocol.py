@@ -34,6 +34,7 @@ class WeightSource(Protocol):
     # By the model's names for them. The base model's prefix may be left out, and so may all but one name of a tie.
     weights: Mapping[str, WeightInfo]
 
+    @abstractmethod
     def read_floats(self, name: str, box: Box, out: Tensor) -> None:
         """Fills `out`, a CPU tensor of the stored dtype, with the elements in `box`, of which there may be none.
 
@@ -43,7 +44,8 @@ class WeightSource(Protocol):
     def read_codes(self, name: str, rows: Ranges, columns: range, out: PackedWeight) -> None:
         """Fills `out` with some output channels and whole groups of input columns of a quantized weight.
 
-        From plain codes, that is `out.copy_(anyshard.quant.pack(...))`.
+        From plain codes, that is `out.copy_(anyshard.quant.pack(...))`. A weight's last group may be short. Rows are
+        output channels even where the model's own weight is transposed, as GPT-2's is.
         """
         raise TypeError(f"{type(self).__name__} holds no quantized weights")
 
@@ -67,7 +69,10 @@ class FolderSource(WeightSource, ABC):
         """Sets `weights`. `model` is the skeleton, and `open_files` closes once all is read."""
 
     def quant_format(self) -> QuantFormat | None:
-        """The unsized format of the quantized weights, if the source has any."""
+        """The unsized format of the quantized weights, if the source has any. It is asked for before `open`.
+
+        Linear layers that such a source holds in floats are quantized to this format too, with a warning.
+        """
         return None
 
     def format_for(self, bits: int | None, group_size: int | None) -> QuantFormat | None:
