@@ -4,6 +4,11 @@ import functools
 import inspect
 
 import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+import anyshard as ash
 
 
 def on(*counts, both_transports=False):
@@ -21,3 +26,10 @@ def on(*counts, both_transports=False):
         return pytest.mark.parametrize("pool", pools)(test)
 
     return decorate
+
+
+def spare_mesh():
+    """A mesh of all ranks on a new process group, for a test that leaves it unusable."""
+    mesh = DeviceMesh.from_group(dist.new_group(), "cpu")
+    ash.all_reduce(torch.zeros(()), mesh)
+    return mesh

@@ -8,10 +8,12 @@ namespace {
 
 using namespace nb::literals;
 
-// Lets Ctrl-C end a wait.
-void check_signals() {
+// Lets Ctrl-C end a wait, and the caller's `poll` if there is one.
+void check_on_wait(nb::handle poll) {
   nb::gil_scoped_acquire gil;
-  if (gil.is_valid() && PyErr_CheckSignals() != 0) throw nb::python_error();
+  if (!gil.is_valid()) return;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  if (!poll.is_none()) poll();
 }
 
 SumType sum_type(const Buffer& data) {
@@ -56,12 +58,13 @@ void bind_comm(nb::module_& m) {
   nb::class_<Channel>(m, "Channel")
       .def(
           "__init__",
-          [](Channel* self, int fd, int rank, int size, bool spins, double timeout_seconds) {
-            new (self) Channel(fd, rank, size, spins, timeout_seconds, check_signals);
+          [](Channel* self, int fd, int rank, int size, bool spins, double timeout_seconds, nb::object poll) {
+            new (self) Channel(fd, rank, size, spins, timeout_seconds, [poll] { check_on_wait(poll); });
           },
-          "fd"_a, nb::kw_only(), "rank"_a, "size"_a, "spins"_a, "timeout_seconds"_a)
+          "fd"_a, nb::kw_only(), "rank"_a, "size"_a, "spins"_a, "timeout_seconds"_a, "poll"_a = nb::none())
       .def_ro_static("MAX_RANKS", &Channel::kMaxRanks)
       .def_static("file_bytes", &Channel::file_bytes, "size"_a)
+      .def_static("create_file", &Channel::create_file, "name"_a)
       .def("all_reduce", all_reduce, "label"_a, "data"_a)
       .def("all_to_all", all_to_all, "label"_a, "data"_a, "result"_a, "routes"_a);
 }

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <linux/memfd.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -106,6 +107,9 @@ int64_t Channel::file_bytes(int size) {
   require(1 <= size && size <= kMaxRanks, "a channel cannot have that many ranks");
   return size * sizeof(Mailbox);
 }
+
+// Through syscall, as the old C libraries that conda builds against lack memfd_create, and so does its Python.
+int Channel::create_file(const char* name) { return syscall(SYS_memfd_create, name, MFD_CLOEXEC); }
 
 Channel::Channel(int fd, int rank, int size, bool spins, double timeout_seconds, std::function<void()> poll)
     : fd_(fd), rank_(rank), size_(size), spins_(spins), timeout_seconds_(timeout_seconds), poll_(std::move(poll)) {

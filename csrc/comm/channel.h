@@ -23,6 +23,8 @@ class Channel {
  public:
   static constexpr int kMaxRanks = 128;
   static int64_t file_bytes(int size);
+  // Returns a descriptor of an empty file in memory that has no path, or -1.
+  static int create_file(const char* name);
 
   // Takes over `fd`, a zeroed file of file_bytes(size). `poll` runs now and then during a wait, and may throw.
   Channel(int fd, int rank, int size, bool spins, double timeout_seconds, std::function<void()> poll);

@@ -26,7 +26,18 @@ class Route:
 
 class Channel:
     MAX_RANKS: int
-    def __init__(self, fd: int, *, rank: int, size: int, spins: bool, timeout_seconds: float) -> None: ...
+    def __init__(
+        self,
+        fd: int,
+        *,
+        rank: int,
+        size: int,
+        spins: bool,
+        timeout_seconds: float,
+        poll: Callable[[], None] | None = None,
+    ) -> None: ...
+    @staticmethod
+    def create_file(name: str) -> int: ...
     @staticmethod
     def file_bytes(size: int) -> int: ...
     def all_reduce(self, label: str, data: Tensor) -> None: ...

@@ -1,6 +1,7 @@
 """torch's private interface, so that a new torch release has one file to check."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -148,6 +149,16 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def if_backward_raises(callback: Callable[[], None]) -> None:
+    """Calls `callback` if the running backward pass raises. Autograd then drops its callbacks without calling them."""
+
+    def on_success() -> None:
+        when_dropped.detach()
+
+    when_dropped = weakref.finalize(on_success, callback)
+    after_backward(on_success)
+
+
 def backward_id() -> int:
     """The id of the running backward pass, or -1 outside one."""
     return torch._C._current_graph_task_id()
@@ -161,6 +172,15 @@ def is_full_backward() -> bool:
 def is_inside_a_node() -> bool:
     """Whether the backward pass whose callback is running was nested in another."""
     return torch._C._current_autograd_node() is not None
+
+
+def names_that_ddp_ignores(module: nn.Module) -> list[str]:
+    return getattr(module, "_ddp_params_and_buffers_to_ignore", [])
+
+
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward pass is running, or None."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
 
 
 def make_quantized(codes: Tensor, scale: Any, zero_point: Any, axis: int | None = None) -> Tensor:

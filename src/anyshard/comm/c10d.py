@@ -4,11 +4,15 @@ import atexit
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from anyshard.comm.failures import POLL_SECONDS
 from anyshard.comm.transport import Transport
 
 # Only sums of these are left to the back end. Gloo's max drops NaN, and it rounds half floats at every hop.
@@ -22,8 +26,10 @@ _held_by_backend: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDi
 class C10d(Transport):
     """Runs collectives on a process group. It holds the group weakly, so that torch can still destroy it."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, poll: Callable[[], None]) -> None:
+        """`poll` runs now and then during a wait, and may raise."""
         self._group = weakref.ref(group)
+        self._poll = poll
         self.rank, self.size = group.rank(), group.size()
 
     @property
@@ -35,15 +41,15 @@ class C10d(Transport):
 
     def all_reduce(self, data: Tensor, op: str) -> None:
         if op == "sum" and data.dtype in _SUMMED_NATIVELY and (data.nbytes > _RING_BYTES or not data.is_cpu):
-            dist.all_reduce(_tracked_alias(data), group=self.group)
+            self.start_sum(data)()
         else:
             super().all_reduce(data, op)
 
     def start_sum(self, data: Tensor) -> Callable[[], object]:
-        return dist.all_reduce(_tracked_alias(data), group=self.group, async_op=True).wait
+        return partial(self._wait, dist.all_reduce(_tracked_alias(data), group=self.group, async_op=True), data)
 
     def broadcast(self, data: Tensor, source: int) -> None:
-        dist.broadcast(_as_bytes(data), group=self.group, group_src=source)
+        self._wait(dist.broadcast(_as_bytes(data), group=self.group, group_src=source, async_op=True), data)
 
     def all_gather(self, data: Tensor, counts: Sequence[int], purpose: str = "all_gather") -> Tensor:
         # Gloo's own all-gather needs equal sizes.
@@ -56,8 +62,20 @@ class C10d(Transport):
         width = data.element_size()
         bytes_in = [count * width for count in received]
         bytes_out = [count * width for count in sent]
-        dist.all_to_all_single(_as_bytes(result), _as_bytes(data), bytes_in, bytes_out, group=self.group)
+        work = dist.all_to_all_single(
+            _as_bytes(result), _as_bytes(data), bytes_in, bytes_out, self.group, async_op=True
+        )
+        self._wait(work, data)
         return result
+
+    def _wait(self, work: dist.Work, data: Tensor) -> None:
+        # On a GPU it is the stream that waits, and not this thread.
+        while data.is_cpu and not work.is_completed():
+            with suppress(RuntimeError):  # the time is up, or else the last wait raises the same again
+                work.wait(timedelta(seconds=POLL_SECONDS))
+            if not work.is_completed():
+                self._poll()
+        work.wait()
 
 
 def _as_bytes(flat: Tensor) -> Tensor:

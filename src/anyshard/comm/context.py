@@ -1,12 +1,14 @@
 """This rank's place in a mesh, and the collectives over all of the mesh's ranks."""
 
+import atexit
+import functools
 import json
 import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ import xxhash
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from anyshard import _torch
 from anyshard.comm.group import Group, gather_values
 
 
@@ -72,23 +75,35 @@ class MeshContext:
     @contextmanager
     def shared_errors(self) -> Iterator[None]:
         """Wraps a step that has no collectives. If it raises on any rank, it raises on all."""
-        error = report = None
+        error = None
         try:
             yield
         except Exception as caught:
             error = caught
-            report = _ErrorReport.of(caught)
         failed = torch.tensor([error is not None], device=self.device)
         self.all_reduce(failed, "max")
-        if not failed:
-            return
+        if failed:
+            self.raise_first_error(error)
+
+    def raise_first_error(self, error: Exception | None) -> NoReturn:
+        """All ranks call this once they know that some have failed, each with its own error if it has one."""
+        report = None if error is None else _ErrorReport.of(error)
         reports = self.all_gather_json(report)
         first_rank = next(rank for rank, each in enumerate(reports) if each is not None)
         # Where this rank's own error is the same as the first, it is kept for its traceback.
-        if error is None or json.loads(json.dumps(report)) != reports[first_rank]:
+        if error is None or not _ErrorReport(*reports[first_rank]).is_of(error):
             error = _ErrorReport(*reports[first_rank]).rebuild()
-            error.add_note(f"This happened on rank {first_rank}.")
         raise error
+
+    def report_failure(self, error: BaseException | None) -> None:
+        """Says that this rank has left a step that has collectives, so that ranks that have not raise the cause."""
+        for group in self.groups:
+            group.failures.report(error)
+
+    def watch_backward(self) -> None:
+        """Reports a failure if the running backward pass raises."""
+        if self.size > 1:
+            _torch.if_backward_raises(functools.partial(self.report_failure, None))
 
 
 class SingleProcess:
@@ -113,26 +128,31 @@ class _ErrorReport(NamedTuple):
     classes: list[tuple[str, str]]  # the module and name of its class, and then of each base
     message: str
     errno: int | None
+    rank: int  # in the whole job
 
     @staticmethod
     def of(error: Exception) -> "_ErrorReport":
         classes = [(kind.__module__, kind.__name__) for kind in type(error).__mro__]
-        return _ErrorReport(classes, str(error), error.errno if isinstance(error, OSError) else None)
+        return _ErrorReport(classes, str(error), error.errno if isinstance(error, OSError) else None, dist.get_rank())
+
+    def is_of(self, error: Exception) -> bool:
+        return (type(error).__name__, str(error)) == (self.classes[0][1], self.message)
 
     def rebuild(self) -> Exception:
         """Makes an exception of the nearest class that is loaded here, so that `except` acts alike on all ranks."""
+        message = f"rank {self.rank} failed: {self.message}"
         for module, name in self.classes:
             kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
             if not (isinstance(kind, type) and issubclass(kind, Exception)):
                 continue
             try:
-                error = kind(self.message)
+                error = kind(message)
             except TypeError:  # a few classes take more than a message
                 continue
             if isinstance(error, OSError):
                 error.errno = self.errno
             return error
-        return RuntimeError(self.message)
+        return RuntimeError(message)
 
 
 class _RecentMesh(NamedTuple):
@@ -157,12 +177,22 @@ def context_of(mesh: DeviceMesh) -> MeshContext:
     for group in mesh.get_all_groups():
         if group not in _groups:
             _groups[group] = Group(group)
+            # Registered last, it runs before any handler that destroys the group.
+            atexit.unregister(_report_uncaught_error)
+            atexit.register(_report_uncaught_error)
     groups = tuple(_groups[group] for group in mesh.get_all_groups())
     context = _contexts.setdefault((groups, mesh.device_type), MeshContext(mesh, groups))
     if len(_recent) == _MAX_RECENT_MESHES:
         _recent.clear()
     _recent[id(mesh)] = _RecentMesh(mesh, context)
     return context
+
+
+def _report_uncaught_error() -> None:
+    """Tells the other ranks, which would see only that this one has ended, of the error that ends it."""
+    if error := getattr(sys, "last_value", None):
+        for group in list(_groups.values()):
+            group.failures.report(error)
 
 
 def single_axis_context(mesh: DeviceMesh, what: str) -> MeshContext:

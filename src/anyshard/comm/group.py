@@ -1,6 +1,7 @@
 """The ranks along one mesh axis, and their collectives."""
 
 import json
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -11,10 +12,13 @@ from torch import Tensor
 
 from anyshard._buffers import check_storage
 from anyshard.comm import shared
+from anyshard.comm.board import Board
 from anyshard.comm.c10d import C10d
+from anyshard.comm.failures import Failures
 from anyshard.comm.reductions import REDUCE_OPS
 from anyshard.comm.tracing import record
 from anyshard.comm.transport import Transport
+from anyshard.comm.turns import Turn
 
 
 class Group:
@@ -25,12 +29,16 @@ class Group:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size = group.rank(), group.size()
-        self._c10d = C10d(group)
+        store = partial(_store_of, weakref.ref(group))
+        self.failures = Failures(Board(store, "failures"), self.size)
+        self._turn = Turn(self.failures, Board(store, "threads"))
+        self._c10d = C10d(group, self.failures.poll)
 
     @cached_property
     def shared_memory(self) -> shared.SharedMemory | None:
         """The shared-memory transport, if all the ranks can use it. The first collective on the CPU sets it up."""
-        return shared.connect(self.rank, self.size, partial(gather_values, [self._c10d], torch.device("cpu")))
+        all_gather_json = partial(gather_values, [self._c10d], torch.device("cpu"))
+        return shared.connect(self.rank, self.size, all_gather_json, self.failures.poll)
 
     def _record_and_route(self, kind: str, tensor: Tensor, bytes_sent: int) -> Transport:
         """Adds a collective to any open trace, and returns the transport that will carry it."""
@@ -44,46 +52,70 @@ class Group:
             raise ValueError(f"op must be one of {tuple(REDUCE_OPS)}, not {op!r}")
         if self.size == 1:
             return
-        transport = self._record_and_route("all_reduce", tensor, tensor.nbytes)
         is_plain_sum = op == "sum" and tensor.is_contiguous() and not tensor.is_neg()
-        # Decoding sums small tensors often, so this path avoids even making a flat view.
-        if is_plain_sum and type(transport) is shared.SharedMemory and transport.sum_directly(tensor):
-            return
-        flat = _flat(tensor)
-        transport.all_reduce(flat, op)
+        with self._turn:
+            transport = self._record_and_route("all_reduce", tensor, tensor.nbytes)
+            # Decoding sums small tensors often, so this path avoids even making a flat view.
+            if is_plain_sum and type(transport) is shared.SharedMemory and transport.sum_directly(tensor):
+                return
+            flat = _flat(tensor)
+            transport.all_reduce(flat, op)
         _write_back(tensor, flat)
 
     def start_sum(self, flat: Tensor) -> Callable[[], object]:
         """Begins an all-reduce in the background, and returns a function that waits for it."""
         if self.size == 1 or not len(flat):
             return lambda: None
-        return self._record_and_route("all_reduce", flat, flat.nbytes).start_sum(flat)
+        with self._turn:
+            wait = self._record_and_route("all_reduce", flat, flat.nbytes).start_sum(flat)
+        return partial(self._finish_sum, wait)
+
+    def _finish_sum(self, wait: Callable[[], object]) -> None:
+        try:
+            wait()
+        except RuntimeError:
+            self.failures.check()  # which raises the cause, if a rank has reported one
+            raise
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         if self.size == 1:
             return
         bytes_sent = tensor.nbytes if self.rank == source else 0
-        transport = self._record_and_route("broadcast", tensor, bytes_sent)
         flat = _flat(tensor)
-        transport.broadcast(flat, source)
+        with self._turn:
+            self._record_and_route("broadcast", tensor, bytes_sent).broadcast(flat, source)
         _write_back(tensor, flat)
 
     def all_gather(self, tensor: Tensor, counts: Sequence[int]) -> Tensor:
+        flat = _flat(tensor)
         if self.size == 1:
-            return _flat(tensor).clone()
-        return self._record_and_route("all_gather", tensor, tensor.nbytes).all_gather(_flat(tensor), counts)
+            return flat.clone()
+        with self._turn:
+            return self._record_and_route("all_gather", tensor, tensor.nbytes).all_gather(flat, counts)
 
     def reduce_scatter(self, tensor: Tensor, counts: Sequence[int], op: str = "sum") -> Tensor:
+        flat = _flat(tensor)
         if self.size == 1:
-            return _flat(tensor).clone()
+            return flat.clone()
         bytes_sent = tensor.nbytes - counts[self.rank] * tensor.element_size()
-        return self._record_and_route("reduce_scatter", tensor, bytes_sent).reduce_scatter(_flat(tensor), counts, op)
+        with self._turn:
+            return self._record_and_route("reduce_scatter", tensor, bytes_sent).reduce_scatter(flat, counts, op)
 
     def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        flat = _flat(tensor)
         if self.size == 1:
-            return _flat(tensor).clone()
+            return flat.clone()
         bytes_sent = tensor.nbytes - sent[self.rank] * tensor.element_size()
-        return self._record_and_route("all_to_all", tensor, bytes_sent).all_to_all(_flat(tensor), sent, received)
+        with self._turn:
+            return self._record_and_route("all_to_all", tensor, bytes_sent).all_to_all(flat, sent, received)
+
+
+def _store_of(reference: "weakref.ref[dist.ProcessGroup]") -> dist.Store:
+    """The store is not kept, since it holds a port or a file that must be free once torch destroys the group."""
+    group = reference()
+    if group is None:
+        raise RuntimeError("this mesh's process group has been destroyed")
+    return group.get_group_store()
 
 
 def gather_values(axes: Sequence[Group | Transport], device: torch.device, value: Any) -> list[Any]:

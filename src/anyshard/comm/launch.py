@@ -12,8 +12,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
-import torch
-
+from anyshard.comm.cores import usable_threads
 from anyshard.comm.startup import loopback_environment
 from anyshard.comm.worker import Failure, Success, dumps, loads
 
@@ -25,6 +24,8 @@ _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from anyshard.comm.worker impor
 _GRACE_SECONDS = 2.0
 # Ctrl-Z stops the caller too, so a rank that stays stopped for this many of its polls was stopped alone.
 _STOPPED_POLLS = 5
+# Each is a Python process with torch, of some hundreds of MB.
+MAX_LOCAL_RANKS = 256
 
 
 def launch(fn: Callable[..., Result], *args: Any, ranks: int, timeout: float | None = None) -> list[Result]:
@@ -43,6 +44,8 @@ class Workers(ExitStack):
     def __init__(self, ranks: int) -> None:
         if type(ranks) is not int or ranks < 1:
             raise ValueError(f"ranks must be a whole number of at least 1, not {ranks!r}")
+        if ranks > MAX_LOCAL_RANKS:
+            raise ValueError(f"cannot start {ranks} ranks on one host: the limit is {MAX_LOCAL_RANKS}")
         super().__init__()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
@@ -60,7 +63,7 @@ class Workers(ExitStack):
         self.callback(os.close, lifeline_writer)
         self.callback(os.close, lifeline)
         self.callback(self._kill)
-        cores = torch.get_num_threads()
+        cores = usable_threads()
         # The ranks inherit the mask, so Ctrl-C cannot reach one before it is ready to ignore it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from anyshard.comm import settings
+from anyshard.comm.cores import within_quota
 from anyshard.comm.transport import Transport
 
 if sys.platform == "linux":
@@ -98,8 +99,10 @@ class SharedMemory(Transport):
         return result
 
 
-def connect(rank: int, size: int, all_gather_json: Callable[[Any], list[Any]]) -> SharedMemory | None:
-    """Sets up shared memory for all these ranks, or for none.
+def connect(
+    rank: int, size: int, all_gather_json: Callable[[Any], list[Any]], poll: Callable[[], None]
+) -> SharedMemory | None:
+    """Sets up shared memory for all these ranks, or for none. `poll` runs now and then during a wait.
 
     The files have no name, so nothing outlives the ranks. The others open the first rank's through /proc.
     """
@@ -116,7 +119,7 @@ def connect(rank: int, size: int, all_gather_json: Callable[[Any], list[Any]]) -
         if None in all_hosts or len(set(all_hosts)) > 1:
             return None
         ranks_on_host = max(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-        cores_per_rank = len(set().union(*all_cores)) // ranks_on_host
+        cores_per_rank = within_quota(len(set().union(*all_cores))) // ranks_on_host
         descriptors = []
         with suppress(OSError):
             for path, nonce in all_offers[0]:
@@ -127,7 +130,7 @@ def connect(rank: int, size: int, all_gather_json: Callable[[Any], list[Any]]) -
     with suppress(RuntimeError):
         for descriptor in descriptors:
             spins, timeout = cores_per_rank > 0, settings.timeout_seconds()
-            channels.append(Channel(descriptor, rank=rank, size=size, spins=spins, timeout_seconds=timeout))
+            channels.append(Channel(descriptor, rank=rank, size=size, spins=spins, timeout_seconds=timeout, poll=poll))
     if not all(all_gather_json(len(channels) == _CHANNELS)):
         return None
     return SharedMemory(rank, size, cores_per_rank, *channels)
@@ -141,7 +144,9 @@ def _host() -> str:
 
 def _offer(size: int, files: ExitStack) -> tuple[str, str]:
     """Makes a channel's file. Returns a path to it, and the nonce at its end that proves it is the right one."""
-    descriptor = os.memfd_create("anyshard")
+    descriptor = Channel.create_file("anyshard")
+    if descriptor < 0:
+        raise OSError("cannot make a file in memory")
     nonce, end = secrets.token_hex(16), Channel.file_bytes(size)
     files.callback(os.close, descriptor)
     os.fchmod(descriptor, 0o600)

@@ -19,12 +19,15 @@ from anyshard.comm.context import MeshContext, SingleProcess, context_of
 _meshes: dict[object, DeviceMesh] = {}
 
 
-def init(shape: Sequence[int] | None = None, *, names: Sequence[str] | None = None, device: str = "cpu") -> DeviceMesh:
+def init(
+    shape: Sequence[int] | None = None, *, names: Sequence[str] | None = None, device: str | torch.device = "cpu"
+) -> DeviceMesh:
     """A mesh of all ranks: those of `launch` or torchrun, of a live process group, or this process alone.
 
     By default it has one axis. With `device="cuda"` each rank uses the GPU of its local rank, unless it
-    has used CUDA already: then it keeps its current one.
+    has used CUDA already: then it keeps its current one. A device with an index, such as "cuda:1", is that GPU.
     """
+    device, _, index = str(device).partition(":")
     if not dist.is_initialized():
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             dist.init_process_group(_backend(), timeout=_timeout())
@@ -42,6 +45,9 @@ def init(shape: Sequence[int] | None = None, *, names: Sequence[str] | None = No
         raise ValueError(f"the process group has no back end for {device!r}: pass device={served[0]!r}")
     if device == "cuda" and not torch.cuda.is_available():
         raise RuntimeError('device="cuda" needs a GPU, and torch sees none')
+    if device == "cuda" and index:
+        torch.cuda.set_device(f"cuda:{index}")
+        torch.cuda.init()  # or the mesh would pick a GPU itself
     key = (dist.group.WORLD, shape, names and tuple(names), device)
     if key not in _meshes:
         mesh = init_device_mesh(device, shape, mesh_dim_names=tuple(names) if names else None)

@@ -43,6 +43,19 @@ def loads(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), weights_only=False)
 
 
+def _load_job(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), _to_own_gpu, weights_only=False)
+
+
+def _to_own_gpu(storage: torch.UntypedStorage, location: str) -> Any:
+    """Puts what the caller had on a GPU on this rank's GPU. None leaves the rest where it was."""
+    if not location.startswith("cuda"):
+        return None
+    own = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+    torch.cuda.set_device(own)  # `init` keeps the current GPU of a rank that has used one
+    return storage.cuda(own)
+
+
 def main(folder: str, channel: str, lifeline: str) -> None:
     """Runs jobs until the caller closes the connection. `channel` and `lifeline` are inherited file descriptors."""
     del sys.argv[1:]
@@ -62,7 +75,7 @@ def main(folder: str, channel: str, lifeline: str) -> None:
                 if not dist.is_initialized():
                     join_locally(dist.FileStore(os.path.join(folder, "store"), world), rank, world)
                     dist.all_reduce(torch.zeros(1))  # no rank may leave while another is still connecting
-                fn, args = loads(job)
+                fn, args = _load_job(job)
                 report = dumps(Success(fn(*args)))
             except BaseException as error:
                 report = dumps(Failure(time.monotonic(), _portable(error, rank)))

@@ -27,6 +27,7 @@ class Slot:
     bucket: "Bucket"
     view: Tensor
     is_used: bool = False  # by this rank, since the last reduction
+    is_sparse: bool = False  # as autograd gave it to this rank, since the last reduction
     holds_value: bool = False  # or else the view's contents mean nothing
     has_arrived: bool = False  # in this backward pass
 

@@ -1,11 +1,12 @@
 """Data-parallel training in which the ranks' batches may have any sizes."""
 
 import dataclasses
+import inspect
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _torch
 from anyshard.comm import single_axis_context
+from anyshard.parallel.data import interop
 from anyshard.parallel.data.batch_norm import MergedBatchNorm
 from anyshard.parallel.data.buckets import local_part
 from anyshard.parallel.data.reducer import Reducer
@@ -22,8 +24,8 @@ from anyshard.tensor import ShardedTensor, get_spec, tensors_in
 
 # For each wrapped module, the function that unhooks its reducer. Only a module's latest wrapper may take gradients.
 _close_reducer: weakref.WeakKeyDictionary[nn.Module, Callable[[], object]] = weakref.WeakKeyDictionary()
-# The wrapper whose `backward` method is running.
-_running_backward: ContextVar[nn.Module | None] = ContextVar("running_backward", default=None)
+# By the calling thread, the wrapper whose `backward` method is running. On a GPU, its hooks run on another thread.
+_running_backward: dict[int, nn.Module] = {}
 
 
 @dataclasses.dataclass
@@ -67,8 +69,9 @@ class DataParallel(nn.Module):
         self._has_new_forward = False  # since the last backward pass
         self._reached = _ReachedOutputs(-1, set())
         self._pass: _Pass | None = None
+        self._forward_thread = threading.get_ident()
         self._check_ranks_agree()
-        for tensor in (*module.parameters(), *module.buffers()):
+        for tensor in self._shared_tensors().values():
             self._context.broadcast(local_part(tensor))
         self._batch_norm = MergedBatchNorm(module, self._context) if sync_batch_norm else None
         self._prepare()
@@ -76,10 +79,20 @@ class DataParallel(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_reducer": None, "_parameter_keys": [], "_pass": None}
 
+    def _shared_tensors(self) -> dict[str, Tensor]:
+        """Returns the parameters and buffers that are the same on all ranks."""
+        ignored = interop.ignored_tensors(self.module)
+        named = (*self.module.named_parameters(), *self.module.named_buffers())
+        return {name: tensor for name, tensor in named if tensor not in ignored}
+
     def _check_ranks_agree(self) -> None:
         entries = {}
         with self._context.shared_errors():
-            for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
+            interop.refuse_ddp_inside(self.module)
+            for name, each in self.module.named_modules():
+                if isinstance(each, DataParallel) and each._context is not self._context:
+                    raise ValueError(f"{name or 'the module'} is a DataParallel over other ranks: they do not nest")
+            for name, tensor in self._shared_tensors().items():
                 if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                     raise ValueError(f"{name} has no values yet: initialize the module first")
                 if self._is_on_own_axis(tensor):
@@ -101,7 +114,9 @@ class DataParallel(nn.Module):
                 self._reducer.abandon()
         # A parameter that is frozen for a while keeps its slot, and any gradient that is waiting there.
         known = self._reducer.parameters if self._reducer else set()
-        parameters = [each for each in self.module.parameters() if each.requires_grad or each in known]
+        ignored = interop.ignored_tensors(self.module)
+        trained = [each for each in self.module.parameters() if each.requires_grad or each in known]
+        parameters = [each for each in trained if each not in ignored]
         keys = [(id(parameter), parameter.dtype, parameter.device) for parameter in parameters]
         if self._reducer is not None and keys == self._parameter_keys and self._reducer.close.alive:
             return
@@ -118,8 +133,11 @@ class DataParallel(nn.Module):
             self._batch_norm.weight_of_pass = partial(_weight_of_pass, weakref.ref(self))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if _torch.backward_id() < 0:
+            self._forward_thread = threading.get_ident()
         if not torch.is_grad_enabled():
             return self.module(*args, **kwargs)
+        interop.refuse_ddp_around(self)
         self._prepare()
         if self._batch_norm:
             self._batch_norm.outputs.clear()
@@ -146,7 +164,8 @@ class DataParallel(nn.Module):
     def backward(self, loss: Tensor | None, weight: float | Tensor | None = None) -> Tensor:
         """`loss.backward()` with a weight, such as a token count. Returns the loss of all ranks together.
 
-        A rank with nothing to do passes None. Under `no_sync` the result covers this rank alone.
+        A rank with nothing to do passes None. Under `no_sync` the result covers this rank alone. If the
+        pass raises on one rank, it raises on all, and they drop their gradients.
         """
         own_weight = self._resolve_weight(loss, weight)
         self._prepare()
@@ -157,14 +176,16 @@ class DataParallel(nn.Module):
         self._pass = _Pass(own_weight, is_explicit=True, weight_is_rows=weight is None)
         own_loss = 0.0 if counted_loss is None else float(counted_loss.detach())
         total_loss = self._begin(own_loss, always_counts=bool(norm_outputs))
-        if counted_loss is not None and counted_loss.requires_grad:
-            token = _running_backward.set(self)
-            try:
+        _running_backward[threading.get_ident()] = self
+        try:
+            if counted_loss is not None and counted_loss.requires_grad:
                 counted_loss.backward()
-            finally:
-                _running_backward.reset(token)
-        elif norm_outputs:
-            torch.autograd.backward([each.edge for each in norm_outputs], [each.zero_grad for each in norm_outputs])
+            elif norm_outputs:
+                torch.autograd.backward([each.edge for each in norm_outputs], [each.zero_grad for each in norm_outputs])
+        except Exception as error:
+            self._end_pass().fail(error)
+        finally:
+            _running_backward.pop(threading.get_ident(), None)
         self._finish()
         dtype = torch.float32 if loss is None else torch.promote_types(loss.dtype, torch.float32)
         return torch.tensor(total_loss, dtype=dtype)
@@ -178,11 +199,16 @@ class DataParallel(nn.Module):
         value = float(weight)
         return value if 0 <= value < math.inf else math.nan
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes inside send nothing. They join the next one outside, each with its weight."""
+        frame = inspect.currentframe()
+        # Losses that are divided already must add up, as those of passes that each reduce do.
+        return self._reducing(interop.divides_its_losses(frame and frame.f_back))
+
+    @contextmanager
+    def _reducing(self, reduces: bool) -> Iterator[None]:
         before = self._reduces
-        self._reduces = False
+        self._reduces = before and reduces
         try:
             yield
         finally:
@@ -218,7 +244,8 @@ class DataParallel(nn.Module):
     def _on_gradient(self) -> None:
         """Starts a pass if none has begun, as happens when the caller uses `loss.backward()`."""
         if self._pass is None:
-            if _running_backward.get() not in (None, self):
+            threads = (threading.get_ident(), self._forward_thread)
+            if any(_running_backward.get(thread, self) is not self for thread in threads):
                 raise RuntimeError(
                     "model.backward reached a second DataParallel, which would not know its weight. Wrap both "
                     "modules in one, freeze the other, or call loss.backward()"
@@ -228,20 +255,27 @@ class DataParallel(nn.Module):
             self._pass = _Pass(rows, is_explicit=False, weight_is_rows=True)
             self._begin(0.0)
             _torch.after_backward(self._finish)
+            if self._reduces:
+                self._context.watch_backward()
 
     def _finish(self) -> None:
-        assert self._reducer is not None and self._pass is not None
+        assert self._pass is not None
         if not self._pass.is_explicit and _torch.is_inside_a_node():
             raise RuntimeError(
                 "with reentrant checkpointing, return tensors from forward, or call model.backward(loss)"
             )
         is_weight_wrong = self._averages and self._pass.weight_is_rows and not self._matches_rows(self._pass.weight)
+        self._end_pass().finish(is_weight_wrong)
+
+    def _end_pass(self) -> Reducer:
+        """Waits for the batch norm exchanges of the other ranks' passes, and returns the reducer to finish with."""
+        assert self._reducer is not None
         self._pass = None
         self._has_new_forward = False
         if self._batch_norm:
             self._batch_norm.outputs.clear()
             self._batch_norm.serve_others()
-        self._reducer.finish(is_weight_wrong)
+        return self._reducer
 
     def _matches_rows(self, weight: float) -> bool:
         """Whether `weight`, which was inferred as the pass began, was indeed the number of rows behind the loss."""

@@ -8,6 +8,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from anyshard import _torch
 from anyshard.comm import MeshContext
+from anyshard.parallel.data import sparse
 from anyshard.parallel.data.buckets import Slot, local_part, make_buckets
 
 
@@ -53,7 +55,7 @@ class Reducer:
         self._versions: list[int] = []  # of the gradients, after the last pass
         self._earlier: dict[Slot, Tensor] = {}  # what `.grad` held before, which is equal on all ranks
         for slot in self._slots:
-            slot.is_used = slot.holds_value = False
+            slot.is_used = slot.holds_value = slot.is_sparse = False
         # The current pass.
         self._scale = 0.0  # the factor for each gradient that arrives
         self._reduces = False
@@ -72,7 +74,7 @@ class Reducer:
             old_slot = old_slots.get(slot.parameter)
             if old_slot is None:
                 continue
-            slot.is_used = old_slot.is_used
+            slot.is_used, slot.is_sparse = old_slot.is_used, old_slot.is_sparse
             if old_slot in old._earlier:
                 self._earlier[slot] = old._earlier[old_slot]
             if old_slot.holds_value:
@@ -150,9 +152,10 @@ class Reducer:
         for slot in slots:
             grad = slot.parameter.grad
             if grad is None:
+                sparse.forget_rows(slot.parameter)
                 continue
             slot.is_used = True
-            values = local_part(grad)
+            values = local_part(grad).to_dense()
             if self._context.rank > 0:  # one rank adds it for all
                 continue
             if self._reduces:
@@ -165,6 +168,9 @@ class Reducer:
     def _take(self, slot: Slot, grad: Tensor) -> None:
         """Adds a gradient from autograd to its slot, and sends any buckets that are then ready."""
         if self._scale:
+            if grad.is_sparse:
+                slot.is_sparse = True
+                sparse.note_rows(slot.parameter, grad)
             values = local_part(grad).to_dense()
             if slot.bucket.wait is None:
                 if self._is_accumulating and slot.parameter.grad is None:  # this one gradient was cleared
@@ -205,26 +211,43 @@ class Reducer:
             if is_weight_wrong:
                 self._weight = math.nan
             return
-        self._send(only_complete=False)
-        self._wait()
-
-        # One all-reduce counts the ranks that set each flag: a row for each slot, and a last row for the weight.
-        flags = [[slot.is_used, slot in self._late] for slot in self._slots]
-        flags.append([is_weight_wrong, False])
-        counts = torch.tensor(flags, dtype=torch.int32, device=self._context.device)
-        self._context.all_reduce(counts)
-        *slot_counts, (ranks_with_wrong_weight, _) = counts.tolist()
-        if ranks_with_wrong_weight:
-            self.abandon()
-            raise UnknownWeight
-        for slot, (ranks_using, ranks_late) in zip(self._slots, slot_counts):
+        slot_counts = self._complete(is_weight_wrong, error=None)
+        for slot, (ranks_using, ranks_late, ranks_sparse) in zip(self._slots, slot_counts):
             if ranks_late:
                 late = torch.zeros_like(slot.view).add_(self._late.get(slot, 0))
                 self._context.all_reduce(late)
                 slot.view.add_(late)
+            if ranks_sparse:
+                sparse.merge_rows(slot.parameter, self._context)
             if ranks_using:
                 slot.publish()
         self._reset()
+
+    @torch.no_grad()
+    def fail(self, error: Exception) -> NoReturn:
+        """Ends a backward pass that has raised. If it reduces, all ranks raise, and are then in step again."""
+        if self._reduces:
+            self._complete(is_weight_wrong=False, error=error)
+        self.abandon()
+        raise error
+
+    def _complete(self, is_weight_wrong: bool, error: Exception | None) -> list[list[int]]:
+        """Reduces the remaining buckets. For each slot, returns how many ranks used it, were late, and were sparse."""
+        self._send(only_complete=False)
+        self._wait()
+        # One all-reduce counts the ranks that set each flag: a row for each slot, and a last row for faults.
+        flags = [[slot.is_used, slot in self._late, slot.is_sparse] for slot in self._slots]
+        flags.append([is_weight_wrong, error is not None, False])
+        counts = torch.tensor(flags, dtype=torch.int32, device=self._context.device)
+        self._context.all_reduce(counts)
+        *slot_counts, (ranks_with_wrong_weight, ranks_with_error, _) = counts.tolist()
+        if ranks_with_error:
+            self.abandon()
+            self._context.raise_first_error(error)
+        if ranks_with_wrong_weight:
+            self.abandon()
+            raise UnknownWeight
+        return slot_counts
 
     def _wait(self) -> None:
         for bucket in self._buckets:

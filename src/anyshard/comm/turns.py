@@ -1,0 +1,95 @@
+"""Enforces that one thread at a time uses a group. Collectives pair up by their order alone, which threads lose."""
+
+import re
+import threading
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from anyshard.comm.board import Board
+from anyshard.comm.failures import Failures, OutOfStep
+
+_RULE = "Threads must use a mesh one at a time, and in the same order on every rank"
+
+
+class _Handover(NamedTuple):
+    """A rank's notice that another of its threads has taken over."""
+
+    rank: int
+    collectives: int
+    thread: str
+    running_threads: list[str]
+
+
+class Turn:
+    """The context of each collective of a group."""
+
+    def __init__(self, failures: Failures, board: Board) -> None:
+        self._failures, self._board, self._rank = failures, board, dist.get_rank()
+        self._lock = threading.Lock()
+        self._thread = self._previous_thread = threading.main_thread()
+        self._handover: _Handover | None = None  # set during a thread's first collective
+        self._unmatched: list[_Handover] = []
+
+    def __enter__(self) -> None:
+        thread = threading.current_thread()
+        if not self._lock.acquire(blocking=False):
+            who = "a signal handler" if thread is self._thread else f"the thread {thread.name}"
+            self._failures.give_up(f"on rank {self._rank}, {who} began a collective while another ran. {_RULE}")
+        try:
+            self._failures.begin_collective()
+            if thread is not self._thread and not _is_native(thread):
+                self._take_over(thread)
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if self._handover:
+                self._compare_threads(self._handover)
+            if error is None:
+                self._failures.require_in_step()
+            elif isinstance(error, RuntimeError) and not isinstance(error, OutOfStep):
+                self._explain(error)
+        finally:
+            self._handover = None
+            self._lock.release()
+
+    def _take_over(self, thread: threading.Thread) -> None:
+        self._previous_thread, self._thread = self._thread, thread
+        if _job_of(thread) == _job_of(self._previous_thread):
+            return
+        running = [_job_of(each) for each in threading.enumerate()]
+        self._handover = _Handover(self._rank, self._failures.collectives, _job_of(thread), running)
+        self._board.post(self._handover)
+
+    def _compare_threads(self, own: _Handover) -> None:
+        """Raises if two ranks run the same two threads, and each has let another one go first."""
+        notices = [*self._unmatched, *map(_Handover._make, self._board.read_new())]
+        self._unmatched = [other for other in notices if other.collectives > own.collectives]
+        for other in notices:
+            both_run_both = other.thread in own.running_threads and own.thread in other.running_threads
+            if other.collectives == own.collectives and other.thread != own.thread and both_run_both:
+                self._failures.give_up(
+                    f"a collective of the thread {own.thread} on rank {own.rank} met one of the thread "
+                    f"{other.thread} on rank {other.rank}. {_RULE}"
+                )
+
+    def _explain(self, error: RuntimeError) -> None:
+        """A transport sees only that a rank has ended or makes another call. This raises the reason, if it is known."""
+        self._failures.check()
+        has_two_threads = self._previous_thread is not self._thread and self._previous_thread.is_alive()
+        if has_two_threads and "do not match" in str(error):
+            names = f"{self._previous_thread.name} and {self._thread.name}"
+            self._failures.give_up(f"{error}. On rank {self._rank}, the threads {names} both use the mesh. {_RULE}")
+
+
+def _is_native(thread: threading.Thread) -> bool:
+    """Whether Python did not start it. Autograd runs a GPU's backward pass on such a thread, while its caller waits."""
+    return thread.name.startswith("Dummy-")
+
+
+def _job_of(thread: threading.Thread) -> str:
+    """A thread's name without its number in a pool, since any of a pool's threads may get a given task."""
+    return re.sub(r"_\d+$", "", thread.name)

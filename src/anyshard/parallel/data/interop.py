@@ -1,0 +1,40 @@
+"""What other libraries expect of a data-parallel wrapper, and the uses that would reduce a gradient twice."""
+
+from types import FrameType
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from anyshard import _torch
+
+_TWICE = "so its gradients would be reduced twice"
+
+
+def ignored_tensors(module: nn.Module) -> set[Tensor]:
+    """The parameters and buffers of which each rank keeps its own, as the module has told DDP."""
+    names = set(_torch.names_that_ddp_ignores(module))
+    if not names:
+        return set()
+    named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    return {tensor for name, tensor in named if name in names}
+
+
+def refuse_ddp_inside(module: nn.Module) -> None:
+    for name, each in module.named_modules():
+        if isinstance(each, DistributedDataParallel) and each.process_group.size() > 1:
+            raise ValueError(f"{name or 'the module'} is a DistributedDataParallel, {_TWICE}: give its .module instead")
+
+
+def refuse_ddp_around(wrapper: nn.Module) -> None:
+    """Raises if the running forward pass is that of a DDP that holds `wrapper`."""
+    ddp = _torch.running_ddp()
+    if ddp is not None and ddp.process_group.size() > 1 and wrapper in ddp.modules():
+        raise RuntimeError(
+            f"anyshard.DataParallel is inside a DistributedDataParallel, {_TWICE}. Use one or the other: "
+            "accelerator.prepare and Trainer add DDP to the model that they are given"
+        )
+
+
+def divides_its_losses(caller: FrameType | None) -> bool:
+    """Whether the caller of `no_sync` is accelerate, which divides each loss by the number of micro-batches."""
+    return caller is not None and caller.f_globals.get("__name__", "").startswith("accelerate.")

@@ -1,0 +1,142 @@
+"""DataParallel beside DDP, accelerate, SparseAdam, threads and errors."""
+
+import threading
+from unittest import mock
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import anyshard as ash
+from tests.parallel.data.test_data_parallel import assert_same_gradients, pair
+from tests.ranks import on, spare_mesh
+
+
+@on(2)
+def test_gradients_are_never_reduced_twice():
+    mesh, (model, _, _) = ash.init(), pair(lambda: nn.Linear(3, 2))
+    for wrapped in (model, nn.Sequential(model)):
+        with pytest.raises(RuntimeError, match="inside a DistributedDataParallel"):
+            DistributedDataParallel(wrapped)(torch.ones(1, 3))
+    with pytest.raises(ValueError, match="0 is a DistributedDataParallel"):
+        ash.DataParallel(nn.Sequential(DistributedDataParallel(nn.Linear(3, 2))), mesh)
+    with pytest.raises(ValueError, match="do not nest"):
+        ash.DataParallel(model, spare_mesh())
+
+
+@on(2)
+def test_accelerates_accumulation_gives_one_processs_gradient():
+    (model, dense, rank), batches = pair(lambda: nn.Linear(3, 2)), torch.randn(2, 5, 3)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    try:
+        for batch in batches:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch.split((1, 4))[rank]).square().mean())
+        dense(batches).square().mean().backward()
+        assert_same_gradients(model, dense)
+        with pytest.raises(RuntimeError, match="accelerator.prepare"):
+            accelerator.prepare(model)(batches)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@on(2)
+def test_each_rank_keeps_what_ddp_is_told_to_ignore():
+    mesh = ash.init()
+    rank = mesh.get_rank()
+    module = nn.Linear(2, 1)
+    module.expert = nn.Parameter(torch.full((1 + rank,), float(rank)))
+    module.register_buffer("count", torch.tensor(rank))
+    module._ddp_params_and_buffers_to_ignore = ["expert", "count"]
+    model = ash.DataParallel(module, mesh)
+    (model(torch.full((1, 2), float(rank))).sum() + module.expert.sum() * (2 + rank)).backward()
+    assert module.expert.tolist() == [rank] * (1 + rank) and module.count == rank
+    assert module.expert.grad.tolist() == [2 + rank] * (1 + rank) and module.weight.grad.tolist() == [[0.5, 0.5]]
+
+
+def backward_on_another_thread(loss):
+    """As autograd does for a GPU."""
+    errors = []
+
+    def run():
+        try:
+            torch.autograd.backward(loss)
+        except RuntimeError as error:
+            errors.append(error)
+
+    (thread := threading.Thread(target=run, name="Dummy-autograd")).start()
+    thread.join()
+    if errors:
+        raise errors[0]
+
+
+@on(2)
+def test_a_second_wrapper_is_noticed_from_another_thread():
+    (first, _, rank), (second, _, _) = (pair(lambda: nn.Linear(3, 3)) for _ in range(2))
+    with (
+        mock.patch.object(torch.Tensor, "backward", backward_on_another_thread),
+        pytest.raises(RuntimeError, match="second DataParallel"),
+    ):
+        first.backward(second(first(torch.ones(2, 3))).mean(), weight=1 + rank)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@on(3)
+def test_sparse_adam(set_to_none):
+    model, dense, rank = pair(lambda: nn.Embedding(9, 2, sparse=True).double())
+    optimizers = [torch.optim.SparseAdam(each.parameters(), lr=0.1) for each in (model, dense)]
+    for _ in range(5):
+        for _ in range(2):
+            # A row that is looked up, and whose gradient is zero, still moves.
+            ids, factors = torch.randint(9, (3,)), torch.tensor([[1.0], [0], [2]])
+            mine = slice(*[(0, 1), (0, 0), (1, 3)][rank])
+            model.backward((model(ids[mine]) * factors[mine]).square().mean() if rank != 1 else None)
+            (dense(ids) * factors).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+    assert_close(model.state_dict(), dense.state_dict())
+
+
+def wide_layers():
+    return nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 1024), nn.BatchNorm1d(1024), nn.Linear(1024, 1)).double()
+
+
+@pytest.mark.parametrize("sync_batch_norm", [False, True])
+@on(3, both_transports=True)
+def test_an_error_in_one_ranks_backward_is_raised_on_all_and_they_go_on(sync_batch_norm):
+    (model, dense, rank), x = pair(wide_layers, sync_batch_norm=sync_batch_norm), torch.randn(4, 4).double()
+    loss = model(x).square().mean()
+    if rank == 1:
+        loss.register_hook(lambda _: [][0])
+    with pytest.raises(IndexError, match="^list index" if rank == 1 else "^rank 1 failed: list index"):
+        model.backward(loss)
+    model.backward(None)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    model.backward(model(x).square().mean())
+    dense(x).square().mean().backward()
+    assert_same_gradients(model, dense)
+
+
+@on(2, both_transports=True)
+def test_an_error_in_a_plain_backward_call():
+    mesh = spare_mesh()
+    model = ash.DataParallel(nn.Linear(2, 2), mesh)
+
+    def step(fails):
+        hidden = torch.ones(1, 2, requires_grad=True) * 1
+        hidden.register_hook(lambda _: [][0] if fails else None)
+        try:
+            model(hidden).sum().backward()
+        except IndexError:
+            model.backward(None)
+
+    step(fails=True)
+    step(fails=False)
+    assert model.module.bias.grad.tolist() == [1, 1]
+    with pytest.raises(RuntimeError, match="rank 1 failed .*IndexError: list index"):
+        step(fails=mesh.get_rank() == 1)
