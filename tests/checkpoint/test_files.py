@@ -10,6 +10,8 @@ import sys
 import threading
 from collections import Counter, OrderedDict, namedtuple
 from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -19,6 +21,7 @@ import torch
 import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from torch import nn
 
 import anyshard as ash
@@ -425,3 +428,20 @@ def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):
 
 def test_a_version_1_file_loads():
     assert essence(ash.load(DATA / "file-v1.safetensors")) == essence(sample() | {"more": [numpy_values, others]})
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu])
+def test_safetensors_reads_the_rarer_8_bit_floats(dtype, tmp_path):
+    ash.save({"x": torch.ones(3).to(dtype)}, tmp_path / "file")
+    for found in (load_file(tmp_path / "file")["x"], ash.load(tmp_path / "file")["x"]):
+        assert found.dtype is dtype and found.float().tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("url", ["memory://a/b", Path("s3://bucket/run"), "simplecache::gs://a/b"])
+def test_a_url_is_not_taken_for_a_path(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    state = {"x": torch.ones(3)}
+    for call in (partial(ash.save, state), partial(ash.save_sharded, state), ash.load, ash.load_sharded):
+        with pytest.raises(ValueError, match="is a URL"):
+            call(url)
+    assert not list(tmp_path.iterdir())

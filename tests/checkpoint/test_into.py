@@ -7,6 +7,7 @@ from collections import UserDict
 import pytest
 import torch
 from torch import nn, optim
+from torch.ao.quantization import PerChannelMinMaxObserver
 
 import anyshard as ash
 from tests.checkpoint.test_files import round_trip
@@ -64,3 +65,32 @@ def test_a_cut_in_a_compressed_stream_is_not_a_clean_end():
         with gzip.open(io.BytesIO(data.getvalue()[:length])) as stream, pytest.raises(ash.CheckpointError):
             for _ in range(4):
                 ash.load(stream)
+
+
+class Growing(nn.Module):
+    def __init__(self, history):
+        super().__init__()
+        self.history = history
+
+    def get_extra_state(self):
+        return {"history": self.history}
+
+    def set_extra_state(self, state):
+        self.history = state["history"]
+
+
+def test_modules_whose_state_takes_its_shape_as_it_loads(tmp_path):
+    def build(history):
+        return nn.ModuleList([Growing(history), PerChannelMinMaxObserver(), nn.LazyLinear(2), nn.BatchNorm1d(3)])
+
+    saved, fresh = build([torch.ones(3), torch.zeros(2)]), build([torch.ones(1)])
+    for module in saved[1:]:
+        module(torch.randn(4, 3))
+    ash.save(saved, tmp_path / "file")
+    wrong = build([])
+    wrong[3] = nn.BatchNorm1d(4)
+    with pytest.raises(ValueError, match="does not fit `into` at .*3.weight"):
+        ash.load(tmp_path / "file", into=wrong)
+    assert wrong[0].history == [] and not len(wrong[1].min_val)
+    ash.load(tmp_path / "file", into=fresh)
+    torch.testing.assert_close(fresh.state_dict(), saved.state_dict(), rtol=0, atol=0)

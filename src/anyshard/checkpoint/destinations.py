@@ -1,5 +1,6 @@
 """Checks that the caller's `into` fits a saved structure, and notes in each leaf where its values go."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple, Protocol
@@ -7,11 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from anyshard.checkpoint.structure import KeyPath, Leaf, identity_of, is_stateful, path_text
 from anyshard.layout import Partial, Shape
 from anyshard.rules import is_expanded
-from anyshard.tensor import ShardedTensor
+from anyshard.tensor import ShardedTensor, tensors_in
 
 # Values in `into` that only hold a place for the saved one.
 _PLACEHOLDERS = (type(None), int, float, str, bytes, bytearray, list, tuple, np.ndarray)
@@ -69,7 +71,9 @@ class DestinationMatcher:
         owner = into
         if is_stateful(into):
             into = into.state_dict()
-            if not isinstance(owner, (nn.Module, torch.optim.Optimizer)):  # it may not expect its own tensors back
+            if isinstance(owner, nn.Module) and isinstance(saved, dict):
+                into |= {key: None for key in into if key in saved and self._is_left_to(owner, key, saved, into)}
+            elif not isinstance(owner, torch.optim.Optimizer):  # it may not expect its own tensors back
                 into = _with_fresh_tensors(into)
         if isinstance(into, Tensor):
             self._match_tensor(saved, into, path)
@@ -90,6 +94,36 @@ class DestinationMatcher:
             raise self._mismatch(
                 path, f"a {type(into).__name__} cannot be filled. Put None there to get the saved value"
             )
+
+    def _is_left_to(self, module: nn.Module, key: str, saved: dict[str, Any], state: dict[str, Any]) -> bool:
+        """Whether an entry cannot be filled in place, and the module's `load_state_dict` will take it all the same."""
+        own, leaf = state[key], saved[key]
+        if is_lazy(own):
+            return True
+        if any(isinstance(x, ShardedTensor) for x in tensors_in(own)):
+            return False
+        prefix, _, name = str(key).rpartition(".")
+        if name == "_extra_state":
+            return not self._fits(leaf, own)
+        is_tensor = isinstance(own, Tensor) and isinstance(leaf, Leaf) and leaf.is_tensor
+        if not is_tensor or self._stored[leaf.name].shape == own.shape:
+            return False
+        # Some modules, such as a quantization observer, resize their tensors as they load. A copy shows whether.
+        stored = self._stored[leaf.name]
+        try:
+            trial = copy.deepcopy(module.get_submodule(prefix))
+            stand_in = torch.zeros((), dtype=stored.dtype).expand(stored.shape)
+            trial.load_state_dict(trial.state_dict() | {name: stand_in})
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            return False
+        return True
+
+    def _fits(self, saved: Any, into: Any) -> bool:
+        try:
+            DestinationMatcher(self._source, self._stored)._match(copy.deepcopy(saved), into, ("",))
+        except ValueError:
+            return False
+        return True
 
     def _match_dict(self, saved: dict[Any, Any], into: dict[Any, Any], path: KeyPath) -> None:
         if saved.keys() != into.keys():
@@ -149,7 +183,7 @@ class DestinationMatcher:
             leaves = [each for each in state.values() if isinstance(each, Leaf) and each.is_tensor]
             likely_shape = max((self._stored[leaf.name].shape for leaf in leaves), key=len, default=())
             parameter = parameters[position] if parameters else _take_next(candidates[likely_shape])
-            if parameter is None:
+            if parameter is None or is_lazy(parameter):
                 continue
             moments = [state.get(key) for key in _MOMENTS]
             for leaf in leaves:

@@ -19,6 +19,7 @@ from anyshard.checkpoint.atomic import TEMPORARY_NAMES, replacing
 from anyshard.checkpoint.header import CheckpointError, Json, dtype_name
 from anyshard.checkpoint.loading import Loader
 from anyshard.checkpoint.manifest import SHARD_NAMES, Manifest
+from anyshard.checkpoint.paths import refuse_url, refuse_url_unless_local
 from anyshard.checkpoint.readers import FileReader
 from anyshard.checkpoint.staging import locked
 from anyshard.checkpoint.structure import Encoder, flat_structure
@@ -34,8 +35,9 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
     What several ranks hold is written once. Until the call ends, the directory's old checkpoint stays whole.
     """
     context = world_context()
-    directory = Path(directory)
     with context.shared_errors():
+        refuse_url(directory)
+        directory = Path(directory)
         encoded = Encoder(state)
     described = {name: f"{dtype_name(x.dtype)} {tuple(x.shape)}" for name, x in encoded.tensors.items()}
     context.require_same_entries("the state", described)
@@ -135,9 +137,10 @@ def load_sharded(
     Tensors that `into` does not give come back whole and plain. In a process group, every rank calls this.
     """
     context = world_context()
-    directory = Path(directory)
     with ExitStack() as cleanup:
         with context.shared_errors():
+            refuse_url_unless_local(directory)
+            directory = Path(directory)
             cleanup.enter_context(locked(directory, shared=True))
             manifest = Manifest.read(directory)
             loader = Loader(str(directory), _on_own_gpu(manifest.structure), manifest.tensors, into, map_location)

@@ -11,6 +11,7 @@ from anyshard._buffers import allocate, copyable
 from anyshard.checkpoint.atomic import replacing
 from anyshard.checkpoint.header import Header, Json
 from anyshard.checkpoint.loading import Loader
+from anyshard.checkpoint.paths import refuse_url, refuse_url_unless_local
 from anyshard.checkpoint.readers import FileReader, StreamReader
 from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
@@ -33,6 +34,8 @@ def save(obj: Any, path_or_stream: Any) -> None:
         for context in contexts:
             stack.enter_context(context.shared_errors())
         try:
+            if _is_path(path_or_stream):
+                refuse_url(path_or_stream)
             target = replacing(path_or_stream) if _is_path(path_or_stream) else nullcontext(path_or_stream)
             with target as stream:
                 writer.write(stream, values)
@@ -56,6 +59,7 @@ def load(path_or_stream: Any, into: Any = None, map_location: torch.device | str
     """
     if not _is_path(path_or_stream):
         return _load_stream(path_or_stream, into, map_location)
+    refuse_url_unless_local(path_or_stream)
     if os.path.isdir(path_or_stream):
         raise IsADirectoryError(f"{path_or_stream} is a directory: a sharded checkpoint needs load_sharded")
     if not os.path.isfile(path_or_stream):

@@ -49,14 +49,12 @@ _CODES = {
     "C64": torch.complex64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
 }
 _CODE_OF = {dtype: code for code, dtype in _CODES.items()}
 _DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-_READABLE_CODES = _CODES | {
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-}
 _PACKED_CODES = ("F4", "F6_E2M3", "F6_E3M2")  # valid in safetensors, with elements of less than a byte
 # The first bytes of files that are often mistaken for checkpoints, and what to tell the user.
 _OTHER_FORMATS = {
@@ -256,7 +254,7 @@ def _parse_table(table: dict[str, Any], data_start: int, source: str, is_ours: b
     for name, info in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
         if info["dtype"] in _PACKED_CODES:
             raise CheckpointError(f"{source} holds {name} as {info['dtype']}, which anyshard cannot read")
-        dtype = _READABLE_CODES[info["dtype"]]
+        dtype = _CODES[info["dtype"]]
         shape = checked_shape(info["shape"])
         if name in true_dtypes:
             dtype = dtype_named(true_dtypes[name])

@@ -1,6 +1,7 @@
 """Reads and verifies one file's tensors: in order from a stream, or any part of them from a path."""
 
 import os
+import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -126,6 +127,13 @@ class FileReader:
         self._digests = bytearray(header.checksum_bytes)
         self._fetch(memoryview(self._digests), header.data_bytes)
         self.digest = xxhash.xxh3_64_hexdigest(self._digests)
+
+    def identity(self) -> str:
+        """Text that two readers share only if they read the same tensors: by the checksums, or as one file."""
+        if self.header.is_verified:
+            return xxhash.xxh3_128_hexdigest(repr(self.header.entries).encode() + self._digests)
+        status = os.fstat(self._file.fileno())
+        return f"{socket.gethostname()}:{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_ctime_ns}"
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

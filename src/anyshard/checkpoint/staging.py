@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from anyshard.checkpoint.paths import refuse_url
 from anyshard.comm.settings import timeout_seconds
 
 STAGING_NAME = ".anyshard-partial"
@@ -47,6 +48,7 @@ def _lock(descriptor: int, mode: int, directory: Path) -> bool:
 @contextmanager
 def staging_in(directory: Path) -> Iterator[Path]:
     """Yields an empty hidden folder for files on their way into `directory`, in place of any that a kill left."""
+    refuse_url(directory)
     directory.mkdir(parents=True, exist_ok=True)
     with locked(directory), ExitStack() as stack:
         staging = directory / STAGING_NAME
