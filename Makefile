@@ -26,10 +26,10 @@ format: .venv/installed
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(NATIVE)
 
-# For the tests of the other architecture's kernels, and of several hosts.
+# For the tests of the other architecture's kernels, of Clang, and of several hosts.
 system-packages:
-	@(command -v $(OTHER)-linux-gnu-g++ && command -v qemu-$(OTHER) && command -v ip) >/dev/null || \
-		($(APT) update && $(APT) install -y g++-$(subst _,-,$(OTHER))-linux-gnu qemu-user iproute2 >/dev/null)
+	@(command -v $(OTHER)-linux-gnu-g++ && command -v qemu-$(OTHER) && command -v clang++ && command -v ip) >/dev/null || \
+		($(APT) update && $(APT) install -y g++-$(subst _,-,$(OTHER))-linux-gnu qemu-user clang iproute2 >/dev/null)
 
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv

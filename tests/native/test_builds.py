@@ -1,4 +1,4 @@
-"""All the C++ under sanitizers, and the kernels on the other architecture under qemu."""
+"""All the C++ under sanitizers and with Clang, and the kernels on the other architecture under qemu."""
 
 import os
 import subprocess
@@ -55,3 +55,8 @@ def test_on_the_other_architecture():
     newer, older, kernel = ("max", "cortex-a53", "neon_dot") if OTHER == "aarch64" else ("Haswell", "Nehalem", "avx2")
     assert kernels_that_pass(f"qemu-{OTHER}", "-cpu", newer, program("other")) == [kernel, "portable"]
     assert kernels_that_pass(f"qemu-{OTHER}", "-cpu", older, program("other")) == ["portable"]
+
+
+@pytest.mark.build("clang")
+def test_with_clang():
+    assert kernels_that_pass(program("clang")) == list(kernel_sets())
