@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 import xxhash
@@ -70,7 +70,7 @@ def bytes_of(tensor: Tensor) -> Iterator[memoryview]:
         yield memory_of(buffer[: slab.numel()].view(slab.shape).copy_(slab))
 
 
-def fingerprint(tensors: list[Tensor]) -> int:
+def fingerprint(tensors: Iterable[Tensor]) -> int:
     """A 63-bit hash of the tensors' shapes, dtypes and values."""
     digest = xxhash.xxh3_64()
     for tensor in tensors:

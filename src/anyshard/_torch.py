@@ -13,6 +13,8 @@ from torch import Tensor, nn
 Op = torch._ops.OpOverload
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 make_wrapper = Tensor._make_wrapper_subclass
+swap_implementations = torch._C._swap_tensor_impl
+unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
 TensorBase: Any = torch._C.TensorBase
 
 
@@ -115,6 +117,11 @@ def member_tables(module: nn.Module) -> list[dict[str, Any]]:
     return [module._modules, module._parameters, module._buffers]
 
 
+def own_tensors(module: nn.Module) -> list[tuple[str, Any]]:
+    """A module's own parameters and buffers, which may be None. `named_parameters` takes ten times as long."""
+    return [*module._parameters.items(), *module._buffers.items()]
+
+
 def state_metadata(state_dict: object) -> Any:
     """What a module's state dict records of each submodule, such as its version. Other mappings have None."""
     return getattr(state_dict, "_metadata", None)
@@ -133,10 +140,15 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether the module has hooks. A `forward` that is set on the module itself, as accelerate does, is one."""
-    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks
-    return bool(hooks) or "forward" in vars(module)
+def count_users(tensor: Tensor) -> int:
+    """How many hold the tensor: its Python object, its views, and nodes of autograd's graph."""
+    return TensorBase._use_count(tensor)
+
+
+def has_hooks(module: nn.Module, own_forward: object = None) -> bool:
+    """Whether the module has hooks. A `forward` that others have set on the module, as accelerate does, is one."""
+    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or vars(module).get("forward") is not own_forward
 
 
 def version(tensor: Tensor) -> int:
@@ -162,6 +174,19 @@ def if_backward_raises(callback: Callable[[], None]) -> None:
 def backward_id() -> int:
     """The id of the running backward pass, or -1 outside one."""
     return torch._C._current_graph_task_id()
+
+
+def backward_needs(node: Any) -> bool:
+    """Whether the running backward pass will reach this node of the graph."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` returns
+        return True
+
+
+def function_of(node: object) -> type | None:
+    """The `autograd.Function` that made a node of the graph, if one did."""
+    return getattr(node, "_forward_cls", None)
 
 
 def is_full_backward() -> bool:

@@ -1,13 +1,14 @@
-import io
+import shutil
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from transformers import AutoConfig
 
 import anyshard as ash
-from anyshard.cli import main
 from tests.paths import DATA
 from tests.tiny import save_with_tokenizer, tiny_model
 
@@ -15,19 +16,6 @@ from tests.tiny import save_with_tokenizer, tiny_model
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return save_with_tokenizer(tmp_path_factory.mktemp("modèle de poche"))
-
-
-@pytest.fixture
-def run(monkeypatch, capfd):
-    def call(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["anyshard", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capfd.readouterr()
-
-    return call
 
 
 def test_a_seed_gives_one_sample_on_any_ranks(run, folder):
@@ -117,3 +105,22 @@ def test_inspect_lists_and_verifies(run, tmp_path):
     assert run("inspect", path)[0] == 0
     code, _, errors = run("inspect", path, "--verify")
     assert code == 1 and "weights does not match" in errors
+
+
+def test_quantize_runs_again_after_a_stop_while_it_moves_its_files(run, folder, tmp_path):
+    output, move = tmp_path / "small", Path.replace
+
+    def fill_the_disk(path, target):
+        if path.name == "anyshard.json":
+            shutil.copytree(output, tmp_path / "killed")
+            raise OSError("no space left")
+        return move(path, target)
+
+    with mock.patch.object(Path, "replace", fill_the_disk):
+        assert "no space left" in run("quantize", folder, "-o", output)[2]
+    assert not output.exists()
+    (own := tmp_path / "killed" / "notes.txt").touch()
+    assert "not an empty folder" in run("quantize", folder, "-o", tmp_path / "killed")[2]
+    own.unlink()
+    assert run("quantize", folder, "--bits", 3, "-o", tmp_path / "killed")[0] == 0
+    assert run("inspect", tmp_path / "killed", "--verify")[0] == 0

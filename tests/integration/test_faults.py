@@ -21,6 +21,7 @@ from anyshard.checkpoint.manifest import Manifest
 from anyshard.checkpoint.staging import locked
 from anyshard.cli import main
 from anyshard.comm.launch import Workers
+from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.save_quantized import write_quantized
 from anyshard.quant import QuantFormat
 from tests.ranks import on
@@ -151,19 +152,24 @@ def test_an_interrupted_quantize_says_so_and_leaves_nothing(sent, source, tmp_pa
 
 def test_quantize_clears_what_a_kill_left_and_lets_one_of_two_jobs_win(source, tmp_path):
     with mock.patch("shutil.rmtree"), pytest.raises(ZeroDivisionError):
-        write_quantized(source, QuantFormat.unsized(2, 32), tmp_path / "small", lambda done, _: 1 / (done - 5))
+        write_quantized(
+            ModelFolder(source), QuantFormat.unsized(2, 32), tmp_path / "small", lambda done, _: 1 / (done - 5)
+        )
     assert list(tmp_path.rglob("*.safetensors"))
     is_writing, errors = threading.Event(), []
 
     def second_job():
         is_writing.wait(60)
         with pytest.raises(FileExistsError) as caught:
-            write_quantized(source, QuantFormat.unsized(8, 32), tmp_path / "small", lambda *_: None)
+            write_quantized(ModelFolder(source), QuantFormat.unsized(8, 32), tmp_path / "small", lambda *_: None)
         errors.append(caught.value)
 
     (thread := threading.Thread(target=second_job)).start()
     write_quantized(
-        source, QuantFormat.unsized(4, 32), tmp_path / "small", lambda *_: (is_writing.set(), thread.join(0.1))
+        ModelFolder(source),
+        QuantFormat.unsized(4, 32),
+        tmp_path / "small",
+        lambda *_: (is_writing.set(), thread.join(0.1)),
     )
     thread.join(60)
     assert errors and not list(tmp_path.rglob(".*"))

@@ -1,11 +1,17 @@
 """Leaving the fast path is never silent, and no change to a model can make it read the wrong memory."""
 
 import copy
+import functools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
+from transformers import AttentionInterface
+from transformers.models.glm import modeling_glm
+from transformers.models.llama import modeling_llama
 
 import anyshard as ash
 from anyshard.models.families import all_families
@@ -137,3 +143,58 @@ def test_a_sharded_bias_is_not_dropped(folder):
             layer(torch.ones(72))
         with pytest.raises(ValueError, match="the bias is a ShardedTensor"), pytest.warns(match="up_proj.bias"):
             model(PROMPT[:, :1], cache=cache)
+
+
+def unrotated(query, key, *args, **kwargs):
+    return query, key
+
+
+def add_dropout(model):
+    dropout = model.transformer.h[0].mlp.dropout.train()
+    return mock.patch.object(dropout, "p", 1.0)
+
+
+CHANGES = {
+    "rotation": lambda _: mock.patch.object(modeling_llama, "apply_rotary_pos_emb", unrotated),
+    "helper": lambda _: mock.patch.object(modeling_llama, "rotate_half", modeling_glm.rotate_half),
+    "function of torch": lambda _: mock.patch.object(functional, "silu", functional.relu),
+    "attention": lambda _: mock.patch.dict(
+        AttentionInterface._global_mapping, sdpa=lambda _, q, *a, **k: (q.transpose(1, 2), None)
+    ),
+    "class": lambda model: mock.patch.object(modeling_llama.LlamaMLP, "forward", nn.Identity.forward),
+    "dropout": add_dropout,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_decoding_honours_the_changes_that_prompts_do(change, tmp_path):
+    tiny_model("gpt2" if change == "dropout" else "llama").save_pretrained(tmp_path)
+    model = ash.from_pretrained(tmp_path, bits=8)
+    assert warnings_of(model) == []
+    with CHANGES[change](model), pytest.warns(match="patched|training mode"):
+        found = model(PROMPT[:, 2:], cache=model(PROMPT[:, :2]).cache).logits
+        torch.testing.assert_close(found, model(PROMPT).logits[:, 2:], rtol=1e-4, atol=1e-4)
+
+
+def test_a_patch_from_before_loading_is_noticed(folder):
+    patch = functools.wraps(modeling_llama.rotate_half)(lambda x: x)
+    with mock.patch.object(modeling_llama, "rotate_half", patch):
+        (message,) = warnings_of(ash.from_pretrained(folder, bits=8))
+    assert "rotate_half" in message
+
+
+@pytest.mark.filterwarnings("ignore:.*fast path")
+def test_one_token_with_the_positions_of_all(folder):
+    model = ash.from_pretrained(folder, bits=8)
+
+    def outcome(is_native):
+        with torch.set_grad_enabled(not is_native):
+            try:
+                return model(
+                    PROMPT[:, 2:], cache=model(PROMPT[:, :2]).cache, position_ids=torch.arange(3)[None]
+                ).logits.tolist()
+            except (RuntimeError, ValueError) as error:
+                return str(error)
+
+    assert outcome(is_native=True) == outcome(is_native=False)

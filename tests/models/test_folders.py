@@ -59,10 +59,34 @@ def test_all_files_come_from_one_commit_while_the_branch_moves(tmp_path):
         tiny_model(seed=seed).save_pretrained(tmp_path / commit)
     heads = iter(["first"])
 
-    def download(name, filename, revision):
+    def download(name, filename, revision, **options):
         if not (path := tmp_path / (revision or next(heads, "second")) / filename).exists():
             raise LocalEntryNotFoundError(filename)
         return path
 
-    with mock.patch("anyshard.models.io.folder.hf_hub_download", download):
+    with mock.patch("anyshard.models.io.hub.hf_hub_download", download):
         assert_close(ash.from_pretrained("some/model").state_dict(), tiny_model(seed=0).state_dict())
+
+
+def test_a_stored_rotary_table_does_not_override_the_config(tmp_path):
+    dense, ids = tiny_model(), torch.arange(3, 40)[None]
+    dense.save_pretrained(tmp_path)
+    stored = {"model.rotary_emb.inv_freq": dense.model.rotary_emb.inv_freq}
+    save_file({name: x.clone() for name, x in (dense.state_dict() | stored).items()}, tmp_path / "model.safetensors")
+    add_to_config(tmp_path, rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0})
+    assert_close(ash.from_pretrained(tmp_path)(ids).logits, AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits)
+
+
+def test_auto_takes_the_weights_dtype_if_the_config_has_none(tmp_path):
+    tiny_model().bfloat16().save_pretrained(tmp_path)
+    add_to_config(tmp_path, dtype=None)
+    ours, theirs = (
+        load(tmp_path, dtype="auto") for load in (ash.from_pretrained, AutoModelForCausalLM.from_pretrained)
+    )
+    assert ours.dtype is theirs.dtype is torch.bfloat16
+    assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
+
+
+def test_a_folder_has_no_revision(tmp_path):
+    with pytest.raises(ValueError, match="only a model on the hub has a revision"):
+        ash.from_pretrained(tmp_path, revision="main")

@@ -73,3 +73,12 @@ def test_a_model_that_asks_whether_a_weight_is_a_tensor():
     assert (model(ids, decoder_input_ids=ids)[0] - dense(ids, decoder_input_ids=ids)[0]).abs().max() < 0.1
     with pytest.raises(AttributeError, match="dequantize"):
         model.encoder.block[0].layer[1].DenseReluDense.wo.weight.sum()
+
+
+def test_no_model_around_or_inside_a_quantized_one_writes_such_a_folder(tmp_path):
+    holder, outer = ash.quantize(nn.ModuleDict({"inner": tiny_model()})), tiny_model()
+    ash.quantize(outer.model.layers[0])
+    for model in (holder.inner, holder.inner.model, outer):
+        with pytest.raises(NotImplementedError, match="anyshard quantize"):
+            model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors")) and "model.layers.0.mlp.up_proj.codes" in outer.state_dict()

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import anyshard as ash
 from anyshard.models.hf import decoding
+from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.save_quantized import write_quantized
 from anyshard.quant import QuantFormat
 from tests.paths import DATA
@@ -24,7 +25,9 @@ def folders(tmp_path_factory):
         tiny_model(family, width=32, intermediate_size=300).to(dtype).save_pretrained(
             root / family, max_shard_size="500KB"
         )
-        write_quantized(str(root / family), QuantFormat(0, 0, 3, 64, False), root / f"{family}-3", lambda *_: None)
+        write_quantized(
+            ModelFolder(root / family), QuantFormat(0, 0, 3, 64, False), root / f"{family}-3", lambda *_: None
+        )
     return root
 
 
@@ -40,9 +43,12 @@ def test_loading_equals_transformers_and_quantizing_equals_one_process(family, f
         split = ash.from_pretrained(folders / family, mesh, bits=4, group_size=group_size)
         for name, layer in split.named_modules():
             if isinstance(getattr(layer, "kernel", None), ash.QuantizedLinear):
-                weight, used = (one.get_submodule(name).dequantize(), [i for span in layer.used for i in range(*span)])
+                weight, used = (
+                    one.get_submodule(name).dequantize(),
+                    [i for span in layer.forward.used for i in range(*span)],
+                )
                 assert layer.kernel.dequantize().equal(
-                    weight[:, used] if "Row" in type(layer).__name__ else weight[used]
+                    weight[:, used] if "Row" in type(layer.forward).__name__ else weight[used]
                 )
         # A sum in another order can round an activation to the next int8 value.
         assert (split(ids).logits - one(ids).logits).norm() < 0.02 * one(ids).logits.norm()

@@ -14,7 +14,7 @@ TREES = {path.relative_to(SOURCE): ast.parse(path.read_text()) for path in SOURC
 
 
 def is_private(name):
-    is_of_named_tuple = name in ("_replace", "_asdict", "_fields")
+    is_of_named_tuple = name in ("_replace", "_asdict", "_fields", "_make")
     return name.startswith("_") and not name.endswith("__") and not is_of_named_tuple
 
 

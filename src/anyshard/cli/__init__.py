@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 import time
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -22,6 +24,21 @@ app.command()(generate.generate)
 app.command()(plan.plan)
 app.command()(quantize.quantize)
 app.command()(inspect.inspect)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"anyshard {version('anyshard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

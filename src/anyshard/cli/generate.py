@@ -15,17 +15,21 @@ from rich.console import Console
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard.cli import display, options
-from anyshard.cli.prompts import read_prompt
+from anyshard.cli.prompts import read_prompt, refuse_long_prompt
 from anyshard.comm import context_of, init, launch
+from anyshard.comm.cores import usable_threads
 from anyshard.quant import QuantFormat, kernel_name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
+    from anyshard.models.io.folder import ModelFolder
+
 
 @dataclass(frozen=True)
 class Job:
     model: str
+    revision: str | None
     prompt: str
     shares: list[float]
     bits: int | None
@@ -60,6 +64,7 @@ def generate(
     ] = 1.0,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
     chat: Annotated[bool, typer.Option(help="Apply the model's chat template, if it has one.")] = True,
+    revision: options.Revision = None,
 ) -> None:
     """Answer a prompt. The text goes to standard output, and all else to standard error."""
     world = int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
@@ -70,8 +75,9 @@ def generate(
     QuantFormat.unsized(bits or 8, group_size)
     parts = options.parse_shares(shares, world or ranks)
     text = read_prompt(prompt, prompt_file, may_use_stdin=not world)
-    job = Job(model, text, parts, bits, group_size, dtype, max_new_tokens, temperature, top_p, seed, chat)
+    job = Job(model, revision, text, parts, bits, group_size, dtype, max_new_tokens, temperature, top_p, seed, chat)
     if world or len(parts) == 1:
+        torch.set_num_threads(usable_threads())
         _run(job)
     else:
         launch(_run, job, ranks=len(parts))
@@ -93,19 +99,22 @@ def _run(job: Job) -> None:
 
 
 def _load(job: Job, mesh: DeviceMesh | None, log: Console, is_first: bool) -> tuple["PreTrainedModel", Prompt]:
+    from anyshard.models.io.folder import ModelFolder
     from anyshard.models.loading import load_model
     from anyshard.models.summary import summarize
 
     context = context_of(mesh) if mesh else None
     if context:  # a model's folder may differ from host to host, so its contents are compared instead
-        context.require_same_entries("the command", asdict(job) | {"model": None})
+        context.require_same_entries("the command", asdict(job) | {"model": None, "revision": None})
     with context.shared_errors() if context else nullcontext():
-        prompt = _tokenize(job)
+        folder = ModelFolder(job.model, job.revision)
+        prompt = _tokenize(job, folder)
         if is_first and mesh:
-            display.print_summaries(log, summarize(job.model, job.shares, job.bits, job.group_size, job.dtype))
+            summaries = summarize(folder, job.shares, job.bits, job.group_size, job.dtype, reads_weights=True)
+            display.print_summaries(log, summaries)
     started = time.perf_counter()
     with display.progress_bar(log, "loading") as progress:
-        loaded = load_model(job.model, mesh, job.bits, job.group_size, job.shares, job.dtype, progress=progress)
+        loaded = load_model(lambda: folder, mesh, job.bits, job.group_size, job.shares, job.dtype, progress=progress)
     held = "" if mesh else f"one rank holds all {display.size_text(_nbytes(loaded.model))}, "
     kernel = f"{kernel_name()} at {loaded.quant_format.bits} bits" if loaded.quant_format else f"torch at {job.dtype}"
     log.print(f"loaded in {time.perf_counter() - started:.1f} s, {held}kernel: {kernel}")
@@ -142,14 +151,13 @@ def _nbytes(model: torch.nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
-def _tokenize(job: Job) -> Prompt:
-    from anyshard.models.io.folder import ModelFolder
-
-    folder = ModelFolder(job.model)
+def _tokenize(job: Job, folder: "ModelFolder") -> Prompt:
     config = folder.config()
     if not folder.has_tokenizer():
         raise FileNotFoundError(f"{folder.name} has no tokenizer files")
     tokenizer = folder.tokenizer()
+    limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    refuse_long_prompt(job.prompt, lambda text: len(tokenizer(text)["input_ids"]), limit)
     if job.chat and tokenizer.chat_template:
         messages = [{"role": "user", "content": job.prompt}]
         encoded: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
@@ -158,7 +166,6 @@ def _tokenize(job: Job) -> Prompt:
     ids = torch.tensor([encoded["input_ids"]])
     if not ids.numel():
         raise ValueError("the model's tokenizer has no token for anything in the prompt")
-    limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
     if ids.shape[1] >= limit:
         raise ValueError(f"the prompt has {ids.shape[1]} tokens, and the model's context holds {limit} with the answer")
     return Prompt(tokenizer, ids, limit - ids.shape[1])

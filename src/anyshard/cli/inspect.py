@@ -35,6 +35,8 @@ def inspect(
             }
         _list(tensors)
         if verify:
+            if (path / "config.json").exists() and not (path / NAME).exists():
+                _verify_model(path)
             _verify(readers)
 
 
@@ -50,6 +52,23 @@ def _files_of(path: Path) -> list[Path]:
     if not isinstance(source, SafetensorsSource):
         raise ValueError(f"the weights of {path} are not in safetensors files")
     return source.files()
+
+
+def _verify_model(path: Path) -> None:
+    """Checks that the files of a quantized folder belong together, and are all that its model needs."""
+    from anyshard.models.io.folder import ModelFolder
+    from anyshard.models.io.matching import match_weights
+    from anyshard.models.io.opening import skeleton_of
+    from anyshard.models.io.sources import find_source
+    from anyshard.models.io.sources.quantized_folder import QuantizedFolderSource
+
+    source = find_source(folder := ModelFolder(path))
+    if isinstance(source, QuantizedFolderSource):
+        if changed := source.changed_settings():
+            raise ValueError(f"{', '.join(changed)} of {path} changed after it was quantized")
+        with ExitStack() as files:
+            source.open(model := skeleton_of(folder, None), files)
+            match_weights(model, source, folder.name)
 
 
 def _list(tensors: dict[str, ManifestEntry]) -> None:

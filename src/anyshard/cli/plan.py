@@ -10,9 +10,13 @@ def plan(
     bits: options.Bits = None,
     group_size: options.GroupSize = 32,
     dtype: options.Dtype = "float32",
+    revision: options.Revision = None,
 ) -> None:
     """Show what each rank would hold, from the model's config alone."""
     parts = options.parse_shares(shares, ranks)
+    from anyshard.models.io.folder import ModelFolder
     from anyshard.models.summary import summarize
 
-    display.print_summaries(display.console(), summarize(model, parts, bits, group_size, dtype))
+    with display.plain_warnings(display.console(stderr=True)):
+        summaries = summarize(ModelFolder(model, revision), parts, bits, group_size, dtype, reads_weights=False)
+    display.print_summaries(display.console(), summaries)

@@ -3,7 +3,13 @@
 import codecs
 import os
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import BinaryIO
+
+MAX_PROMPT_BYTES = 16 << 20
+_FIRST_PREFIX = 1 << 16
 
 
 def read_prompt(prompt: str | None, path: Path | None, may_use_stdin: bool) -> str:
@@ -12,17 +18,29 @@ def read_prompt(prompt: str | None, path: Path | None, may_use_stdin: bool) -> s
         raise ValueError("give --prompt or --prompt-file, not both")
     if prompt is not None:
         return _decode(os.fsencode(prompt))  # the argument's original bytes, which may not be valid text
-    data = path.read_bytes() if path is not None else _read_pipe(may_use_stdin)
+    with _pipe(may_use_stdin) if path is None else path.open("rb") as source:
+        data = source.read(MAX_PROMPT_BYTES + 1)
+    if len(data) > MAX_PROMPT_BYTES:
+        raise ValueError(f"{path or 'the prompt'} has more than {MAX_PROMPT_BYTES:,} bytes, which is a prompt's limit")
     return _decode(data).replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
 
 
-def _read_pipe(may_use_stdin: bool) -> bytes:
+def refuse_long_prompt(prompt: str, count_tokens: Callable[[str], int], context_length: int) -> None:
+    """Raises if a mere start of the prompt is far too long. Tokenizing all of it could take gigabytes."""
+    length = _FIRST_PREFIX
+    while 2 * length < len(prompt):
+        if count_tokens(prompt[:length]) > context_length:
+            raise ValueError(f"the prompt has far more tokens than the {context_length} that the model's context holds")
+        length *= 2
+
+
+def _pipe(may_use_stdin: bool) -> AbstractContextManager[BinaryIO]:
     advice = "give a prompt with --prompt or --prompt-file"
     if not may_use_stdin:
         raise ValueError(advice)
     if sys.stdin is None or sys.stdin.isatty():
         raise ValueError(f"{advice}, or through a pipe")
-    return sys.stdin.buffer.read()
+    return nullcontext(sys.stdin.buffer)
 
 
 def _decode(data: bytes) -> str:

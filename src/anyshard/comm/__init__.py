@@ -1,5 +1,6 @@
 """Starting ranks, and collectives whose pieces may be uneven or empty."""
 
+from anyshard.comm.agreement import require_alike
 from anyshard.comm.context import MeshContext, SingleProcess, all_reduce, context_of, single_axis_context
 from anyshard.comm.group import Group
 from anyshard.comm.launch import launch
@@ -15,6 +16,7 @@ __all__ = [
     "init",
     "launch",
     "on_behalf_of",
+    "require_alike",
     "single_axis_context",
     "trace",
     "world_context",

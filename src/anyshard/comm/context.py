@@ -100,6 +100,15 @@ class MeshContext:
         for group in self.groups:
             group.failures.report(error)
 
+    @contextmanager
+    def reporting_failure(self) -> Iterator[None]:
+        """Wraps a step that has collectives, and reports it if it raises."""
+        try:
+            yield
+        except Exception as error:
+            self.report_failure(error)
+            raise
+
     def watch_backward(self) -> None:
         """Reports a failure if the running backward pass raises."""
         if self.size > 1:

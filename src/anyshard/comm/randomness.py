@@ -16,6 +16,11 @@ def default_generator(device: torch.device) -> torch.Generator:
     return module.default_generators[module.current_device() if device.index is None else device.index]
 
 
+def generators_of(context: MeshContext) -> list[torch.Generator]:
+    """The default generators that a rank's code may draw from: the CPU's, and that of its device."""
+    return [default_generator(device) for device in dict.fromkeys([torch.device("cpu"), context.device])]
+
+
 def adopt_first_state(generator: torch.Generator, context: MeshContext) -> None:
     """Sets every rank's generator to the first rank's."""
     state = generator.get_state().to(context.device)

@@ -47,7 +47,7 @@ def _load_job(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), _to_own_gpu, weights_only=False)
 
 
-def _to_own_gpu(storage: torch.UntypedStorage, location: str) -> Any:
+def _to_own_gpu(storage: Any, location: str) -> Any:
     """Puts what the caller had on a GPU on this rank's GPU. None leaves the rest where it was."""
     if not location.startswith("cuda"):
         return None

@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from anyshard.comm import single_axis_context
+from anyshard.comm import MeshContext, single_axis_context
 from anyshard.layout import check_shares
 from anyshard.models.io.reader import WeightReader
 from anyshard.models.io.sources.memory import MemorySource
 from anyshard.models.passes.adapting import adapt_to_split
-from anyshard.models.passes.reading import replace_layers
-from anyshard.models.passes.splitting import read_split_layers
+from anyshard.models.passes.splitting import split_layers
 from anyshard.models.plan import make_plan
+from anyshard.parallel.tensor import Calls, refuse_optimizers_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,14 +32,26 @@ def parallelize(
         model_plan = make_plan(model, shares, plan)
         if any(parameter.is_meta for parameter in model.parameters()):
             raise ValueError("the model is on the meta device and has no weights: use from_pretrained")
-    tensors = dict(model.to(context.device).state_dict(keep_vars=True))
+    tensors = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     context.require_same("the shares and the plan", [shares, repr(plan)])
     described = {name: f"{tuple(x.shape)} {x.dtype} {x.requires_grad}" for name, x in tensors.items()}
     context.require_same_entries("the model", described)
     for tensor in dict.fromkeys(tensors.values()):
-        context.broadcast(tensor)
+        _adopt_first(tensor, context)
 
-    weights = WeightReader(MemorySource(tensors))
-    replace_layers(model, read_split_layers(model, weights, model_plan, {}, context))
-    adapt_to_split(model, model_plan, context)
+    calls = Calls(model, context)
+    with context.shared_errors():
+        split_layers(calls, WeightReader(MemorySource(tensors)), model_plan, quantized={})
+        kept = set(model.parameters())
+        refuse_optimizers_of((name, x) for name, x in tensors.items() if x.requires_grad and x not in kept)
+        model.to(context.device)  # only now, as the whole model may not fit there
+    adapt_to_split(calls, model_plan)
     return model
+
+
+def _adopt_first(tensor: Tensor, context: MeshContext) -> None:
+    """Gives the tensor the first rank's values, wherever it lies."""
+    on_device = tensor.detach().to(context.device)
+    context.broadcast(on_device)
+    if on_device.device != tensor.device:
+        tensor.detach().copy_(on_device)

@@ -16,7 +16,7 @@ from anyshard.layout import Ranges, apportion
 from anyshard.models.families import family_of
 from anyshard.models.heads import Heads, divide_heads, kv_split, query_split
 from anyshard.models.styles import REPLICATED, ROW, STYLES, ColumnStyle, Style
-from anyshard.parallel.tensor import Split
+from anyshard.parallel.tensor import Split, is_split
 from anyshard.quant import BLOCK, is_linear, is_plain_embedding, linear_shape
 
 
@@ -148,10 +148,12 @@ def _plan_sublayer(model: nn.Module, name: str, styles: dict[str, Style], shares
 def _check_sublayer(model: nn.Module, name: str, linears: list[str], styles: dict[str, Style]) -> None:
     for layer in linears:
         module = model.get_submodule(layer)
+        if is_split(module):
+            raise ValueError(f"{layer} is split or quantized already")
         if not is_linear(module):
             raise ValueError(
                 f"{layer} is a {type(module).__name__}, not a plain linear layer. Merge any adapters first. "
-                "If the model is split or quantized already, load it with from_pretrained instead"
+                "If the model is quantized already, load it with from_pretrained instead"
             )
     # In a user's own module, the parent may also hold what lies outside the sublayer.
     if hasattr(model, "config"):
@@ -197,7 +199,7 @@ def _with_vocabulary(model: Any, sublayers: list[SublayerPlan], shares: Sequence
 
 
 def _check_replaceable(model: nn.Module, plan: ModelPlan) -> None:
-    """Split layers replace the model's own, which would lose their hooks, and any tie but that of the vocabulary."""
+    """A split layer can honour no hook, and no tie but that of the vocabulary."""
     if hooked := sorted(name for name in plan.layers if has_hooks(model.get_submodule(name))):
         raise ValueError(f"{hooked[0]} has hooks, which its split form could not honour")
     owners = defaultdict(set)

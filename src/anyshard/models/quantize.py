@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from anyshard._torch import has_hooks
 from anyshard.models.hf.saving import forbid_save_pretrained
+from anyshard.parallel.tensor import is_split
 from anyshard.quant import (
     QuantFormat,
     QuantizedEmbedding,
@@ -88,6 +89,7 @@ def _choose_layers(
     if is_linear(model):
         raise TypeError("a bare linear layer cannot be replaced in place: use QuantizedLinear.from_linear")
     linears = {name: each for name, each in modules.items() if isinstance(each, nn.Linear) or is_linear(each)}
+    linears = {name: each for name, each in linears.items() if not is_split(each)}
     if not linears:
         raise ValueError(
             f"{type(model).__name__} has no linear layer to quantize. It may be quantized or split already; "

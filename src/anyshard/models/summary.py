@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from anyshard.layout import check_shares, total
-from anyshard.models.hf.skeleton import build_skeleton
 from anyshard.models.io.folder import ModelFolder
+from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.sources import find_source
 from anyshard.models.plan import ModelPlan, make_plan
 from anyshard.quant import QuantFormat, is_linear, linear_shape
@@ -25,11 +25,16 @@ class RankSummary:
 
 
 def summarize(
-    name_or_path: str, shares: Sequence[float], bits: int | None, group_size: int | None, dtype: str
+    folder: ModelFolder,
+    shares: Sequence[float],
+    bits: int | None,
+    group_size: int | None,
+    dtype: str,
+    *,
+    reads_weights: bool,
 ) -> list[RankSummary]:
-    """A summary for each rank, from the model's config alone."""
-    folder = ModelFolder(name_or_path)
-    model = build_skeleton(folder.config(), dtype)
+    """A summary for each rank, from the model's config. With `reads_weights`, those may be opened for their dtype."""
+    model = skeleton_of(folder, dtype, reads_weights=reads_weights)
     quant_format = find_source(folder).format_for(bits, group_size)
     plan = make_plan(model, check_shares(shares, len(shares)))
     return [_summarize_rank(model, plan, rank, quant_format) for rank in range(len(shares))]

@@ -6,7 +6,7 @@ from anyshard.tensor.dtensor import from_dtensor
 from anyshard.tensor.nesting import tensors_in
 from anyshard.tensor.planning import register_rule, strict
 from anyshard.tensor.redistribution import redistribute_local, take, take_box
-from anyshard.tensor.subclass import ShardedTensor, get_local, get_memory, get_spec
+from anyshard.tensor.subclass import ShardedTensor, get_local, get_memory, get_spec, gives_local_part, redistributed
 
 __all__ = [
     "ShardedTensor",
@@ -15,7 +15,9 @@ __all__ = [
     "get_local",
     "get_memory",
     "get_spec",
+    "gives_local_part",
     "redistribute_local",
+    "redistributed",
     "register_rule",
     "sharded_like",
     "strict",

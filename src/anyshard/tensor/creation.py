@@ -50,9 +50,9 @@ def _check_same_arguments(context: MeshContext, tensor: Tensor, placements: Sequ
         raise ValueError(f"src is {src}, but the mesh has ranks 0 to {context.size - 1}")
 
 
-def wrap_local(local: Tensor, context: MeshContext, shape: Shape, layout: Layout) -> ShardedTensor:
+def wrap_local(local: Tensor, context: MeshContext, shape: Shape, layout: Layout, is_of_model: bool) -> ShardedTensor:
     """Wraps a contiguous local tensor whose layout all ranks already know."""
-    spec = spec_of(context, shape, local.dtype, layout)
+    spec = spec_of(context, shape, local.dtype, layout, is_of_model=is_of_model)
     assert local.shape == spec.local_shape and local.is_contiguous()
     return wrap(local, spec)
 

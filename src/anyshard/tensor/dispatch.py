@@ -15,7 +15,7 @@ from anyshard.comm import on_behalf_of
 from anyshard.rules import Arguments, is_elementwise
 from anyshard.tensor import planning
 from anyshard.tensor.memory import Memory
-from anyshard.tensor.mixing import refuse_plain
+from anyshard.tensor.mixing import call_with_plain
 from anyshard.tensor.overrides import OVERRIDES
 from anyshard.tensor.running import OpPlan
 from anyshard.tensor.subclass import ShardedTensor
@@ -32,18 +32,16 @@ def _torch_function(
     args: tuple[Any, ...] = (),
     kwargs: Arguments | None = None,
 ) -> Any:
-    """Refuses the user's plain tensors. Below this point they are torch's own, and the same on every rank."""
+    """Deals with the user's plain tensors. Below this point they are torch's own, and the same on every rank."""
     with _without_torch_function():
         if func in OVERRIDES:
             return OVERRIDES[func](*args, **kwargs or {})
         if not kwargs:
             for arg in args:
                 if type(arg) is not ShardedTensor and isinstance(arg, (Tensor, list, tuple)):
-                    refuse_plain(func, args, {})
-                    break
+                    return call_with_plain(func, args, {})
             return func(*args)
-        refuse_plain(func, args, kwargs)
-        result = func(*args, **kwargs)
+        result = call_with_plain(func, args, kwargs)
         if kwargs.get("requires_grad") and isinstance(result, ShardedTensor):
             result.requires_grad_()
         return result

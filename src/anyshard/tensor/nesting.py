@@ -1,7 +1,8 @@
 """Finds the tensors among a call's arguments or results."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -15,3 +16,14 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             yield from tensors_in(each)
     elif dataclasses.is_dataclass(value):
         yield from tensors_in([getattr(value, field.name, None) for field in dataclasses.fields(value)])
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A copy of nested arguments, with `function` applied to each tensor."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) is dict:
+        return {key: map_tensors(function, each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(function, each) for each in value)
+    return value

@@ -45,6 +45,7 @@ class OpPlan:
         self._needs_dense_copy = isinstance(sharding, Remap) and sharding.needs_dense_copy
         specs = cast("dict[Slot, Spec]", call.operands)
         self._first_spec = next(iter(specs.values()))
+        self._is_of_model = all(spec.is_of_model for spec in specs.values())
         # The inputs that must be redistributed or copied, each with the spec that the kernel needs.
         self._moves: dict[Slot, Spec] = {
             slot: specs[slot].laid_out(layout)
@@ -144,7 +145,7 @@ class OpPlan:
             return known[1]
         shape = tuple(meta.shape)
         layout = self._solution.output(index)
-        spec = spec_of(self.context, shape, meta.dtype, layout, meta.stride(), meta.storage_offset())  # type: ignore[arg-type]
+        spec = spec_of(self.context, shape, meta.dtype, layout, meta.stride(), meta.storage_offset(), self._is_of_model)  # type: ignore[arg-type]
         self._output_specs[index] = (shape, spec)
         return spec
 
@@ -169,7 +170,9 @@ class OpPlan:
         }
         shape = tuple(sharded_sizes.get(dim, size) for dim, size in enumerate(local.shape))
         if max(sharded_sizes, default=-1) < local.ndim:
-            spec = spec_of(self.context, shape, local.dtype, layout, dense_strides(shape, self._order))
+            spec = spec_of(
+                self.context, shape, local.dtype, layout, dense_strides(shape, self._order), 0, self._is_of_model
+            )
             if spec.local_shape == local.shape:
                 return spec
         if is_placeholder(local):

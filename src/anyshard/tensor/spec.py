@@ -15,8 +15,10 @@ class Spec(Operand):
     Make one with `spec_of`. Equal specs are then one object, so a dispatch key can hash them by address.
     """
 
-    __slots__ = ("__weakref__", "context", "local_shape")
+    __slots__ = ("__weakref__", "context", "is_of_model", "local_shape")
     context: MeshContext
+    # Whether it is a parameter of a split model, or was made from those alone. Plain tensors may then stand beside it.
+    is_of_model: bool
     local_shape: Shape
 
     @property
@@ -26,7 +28,9 @@ class Spec(Operand):
 
     def laid_out(self, layout: Layout, order: Shape | None = None) -> "Spec":
         """The spec of a dense copy in another layout."""
-        return spec_of(self.context, self.shape, self.dtype, layout, dense_strides(self.shape, order))
+        return spec_of(
+            self.context, self.shape, self.dtype, layout, dense_strides(self.shape, order), 0, self.is_of_model
+        )
 
 
 _specs: weakref.WeakValueDictionary[object, Spec] = weakref.WeakValueDictionary()
@@ -39,15 +43,16 @@ def spec_of(
     layout: Layout,
     strides: Shape | None = None,
     offset: int = 0,
+    is_of_model: bool = False,
 ) -> Spec:
     """The one spec with these fields. Without `strides` it is contiguous."""
     if not strides:
         strides = dense_strides(shape)
-    key = (shape, strides, offset, dtype, layout, context)
+    key = (shape, strides, offset, dtype, layout, context, is_of_model)
     spec = _specs.get(key)
     if spec is None:
         spec = _specs[key] = Spec(shape, strides, offset, dtype, layout)
-        spec.context = context
+        spec.context, spec.is_of_model = context, is_of_model
         spec.local_shape = local_shape(layout, shape, context.coordinate)
     return spec
 
@@ -59,7 +64,7 @@ def replicated(context: MeshContext) -> Layout:
 
 def spec_of_plain(context: MeshContext, tensor: torch.Tensor) -> Spec:
     """The spec of a plain tensor, which counts as replicated."""
-    return spec_of(context, tuple(tensor.shape), tensor.dtype, replicated(context), tensor.stride())
+    return spec_of(context, tuple(tensor.shape), tensor.dtype, replicated(context), tensor.stride(), is_of_model=True)
 
 
 def in_order(tensor: torch.Tensor, order: Shape | None) -> torch.Tensor:

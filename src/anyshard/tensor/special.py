@@ -123,7 +123,9 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
         else placement
         for placement in spec.layout
     )
-    return wrap(values._local[keep], spec_of(context, (sum(kept_counts),), spec.dtype, layout))
+    return wrap(
+        values._local[keep], spec_of(context, (sum(kept_counts),), spec.dtype, layout, is_of_model=spec.is_of_model)
+    )
 
 
 def _with_lengths(runs: Runs, dim_pieces: Ranges, lengths: list[int]) -> Runs:

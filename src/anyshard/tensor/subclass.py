@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.hooks import RemovableHandle
 
 from anyshard import _torch
-from anyshard.comm import context_of, on_behalf_of
+from anyshard.comm import MeshContext, context_of, on_behalf_of, require_alike
 from anyshard.layout import REPLICATE, Layout, Partial, Placement, as_placements, resolve, without_partial
 from anyshard.tensor.dtensor_layouts import dtensor_layout, dtensor_placement
 from anyshard.tensor.memory import Memory, Unwrapped
@@ -151,10 +151,24 @@ class ShardedTensor(Tensor):
     def _become(self, other: Tensor) -> None:
         """Makes this object stand for `other`'s shape, layout and memory, as assigning to `.data` does."""
         if not isinstance(other, ShardedTensor):
-            raise TypeError("the data of a ShardedTensor must be a ShardedTensor: use anyshard.distribute")
+            if not (self._spec.is_of_model and other.shape == self.shape):
+                raise TypeError(
+                    f"the data of a ShardedTensor of shape {self._spec.shape} cannot become a plain tensor of shape "
+                    f"{tuple(other.shape)}: use anyshard.distribute"
+                )
+            other = sharded_as(other.detach(), self._spec)
         with _torch.without_torch_function():
             _base.data.__set__(self, other)
         self._local, self._spec, self._memory = other._local, other._spec, other._memory
+
+    def _exchange_with(self, other: "ShardedTensor") -> None:
+        """Makes each of the two objects stand for the other's tensor, with its place in autograd's graph."""
+        retains_grad = self.retains_grad
+        _torch.swap_implementations(self, other)
+        for name in ("_local", "_spec", "_memory"):
+            vars(self)[name], vars(other)[name] = vars(other)[name], vars(self)[name]
+        if retains_grad:
+            self.retain_grad()
 
     data = property(_base.data.__get__, _become)
     requires_grad = property(_base.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type]
@@ -198,6 +212,11 @@ def get_local(tensor: ShardedTensor) -> Tensor:
     return tensor._local
 
 
+def gives_local_part(node: Any) -> bool:
+    """Whether a node of autograd's graph is that of a `to_local` which expects each rank to have its own gradient."""
+    return _torch.function_of(node) is _ToLocal and REPLICATE not in node.spec.layout
+
+
 def gradient_layout(layout: Layout) -> Layout:
     """The layout of the gradient of a tensor that has this layout. Each addend of a sum gets the whole gradient."""
     _check_has_gradient(layout)
@@ -212,6 +231,18 @@ def _check_has_gradient(layout: Layout) -> None:
 def redistributed(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
     """A differentiable copy in this layout, or the tensor itself if it has that layout already."""
     return tensor if tensor._spec.layout == layout else _Redistribute.apply(tensor, layout)
+
+
+def replicated_on(context: MeshContext, whole: Tensor) -> ShardedTensor:
+    """Wraps a plain tensor that is to be written to a part of a split model. It raises if the ranks' differ."""
+    if not whole.is_meta:
+        require_alike(context, [whole], "a plain tensor that is written to a split model must be the same on all ranks")
+    return FromLocal.apply(on_mesh_device(whole, context), spec_of_plain(context, whole).laid_out(replicated(context)))
+
+
+def sharded_as(whole: Tensor, spec: Spec) -> ShardedTensor:
+    """A copy of a plain tensor, in the layout of a part of a split model."""
+    return _Redistribute.apply(replicated_on(spec.context, whole), without_partial(spec.layout))
 
 
 def _gradient_for(grad: Tensor, spec: Spec) -> ShardedTensor:

@@ -18,7 +18,8 @@ from anyshard.comm import MeshContext
 from anyshard.models.families import DecoderLayerSpec, decoder_layer_spec
 from anyshard.models.heads import Heads
 from anyshard.models.hf.kv_cache import lengthen
-from anyshard.models.hf.native_layer import NativeLayer, Unsupported, describe, require_unpatched
+from anyshard.models.hf.layer_code import LayerCode
+from anyshard.models.hf.native_layer import NativeLayer, Unsupported, code_of_modules, describe, require_unpatched
 from anyshard.models.hf.snapshot import Snapshot
 from anyshard.models.plan import ModelPlan
 
@@ -53,7 +54,7 @@ class _FastForward:
         """`reported` holds the reasons that the model's layers have warned of."""
         self.name, self.layer, self.spec, self.context = name, layer, spec, context
         self._heads, self._reported = heads, reported
-        self._loaded_classes = {name: type(module) for name, module in layer.named_modules()}
+        self._loaded_modules, self._code = code_of_modules(layer), LayerCode(map(type, layer.modules()))
         self.__signature__ = inspect.signature(layer.forward)
         self._argument_names = list(self.__signature__.parameters)[1:]
         self._snapshot: Snapshot | None = None
@@ -74,11 +75,13 @@ class _FastForward:
 
     def native_layer(self) -> NativeLayer:
         """The native form of the layer as it is now. Raises Unsupported if there is none."""
+        if name := self._code.patched_name():
+            raise Unsupported(f"a function named {name} that it calls has been patched")
         if self._snapshot is None or not self._snapshot.is_current():
             snapshot = Snapshot(self.layer)
             self._snapshot = self._native = None
             try:
-                require_unpatched(self.layer, snapshot, self._loaded_classes)
+                require_unpatched(self.layer, snapshot, self._loaded_modules)
                 self._native = describe(self.layer, self.spec, self._heads)
                 self.attention = self.layer.get_submodule(self.spec.attention)
             except Unsupported as reason:

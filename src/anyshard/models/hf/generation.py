@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteria, StoppingCriteriaList
+from transformers import Cache, EosTokenCriteria, MaxLengthCriteria, StoppingCriteria, StoppingCriteriaList
 
-from anyshard.comm import MeshContext
-from anyshard.comm.randomness import adopt_first_state, default_generator
-from anyshard.parallel.tensor import require_alike
+from anyshard.comm import MeshContext, require_alike
+from anyshard.comm.randomness import adopt_first_state, generators_of
 
 # These depend on the tokens alone. Others may read a clock, or exist on one rank only.
 _SAME_ON_ALL_RANKS = (MaxLengthCriteria, EosTokenCriteria)
@@ -22,20 +21,27 @@ def generate_in_step(model: nn.Module, context: MeshContext) -> None:
         vars(model)["_get_stopping_criteria"] = partial(_get_stopping_criteria, model, context)
 
 
+def is_next_token(arguments: list[Any]) -> bool:
+    """Whether a forward pass with these arguments goes on from a cache."""
+    return any(isinstance(value, Cache) and value.get_seq_length() > 0 for value in arguments)
+
+
 def _generate(model: Any, context: MeshContext, *args: Any, **kwargs: Any) -> Any:
     """The model's own `generate`, with the first rank's random numbers on all ranks."""
     given = inspect.signature(type(model).generate).bind(model, *args, **kwargs).arguments
     config = given.get("generation_config") or model.generation_config
     settings = config.to_diff_dict() | {name: value for name, value in kwargs.items() if _is_setting(value)}
     context.require_same("the arguments of generate", repr(sorted(settings.items())))
-    generator = default_generator(context.device)
-    own_state = generator.get_state()
-    adopt_first_state(generator, context)
+    own_states = {generator: generator.get_state() for generator in generators_of(context)}
+    for generator in own_states:
+        adopt_first_state(generator, context)
     try:
-        result = type(model).generate(model, *args, **kwargs)
+        with context.reporting_failure():
+            result = type(model).generate(model, *args, **kwargs)
     finally:
         if context.rank != 0:
-            generator.set_state(own_state)
+            for generator, state in own_states.items():
+                generator.set_state(state)
     tokens = getattr(result, "sequences", result)
     if isinstance(tokens, Tensor):
         require_alike(context, [tokens], "every rank must choose the same tokens")

@@ -1,7 +1,7 @@
 """Describes one of transformers' decoder layers, once it is quantized, to the native code."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from anyshard._native import ActivationFunction, DecoderLayer, HeadCounts, Linear, Norm
 from anyshard.models.families import DecoderLayerSpec
 from anyshard.models.heads import Heads
+from anyshard.models.hf.layer_code import ATTENTIONS
 from anyshard.models.hf.snapshot import Snapshot
-from anyshard.parallel.tensor import ColumnParallelLinear, RowParallelLinear
+from anyshard.parallel.tensor import ColumnForward, is_split
 from anyshard.quant import QuantizedLinear, kernel_set, native_format, packed_weight
-from anyshard.tensor import ShardedTensor, get_local
+from anyshard.tensor import ShardedTensor, get_local, get_spec
 
 # By the name of the module's class.
 _ACTIVATIONS = {
@@ -23,7 +24,6 @@ _ACTIVATIONS = {
 }
 # Hooks from here do nothing for one token in inference, unless attention weights are asked for.
 _HARMLESS_HOOKS = ("anyshard.", "transformers.utils.output_capturing")
-_KNOWN_CODE = ("anyshard.", "torch.", "transformers.")
 
 
 class Unsupported(Exception):
@@ -42,16 +42,33 @@ class NativeLayer:
     softcap: float  # 0 for none
 
 
-def require_unpatched(layer: nn.Module, snapshot: Snapshot, loaded_classes: dict[str, type[nn.Module]]) -> None:
-    """Raises Unsupported if the layer runs any code but what it was loaded with."""
+class ModuleCode(NamedTuple):
+    """What decides which code one module runs."""
+
+    kind: type[nn.Module]
+    functions: dict[str, object]  # those that are set on the module itself
+
+
+def code_of_modules(layer: nn.Module) -> dict[str, ModuleCode]:
+    code = {}
+    for name, module in layer.named_modules():
+        functions = {key: value for key, value in vars(module).items() if callable(value) and key[0] != "_"}
+        functions |= {key: value for key, value in vars(module).items() if callable(getattr(type(module), key, None))}
+        code[name] = ModuleCode(type(module), functions)
+    code[""].functions.pop("forward", None)  # the fast path itself
+    return code
+
+
+def require_unpatched(layer: nn.Module, snapshot: Snapshot, loaded: dict[str, ModuleCode]) -> None:
+    """Raises Unsupported if the layer's modules run any code but what they were loaded with."""
     hooks = [hook for table in snapshot.hook_tables for hook in table.values()]
     if not all(getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS) for hook in hooks):
         raise Unsupported("one of its modules has a hook")
-    if {name: type(module) for name, module in layer.named_modules()} != loaded_classes:
-        raise Unsupported("one of its modules has been replaced, as an adapter does")
-    is_class_patched = not all(kind.forward.__module__.startswith(_KNOWN_CODE) for kind in snapshot.classes)
-    if is_class_patched or any("forward" in vars(module) for module in layer.modules() if module is not layer):
-        raise Unsupported("the forward of one of its modules has been patched")
+    current = code_of_modules(layer)
+    if changed := [name for name in current | loaded if current.get(name) != loaded.get(name)]:
+        raise Unsupported(f"{changed[0] or 'it'} has been patched or replaced, as an adapter does")
+    if any(module.training and type(module) is not QuantizedLinear for module in layer.modules()):
+        raise Unsupported("one of its modules is in training mode")
 
 
 def describe(layer: nn.Module, spec: DecoderLayerSpec, heads: Heads | None) -> NativeLayer:
@@ -71,7 +88,7 @@ def _describe(layer: nn.Module, spec: DecoderLayerSpec, heads: Heads | None) -> 
         raise Unsupported("its family's spec does not cover its config")
     if attention.config.output_attentions:
         raise Unsupported("attention weights are asked for")
-    if attention.config._attn_implementation not in ("sdpa", "eager"):
+    if attention.config._attn_implementation not in ATTENTIONS:
         raise Unsupported(f"its attention is {attention.config._attn_implementation}")
     activation = type(layer.get_submodule(spec.activation)).__name__
     if activation not in _ACTIVATIONS:
@@ -129,9 +146,11 @@ def _softcap(attention: Any, spec: DecoderLayerSpec) -> float:
 
 def _quantized(layer: nn.Module, name: str) -> QuantizedLinear:
     module = layer.get_submodule(name)
-    kernel = module.kernel if isinstance(module, (ColumnParallelLinear, RowParallelLinear)) else module
+    kernel = module.kernel if is_split(module) else module
     if type(kernel) is not QuantizedLinear:
         raise Unsupported(f"{name} is not quantized")
+    if kernel is not module and kernel.bias is not None:
+        raise Unsupported(f"{name} has a second bias, in its kernel")
     return kernel
 
 
@@ -154,13 +173,16 @@ def _bias_pieces(linear: Any, name: str) -> list[Tensor]:
     """The stretches of a layer's bias that belong to this rank's outputs."""
     if linear.bias is None:
         return []
-    if not (isinstance(linear, ColumnParallelLinear) and isinstance(linear.bias, ShardedTensor)):
+    if not isinstance(linear.forward, ColumnForward):
         return [_vector(linear.bias, f"{name}.bias")]
+    split = linear.forward.split
+    if not isinstance(linear.bias, ShardedTensor) or get_spec(linear.bias).layout != (split.placement(0),):
+        raise Unsupported(f"{name}.bias is not sharded as its layer is")
     local = _vector(get_local(linear.bias), f"{name}.bias")
-    if linear.split.runs is not None:
+    if split.runs is not None:
         return [local]
     # Where ranks share a KV head, each holds the whole bias.
-    return [local[start:stop] for start, stop in linear.used]
+    return [local[start:stop] for start, stop in linear.forward.used]
 
 
 def _norm(layer: nn.Module, name: str, spec: DecoderLayerSpec) -> Norm:

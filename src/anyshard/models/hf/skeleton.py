@@ -1,6 +1,8 @@
 """Builds a transformers model that has no weights yet."""
 
+import copy
 import re
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,14 +13,27 @@ FLOAT_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def build_skeleton(
-    config: PreTrainedConfig, dtype: torch.dtype | str | None = None, attn_implementation: str | None = None
+    config: PreTrainedConfig, dtype: torch.dtype, attn_implementation: str | None = None
 ) -> PreTrainedModel:
-    """The model with its parameters on the meta device. Buffers are real, as files leave out the rotary tables."""
-    chosen = _choose_dtype(config, dtype)
+    """The model on the meta device. It allocates nothing, whatever sizes the config claims."""
+    with torch.device("meta"):
+        return _build(config, dtype, attn_implementation)
+
+
+def compute_buffers(skeleton: Any) -> None:
+    """Gives a skeleton the tensors that a model makes itself and files leave out, such as the rotary tables."""
     with register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
-        model = AutoModelForCausalLM.from_config(config, dtype=chosen, attn_implementation=attn_implementation)
+        twin = _build(copy.deepcopy(skeleton.config), skeleton.config.dtype, skeleton.config._attn_implementation)
+    for module, source in zip(skeleton.modules(), twin.modules(), strict=True):
+        for name, value in (*source.named_buffers(recurse=False), *vars(source).items()):
+            if type(value) is torch.Tensor:
+                setattr(module, name, value)
+
+
+def _build(config: PreTrainedConfig, dtype: torch.dtype, attn_implementation: str | None) -> PreTrainedModel:
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attn_implementation)
     # Some families have parts that must not be rounded to 16 bits.
-    for pattern, wider in model._get_dtype_plan(chosen).items():
+    for pattern, wider in model._get_dtype_plan(dtype).items():
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
                 tensor.data = tensor.data.to(wider)
@@ -26,15 +41,13 @@ def build_skeleton(
     return model.eval()
 
 
-def _choose_dtype(config: PreTrainedConfig, asked: torch.dtype | str | None) -> torch.dtype:
-    named = (config.dtype if asked == "auto" else asked) or torch.float32
-    dtype = getattr(torch, named, None) if isinstance(named, str) else named
-    if dtype not in FLOAT_DTYPES:
-        raise ValueError(f'dtype must be float32, bfloat16, float16, float64 or "auto", not {asked!r}')
-    return dtype
-
-
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
     if parameter is None or parameter.is_meta:
         return None  # a tied parameter is registered twice, and must stay one object
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def mark_as_initialized(model: PreTrainedModel) -> None:
+    """Keeps transformers' `init_weights` from replacing loaded weights, as it does for the models that it loads."""
+    for module in model.modules():
+        vars(module)["_is_hf_initialized"] = True

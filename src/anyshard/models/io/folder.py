@@ -1,13 +1,10 @@
 """Finds a model's files, in a folder or on the hub."""
 
-import json
 import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -18,40 +15,39 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from anyshard.checkpoint.paths import refuse_url_unless_local
+from anyshard.models.io.hub import HubRepository
+from anyshard.models.io.json_files import blaming, check_counts, read_json
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_TOKENIZER_JSON_FILES = (
+    "tokenizer.json",
+    "vocab.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+
 
 class ModelFolder:
     """A local folder, or a repository on the hub whose files are downloaded as they are asked for."""
 
-    def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
+    def __init__(self, name_or_path: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.path.expanduser(os.fspath(name_or_path))
+        refuse_url_unless_local(self.name)
         if os.path.isfile(self.name):
             raise NotADirectoryError(f"{self.name} is a file: give the model's folder")
-        # On the hub, all files come from the commit of the first, even if the branch moves meanwhile.
-        self._commit: str | None = None
-
-    @property
-    def is_local(self) -> bool:
-        return os.path.isdir(self.name)
+        self.is_local = os.path.isdir(self.name)
+        if self.is_local and revision is not None:
+            raise ValueError(f"{self.name} is a folder, and only a model on the hub has a revision")
+        self._hub = HubRepository(self.name, revision)
 
     def find(self, filename: str) -> Path | None:
         """The file's local path, or None if the model has no such file."""
-        if self.is_local:
-            path = Path(self.name, filename)
-            return path if path.is_file() else None
-        try:
-            path = Path(hf_hub_download(self.name, filename, revision=self._commit))
-        except HFValidationError:
-            raise FileNotFoundError(f"{self.name} is neither a folder nor the name of a model on the hub") from None
-        except (LocalEntryNotFoundError, HfHubHTTPError) as error:
-            # Offline, a file that was never cached counts as absent.
-            if isinstance(error, EntryNotFoundError) and filename != "config.json":
-                return None
-            raise FileNotFoundError(
-                f"{self.name} is not a folder, and the hub did not give its {filename}: check the name, the "
-                f"connection, and your access to it ({str(error).strip().splitlines()[0]})"
-            ) from None
-        self._commit = path.parent.name
-        return path
+        if not self.is_local:
+            return self._hub.download(filename)
+        path = Path(self.name, filename)
+        return path if path.is_file() else None
 
     def find_listed(self, filenames: list[str]) -> list[Path]:
         """The paths of files that an index or the config names. They must all be there, in the folder itself."""
@@ -61,7 +57,7 @@ class ModelFolder:
         return [path for path in found.values() if path]
 
     @cached_property
-    def _config_path(self) -> Path:
+    def config_path(self) -> Path:
         path = self.find("config.json")
         if path is None:
             raise FileNotFoundError(f"{self.name} has no config.json, so it is not a transformers model")
@@ -70,14 +66,17 @@ class ModelFolder:
     @cached_property
     def raw_config(self) -> dict[str, Any]:
         """The content of config.json."""
-        return read_json(self._config_path)
+        content = read_json(self.config_path)
+        check_counts(content, self.config_path)
+        return content
 
     def config(self) -> PreTrainedConfig:
         """The config, if it is that of a causal language model."""
         model_type = self.raw_config.get("model_type")
-        if model_type not in CONFIG_MAPPING:
-            raise ValueError(f"{self.name} is of the model type {model_type!r}, which transformers does not know")
-        config = AutoConfig.from_pretrained(self._config_path.parent, trust_remote_code=False)
+        if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+            raise ValueError(f"{self.config_path} has the model type {model_type!r}, which transformers does not know")
+        with blaming(self.config_path):
+            config = AutoConfig.from_pretrained(self.config_path.parent, trust_remote_code=False)
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"{self.name} is a {config.model_type} model, not a causal language model")
         if self.find("adapter_config.json"):
@@ -87,18 +86,24 @@ class ModelFolder:
 
     def generation_config(self) -> GenerationConfig:
         if path := self.find("generation_config.json"):
-            return GenerationConfig.from_pretrained(path.parent)
-        return GenerationConfig.from_model_config(dict(self.raw_config))  # where older models keep these settings
+            read_json(path)
+            with blaming(path):
+                return GenerationConfig.from_pretrained(path.parent)
+        with blaming(self.config_path):  # where older models keep these settings
+            return GenerationConfig.from_model_config(dict(self.raw_config))
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return AutoTokenizer.from_pretrained(self.name, revision=self._commit, trust_remote_code=False)
+        folder = self.config_path.parent
+        is_on_disk = self.is_local or self._hub.is_offline
+        name, revision = (folder, None) if is_on_disk else (self.name, self._hub.revision)
+        try:
+            with blaming(f"{self.name}'s {next(filter(self.find, _TOKENIZER_FILES), 'tokenizer')}, or its settings,"):
+                return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        except ValueError:
+            for path in (folder / filename for filename in _TOKENIZER_JSON_FILES):
+                if path.exists():
+                    read_json(path)  # whose error, if any, is more exact
+            raise
 
     def has_tokenizer(self) -> bool:
-        return any(map(self.find, ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")))
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        return any(map(self.find, _TOKENIZER_FILES))

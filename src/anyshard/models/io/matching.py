@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from anyshard.models.families import family_of
@@ -20,17 +20,18 @@ def match_weights(model: PreTrainedModel, source: WeightSource, source_name: str
     """Returns a reader that has every parameter of the skeleton, under each of its names."""
     weights = WeightReader(source, _with_prefix(source, model))
     _follow_ties(model, weights)
+    stored_buffers = _follow_buffers(model, weights)
 
     parameters = dict(model.named_parameters(remove_duplicate=False))
     if missing := [name for name in parameters if name not in weights.names]:
         raise ValueError(
             f"{source_name} lacks {len(missing)} weight(s) that its config calls for, such as {missing[0]}"
         )
-    for name, parameter in parameters.items():
-        stored, shape = weights.info(name), tuple(parameter.shape)
+    for name, tensor in (parameters | stored_buffers).items():
+        stored, shape = weights.info(name), tuple(tensor.shape)
         if stored.shape != shape:
             raise ValueError(f"{name} has shape {stored.shape} in {source_name}, but its config calls for {shape}")
-        if stored.dtype not in FLOAT_DTYPES:
+        if name in parameters and stored.dtype not in FLOAT_DTYPES:
             raise ValueError(f"{name} is {stored.dtype} in {source_name}, which cannot be read as a weight")
 
     known, obsolete = {*parameters, *dict(model.named_buffers())}, family_of(model).obsolete_weights
@@ -40,6 +41,14 @@ def match_weights(model: PreTrainedModel, source: WeightSource, source_name: str
         )
     _warn_of_float_layers(model, weights, source_name)
     return weights
+
+
+def _follow_buffers(model: PreTrainedModel, weights: WeightReader) -> dict[str, Tensor]:
+    """Returns the buffers to read. One that is not in the state dict follows from the config, whatever a file says."""
+    buffers, state = dict(model.named_buffers(remove_duplicate=False)), model.state_dict(keep_vars=True)
+    for name in buffers.keys() - state.keys():
+        weights.names.pop(name, None)
+    return {name: buffer for name, buffer in buffers.items() if name in weights.names}
 
 
 def _with_prefix(source: WeightSource, model: PreTrainedModel) -> dict[str, str]:

@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from anyshard._buffers import allocate
+from anyshard._buffers import allocate, fingerprint
 from anyshard.layout import Box, Ranges, total, whole
 from anyshard.models.io.sources import WeightInfo, WeightSource
 from anyshard.quant import BLOCK, PANEL, PackedWeight, QuantFormat, check_scales, encode
@@ -46,6 +46,20 @@ class WeightReader:
         result = self._read(name, box) if dtype in (None, info.dtype) else self._read_converted(name, box, dtype)
         self._count(name)
         return result
+
+    def digest(self, name: str) -> int:
+        """A hash of a float tensor as it is stored."""
+        info = self.info(name)
+        if not info.shape:
+            return fingerprint([self._read(name, [])])
+        slab_rows = max(1, _SLAB_WEIGHTS // max(1, prod(info.shape[1:])))
+        buffer = torch.empty(min(slab_rows, info.shape[0]), *info.shape[1:], dtype=info.dtype)
+
+        def read(slab: Ranges) -> Tensor:
+            self._source.read_floats(self.names[name], [slab, *whole(info.shape[1:])], buffer[: total(slab)])
+            return buffer[: total(slab)]
+
+        return fingerprint(map(read, slabs([(0, info.shape[0])], slab_rows)))
 
     def packed(
         self, layer: str, quant_format: QuantFormat, rows: Ranges, columns: range, transposed: bool

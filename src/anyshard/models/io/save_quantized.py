@@ -8,39 +8,59 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from anyshard.checkpoint import save
-from anyshard.checkpoint.staging import STAGING_NAME, publish, staging_in
-from anyshard.models.hf.skeleton import build_skeleton
+from anyshard.checkpoint.paths import refuse_url
+from anyshard.checkpoint.staging import STAGING_NAME, locked, publish, staging_in
 from anyshard.models.io.folder import ModelFolder
+from anyshard.models.io.json_files import read_json
 from anyshard.models.io.matching import match_weights
+from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.reader import Progress, WeightReader
 from anyshard.models.io.sources import find_source
 from anyshard.models.io.sources.quantized_folder import INDEX_FILE, write_index
 from anyshard.quant import QuantFormat, is_linear, is_transposed, linear_from_packed, linear_shape
 
 
-def write_quantized(name_or_path: str, quant_format: QuantFormat, output: Path, progress: Progress) -> None:
-    """Quantizes a float model into a new or empty folder. The files appear only once all are complete."""
-    folder = ModelFolder(name_or_path)
+def write_quantized(folder: ModelFolder, quant_format: QuantFormat, output: Path, progress: Progress) -> None:
+    """Quantizes a float model into a new or empty folder. It loads only once all its files are complete."""
+    refuse_url(output)
     _require_free(output)
-    config = folder.config()
+    model = skeleton_of(folder, "auto")
     source = find_source(folder)
     if source.quant_format():
         raise ValueError(f"{folder.name} is quantized already: start from the float model")
-    model = build_skeleton(config, "auto")
+    generation_config = folder.generation_config()
+    tokenizer = folder.tokenizer() if folder.has_tokenizer() else None
     with ExitStack() as stack:
         source.open(model, stack)
         weights = match_weights(model, source, folder.name)
-        if not output.exists():
+        if output.exists():
+            with locked(output):
+                _take_back(output)
+        else:
             stack.callback(_remove_if_empty, output)
         staging = stack.enter_context(staging_in(output))
         _require_free(output)  # another job may have come first
+        stack.callback(_take_back, output)
         files = _write_weights(model, weights, quant_format, staging, progress)
         model.config.save_pretrained(staging)
-        folder.generation_config().to_json_file(staging / "generation_config.json")
-        if folder.has_tokenizer():
-            folder.tokenizer().save_pretrained(staging)
+        generation_config.to_json_file(staging / "generation_config.json")
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staging)
         write_index(staging, quant_format, files)
         publish(staging, INDEX_FILE)
+
+
+def _half_published(output: Path) -> set[Path]:
+    """The files that a run moved into place before it was stopped. Its index, which goes last, names them."""
+    with suppress(OSError, ValueError, KeyError):
+        names = {Path(name).parts[0] for name in read_json(output / STAGING_NAME / INDEX_FILE)["digests"]}
+        return {path for path in output.iterdir() if path.name in names}
+    return set()
+
+
+def _take_back(output: Path) -> None:
+    for path in _half_published(output):
+        path.replace(output / STAGING_NAME / path.name)
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -49,7 +69,9 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _require_free(output: Path) -> None:
-    if output.exists() and (not output.is_dir() or any(path.name != STAGING_NAME for path in output.iterdir())):
+    if not output.exists():
+        return
+    if not output.is_dir() or set(output.iterdir()) - {output / STAGING_NAME} - _half_published(output):
         raise FileExistsError(f"{output} exists and is not an empty folder")
 
 

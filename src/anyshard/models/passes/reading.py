@@ -27,7 +27,7 @@ def read_quantized_layers(
 ) -> dict[str, nn.Module]:
     """Makes this rank's part of each linear layer, and of an embedding that is tied to one. The model is unchanged.
 
-    A part of a split layer has no bias and no embedding scale: the split layer around it applies those.
+    A part of a split layer has no bias and no embedding scale: the split layer applies those.
     """
     rank, device = (context.rank if context else 0), _device_of(context)
     layers: dict[str, nn.Module] = {}

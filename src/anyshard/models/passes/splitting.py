@@ -1,83 +1,96 @@
-"""Makes the tensor-parallel layers that a plan calls for."""
+"""Splits the layers that a plan names, and guards the sublayers that they form."""
 
 from collections.abc import Mapping
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 from torch import Tensor, nn
 
-from anyshard.comm import MeshContext
 from anyshard.layout import ResolvedShard
 from anyshard.models.io.reader import WeightReader
-from anyshard.models.plan import ModelPlan
+from anyshard.models.plan import ModelPlan, SublayerPlan
 from anyshard.parallel.tensor import (
-    ColumnParallelLinear,
+    Calls,
+    ColumnForward,
+    EmbeddingForward,
+    LayerGuard,
     Region,
-    RowParallelLinear,
+    RowForward,
     Split,
-    VocabParallelEmbedding,
-    has_dropout,
+    SplitForward,
+    sum_gradients,
 )
-from anyshard.quant import is_transposed, keep_embedding_scale
+from anyshard.quant import is_transposed
 from anyshard.tensor import sharded_like, wrap_local
 
 
-def read_split_layers(
-    model: nn.Module, weights: WeightReader, plan: ModelPlan, quantized: Mapping[str, nn.Module], context: MeshContext
-) -> dict[str, nn.Module]:
-    """Makes each split layer, around its part in `quantized` or else this rank's floats. The model is unchanged."""
-    maker = _LayerMaker(model, weights, quantized, context)
-    layers: dict[str, nn.Module] = {}
-    drops_out = has_dropout(model)
+def split_layers(calls: Calls, weights: WeightReader, plan: ModelPlan, quantized: Mapping[str, nn.Module]) -> None:
+    """Gives each layer of the plan its part in `quantized`, or else this rank's floats. It does not communicate."""
+    splitter = _Splitter(calls, weights, quantized)
     for sublayer in plan.sublayers:
-        region = Region(context, drops_out)
+        region = Region(calls, sublayer.row_layer)
         for name, split in sublayer.column_splits.items():
-            layers[name] = maker.column(name, split, region)
-        layers[sublayer.row_layer] = maker.row(sublayer.row_layer, sublayer.row_split, region)
+            splitter.column(name, split, region)
+        splitter.row(sublayer.row_layer, sublayer.row_split, region)
+        _guard_sublayer(calls.model, sublayer, region)
+        if not all(padded.size for padded in sublayer.row_split.padded):
+            calls.randomness.has_idle_rank = True
     if plan.output_layer:
-        split = plan.vocabulary[plan.output_layer]
-        layers[plan.output_layer] = maker.column(plan.output_layer, split, Region(context), gather_output=True)
+        region = Region(calls, plan.output_layer)
+        splitter.column(plan.output_layer, plan.vocabulary[plan.output_layer], region, gather_output=True)
     if plan.embedding:
-        layers[plan.embedding] = maker.embedding(plan.embedding, plan.vocabulary[plan.embedding])
-    return layers
+        splitter.embedding(plan.embedding, plan.vocabulary[plan.embedding])
 
 
-class _LayerMaker:
-    def __init__(
-        self, model: nn.Module, weights: WeightReader, quantized: Mapping[str, nn.Module], context: MeshContext
-    ) -> None:
-        self._model, self._weights, self._quantized, self._context = model, weights, quantized, context
+def _guard_sublayer(model: nn.Module, sublayer: SublayerPlan, region: Region) -> None:
+    module = model.get_submodule(sublayer.name)
+    module.register_forward_hook(region.close, always_call=True)
+    if region.context.size > 1:
+        module.register_forward_pre_hook(LayerGuard(module, sublayer.split_layers))
+    for name in sublayer.replicated:
+        sum_gradients(model.get_submodule(name), region.context)
+    for child_name, child in module.named_children():
+        name = f"{sublayer.name}.{child_name}" if sublayer.name else child_name
+        has_style = name in (*sublayer.split_layers, *sublayer.replicated)
+        if not has_style and list(child.parameters(recurse=False)):
+            child.register_forward_pre_hook(partial(region.require_outside, name))
+
+
+class _Splitter:
+    def __init__(self, calls: Calls, weights: WeightReader, quantized: Mapping[str, nn.Module]) -> None:
+        self._calls, self._weights, self._quantized = calls, weights, quantized
         self._sharded: dict[Tensor, nn.Parameter] = {}  # by the original, so that a tie stays one
 
-    def column(self, name: str, split: Split, region: Region, gather_output: bool = False) -> nn.Module:
-        linear = cast(nn.Linear, self._model.get_submodule(name))
-        transposed = is_transposed(linear)
-        weight = self._weight(name, linear.weight, split, dim=1 if transposed else 0)
-        bias = None if linear.bias is None else self._shard(f"{name}.bias", linear.bias, split, dim=0)
-        return ColumnParallelLinear(region, split, weight, bias, transposed=transposed, gather_output=gather_output)
+    def column(self, name: str, split: Split, region: Region, gather_output: bool = False) -> None:
+        layer: Any = self._calls.model.get_submodule(name)
+        forward = ColumnForward(layer, region, split, transposed=is_transposed(layer), gather_output=gather_output)
+        self._install(name, forward, dim=1 if forward.transposed else 0)
+        if layer.bias is not None:
+            layer.bias = self._shard(f"{name}.bias", layer.bias, split, dim=0)
 
-    def row(self, name: str, split: Split, region: Region) -> nn.Module:
-        linear = cast(nn.Linear, self._model.get_submodule(name))
-        transposed = is_transposed(linear)
-        weight = self._weight(name, linear.weight, split, dim=0 if transposed else 1)
-        return RowParallelLinear(region, split, weight, linear.bias, transposed=transposed)
+    def row(self, name: str, split: Split, region: Region) -> None:
+        layer = self._calls.model.get_submodule(name)
+        forward = RowForward(layer, region, split, transposed=is_transposed(layer))
+        self._install(name, forward, dim=0 if forward.transposed else 1)
 
-    def embedding(self, name: str, split: Split) -> nn.Module:
-        original = cast(nn.Embedding, self._model.get_submodule(name))
-        weight = self._weight(name, original.weight, split, dim=0)
-        layer = VocabParallelEmbedding(self._context, split, weight, original.embedding_dim, original.padding_idx)
-        return keep_embedding_scale(layer, original).to(self._context.device)
+    def embedding(self, name: str, split: Split) -> None:
+        self._install(name, EmbeddingForward(self._calls.model.get_submodule(name), self._calls.context, split), dim=0)
 
-    def _weight(self, layer: str, original: Tensor, split: Split, dim: int) -> nn.Parameter | nn.Module:
-        if layer in self._quantized:
-            return self._quantized[layer]
-        return self._shard(f"{layer}.weight", original, split, dim)
+    def _install(self, name: str, forward: SplitForward, dim: int) -> None:
+        if name in self._quantized:
+            forward.install(self._quantized[name])
+            self._calls.replicas.per_rank_modules.add(self._quantized[name])
+        else:
+            forward.install(self._shard(f"{name}.weight", forward.layer.weight, forward.split, dim))
 
     def _shard(self, name: str, original: Tensor, split: Split, dim: int) -> nn.Parameter:
         """Reads a parameter whose `dim` holds the features of `split`."""
         if original not in self._sharded:
-            context, placement = self._context, split.placement(dim)
+            context, placement = self._calls.context, split.placement(dim)
             wanted = {dim: split.used[context.rank]} if isinstance(placement, ResolvedShard) else {}
             local = self._weights.floats(name, original.dtype, wanted).to(context.device)
-            sharded = wrap_local(local, context, tuple(original.shape), (placement,))
-            self._sharded[original] = cast(nn.Parameter, sharded_like(sharded, original))
+            part = wrap_local(local, context, tuple(original.shape), (placement,), is_of_model=True)
+            sharded = sharded_like(part, original)
+            vars(sharded).update(vars(original))  # marks such as transformers' for a weight that is initialized
+            self._sharded[original] = cast(nn.Parameter, sharded)
         return self._sharded[original]

@@ -43,7 +43,7 @@ class Slot:
         grad = self.view
         if isinstance(self.parameter, ShardedTensor):
             spec = get_spec(self.parameter)
-            grad = wrap_local(self.view, spec.context, spec.shape, spec.layout)
+            grad = wrap_local(self.view, spec.context, spec.shape, spec.layout, spec.is_of_model)
         self.parameter.grad = grad
 
 

@@ -1,26 +1,25 @@
 """Tensor parallelism: every rank has the whole batch, and a part of each large weight."""
 
-from anyshard.parallel.tensor.agreement import require_alike, require_same_inputs
-from anyshard.parallel.tensor.dropout import has_dropout, share_dropout
+from anyshard.parallel.tensor.calls import Calls
 from anyshard.parallel.tensor.gradients import sum_gradients
-from anyshard.parallel.tensor.guards import LayerGuard
-from anyshard.parallel.tensor.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from anyshard.parallel.tensor.guards import LayerGuard, refuse_optimizers_of
+from anyshard.parallel.tensor.layers import ColumnForward, EmbeddingForward, RowForward, SplitForward, is_split
 from anyshard.parallel.tensor.mappings import gather_from_region
 from anyshard.parallel.tensor.region import Region
 from anyshard.parallel.tensor.split import Padded, Split
 
 __all__ = [
-    "ColumnParallelLinear",
+    "Calls",
+    "ColumnForward",
+    "EmbeddingForward",
     "LayerGuard",
     "Padded",
     "Region",
-    "RowParallelLinear",
+    "RowForward",
     "Split",
-    "VocabParallelEmbedding",
+    "SplitForward",
     "gather_from_region",
-    "has_dropout",
-    "require_alike",
-    "require_same_inputs",
-    "share_dropout",
+    "is_split",
+    "refuse_optimizers_of",
     "sum_gradients",
 ]

@@ -1,9 +1,32 @@
-"""Gradients of the parameters that all ranks hold whole, but use on different values."""
+"""Gradients of the values that all ranks hold whole, but use in a region, where each finds only a part of them."""
+
+from typing import Any
 
 from torch import nn
 
+from anyshard import _torch
 from anyshard.comm import MeshContext
-from anyshard.parallel.tensor.mappings import copy_to_region
+from anyshard.parallel.tensor.mappings import copy_to_region, enters_region, leaves_region
+from anyshard.tensor import gives_local_part
+
+
+def require_summed_gradients(last_node: Any, row_layer: str, model: nn.Module, gradients: object) -> None:
+    """Raises if a gradient could flow out of a region without being summed. It runs as the backward pass enters it."""
+    pending, seen = [last_node], {None}
+    while pending:
+        node = pending.pop()
+        if node in seen or enters_region(node) or gives_local_part(node) or not _torch.backward_needs(node):
+            continue
+        seen.add(node)
+        if leaves_region(node) or not node.next_functions:
+            names = {parameter: name for name, parameter in model.named_parameters()}
+            culprit = names.get(getattr(node, "variable", None), "a tensor that needs a gradient")  # type: ignore[arg-type]
+            raise RuntimeError(
+                f"{culprit} is used between {row_layer} and its column layers, where each rank would find only a part "
+                "of its gradient. Use it outside them, or make it a parameter of a module with the style "
+                "replicated_with_grad_allreduce"
+            )
+        pending += [earlier for earlier, _ in node.next_functions]
 
 
 def sum_gradients(module: nn.Module, context: MeshContext) -> None:
@@ -20,9 +43,11 @@ class _SummedGradients:
         self.context = context
 
     def substitute(self, module: nn.Module, args: object) -> None:
-        for name, parameter in module.named_parameters(recurse=False):
-            vars(module)[name] = copy_to_region(parameter, self.context)
+        for owner in module.modules():
+            for name, parameter in owner.named_parameters(recurse=False):
+                vars(owner)[name] = copy_to_region(parameter, self.context)
 
     def restore(self, module: nn.Module, args: object, output: object) -> None:
-        for name, _ in module.named_parameters(recurse=False):
-            vars(module).pop(name, None)
+        for owner in module.modules():
+            for name, _ in owner.named_parameters(recurse=False):
+                vars(owner).pop(name, None)

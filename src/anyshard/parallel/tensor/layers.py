@@ -1,147 +1,163 @@
-"""Linear and embedding layers that hold a rank's part of a weight, and compute on plain tensors.
+"""The `forward` of a linear or embedding layer that holds a rank's part of its weight, and computes on plain tensors.
 
-Each has either a sharded `weight`, or a `kernel`: a module that applies this rank's part, such as a quantized one.
-A `transposed` weight has the shape (inputs, outputs).
+A split layer stays the module that it was, so code that looks for an `nn.Linear` finds it. It has either a sharded
+`weight`, or a `kernel`: a submodule that applies this rank's part, such as a quantized one.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from anyshard.comm import MeshContext
 from anyshard.layout import Partial, total
-from anyshard.parallel.tensor.mappings import gather_from_region, reduce_from_region
+from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region, reduce_from_region
+from anyshard.parallel.tensor.products import linear_from_float32, linear_to_float32, narrow_dtype
 from anyshard.parallel.tensor.region import Region
 from anyshard.parallel.tensor.split import Split
 from anyshard.rules import as_indices
-from anyshard.tensor import ShardedTensor, take
+from anyshard.tensor import ShardedTensor, get_spec, redistributed, take
 
 
-class _SplitLayer(nn.Module):
-    weight: ShardedTensor  # None where there is a kernel
+def is_split(layer: nn.Module) -> bool:
+    return isinstance(vars(layer).get("forward"), SplitForward)
 
-    def __init__(
-        self, context: MeshContext, split: Split, weight: nn.Parameter | nn.Module, bias: nn.Parameter | None = None
-    ) -> None:
-        super().__init__()
+
+class SplitForward:
+    def __init__(self, layer: nn.Module, context: MeshContext, split: Split) -> None:
+        self.layer: Any = layer
         self.context, self.split = context, split
         self.used, self.padded = split.used[context.rank], split.padded[context.rank]
         self.is_padded = self.padded.size != total(self.used)
-        self.kernel = weight if isinstance(weight, nn.Module) else None
-        self.register_parameter("weight", None if isinstance(weight, nn.Module) else weight)
-        self.register_parameter("bias", bias)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if self.kernel is not None and not keep_vars:
-            raise NotImplementedError(
-                "a split quantized model has no state dict. Write a folder with `anyshard quantize`, which "
-                "loads on any number of ranks"
-            )
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def install(self, weight: nn.Parameter | nn.Module) -> None:
+        """Turns the layer into a split one, with this sharded weight or kernel."""
+        if isinstance(weight, nn.Module):
+            self.layer.weight, self.layer.kernel = None, weight.train(self.layer.training)
+            self.layer.register_state_dict_pre_hook(_refuse_state_dict)
+        else:
+            self.layer.weight, self.layer.kernel = weight, None
+        self.layer.forward = self
 
-    def extra_repr(self) -> str:
-        return f"{total(self.used)} of {self.split.size} features on rank {self.context.rank}"
-
-
-class ColumnParallelLinear(_SplitLayer):
-    """Computes this rank's output features. With `gather_output`, every rank then gets all of them."""
-
-    bias: ShardedTensor | None
-
-    def __init__(
-        self,
-        region: Region,
-        split: Split,
-        weight: nn.Parameter | nn.Module,
-        bias: nn.Parameter | None,
-        *,
-        transposed: bool = False,
-        gather_output: bool = False,
-    ) -> None:
-        super().__init__(region.context, split, weight, bias)
-        self.region, self.transposed, self.gather_output = region, transposed, gather_output
-
-    def forward(self, input: Tensor) -> Tensor:
-        y = self._apply_own_part(self.region.enter(input, self.training))
-        if self.gather_output:
-            assert self.split.runs is not None
-            self.region.close()
-            return gather_from_region(y, self.context, -1, self.split.runs)
-        if self.is_padded:
-            zeros = y.new_zeros(*y.shape[:-1], self.padded.size)
-            return zeros.index_copy(-1, as_indices(self.padded.real, y.device), y)
-        return y
-
-    def _apply_own_part(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self._own_part(self.bias, dim=0)
-        if self.kernel is not None:
-            return self.kernel(x) if bias is None else self.kernel(x) + bias
-        if self.transposed:
-            return functional.linear(x, self._own_part(self.weight, dim=1).T, bias)
-        return functional.linear(x, self._own_part(self.weight, dim=0), bias)
-
-    def _own_part(self, parameter: ShardedTensor, dim: int) -> Tensor:
+    def _own_part(self, parameter: Tensor, dim: int) -> Tensor:
+        """This rank's features of a parameter, which the user may have replaced by any other of its shape."""
+        if parameter.shape[dim] != self.split.size:
+            raise RuntimeError(f"a layer that was split with {self.split.size} features now has {parameter.shape[dim]}")
+        if not isinstance(parameter, ShardedTensor):
+            return take(copy_to_region(parameter, self.context), dim, self.used)
+        if get_spec(parameter).context is not self.context:
+            raise RuntimeError(f"a layer that was split over {self.context.mesh} has a parameter on another mesh")
+        parameter = redistributed(parameter, (self.split.placement(dim),))
         if self.split.runs is not None:
             return parameter.to_local()
         # Ranks share features, so each holds the whole parameter, and their gradients add up.
         return take(parameter.to_local(grad_placements=[Partial()]), dim, self.used)
 
 
-class RowParallelLinear(_SplitLayer):
-    """Takes this rank's input features, and returns the whole output. The bias is a plain parameter."""
+def _refuse_state_dict(layer: nn.Module, prefix: str, keep_vars: bool) -> None:
+    if not keep_vars:
+        raise NotImplementedError(
+            "a split quantized model has no state dict. Write a folder with `anyshard quantize`, which "
+            "loads on any number of ranks"
+        )
 
-    bias: nn.Parameter | None
 
-    def __init__(
-        self,
-        region: Region,
-        split: Split,
-        weight: nn.Parameter | nn.Module,
-        bias: nn.Parameter | None,
-        *,
-        transposed: bool = False,
-    ) -> None:
-        super().__init__(region.context, split, weight, bias)
+class _LinearForward(SplitForward):
+    def __init__(self, layer: nn.Module, region: Region, split: Split, *, transposed: bool) -> None:
+        """A `transposed` weight has the shape (inputs, outputs)."""
+        super().__init__(layer, region.context, split)
         self.region, self.transposed = region, transposed
 
-    def forward(self, input: Tensor) -> Tensor:
-        x = take(input, -1, self.padded.real) if self.is_padded else input
-        if self.kernel is None:
-            weight = self.weight.to_local()
-            y = functional.linear(x, weight.T if self.transposed else weight)
-        else:
-            y = self.kernel(x)
-        y = self.region.reduce(y)
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+    def _own_weight(self, dim: int) -> Tensor | None:
+        """This rank's part along a dim of (outputs, inputs), in that order. It is None where there is a kernel."""
+        if self.layer.kernel is not None:
+            return None
+        if self.transposed:
+            return self._own_part(self.layer.weight, 1 - dim).T
+        return self._own_part(self.layer.weight, dim)
+
+    def _narrow_dtype(self, x: Tensor, weight: Tensor | None) -> torch.dtype | None:
+        return narrow_dtype(x, weight) if self.context.size > 1 else None
 
 
-class VocabParallelEmbedding(_SplitLayer):
-    """Looks up the ids whose rows this rank holds, and adds the ranks' results."""
+class ColumnForward(_LinearForward):
+    """Computes this rank's output features. With `gather_output`, every rank then gets all of them."""
 
     def __init__(
-        self,
-        context: MeshContext,
-        split: Split,
-        weight: nn.Parameter | nn.Module,
-        embedding_dim: int,
-        padding_idx: int | None,
+        self, layer: nn.Module, region: Region, split: Split, *, transposed: bool, gather_output: bool
     ) -> None:
-        super().__init__(context, split, weight)
-        self.num_embeddings, self.embedding_dim, self.padding_idx = split.size, embedding_dim, padding_idx
+        super().__init__(layer, region, split, transposed=transposed)
+        self.gather_output = gather_output
 
-    def forward(self, input: Tensor) -> Tensor:
-        outside = (input < 0) | (input >= self.num_embeddings)
+    def __call__(self, input: Tensor) -> Tensor:
+        if self.gather_output:
+            assert self.split.runs is not None
+            try:
+                y = self._apply_own_part(input)
+            finally:
+                self.region.close()
+            return gather_from_region(y, self.context, -1, self.split.runs)
+        y = self._apply_own_part(input)
+        self.region.fork_generators()
+        if self.is_padded:
+            zeros = y.new_zeros(*y.shape[:-1], self.padded.size)
+            return zeros.index_copy(-1, as_indices(self.padded.real, y.device), y)
+        return y
+
+    def _apply_own_part(self, input: Tensor) -> Tensor:
+        weight = self._own_weight(dim=0)
+        bias = None if self.layer.bias is None else self._own_part(self.layer.bias, dim=0)
+        narrow = self._narrow_dtype(input, weight) if input.requires_grad and torch.is_grad_enabled() else None
+        x = self.region.enter(input, torch.float32 if narrow else input.dtype)
+        if weight is None:
+            y = self.layer.kernel(x).to(input.dtype)
+            return y if bias is None else y + bias
+        if narrow:
+            return linear_from_float32(x, weight.to(narrow), None if bias is None else bias.to(narrow))
+        return functional.linear(x, weight, bias)
+
+
+class RowForward(_LinearForward):
+    """Takes this rank's input features, and returns the whole output. The bias is a plain parameter."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        x = take(input, -1, self.padded.real) if self.is_padded else input
+        weight, bias = self._own_weight(dim=1), self.layer.bias
+        narrow = self._narrow_dtype(x, weight)
+        if weight is None:
+            addend = self.layer.kernel(x.float() if narrow else x)
+        elif narrow:
+            addend = linear_to_float32(x.to(narrow), weight.to(narrow))
+        else:
+            addend = functional.linear(x, weight)
+        y = self.region.reduce(addend)
+        if bias is not None:
+            y = y + bias.to(narrow or y.dtype)
+        return y.to(narrow) if narrow else y
+
+
+class EmbeddingForward(SplitForward):
+    """Looks up the ids whose rows this rank holds, and adds the ranks' results."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        layer = self.layer
+        if layer.max_norm is not None or layer.scale_grad_by_freq or layer.sparse:
+            raise NotImplementedError("a split embedding has no max_norm, scale_grad_by_freq or sparse gradient")
+        outside = (input < 0) | (input >= self.split.size)
         if outside.any():
-            raise IndexError(f"id {int(input[outside][0])} is outside the vocabulary of {self.num_embeddings}")
+            raise IndexError(f"id {int(input[outside][0])} is outside the vocabulary of {self.split.size}")
         start, stop = self.used[0] if self.used else (0, 0)
         is_local = (input >= start) & (input < stop)
         local_ids = input[is_local] - start
-        if self.kernel is not None:
-            rows = self.kernel(local_ids)
-        elif self.padding_idx is not None and start <= self.padding_idx < stop:
-            rows = functional.embedding(local_ids, self.weight.to_local(), self.padding_idx - start)
+        if layer.kernel is not None:
+            rows = layer.kernel(local_ids)
         else:
-            rows = functional.embedding(local_ids, self.weight.to_local())
-        addend = rows.new_zeros(*input.shape, self.embedding_dim).index_put((is_local,), rows)
-        return reduce_from_region(addend, self.context)
+            has_padding = layer.padding_idx is not None and start <= layer.padding_idx < stop
+            padding_idx = layer.padding_idx - start if has_padding else None
+            rows = functional.embedding(local_ids, self._own_part(layer.weight, dim=0), padding_idx)
+        addend = rows.new_zeros(*input.shape, rows.shape[-1]).index_put((is_local,), rows)
+        whole = reduce_from_region(addend, self.context)
+        if type(layer) is not nn.Embedding and hasattr(layer, "embed_scale"):
+            return whole * torch.as_tensor(layer.embed_scale).to(whole.dtype)
+        return whole

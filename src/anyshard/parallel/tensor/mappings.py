@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard import _torch
 from anyshard.comm import MeshContext
 from anyshard.layout import REPLICATE, ResolvedShard, Runs
 from anyshard.tensor import redistribute_local, take
@@ -31,6 +32,16 @@ def gather_from_region(x: Tensor, context: MeshContext, dim: int, runs: Runs) ->
     if context.size == 1:
         return x
     return _Gather.apply(x, context, ResolvedShard(dim % x.ndim, runs))
+
+
+def enters_region(node: object) -> bool:
+    """Whether a node of autograd's graph is that of `copy_to_region`."""
+    return _torch.function_of(node) is _Copy
+
+
+def leaves_region(node: object) -> bool:
+    """Whether a node of autograd's graph is that of a reduction or a gather."""
+    return _torch.function_of(node) in (_Reduce, _Gather)
 
 
 def _is_tracked(x: Tensor) -> bool:

@@ -89,7 +89,8 @@ def _write_along(call: Call, dim: int) -> LocalFunction:
     """A kernel that makes only those writes along `dim` whose index this rank holds."""
 
     def local(shards: LocalShards, args: Arguments) -> Tensor:
-        if not shards.is_sharded("self", [dim]):
+        fills_nothing = call.name == "index_fill" and 0 in call.first.shape  # torch then reads no index
+        if fills_nothing or not shards.is_sharded("self", [dim]):
             return call.op(**args)
         x = args["self"]
         position, is_held = _locate(shards, "self", dim, args["index"], allows_negative=call.name == "index_fill")

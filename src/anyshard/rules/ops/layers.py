@@ -1,6 +1,7 @@
 """The layers of neural networks: normalization, attention, convolution and pooling."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,8 +44,9 @@ def _batch_norm(call: Call) -> Sharding | Decomposition:
 """)
 def _attention(call: Call) -> Rule | None:
     query, key = call["query"], call["key"]
+    local = _efficient_attention_backward if call.name.endswith("efficient_attention_backward") else None
     if call["dropout_p"]:  # the backward kernel must draw the same mask, so it would need the same shards
-        return None
+        return Rule({}, [()], local=local) if local else None
     heads, kv_heads = query.shape[1], key.shape[1]
     # The labels are the dims' positions, as `broadcast_labels` gives them for the mask.
     batch, head = 0, 1
@@ -61,8 +63,14 @@ def _attention(call: Call) -> Rule | None:
         mask = [shardable.get(dim, KEEP_WHOLE) for dim in broadcast_labels(call[name].shape, query.shape)]
         inputs[name] = mask
     if "backward" in call.name:
-        return Rule(inputs, [per_query, per_key, per_key, mask], reduce="sum")
+        return Rule(inputs, [per_query, per_key, per_key, mask], reduce="sum", local=local)
     return Rule(inputs, [per_query, per_query, RANK_PRIVATE])
+
+
+def _efficient_attention_backward(shards: LocalShards, args: Arguments) -> Any:
+    """The kernel does not read the strides of `out`. It assumes those of its forward pass, with tokens outermost."""
+    out = args["out"].transpose(1, 2).contiguous().transpose(1, 2)
+    return shards.call.op(**args | {"out": out})
 
 
 @rule("convolution convolution_backward")

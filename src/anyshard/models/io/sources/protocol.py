@@ -75,6 +75,10 @@ class FolderSource(WeightSource, ABC):
         """
         return None
 
+    def identity(self) -> str | None:
+        """Text that two open sources share only if they hold the same weights. Without it, ranks hash them all."""
+        return None
+
     def format_for(self, bits: int | None, group_size: int | None) -> QuantFormat | None:
         """The format to load the model in: the stored one, or else the one that the caller asks for."""
         asked = None if bits is None else QuantFormat.unsized(bits, group_size)

@@ -1,16 +1,20 @@
 """The folder that `anyshard quantize` writes: each linear layer's state dict in safetensors files, and an index."""
 
 import json
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+import xxhash
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from anyshard.checkpoint.header import CheckpointError, parsing
+from anyshard.checkpoint.readers import FileReader
 from anyshard.layout import Ranges, total, whole
-from anyshard.models.io.folder import ModelFolder, read_json
+from anyshard.models.io.folder import ModelFolder
+from anyshard.models.io.json_files import read_json
 from anyshard.models.io.sources.protocol import WeightInfo
 from anyshard.models.io.sources.safetensors import SafetensorsSource
 from anyshard.quant import (
@@ -31,8 +35,17 @@ VERSION = 1
 
 
 def write_index(folder: Path, quant_format: QuantFormat, files: list[str]) -> None:
-    index = {"version": VERSION, "bits": quant_format.bits, "group_size": quant_format.group_size, "files": files}
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+    """`files` are those of the weights. The index also has a digest of every other file in the folder."""
+    digests = {str(path.relative_to(folder)): _digest_of(path) for path in sorted(folder.rglob("*")) if path.is_file()}
+    index = {"version": VERSION, "bits": quant_format.bits, "group_size": quant_format.group_size}
+    (folder / INDEX_FILE).write_text(json.dumps(index | {"files": files, "digests": digests}, indent=2) + "\n")
+
+
+def _digest_of(path: Path) -> str:
+    if path.suffix != ".safetensors":
+        return xxhash.xxh3_64_hexdigest(path.read_bytes())
+    with FileReader(path) as reader:
+        return reader.digest  # that of its checksums, against which its bytes are checked as they are read
 
 
 class QuantizedFolderSource(SafetensorsSource):
@@ -44,7 +57,8 @@ class QuantizedFolderSource(SafetensorsSource):
             if index["version"] > VERSION:
                 raise CheckpointError(f"{folder.name} was written by a newer anyshard: upgrade it")
             self._format = QuantFormat.unsized(index["bits"], index["group_size"])
-            self._files = [str(name) for name in index["files"]]
+            self._listed = [str(name) for name in index["files"]]
+            self._digests = {str(name): str(digest) for name, digest in index.get("digests", {}).items()}
 
     @classmethod
     def recognizes(cls, folder: ModelFolder) -> bool:
@@ -54,11 +68,38 @@ class QuantizedFolderSource(SafetensorsSource):
         return self._format
 
     def files(self) -> list[Path]:
-        return self.folder.find_listed(self._files)
+        return self.folder.find_listed(self._listed)
+
+    def changed_settings(self) -> list[str]:
+        """The files beside the weights, such as the config, that are not as they were written."""
+        names = [name for name in self._digests if not name.endswith(".safetensors")]
+        if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
+            raise CheckpointError(f"{INDEX_FILE} of {self.folder.name} names {outside[0]}, outside the folder")
+        paths = {name: self.folder.find(name) for name in names}
+        return [name for name, path in paths.items() if path is None or _digest_of(path) != self._digests[name]]
+
+    def _check_files(self, model: PreTrainedModel) -> None:
+        """Raises unless the open files are all those that were written together."""
+        for name, reader in self._files.items():
+            if self._digests and reader.digest != self._digests.get(name):
+                raise CheckpointError(f"{reader.source} is not the file that {INDEX_FILE} lists: it is another model's")
+        unlisted = [name for name in self._digests if name.endswith(".safetensors") and name not in self._files]
+        if not self._digests:  # an index may have none
+            modules = dict(model.named_modules())
+            for path in sorted(self.folder.config_path.parent.glob("quantized-*.safetensors")):
+                with FileReader(path) as reader:
+                    names = reader.header.entries.keys() - self.weights.keys()
+                if any(name.rpartition(".")[0] in modules for name in names):
+                    unlisted.append(path.name)
+        if unlisted:
+            raise CheckpointError(f"{unlisted[0]} of {self.folder.name} is missing from the files in {INDEX_FILE}")
 
     def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
         """Lists each layer's stored `codes` and `scales` as one quantized `weight`."""
         super().open(model, open_files)
+        self._check_files(model)
+        if changed := self.changed_settings():
+            warnings.warn(f"{', '.join(changed)} of {self.folder.name} changed after it was quantized", stacklevel=4)
         self._stored = self.weights
         self._layer_formats: dict[str, QuantFormat] = {}
         weights = dict(self._stored)

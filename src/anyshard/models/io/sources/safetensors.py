@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 from anyshard.checkpoint.header import parsing
 from anyshard.checkpoint.readers import FileReader
 from anyshard.layout import Box
-from anyshard.models.io.folder import ModelFolder, read_json
+from anyshard.models.io.folder import ModelFolder
+from anyshard.models.io.json_files import read_json
 from anyshard.models.io.sources.protocol import FolderSource, WeightInfo
 from anyshard.quant import QuantFormat
 
@@ -32,14 +33,15 @@ class SafetensorsSource(FolderSource):
         path = self._single_file_or_index()
         if path.suffix != ".json":
             return [path]
+        index = read_json(path)
         with parsing(str(path), "content"):
-            names = sorted({str(name) for name in read_json(path)["weight_map"].values()})
+            names = sorted({str(name) for name in index["weight_map"].values()})
         return self.folder.find_listed(names)
 
     def _single_file_or_index(self) -> Path:
         folder = self.folder
         if named := folder.raw_config.get("transformers_weights"):
-            return folder.find_listed([named])[0]
+            return folder.find_listed([str(named)])[0]
         path = folder.find(SINGLE_FILE) or folder.find(INDEX_FILE)
         if path is None:
             other_cause = "" if folder.is_local else ", or the hub cannot be reached"
@@ -48,13 +50,16 @@ class SafetensorsSource(FolderSource):
 
     def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
         self._readers: dict[str, FileReader] = {}
+        self._files = {path.name: open_files.enter_context(FileReader(path)) for path in self.files()}
         weights = {}
-        for path in self.files():
-            reader = open_files.enter_context(FileReader(path))
+        for reader in self._files.values():
             for name, entry in reader.header.entries.items():
                 self._readers[name] = reader
                 weights[name] = WeightInfo(entry.shape, entry.dtype)
         self.weights = weights
+
+    def identity(self) -> str:
+        return " ".join(reader.identity() for reader in self._files.values())
 
     def read_floats(self, name: str, box: Box, out: Tensor) -> None:
         self._readers[name].read(name, out, box)

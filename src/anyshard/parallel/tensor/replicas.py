@@ -1,0 +1,88 @@
+"""Keeps equal the plain parameters and buffers of a split model, of which each rank has a copy."""
+
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from anyshard import _torch
+from anyshard._buffers import copyable, fingerprint
+from anyshard.comm import MeshContext
+
+_ALWAYS_HASHED_BYTES = 1 << 18
+_SAMPLE_SIZE = 4096
+_ROUNDING = 1e-2  # of a tensor's largest value. Other CPUs or thread counts explain less than this.
+
+
+class _Hashed(NamedTuple):
+    marks: tuple[int, ...]  # while these stay the same, the tensor is taken to be unchanged
+    digest: int
+
+
+class Replicas:
+    def __init__(self, model: nn.Module, context: MeshContext) -> None:
+        self._model, self._context = model, context
+        self.per_rank_modules: set[nn.Module] = set()  # which hold a rank's part in plain tensors
+        self._large: dict[str, _Hashed] = {}
+
+    def digest(self) -> int:
+        """A hash of all the copies on this rank."""
+        return fingerprint([torch.tensor(list(self._digests().values()))])
+
+    def adopt_first(self) -> None:
+        """Gives every rank the first one's values. It warns if they differed by more than rounding."""
+        context, tensors = self._context, dict(self._tensors())
+        context.require_same_entries("the model", {name: f"{tuple(x.shape)} {x.dtype}" for name, x in tensors.items()})
+        digests_by_rank = context.all_gather_json(self._digests())
+        far_apart = []
+        for name in digests_by_rank[0]:
+            if len({digests[name] for digests in digests_by_rank}) > 1:
+                with torch.inference_mode(tensors[name].is_inference()):
+                    own = tensors[name].data.clone()
+                    context.broadcast(tensors[name].data)
+                if not _is_rounding_of(own, tensors[name].data):
+                    far_apart.append(name)
+        self._large.clear()
+        if names := [name for each in context.all_gather_json(far_apart) for name in each]:
+            warnings.warn(
+                f"{len(set(names))} tensor(s) of a split model differed between its ranks, such as {names[0]}. "
+                "All now have rank 0's",
+                stacklevel=1,
+            )
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for prefix, module in self._model.named_modules():
+            if module not in self.per_rank_modules:
+                for name, tensor in _torch.own_tensors(module):
+                    if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
+                        yield f"{prefix}.{name}".lstrip("."), tensor
+
+    def _digests(self) -> dict[str, int]:
+        tensors = dict(self._tensors())
+        digests = {name: self._digest_on_cpu(name, x) for name, x in tensors.items() if x.is_cpu}
+        # A device adds up the bits itself, so that one small copy serves all its tensors.
+        if sums := {name: _sum_of_bits(x).to(self._context.device) for name, x in tensors.items() if not x.is_cpu}:
+            digests |= dict(zip(sums, torch.stack(list(sums.values())).tolist()))
+        return digests
+
+    def _digest_on_cpu(self, name: str, tensor: Tensor) -> int:
+        if tensor.nbytes <= _ALWAYS_HASHED_BYTES or tensor.is_inference():
+            return fingerprint([tensor])
+        # A write through `.data` leaves the version as it was, so a sample is read too.
+        sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLE_SIZE | 1]
+        marks = (tensor.data_ptr(), _torch.version(tensor), fingerprint([sample]))
+        if name not in self._large or self._large[name].marks != marks:
+            self._large[name] = _Hashed(marks, fingerprint([tensor]))
+        return self._large[name].digest
+
+
+def _sum_of_bits(tensor: Tensor) -> Tensor:
+    return copyable(torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()).sum()
+
+
+def _is_rounding_of(a: Tensor, b: Tensor) -> bool:
+    if not a.is_floating_point():
+        return a.equal(b)
+    return bool((a.float() - b.float()).abs().max() <= _ROUNDING * b.float().abs().max())
