@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from anyshard.quant import kernel_name
+from anyshard._kernels import kernel_name
 from benchmarks import page, plots
 
 NAMES = ("generate", "compiled", "loading", "linear", "quality", "dispatch", "data_parallel", "checkpoint", "endurance")

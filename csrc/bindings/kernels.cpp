@@ -38,6 +38,24 @@ void multiply(const KernelSet& kernel_set, const Format& format, nb::handle x_te
   kernel_set.multiply(matmul);
 }
 
+void multiply_wide(const KernelSet& kernel_set, nb::handle x_tensor, nb::handle weight_tensor, bool is_bfloat16,
+                   nb::handle out_tensor) {
+  const Buffer x(x_tensor, "the input"), weight(weight_tensor, "the weight"), out(out_tensor, "the output");
+  const std::vector<int64_t> x_shape = x.shape(), weight_shape = weight.shape();
+  require(x_shape.size() == 2 && weight_shape.size() == 2, "the input and the weight must be matrices");
+  const int64_t m = x_shape[0], n = weight_shape[0], k = weight_shape[1];
+  require(m > 0 && n > 0 && k > 0, "the input and the weight must not be empty");
+  const WideProduct product{.x = x.floats(checked_product({m, k})),
+                            .weight = weight.elements<uint16_t>(DType::kInt16, checked_product({n, k})),
+                            .is_bfloat16 = is_bfloat16,
+                            .m = m,
+                            .n = n,
+                            .k = k,
+                            .out = out.floats(checked_product({m, n}))};
+  nb::gil_scoped_release unlocked;
+  kernel_set.multiply_wide(product);
+}
+
 template <void (KernelSet::*Step)(const Encoding&) const>
 void encoding_step(const KernelSet& kernel_set, const Format& format, nb::handle weights_tensor,
                    nb::handle scales_tensor, nb::handle codes_tensor) {
@@ -72,6 +90,7 @@ void bind_kernels(nb::module_& m) {
 
   nb::class_<KernelSet>(m, "KernelSet")
       .def("multiply", multiply, "format"_a, "x"_a, "codes"_a, "scales"_a, "bias"_a.none(), "out"_a)
+      .def("multiply_wide", multiply_wide, "x"_a, "weight"_a, "is_bfloat16"_a, "out"_a)
       .def("fit", encoding_step<&KernelSet::fit>, "format"_a, "weights"_a, "scales"_a, "codes"_a)
       .def("encode", encoding_step<&KernelSet::encode>, "format"_a, "weights"_a, "scales"_a, "codes"_a);
 

@@ -6,14 +6,6 @@
 namespace anyshard {
 namespace {
 
-ANYSHARD_INLINE inline float lane_sum(Floats v) {
-  using Four = float __attribute__((vector_size(16)));
-  Four parts[kLanes / 4];
-  store(parts, v);
-  for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
-  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
-}
-
 // Leaves e^(score - largest) for each token, and returns their sum.
 inline float weigh_tokens(const Attention& a) {
   const int64_t vectors = a.head_dim / kLanes * kLanes;

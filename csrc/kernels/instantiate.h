@@ -14,12 +14,13 @@
 #include "matmul/activations.h"
 #include "matmul/encode.h"
 #include "matmul/multiply.h"
+#include "wide_product.h"
 
 namespace anyshard {
 namespace {
 
 constexpr Kernels kKernels = {kTileRows, kBandRows,    kStrip, quantize_tile, multiply,
-                              fit_panel, encode_panel, attend, activate};
+                              fit_panel, encode_panel, attend, activate,      multiply_wide};
 
 }  // namespace
 }  // namespace anyshard

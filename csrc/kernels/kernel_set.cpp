@@ -67,6 +67,11 @@ void KernelSet::multiply(std::span<Matmul> matmuls) const {
   });
 }
 
+void KernelSet::multiply_wide(const WideProduct& p) const {
+  const int64_t batch = ceil_div(1 << 15, p.k + 1);
+  run_tasks(parallel_for, p.n, batch, [&](int64_t channel) { kernels->multiply_wide(p, channel); });
+}
+
 void KernelSet::fit(const Encoding& e) const {
   run_tasks(parallel_for, ceil_div(e.format.n, kPanel), 1, [&](int64_t i) { kernels->fit_panel(e, i); });
 }

@@ -56,6 +56,7 @@ struct KernelSet {
   // The matmuls share their input and its rounding, so their formats may differ in n alone.
   void multiply(std::span<Matmul> matmuls) const;
   void multiply(Matmul matmul) const { multiply(std::span<Matmul>(&matmul, 1)); }
+  void multiply_wide(const WideProduct& product) const;
   // Chooses the scales.
   void fit(const Encoding& encoding) const;
   // Chooses the codes for the given scales.

@@ -17,6 +17,15 @@ struct Matmul {
   ActivationBlock* activations = nullptr;  // m * blocks of workspace, laid out [row tile][block][row]
 };
 
+// out[m][n] = x[m][k] * weight[n][k]^T, for a few rows
+struct WideProduct {
+  const float* x;
+  const uint16_t* weight;
+  bool is_bfloat16;  // the type of the weight, which is otherwise fp16
+  int64_t m, n, k;
+  float* out;
+};
+
 // Float weights to be quantized. Their format has no lead.
 struct Encoding {
   Format format;
@@ -54,6 +63,7 @@ struct Kernels {
   void (*attend)(const Attention&);
   // x = function(x) * factors. Null factors count as ones.
   void (*activate)(ActivationFunction, float* x, const float* factors, int64_t count);
+  void (*multiply_wide)(const WideProduct&, int64_t channel);
 };
 
 }  // namespace anyshard

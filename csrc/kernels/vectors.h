@@ -32,6 +32,14 @@ ANYSHARD_INLINE inline Floats to_floats(Ints x) { return __builtin_convertvector
 ANYSHARD_INLINE inline Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
 ANYSHARD_INLINE inline Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
+ANYSHARD_INLINE inline float lane_sum(Floats v) {
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  store(parts, v);
+  for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
 constexpr int kPrefetchBytes = 4096;
 
 ANYSHARD_INLINE inline void prefetch(const void* address, int64_t ahead) {

@@ -322,3 +322,16 @@ def test_a_rank_that_fails_alone_is_named_at_once(where):
         else:
             model(IDS, labels=IDS).loss.backward()
     assert time.monotonic() - started < 60
+
+
+@pytest.mark.parametrize("shares", [None, (0, 1)])
+@on(2)
+def test_dropout_while_decoding(shares):
+    mesh, masks = ash.init(), []
+    model = copy.deepcopy(ash.parallelize(tiny_model(), mesh, shares))
+    for layer in model.model.layers:
+        layer.mlp.act_fn = AlwaysDrops()
+        layer.mlp.act_fn.register_forward_hook(lambda *args: masks.append(tuple((args[2][0, -1] == 0).tolist())))
+    torch.manual_seed(mesh.get_rank())
+    assert is_same_on_all_ranks(model.generate(IDS, do_sample=True, min_new_tokens=4, max_new_tokens=4))
+    assert len(set(masks)) == (8 if masks[0] else 1)

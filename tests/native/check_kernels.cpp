@@ -95,6 +95,26 @@ bool encoding_is_right(const KernelSet& kernel_set, Format f, std::mt19937& rand
   return true;
 }
 
+bool wide_product_is_right(const KernelSet& kernel_set, int64_t m, int64_t n, int64_t k, std::mt19937& random) {
+  if (k == 0) return true;
+  // Powers of two with either sign, so that every sum is exact.
+  const uint16_t ones[] = {0x3c00, 0x3f80}, doubling[] = {0x400, 0x80};
+  const bool is_bfloat16 = random() % 2 == 1;
+  std::vector<float> x(m * k), values(n * k), out(m * n);
+  std::vector<uint16_t> weight(n * k);
+  for (float& value : x) value = static_cast<float>(random() % 9);
+  for (int64_t i = 0; i < n * k; ++i) {
+    const int exponent = random() % 3, sign = random() % 2;
+    weight[i] = sign << 15 | (ones[is_bfloat16] + exponent * doubling[is_bfloat16]);
+    values[i] = (1 - 2 * sign) * (1 << exponent);
+  }
+  kernel_set.multiply_wide({x.data(), weight.data(), is_bfloat16, m, n, k, out.data()});
+  for (int64_t i = 0; i < m * n; ++i) {
+    if (out[i] != std::inner_product(&x[i / n * k], &x[i / n * k] + k, &values[i % n * k], 0.0f)) return false;
+  }
+  return true;
+}
+
 bool floats_are_right(const Kernels& kernels, int64_t width, int64_t tokens, std::mt19937& random) {
   std::vector<float> query(width), keys(tokens * width), values(keys), scores(ceil_div(tokens, 16) * 16), out(width);
   std::normal_distribution<float> normal(0, 3);
@@ -137,6 +157,7 @@ int main() {
                     n = one_of({0, 1, 16, 17, 33, m < 10 ? 70 : 5});
       const Format f = make_format(n, k, lead, trial % 8 + 1, one_of({1, 2, 3, 100}), trial / 8 % 2 == 1);
       if (!product_is_right(kernel_set, f, m, random) || !encoding_is_right(kernel_set, f, random) ||
+          !wide_product_is_right(kernel_set, m % 4, n, k, random) ||
           !floats_are_right(*kernels, one_of({2, 8, 64, 80, 150}), m + 1, random)) {
         std::printf("%s is wrong in trial %d, at %d bits\n", name.c_str(), trial, f.bits);
         return 1;

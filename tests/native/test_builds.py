@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from anyshard.quant.kernels import kernel_sets
+from anyshard._kernels import kernel_sets
 from tests.native.builds import OTHER, finished, program
 from tests.paths import ROOT
 
@@ -29,8 +29,8 @@ import importlib.util, sys, pytest
 spec = importlib.util.spec_from_file_location("anyshard._native", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
-from anyshard.quant import kernels
-assert kernels.KernelSet is sys.modules[spec.name].KernelSet
+from anyshard import _kernels
+assert _kernels.KernelSet is sys.modules[spec.name].KernelSet
 sys.exit(pytest.main(sys.argv[2:]))
 """
 

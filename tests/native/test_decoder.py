@@ -7,7 +7,8 @@ from torch.nn import functional
 
 import anyshard as ash
 from anyshard import _native
-from anyshard.quant import kernel_set, native_format, packed_weight
+from anyshard._kernels import kernel_set
+from anyshard.quant import native_format, packed_weight
 from tests.native.spoiled import spoiled
 
 HIDDEN, HEAD_DIM, HEADS, KV_HEADS, INNER, TOKENS = 40, 10, 4, 2, 70, 5

@@ -1,6 +1,7 @@
 """The checks at the door of the matmul kernels."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from torch import nn
 
 import anyshard as ash
 from anyshard import _native
-from anyshard.quant import kernel_set, native_format, packed_weight
+from anyshard._kernels import kernel_set, kernel_sets
+from anyshard.quant import native_format, packed_weight
 from tests.native.spoiled import freed, spoiled
 
 SIZES = {"n": 19, "k": 70, "lead": 0, "bits": 4, "group_blocks": 1, "zero_point": False}
@@ -82,3 +84,16 @@ def test_quantizing_and_dequantizing_freed_storage_raises(layer):
 def test_the_thread_pool_comes_from_a_loaded_libtorch():
     with pytest.raises(RuntimeError, match="no torch_parallel_for"):
         _native.load_kernel_sets("libc.so.6")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", kernel_sets())
+def test_a_product_with_16_bit_weights_is_not_rounded(name, dtype):
+    torch.manual_seed(0)
+    for k in (1, 7, 16, 64, 203):
+        x, weight, out = torch.randn(3, k), torch.randn(5, k).to(dtype), torch.empty(3, 5)
+        weight[:3, 0] = torch.tensor([torch.inf, torch.nan, 1e-6])
+        multiply = partial(kernel_sets()[name].multiply_wide, is_bfloat16=dtype is torch.bfloat16)
+        multiply(x=x, weight=weight.view(torch.int16), out=out)
+        torch.testing.assert_close(out, (x.double() @ weight.double().T).float(), equal_nan=True)
+    refuses_each_spoiled_tensor(multiply, {"x": x, "weight": weight.view(torch.int16), "out": out})

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import anyshard as ash
-from anyshard.quant import codec, kernel_name, op
-from anyshard.quant.kernels import kernel_sets
+from anyshard._kernels import kernel_name, kernel_sets
+from anyshard.quant import codec, op
 
 
 @pytest.fixture(params=list(kernel_sets()))

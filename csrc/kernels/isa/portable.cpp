@@ -23,7 +23,8 @@ ANYSHARD_INLINE inline Floats multiply_add(Floats a, Floats b, Floats c) { retur
 // Scales are finite, so there is no case for infinity or NaN.
 ANYSHARD_INLINE inline Floats load_halves(const uint16_t* from) {
   const Words halves = {from[0], from[1], from[2], from[3]}, bits = halves & 0x7fff;
-  const Floats normal = (Floats)((bits << 13) + ((127 - 15) << 23));
+  const Words all_ones_if_not_finite = (Words)(bits >= 0x7c00) & 0x7f800000;
+  const Floats normal = (Floats)(((bits << 13) + ((127 - 15) << 23)) | all_ones_if_not_finite);
   const Floats value = bits < 0x400 ? to_floats((Ints)bits) * 0x1p-24f : normal;
   return (Floats)((Words)value | (halves & 0x8000) << 16);
 }

@@ -14,11 +14,12 @@ import typer
 from rich.console import Console
 from torch.distributed.device_mesh import DeviceMesh
 
+from anyshard._kernels import kernel_name
 from anyshard.cli import display, options
 from anyshard.cli.prompts import read_prompt, refuse_long_prompt
 from anyshard.comm import context_of, init, launch
 from anyshard.comm.cores import usable_threads
-from anyshard.quant import QuantFormat, kernel_name
+from anyshard.quant import QuantFormat
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer

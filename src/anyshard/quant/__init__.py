@@ -1,8 +1,7 @@
 """Linear layers with 1 to 8 bit weights and int8 activations."""
 
 from anyshard.quant.codec import encode
-from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, check_scales, count_panels
-from anyshard.quant.kernels import kernel_name, kernel_set, native_format
+from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, check_scales, count_panels, native_format
 from anyshard.quant.kinds import is_linear, is_plain_embedding, is_transposed, linear_shape
 from anyshard.quant.layers import (
     QuantizedEmbedding,
@@ -27,8 +26,6 @@ __all__ = [
     "is_plain_embedding",
     "is_transposed",
     "keep_embedding_scale",
-    "kernel_name",
-    "kernel_set",
     "linear_from_packed",
     "linear_shape",
     "native_format",

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from anyshard._buffers import check_storage
-from anyshard.quant.format import PANEL, PackedWeight, QuantFormat
-from anyshard.quant.kernels import kernel_set, native_format
+from anyshard._kernels import kernel_set
+from anyshard.quant.format import PANEL, PackedWeight, QuantFormat, native_format
 from anyshard.quant.packing import to_panels, unpack
 
 # Weights are converted this many at a time, so that the float copy stays in cache.

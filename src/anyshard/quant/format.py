@@ -1,7 +1,7 @@
 """The sizes of a quantized weight. docs/quantization.md describes how it is stored."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anyshard._buffers import allocate
+from anyshard._native import Format
 
 PANEL = 16  # output channels that are stored together
 BLOCK = 32  # columns that are stored together
@@ -132,3 +133,16 @@ def _damaged(name: str, found: Tensor, dtype: torch.dtype, shape: tuple[int, ...
 def check_scales(scales: Tensor) -> None:
     if not scales.is_meta and not scales.view(torch.float16).isfinite().all():
         raise ValueError("the packed scales are damaged: they hold NaN or infinity")
+
+
+@lru_cache(maxsize=1024)
+def native_format(quant_format: QuantFormat) -> Format:
+    """The format as the kernels take it."""
+    return Format(
+        n=quant_format.n,
+        k=quant_format.k,
+        lead=quant_format.lead,
+        bits=quant_format.bits,
+        group_blocks=quant_format.group_blocks,
+        zero_point=quant_format.zero_point,
+    )

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard._buffers import check_storage
+from anyshard._kernels import kernel_set
 from anyshard.quant.codec import decode
-from anyshard.quant.format import BLOCK, QuantFormat
-from anyshard.quant.kernels import kernel_set, native_format
+from anyshard.quant.format import BLOCK, QuantFormat, native_format
 from anyshard.quant.packing import to_rows
 
 

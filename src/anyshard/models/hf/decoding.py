@@ -35,8 +35,9 @@ def install_fast_path(model: nn.Module, plan: ModelPlan, context: MeshContext | 
             f"{type(model).__name__} has no fast path, so it decodes through transformers' slower code", stacklevel=5
         )
     reported: set[str] = set()
+    code = LayerCode(type(module) for layer, _ in layers.values() for module in layer.modules())
     for name, (layer, spec) in layers.items():
-        layer.forward = _FastForward(name, layer, spec, heads.get(f"{name}.{spec.attention}"), context, reported)
+        layer.forward = _FastForward(name, layer, spec, heads.get(f"{name}.{spec.attention}"), context, code, reported)
 
 
 class _FastForward:
@@ -49,12 +50,13 @@ class _FastForward:
         spec: DecoderLayerSpec,
         heads: Heads | None,
         context: MeshContext | None,
+        code: LayerCode,
         reported: set[str],
     ) -> None:
         """`reported` holds the reasons that the model's layers have warned of."""
         self.name, self.layer, self.spec, self.context = name, layer, spec, context
         self._heads, self._reported = heads, reported
-        self._loaded_modules, self._code = code_of_modules(layer), LayerCode(map(type, layer.modules()))
+        self._loaded_modules, self._code = code_of_modules(layer), code
         self.__signature__ = inspect.signature(layer.forward)
         self._argument_names = list(self.__signature__.parameters)[1:]
         self._snapshot: Snapshot | None = None

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from anyshard._kernels import kernel_set
 from anyshard._native import ActivationFunction, DecoderLayer, HeadCounts, Linear, Norm
 from anyshard.models.families import DecoderLayerSpec
 from anyshard.models.heads import Heads
 from anyshard.models.hf.layer_code import ATTENTIONS
 from anyshard.models.hf.snapshot import Snapshot
 from anyshard.parallel.tensor import ColumnForward, is_split
-from anyshard.quant import QuantizedLinear, kernel_set, native_format, packed_weight
+from anyshard.quant import QuantizedLinear, native_format, packed_weight
 from anyshard.tensor import ShardedTensor, get_local, get_spec
 
 # By the name of the module's class.

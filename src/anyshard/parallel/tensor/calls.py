@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
@@ -32,7 +33,9 @@ class Calls:
     def run(self, forward: Callable[[], Any], arguments: list[Any], is_next_token: bool) -> Any:
         if self._is_running:
             return forward()
-        self._begin([value for value in arguments if type(value) is Tensor], is_next_token)
+        self._begin(
+            [value for value in arguments if type(value) is Tensor], is_next_token and not torch.is_grad_enabled()
+        )
         self._is_running = True
         try:
             with self.context.reporting_failure():
@@ -54,9 +57,9 @@ class Calls:
         if not (self._is_running or is_recomputed):
             require_alike(self.context, [x], f"{_SAME_INPUTS}, and for a call of a part of it the same seed")
 
-    def _begin(self, inputs: list[Tensor], is_next_token: bool) -> None:
+    def _begin(self, inputs: list[Tensor], is_decoding: bool) -> None:
         # Reading the replicas would slow decoding, and they were compared with its prompt.
-        hashes = [self.randomness.begin_call(), 0 if is_next_token else self.replicas.digest()]
+        hashes = [self.randomness.begin_call(is_decoding), 0 if is_decoding else self.replicas.digest()]
         same_generators, same_replicas = require_alike(self.context, inputs, _SAME_INPUTS, hashes)
         if not same_replicas:
             self.replicas.adopt_first()

@@ -30,6 +30,10 @@ class SplitForward:
         self.context, self.split = context, split
         self.used, self.padded = split.used[context.rank], split.padded[context.rank]
         self.is_padded = self.padded.size != total(self.used)
+        self._fitting_specs: set[object] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fitting_specs": set()}
 
     def install(self, weight: nn.Parameter | nn.Module) -> None:
         """Turns the layer into a split one, with this sharded weight or kernel."""
@@ -42,17 +46,25 @@ class SplitForward:
 
     def _own_part(self, parameter: Tensor, dim: int) -> Tensor:
         """This rank's features of a parameter, which the user may have replaced by any other of its shape."""
-        if parameter.shape[dim] != self.split.size:
-            raise RuntimeError(f"a layer that was split with {self.split.size} features now has {parameter.shape[dim]}")
         if not isinstance(parameter, ShardedTensor):
+            self._check_size(parameter.shape[dim])
             return take(copy_to_region(parameter, self.context), dim, self.used)
-        if get_spec(parameter).context is not self.context:
-            raise RuntimeError(f"a layer that was split over {self.context.mesh} has a parameter on another mesh")
-        parameter = redistributed(parameter, (self.split.placement(dim),))
+        spec = get_spec(parameter)
+        if spec not in self._fitting_specs:
+            self._check_size(spec.shape[dim])
+            if spec.context is not self.context:
+                raise RuntimeError(f"a layer that was split over {self.context.mesh} has a parameter on another mesh")
+            if spec.layout == (self.split.placement(dim),):
+                self._fitting_specs.add(spec)
+            parameter = redistributed(parameter, (self.split.placement(dim),))
         if self.split.runs is not None:
             return parameter.to_local()
         # Ranks share features, so each holds the whole parameter, and their gradients add up.
         return take(parameter.to_local(grad_placements=[Partial()]), dim, self.used)
+
+    def _check_size(self, size: int) -> None:
+        if size != self.split.size:
+            raise RuntimeError(f"a layer that was split with {self.split.size} features now has {size}")
 
 
 def _refuse_state_dict(layer: nn.Module, prefix: str, keep_vars: bool) -> None:

@@ -10,6 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from anyshard import _torch
+from anyshard._buffers import is_raw
+from anyshard._kernels import kernel_set
+
+_FEW_ROWS = 8  # up to which reading the weight takes most of the time
 _SLAB_WEIGHTS = 1 << 17  # in float32, they fit a core's own cache
 
 
@@ -25,7 +30,8 @@ def narrow_dtype(x: Tensor, weight: Tensor | None) -> torch.dtype | None:
 
 def linear_to_float32(x: Tensor, weight: Tensor) -> Tensor:
     """A linear layer on 16-bit tensors, whose result is not rounded."""
-    return _WideResult.apply(x, weight)
+    is_tracked = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    return _WideResult.apply(x, weight) if is_tracked else _multiply(x, weight)
 
 
 def linear_from_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -37,20 +43,33 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
-def _multiply(rows: Tensor, weight: Tensor) -> Tensor:
+def _multiply(x: Tensor, weight: Tensor) -> Tensor:
+    rows = _as_rows(x)
     if rows.is_cuda:
-        return torch.mm(rows, weight.T, out_dtype=torch.float32)
-    # The CPU has no such kernel. A few rows are bound by memory, so the weight is widened a slab at a time.
-    wide_rows, channels = rows.float(), max(1, _SLAB_WEIGHTS // max(1, weight.shape[1]), 4 * len(rows))
-    return torch.cat([wide_rows @ slab.float().T for slab in weight.split(channels)], dim=1)
+        with torch.autocast("cuda", enabled=False):
+            return torch.mm(rows, weight.T, out_dtype=torch.float32).view(*x.shape[:-1], len(weight))
+    # torch has no such kernel for the CPU.
+    rows, out = rows.float().contiguous(), x.new_empty(*x.shape[:-1], len(weight), dtype=torch.float32)
+    if _suits_native_kernel(rows, weight):
+        kernel_set().multiply_wide(rows, weight.view(torch.int16), weight.dtype is torch.bfloat16, out)
+        return out
+    channels = max(1, _SLAB_WEIGHTS // max(1, weight.shape[1]), 4 * len(rows))
+    buffer = torch.empty_like(weight[:channels], dtype=torch.float32)
+    for slab, part in zip(weight.split(channels), _as_rows(out).split(channels, dim=1)):
+        torch.mm(rows, buffer[: len(slab)].copy_(slab).T, out=part)
+    return out
+
+
+def _suits_native_kernel(rows: Tensor, weight: Tensor) -> bool:
+    is_plain = type(rows) is Tensor and is_raw(weight) and not _torch.is_intercepted()
+    return is_plain and 0 < len(rows) <= _FEW_ROWS and weight.numel() > 0 and rows.shape[1] == weight.shape[1]
 
 
 class _WideResult(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        with torch.autocast(x.device.type, enabled=False):
-            return _multiply(_as_rows(x), weight).view(*x.shape[:-1], len(weight))
+        return _multiply(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:

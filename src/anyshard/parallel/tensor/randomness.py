@@ -16,21 +16,32 @@ States = list[Tensor]  # one for each generator
 
 class SharedRandomness:
     def __init__(self, context: MeshContext) -> None:
-        self._context = context
+        self._context, self._generators = context, generators_of(context)
         # A rank that has no features in a region draws nothing there, and must be told that others have.
         self.has_idle_rank = False
         self._has_drawn = False
         self._before_call: States = []
         self._last_seen: States = []
+        # While decoding, the regions of a call share one stream of this rank's, which costs less than seeding each.
+        # A pass that backward may repeat in part cannot, as only the shared generators are restored for that.
+        self._is_decoding = False
+        self._stream_start: States = []
+        self._stream: States = []
 
-    def begin_call(self) -> int:
+    def __deepcopy__(self, memo: object) -> "SharedRandomness":
+        """A copy of a model must use torch's own generators too."""
+        result = SharedRandomness(self._context)
+        result.has_idle_rank = self.has_idle_rank
+        return result
+
+    def begin_call(self, is_decoding: bool) -> int:
         """Returns a hash of the generators, for the ranks to compare."""
         self._before_call = self._last_seen = self._states()
-        self._has_drawn = False
+        self._has_drawn, self._is_decoding = False, is_decoding
         return fingerprint(self._before_call)
 
     def adopt_first(self) -> None:
-        for generator in generators_of(self._context):
+        for generator in self._generators:
             adopt_first_state(generator, self._context)
         self._last_seen = self._states()
 
@@ -39,41 +50,48 @@ class SharedRandomness:
 
         The shared generators advance by one draw, however much each rank draws before it joins.
         """
-        self._notice_draws()
-        generators = generators_of(self._context)
-        seeds = [int(draw_seed(generator)) for generator in generators]
-        shared = self._states()
-        for generator, seed in zip(generators, seeds):
+        if self._stream:
+            shared = self._states()
+            self._set(self._stream)
+            return shared
+        self._notice_change(self._states(), self._last_seen)
+        seeds = [int(draw_seed(generator)) for generator in self._generators]
+        shared = self._last_seen = self._states()
+        for generator, seed in zip(self._generators, seeds):
             generator.manual_seed(seed + self._context.rank)
-        self._last_seen = self._states()
+        self._stream_start = self._states()
         return shared
 
     def join(self, shared: States) -> None:
-        self._notice_draws()
-        self._restore(shared)
+        if self._is_decoding:
+            self._stream = self._states()
+        else:
+            self._notice_change(self._states(), self._stream_start)
+        self._set(shared)
 
     def agree_on_draws(self) -> None:
+        """Ends a call that has not raised."""
+        self._notice_change(self._states(), self._last_seen)
+        self._notice_change(self._stream, self._stream_start)
         if self.has_idle_rank:
             has_drawn = torch.tensor(self._has_drawn, device=self._context.device)
             self._context.all_reduce(has_drawn, "max")
             self._has_drawn = bool(has_drawn)
 
     def end_call(self) -> None:
-        self._notice_draws()
+        self._is_decoding, self._stream = False, []
         if not self._has_drawn:
-            self._restore(self._before_call)
+            self._set(self._before_call)
 
-    def _notice_draws(self) -> None:
-        if not self._has_drawn:
-            self._has_drawn = not all(map(_are_equal, self._states(), self._last_seen))
+    def _notice_change(self, now: States, earlier: States) -> None:
+        self._has_drawn = self._has_drawn or not all(map(_are_equal, now, earlier))
 
     def _states(self) -> States:
-        return [generator.get_state() for generator in generators_of(self._context)]
+        return [generator.get_state() for generator in self._generators]
 
-    def _restore(self, states: States) -> None:
-        for generator, state in zip(generators_of(self._context), states):
+    def _set(self, states: States) -> None:
+        for generator, state in zip(self._generators, states):
             generator.set_state(state)
-        self._last_seen = states
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:

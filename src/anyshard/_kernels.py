@@ -7,8 +7,7 @@ from pathlib import Path
 
 import torch
 
-from anyshard._native import Format, KernelSet, load_kernel_sets
-from anyshard.quant.format import QuantFormat
+from anyshard._native import KernelSet, load_kernel_sets
 
 
 @functools.cache
@@ -30,16 +29,3 @@ def kernel_name() -> str:
 def kernel_set() -> KernelSet:
     """The kernel set in use."""
     return kernel_sets()[kernel_name()]
-
-
-@functools.lru_cache(maxsize=1024)
-def native_format(quant_format: QuantFormat) -> Format:
-    """The format as the kernels take it."""
-    return Format(
-        n=quant_format.n,
-        k=quant_format.k,
-        lead=quant_format.lead,
-        bits=quant_format.bits,
-        group_blocks=quant_format.group_blocks,
-        zero_point=quant_format.zero_point,
-    )
