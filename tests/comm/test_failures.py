@@ -49,6 +49,22 @@ def test_threads_that_sum_in_another_order_on_each_rank_are_named(delays):
         assert "Threads must use a mesh one at a time" in str(outcome)
 
 
+@pytest.mark.parametrize("first", ["a thread", "the main thread"])
+@on(2, both_transports=True)
+def test_threads_that_never_overlap_are_named_too(first):
+    mesh = spare_mesh()
+
+    def total(name):
+        if name == "the main thread":
+            return ash.all_reduce(torch.ones(()), mesh)
+        with ThreadPoolExecutor(1, thread_name_prefix=name) as pool:
+            return pool.submit(ash.all_reduce, torch.ones(()), mesh).result()
+
+    with pytest.raises(RuntimeError, match="in the same order on every rank"):
+        for name in [first, "another"][:: 1 if mesh.get_rank() else -1]:
+            total(name)
+
+
 def save_while_training(folder):
     mesh = ash.init()
     model, state = ash.DataParallel(torch.nn.Linear(3, 3), mesh), {"x": torch.ones(3)}

@@ -18,7 +18,18 @@ class _Handover(NamedTuple):
     rank: int
     collectives: int
     thread: str
-    running_threads: list[str]
+    previous_thread: str
+    running_threads: list[str]  # but for the main one, which every rank has
+
+    def contradicts(self, other: "_Handover") -> bool:
+        """Whether two ranks have let their threads go in different orders.
+
+        Other names alone do not show that: ranks may name or number the thread of one job differently.
+        """
+        if self.collectives != other.collectives or self.thread == other.thread:
+            return False
+        have_swapped = self.thread == other.previous_thread and other.thread == self.previous_thread
+        return have_swapped or self.thread in other.running_threads or other.thread in self.running_threads
 
 
 class Turn:
@@ -58,19 +69,18 @@ class Turn:
 
     def _take_over(self, thread: threading.Thread) -> None:
         self._previous_thread, self._thread = self._thread, thread
-        if _job_of(thread) == _job_of(self._previous_thread):
+        job, previous_job = _job_of(thread), _job_of(self._previous_thread)
+        if job == previous_job:
             return
-        running = [_job_of(each) for each in threading.enumerate()]
-        self._handover = _Handover(self._rank, self._failures.collectives, _job_of(thread), running)
+        running = [_job_of(each) for each in threading.enumerate() if each is not threading.main_thread()]
+        self._handover = _Handover(self._rank, self._failures.collectives, job, previous_job, running)
         self._board.post(self._handover)
 
     def _compare_threads(self, own: _Handover) -> None:
-        """Raises if two ranks run the same two threads, and each has let another one go first."""
         notices = [*self._unmatched, *map(_Handover._make, self._board.read_new())]
         self._unmatched = [other for other in notices if other.collectives > own.collectives]
         for other in notices:
-            both_run_both = other.thread in own.running_threads and own.thread in other.running_threads
-            if other.collectives == own.collectives and other.thread != own.thread and both_run_both:
+            if own.contradicts(other):
                 self._failures.give_up(
                     f"a collective of the thread {own.thread} on rank {own.rank} met one of the thread "
                     f"{other.thread} on rank {other.rank}. {_RULE}"
