@@ -65,6 +65,7 @@ void bind_comm(nb::module_& m) {
       .def_ro_static("MAX_RANKS", &Channel::kMaxRanks)
       .def_static("file_bytes", &Channel::file_bytes, "size"_a)
       .def_static("create_file", &Channel::create_file, "name"_a)
+      .def("has_ended", &Channel::has_ended, "peer"_a)
       .def("all_reduce", all_reduce, "label"_a, "data"_a)
       .def("all_to_all", all_to_all, "label"_a, "data"_a, "result"_a, "routes"_a);
 }

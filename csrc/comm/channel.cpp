@@ -174,12 +174,11 @@ void Channel::wait_for(int peer) {
     // Any rank that this step lacks may be the cause. One that gave up only follows from another's fault.
     int quitter = -1;
     for (int other = 0; other < size_; ++other) {
-      struct flock lock = liveness_lock(other);
-      const bool has_ended = other != rank_ && fcntl(fd_, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
+      const bool is_gone = has_ended(other);  // first, as a rank may take this step and then end
       if (!is_behind(mailboxes_[other])) continue;
       if (mailboxes_[other].gave_up) {
         quitter = other;
-      } else if (has_ended) {
+      } else if (is_gone) {
         throw std::runtime_error("rank " + std::to_string(other) + " ended while this rank waited for it");
       }
     }
@@ -189,6 +188,11 @@ void Channel::wait_for(int peer) {
                                std::to_string(static_cast<int64_t>(timeout_seconds_)) + " seconds");
     }
   }
+}
+
+bool Channel::has_ended(int peer) const {
+  struct flock lock = liveness_lock(peer);
+  return peer != rank_ && fcntl(fd_, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
 
 // Every rank reads every header, so all come to the same verdict.

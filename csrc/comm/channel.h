@@ -39,6 +39,9 @@ class Channel {
   // Takes one route for each rank. What the ranks send is stored end to end in `result`.
   void all_to_all(const char* label, std::span<const char> data, std::span<char> result, std::span<const Route> routes);
 
+  // Whether another rank's process has ended, or has closed the channel.
+  bool has_ended(int peer) const;
+
  private:
   struct Header;
   struct Mailbox;

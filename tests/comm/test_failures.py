@@ -92,6 +92,29 @@ def test_threads_may_take_turns():
             assert (pool.submit(total).result() if mesh.get_rank() in ranks_on_a_thread else total()) == 2
 
 
+@on(2)
+def test_threads_may_have_other_numbers_on_each_rank():
+    mesh = spare_mesh()
+    numbers = [90 + mesh.get_rank() + offset for offset in range(2)]
+    pools = [ThreadPoolExecutor(1, thread_name_prefix=f"ThreadPoolExecutor-{number}") for number in numbers]
+    with pools[0], pools[1]:
+        for pool in pools * 2:
+            assert pool.submit(ash.all_reduce, torch.ones(()), mesh).result() == 2
+
+
+def fail_after_the_other_rank_has_ended():
+    mesh = ash.init()
+    ash.all_reduce(torch.ones(()), mesh)
+    if mesh.get_rank() == 0:
+        context_of(mesh).report_failure(KeyError("late"))
+        ash.all_reduce(torch.ones(()), mesh)
+
+
+def test_a_rank_that_has_failed_does_not_wait_for_one_that_has_ended():
+    with pytest.raises(RuntimeError, match="rank 0 failed .*KeyError"):
+        ash.launch(fail_after_the_other_rank_has_ended, ranks=2, timeout=100)
+
+
 @on(3, both_transports=True)
 def test_a_failure_on_all_ranks_is_harmless_and_on_one_is_told_to_the_others():
     mesh = spare_mesh()

@@ -7,6 +7,7 @@ collective raises from then on, with the cause.
 
 import sys
 import time
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
@@ -38,9 +39,10 @@ def describe(error: BaseException) -> str:
 class Failures:
     """Counts this rank's collectives in one group, and compares that with the count at which others have failed."""
 
-    def __init__(self, board: Board, size: int) -> None:
+    def __init__(self, board: Board, size: int, has_lost_a_rank: Callable[[], bool]) -> None:
         self.collectives = 0
         self._board, self._size, self._rank = board, size, dist.get_rank()
+        self._has_lost_a_rank = has_lost_a_rank
         self._own: _Notice | None = None  # until every rank is known to have failed at the same point
         self._notices: dict[_Notice, float] = {}  # each with the time at which it was read
         self._in_step_at = -1
@@ -102,7 +104,7 @@ class Failures:
         deadline = time.monotonic() + settings.timeout_seconds()
         while len({notice.rank for notice, _ in self._read() if notice.collectives == own.collectives}) < self._size:
             self.check()
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or self._has_lost_a_rank():
                 self._blame(own)
             time.sleep(_SETTLING_POLL_SECONDS)
         self._own, self._in_step_at = None, self.collectives

@@ -30,7 +30,7 @@ class Group:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size = group.rank(), group.size()
         store = partial(_store_of, weakref.ref(group))
-        self.failures = Failures(Board(store, "failures"), self.size)
+        self.failures = Failures(Board(store, "failures"), self.size, partial(_has_lost_a_rank, weakref.ref(self)))
         self._turn = Turn(self.failures, Board(store, "threads"))
         self._c10d = C10d(group, self.failures.poll)
 
@@ -116,6 +116,12 @@ def _store_of(reference: "weakref.ref[dist.ProcessGroup]") -> dist.Store:
     if group is None:
         raise RuntimeError("this mesh's process group has been destroyed")
     return group.get_group_store()
+
+
+def _has_lost_a_rank(reference: "weakref.ref[Group]") -> bool:
+    """Only shared memory can tell without a collective, and only once it has been set up."""
+    transport = vars(reference()).get("shared_memory")
+    return transport is not None and transport.has_lost_a_rank()
 
 
 def gather_values(axes: Sequence[Group | Transport], device: torch.device, value: Any) -> list[Any]:

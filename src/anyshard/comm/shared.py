@@ -45,6 +45,9 @@ class SharedMemory(Transport):
         self._cores_per_rank = cores_per_rank
         self._last: Future[None] | None = None
 
+    def has_lost_a_rank(self) -> bool:
+        return any(map(self._channel.has_ended, range(self.size)))
+
     def sum_directly(self, tensor: Tensor) -> bool:
         """All-reduces a contiguous tensor of any shape. Returns False if the channel cannot sum its dtype."""
         if tensor.dtype not in _SUM_LABELS:

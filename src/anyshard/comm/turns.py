@@ -28,8 +28,11 @@ class _Handover(NamedTuple):
         """
         if self.collectives != other.collectives or self.thread == other.thread:
             return False
-        have_swapped = self.thread == other.previous_thread and other.thread == self.previous_thread
-        return have_swapped or self.thread in other.running_threads or other.thread in self.running_threads
+        if self.thread == other.previous_thread and other.thread == self.previous_thread:
+            return True
+        if _is_numbered(self.thread) and _is_numbered(other.thread):  # which any earlier thread of one rank shifts
+            return set(filter(_is_numbered, self.running_threads)) == set(filter(_is_numbered, other.running_threads))
+        return self.thread in other.running_threads or other.thread in self.running_threads
 
 
 class Turn:
@@ -98,6 +101,11 @@ class Turn:
 def _is_native(thread: threading.Thread) -> bool:
     """Whether Python did not start it. Autograd runs a GPU's backward pass on such a thread, while its caller waits."""
     return thread.name.startswith("Dummy-")
+
+
+def _is_numbered(name: str) -> bool:
+    """Whether it is a name that Python has given, by counting the threads or pools of a process."""
+    return re.match(r"(Thread|ThreadPoolExecutor)-\d", name) is not None
 
 
 def _job_of(thread: threading.Thread) -> str:

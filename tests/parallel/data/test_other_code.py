@@ -1,5 +1,6 @@
 """DataParallel beside DDP, accelerate, SparseAdam, threads and errors."""
 
+import contextlib
 import threading
 from unittest import mock
 
@@ -140,3 +141,17 @@ def test_an_error_in_a_plain_backward_call():
     assert model.module.bias.grad.tolist() == [1, 1]
     with pytest.raises(RuntimeError, match="rank 1 failed .*IndexError: list index"):
         step(fails=mesh.get_rank() == 1)
+
+
+@pytest.mark.parametrize("is_explicit", [False, True])
+@on(2)
+def test_an_error_under_no_sync_does_not_pair_different_steps(is_explicit):
+    mesh = spare_mesh()
+    model = ash.DataParallel(nn.Linear(2, 2), mesh)
+    backward = model.backward if is_explicit else torch.Tensor.backward
+    hidden = torch.ones(1, 2, requires_grad=True) * 1
+    hidden.register_hook(lambda _: [][0] if mesh.get_rank() else None)
+    with contextlib.suppress(IndexError), model.no_sync():
+        backward(model(hidden).sum())
+    with pytest.raises(RuntimeError, match="rank 1 failed"):
+        backward(model(torch.ones(1, 2)).sum())

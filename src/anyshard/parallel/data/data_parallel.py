@@ -164,8 +164,8 @@ class DataParallel(nn.Module):
     def backward(self, loss: Tensor | None, weight: float | Tensor | None = None) -> Tensor:
         """`loss.backward()` with a weight, such as a token count. Returns the loss of all ranks together.
 
-        A rank with nothing to do passes None. Under `no_sync` the result covers this rank alone. If the
-        pass raises on one rank, it raises on all, and they drop their gradients.
+        A rank with nothing to do passes None. Under `no_sync` the result covers this rank alone. If any
+        other pass raises on one rank, it raises on all, and they drop their gradients.
         """
         own_weight = self._resolve_weight(loss, weight)
         self._prepare()
@@ -255,8 +255,7 @@ class DataParallel(nn.Module):
             self._pass = _Pass(rows, is_explicit=False, weight_is_rows=True)
             self._begin(0.0)
             _torch.after_backward(self._finish)
-            if self._reduces:
-                self._context.watch_backward()
+            self._context.watch_backward()
 
     def _finish(self) -> None:
         assert self._pass is not None

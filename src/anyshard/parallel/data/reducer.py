@@ -228,6 +228,7 @@ class Reducer:
         """Ends a backward pass that has raised. If it reduces, all ranks raise, and are then in step again."""
         if self._reduces:
             self._complete(is_weight_wrong=False, error=error)
+        self._context.report_failure(error)  # or this rank's next step would be reduced with the others' current one
         self.abandon()
         raise error
 
