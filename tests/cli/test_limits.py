@@ -77,6 +77,7 @@ def test_huge_sizes_allocate_nothing(run, folder):
         {"hidden_size": "wide"},
         {"model_type": []},
         {"vocab_size": -1},
+        {"num_hidden_layers": -1},
     ],
     ids=str,
 )
@@ -90,6 +91,12 @@ def test_a_config_with_a_bad_value(entries, run, folder):
 def test_a_broken_json_file(name, content, run, folder):
     (folder / name).write_text(content)
     assert_refused(run("generate", folder, "--prompt", "hello"), str(folder / name))
+
+
+def test_a_link_to_nowhere(run, folder):
+    (path := folder / "generation_config.json").unlink()
+    path.symlink_to("missing")
+    assert_refused(run("generate", folder, "--prompt", "hello"), f"{path} is a link to missing")
 
 
 def test_a_huge_json_file(run, folder):

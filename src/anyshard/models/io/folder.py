@@ -47,6 +47,8 @@ class ModelFolder:
         if not self.is_local:
             return self._hub.download(filename)
         path = Path(self.name, filename)
+        if path.is_symlink() and not path.exists():
+            raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which does not exist")
         return path if path.is_file() else None
 
     def find_listed(self, filenames: list[str]) -> list[Path]:
@@ -79,6 +81,8 @@ class ModelFolder:
             config = AutoConfig.from_pretrained(self.config_path.parent, trust_remote_code=False)
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"{self.name} is a {config.model_type} model, not a causal language model")
+        if (getattr(config, "num_hidden_layers", None) or 0) < 0:
+            raise ValueError(f"{self.config_path} sets a negative number of layers")
         if self.find("adapter_config.json"):
             raise ValueError(f"{self.name} has an adapter, which would be left out: merge it into the weights first")
         config.name_or_path = self.name
