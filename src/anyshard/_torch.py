@@ -112,6 +112,12 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     ]
 
 
+def hooks_around(module: nn.Module) -> list[Any]:
+    """The hooks that see a module's inputs, outputs or their gradients."""
+    tables = [*hook_tables(module), module._backward_pre_hooks, module._backward_hooks]
+    return [hook for table in tables for hook in table.values()]
+
+
 def member_tables(module: nn.Module) -> list[dict[str, Any]]:
     """Where a module's submodules, parameters and buffers are kept."""
     return [module._modules, module._parameters, module._buffers]
@@ -156,7 +162,7 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def after_backward(callback: Callable[[], None]) -> None:
+def after_backward(callback: Callable[[], Any]) -> None:
     """Calls `callback` once the running backward pass has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -335,3 +335,77 @@ def test_dropout_while_decoding(shares):
     torch.manual_seed(mesh.get_rank())
     assert is_same_on_all_ranks(model.generate(IDS, do_sample=True, min_new_tokens=4, max_new_tokens=4))
     assert len(set(masks)) == (8 if masks[0] else 1)
+
+
+@pytest.mark.parametrize("cause", ["dropout", "labels"])
+@on(2)
+def test_a_loss_that_differs_between_the_ranks_is_refused(cause):
+    model = ash.parallelize(tiny_model(), ash.init())
+
+    def loss(seed):
+        torch.manual_seed(seed)
+        if cause == "dropout":
+            return functional.dropout(model.model(IDS).last_hidden_state).square().mean()
+        return functional.cross_entropy(model(IDS).logits[0], IDS[0].roll(seed))
+
+    with pytest.raises(ValueError, match="same loss on every rank"):
+        loss(ash.init().get_rank()).backward()
+    loss(1).backward()
+
+
+class TakesOptions(Block):
+    def forward(self, batch, shift=0.0):
+        return self.down(self.up(batch["x"] + shift))
+
+
+@on(2)
+def test_inputs_that_differ_in_any_form_are_refused():
+    rank, x = ash.init().get_rank(), torch.ones(2, 6)
+    model, block = (
+        ash.parallelize(TakesOptions(), ash.init(), plan=PLAN),
+        ash.parallelize(Block(), ash.init(), plan=PLAN),
+    )
+    language_model = ash.parallelize(tiny_model(), ash.init())
+    for attempt in (
+        lambda: model({"x": x + rank}),
+        lambda: model({"x": nn.Parameter(x + rank)}),
+        lambda: model({"x": x}, shift=rank),
+        lambda: block(x * 1e6 * (1 + rank)),
+        lambda: block(x * 1e-20 * (1 + rank)),
+        lambda: block(torch.eye(6).roll(rank, 0)),
+        lambda: language_model.get_input_embeddings()(IDS + rank),
+    ):
+        with pytest.raises(ValueError, match="same inputs"):
+            attempt()
+    assert is_same_on_all_ranks(model({"x": x + 1e-6 * rank}))
+
+
+@on(2)
+def test_ranks_take_the_first_ones_training_mode():
+    model, dense = pair(tiny_model(attention_dropout=0.5))
+    model.train(ash.init().get_rank() == 1)
+    with pytest.warns(UserWarning, match="rank 0's mode"):
+        assert_close(model(IDS).logits, dense.eval()(IDS).logits, **CLOSE)
+
+
+@on(2)
+def test_code_that_would_see_a_part_of_the_features_is_warned():
+    block, x = ash.parallelize(Block(), ash.init(), plan=PLAN), torch.ones(6)
+    with warnings.catch_warnings(action="error"), block.after.register_forward_hook(lambda *_: None):
+        block(x)
+    for register in (block.inside.register_forward_hook, nn.modules.module.register_module_forward_hook):
+        with pytest.warns(UserWarning, match="a hook on inside"), register(lambda *_: None):
+            block(x)
+    state = torch.get_rng_state()
+    with pytest.warns(UserWarning, match="called on its own"):
+        block.up(x)
+    assert torch.get_rng_state().equal(state)
+    with pytest.raises(ValueError, match="read-only"):
+        block.up.weight.detach().numpy()[:] = 0
+
+
+@on(2)
+def test_a_copy_of_a_layer_does_not_copy_the_model():
+    model, copied = ash.parallelize(tiny_model(), ash.init()), {}
+    head, x = copy.deepcopy(model.lm_head, copied), torch.ones(72)
+    assert id(model) not in copied and head(x).equal(model.lm_head(x))

@@ -105,7 +105,7 @@ def test_a_forward_pass_has_two_all_reduces_a_layer_and_ties_stay():
     assert model.lm_head.weight is model.model.embed_tokens.weight
     with ash.trace() as log:
         model(**padded_batch())
-    assert [c.kind for c in log.collectives] == ["all_gather", *["all_reduce"] * 5, "all_gather"]
+    assert [c.kind for c in log.collectives] == ["all_gather", *["all_reduce"] * 5, "all_gather", "all_gather"]
 
 
 @on(2)

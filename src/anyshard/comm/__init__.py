@@ -1,6 +1,6 @@
 """Starting ranks, and collectives whose pieces may be uneven or empty."""
 
-from anyshard.comm.agreement import require_alike
+from anyshard.comm.agreement import Summary, require_alike
 from anyshard.comm.context import MeshContext, SingleProcess, all_reduce, context_of, single_axis_context
 from anyshard.comm.group import Group
 from anyshard.comm.launch import launch
@@ -11,6 +11,7 @@ __all__ = [
     "Group",
     "MeshContext",
     "SingleProcess",
+    "Summary",
     "all_reduce",
     "context_of",
     "init",

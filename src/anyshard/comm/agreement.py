@@ -1,56 +1,95 @@
 """Checks that ranks hold the same values. If not, they would add up unrelated parts."""
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from anyshard._buffers import fingerprint, slabs
 from anyshard.comm.context import MeshContext
 
-_FLOAT_LIMIT = 1e4  # masks hold huge values, which would hide all others
-_FLOAT_TOLERANCE = 1e-3
+_FREQUENCIES = (0.7, 1.618, 2.3)  # of the waves on which floats are projected
+_SKETCH_SIZE = len(_FREQUENCIES) + 1
+_ROW_SIZE = 256
 
 
-class _Summary(NamedTuple):
-    digest: float  # of the shapes and integers
-    norm: float  # of the floats
-    projection: float  # of the floats, on a fixed direction
+class Summary:
+    """A few numbers that stand for any tensors: a hash of their shapes and integers, and a sketch of their floats."""
+
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
+        self._shapes: list[int] = []
+        self._integers: list[Tensor] = []
+        self._sketches: list[Tensor] = []
+        for tensor in tensors:
+            self.add(tensor)
+
+    def add(self, tensor: Tensor) -> None:
+        self._shapes += tensor.shape
+        if not tensor.is_floating_point():
+            self._integers.append(tensor.detach())
+        elif tensor.numel():
+            for slab in slabs(tensor.detach()):
+                self._sketches.append(_sketch(slab, position=len(self._sketches)))
+
+    def require_alike(
+        self, context: MeshContext, requirement: str, hashes: Sequence[int] = (), tolerance: float = 1e-3
+    ) -> list[bool]:
+        """Raises on every rank unless all have summarized the same tensors. Floats may differ by about `tolerance`.
+
+        `hashes` travel in the same collective. For each, the result says whether all ranks gave the same one.
+        """
+        digest = fingerprint([torch.tensor(self._shapes), *self._integers])
+        own = [*self._sum_of_sketches(context.device), *map(_as_float, (digest, *hashes))]
+        gathered = torch.tensor(own, dtype=torch.float64, device=context.device)
+        for group in reversed(context.groups):
+            gathered = group.all_gather(gathered, [len(gathered)] * group.size)
+        rows = gathered.view(context.size, -1).tolist()
+        sketches = [row[:_SKETCH_SIZE] for row in rows]
+        digests, *columns = zip(*(row[_SKETCH_SIZE:] for row in rows))
+        limit = tolerance * math.sqrt(len(self._sketches))  # their rounding errors are independent
+        for rank in range(1, context.size):
+            if digests[rank] != digests[0] or math.dist(sketches[rank], sketches[0]) > limit:
+                raise ValueError(f"{requirement}, but rank {rank}'s differ from rank 0's")
+        return [len(set(column)) == 1 for column in columns]
+
+    def _sum_of_sketches(self, device: torch.device) -> list[float]:
+        if not self._sketches:
+            return [0.0] * _SKETCH_SIZE
+        return torch.stack([sketch.to(device) for sketch in self._sketches]).double().sum(0).tolist()
 
 
-def require_alike(
-    context: MeshContext, tensors: list[Tensor], requirement: str, hashes: Sequence[int] = ()
-) -> list[bool]:
-    """Raises on every rank unless all have the same tensors. Floats may differ by rounding.
-
-    `hashes` travel in the same collective. For each, the result says whether all ranks gave the same one.
-    """
-    own = [*_summarize(tensors), *map(_as_float, hashes)]
-    gathered = torch.tensor(own, dtype=torch.float64, device=context.device)
-    for group in reversed(context.groups):
-        gathered = group.all_gather(gathered, [len(gathered)] * group.size)
-    rows, length = gathered.view(context.size, -1).tolist(), len(_Summary._fields)
-    first, *others = (_Summary(*row[:length]) for row in rows)
-    for rank, other in enumerate(others, 1):
-        distance = math.dist((other.norm, other.projection), (first.norm, first.projection))
-        if other.digest != first.digest or distance > _FLOAT_TOLERANCE * first.norm:
-            raise ValueError(f"{requirement}, but rank {rank}'s differ from rank 0's")
-    return [len(set(column)) == 1 for column in zip(*(row[length:] for row in rows))]
+def require_alike(context: MeshContext, tensors: list[Tensor], requirement: str) -> None:
+    """Raises on every rank unless all have the same tensors. Floats may differ by rounding."""
+    Summary(tensors).require_alike(context, requirement)
 
 
 def _as_float(digest: int) -> float:
     return float(digest >> 11)  # few enough bits for a float64
 
 
-def _summarize(tensors: list[Tensor]) -> _Summary:
-    shapes = torch.tensor([size for x in tensors for size in x.shape])
-    integers = [x for x in tensors if not x.is_floating_point()]
-    norm = projection = 0.0
-    for slab in (slab for x in tensors if x.is_floating_point() for slab in slabs(x.detach())):
-        flat = slab.flatten().float().nan_to_num(0).clamp_(-_FLOAT_LIMIT, _FLOAT_LIMIT)
-        direction = torch.arange(len(flat), device=flat.device).float().mul_(1.618).cos_()
-        norm = math.hypot(norm, float(flat.norm()))
-        projection += float(direction.mul_(flat).sum())
-    return _Summary(_as_float(fingerprint([shapes, *integers])), norm, projection)
+def _sketch(slab: Tensor, position: int) -> Tensor:
+    """The projections of a slab's direction, and the logarithm of its norm.
+
+    A relative change moves these alike at any scale, so the huge values of a mask hide no other tensor.
+    """
+    with torch.autocast(slab.device.type, enabled=False):
+        flat = functional.pad(slab.flatten().float(), (0, -slab.numel() % _ROW_SIZE)).nan_to_num_(0)
+        smallest, largest = flat.aminmax()
+        scale = torch.maximum(-smallest, largest).clamp_min(torch.finfo(torch.float32).tiny)
+        rows = flat.div_(scale).view(-1, _ROW_SIZE)
+        norm = rows.norm().clamp_min(1)  # which is smaller only for zeros
+        projections = (rows @ _row_waves(slab.device) * _waves(position, len(rows), slab.device)).sum(0)
+        return torch.cat([2 * projections / norm, (scale.log() + norm.log())[None]])
+
+
+def _waves(start: int, length: int, device: torch.device) -> Tensor:
+    steps = torch.arange(start, start + length, dtype=torch.float32, device=device)
+    return torch.outer(steps, torch.tensor(_FREQUENCIES, dtype=torch.float32, device=device)).cos()
+
+
+@functools.cache
+def _row_waves(device: torch.device) -> Tensor:
+    return _waves(0, _ROW_SIZE, device)

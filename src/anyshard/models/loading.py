@@ -91,15 +91,15 @@ def load_model(
             weights.report_progress(model, progress)
             quantized = read_quantized_layers(model, weights, plan, quant_format, context) if quant_format else {}
             replace_layers(model, {name: layer for name, layer in quantized.items() if name not in plan.layers})
-            calls = Calls(model, context) if context else None
+            calls = Calls(context) if context else None
             if calls:
-                split_layers(calls, weights, plan, quantized)
+                split_layers(model, calls, weights, plan, quantized)
             read_remaining(model, weights, context)
             mark_as_initialized(model)
 
     # Adapt the model's own code to its new layers.
     if calls:
-        adapt_to_split(calls, plan)
+        adapt_to_split(model, calls, plan)
     if quant_format:
         adapt_to_quantization(model, plan, context)
     return Loaded(model, quant_format)

@@ -39,13 +39,13 @@ def parallelize(
     for tensor in dict.fromkeys(tensors.values()):
         _adopt_first(tensor, context)
 
-    calls = Calls(model, context)
+    calls = Calls(context)
     with context.shared_errors():
-        split_layers(calls, WeightReader(MemorySource(tensors)), model_plan, quantized={})
+        split_layers(model, calls, WeightReader(MemorySource(tensors)), model_plan, quantized={})
         kept = set(model.parameters())
         refuse_optimizers_of((name, x) for name, x in tensors.items() if x.requires_grad and x not in kept)
         model.to(context.device)  # only now, as the whole model may not fit there
-    adapt_to_split(calls, model_plan)
+    adapt_to_split(model, calls, model_plan)
     return model
 
 

@@ -12,7 +12,7 @@ from anyshard.models.families import DecoderLayerSpec
 from anyshard.models.heads import Heads
 from anyshard.models.hf.layer_code import ATTENTIONS
 from anyshard.models.hf.snapshot import Snapshot
-from anyshard.parallel.tensor import ColumnForward, is_split
+from anyshard.parallel.tensor import ColumnForward, is_harmless_hook, is_split
 from anyshard.quant import QuantizedLinear, native_format, packed_weight
 from anyshard.tensor import ShardedTensor, get_local, get_spec
 
@@ -23,8 +23,6 @@ _ACTIVATIONS = {
     "NewGELUActivation": ActivationFunction.GELU_TANH,
     "GELUTanh": ActivationFunction.GELU_TANH,
 }
-# Hooks from here do nothing for one token in inference, unless attention weights are asked for.
-_HARMLESS_HOOKS = ("anyshard.", "transformers.utils.output_capturing")
 
 
 class Unsupported(Exception):
@@ -63,7 +61,7 @@ def code_of_modules(layer: nn.Module) -> dict[str, ModuleCode]:
 def require_unpatched(layer: nn.Module, snapshot: Snapshot, loaded: dict[str, ModuleCode]) -> None:
     """Raises Unsupported if the layer's modules run any code but what they were loaded with."""
     hooks = [hook for table in snapshot.hook_tables for hook in table.values()]
-    if not all(getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS) for hook in hooks):
+    if not all(map(is_harmless_hook, hooks)):
         raise Unsupported("one of its modules has a hook")
     current = code_of_modules(layer)
     if changed := [name for name in current | loaded if current.get(name) != loaded.get(name)]:

@@ -15,8 +15,8 @@ from anyshard.models.plan import ModelPlan
 from anyshard.parallel.tensor import Calls, is_split
 
 
-def adapt_to_split(calls: Calls, plan: ModelPlan) -> None:
-    model, context = calls.model, calls.context
+def adapt_to_split(model: nn.Module, calls: Calls, plan: ModelPlan) -> None:
+    context = calls.context
     for sublayer in plan.sublayers:
         if sublayer.heads:
             use_local_heads(model.get_submodule(sublayer.name), family_of(model).attention, sublayer.heads, context)

@@ -2,7 +2,7 @@
 
 from anyshard.parallel.tensor.calls import Calls
 from anyshard.parallel.tensor.gradients import sum_gradients
-from anyshard.parallel.tensor.guards import LayerGuard, refuse_optimizers_of
+from anyshard.parallel.tensor.guards import LayerGuard, RegionGuard, is_harmless_hook, refuse_optimizers_of
 from anyshard.parallel.tensor.layers import ColumnForward, EmbeddingForward, RowForward, SplitForward, is_split
 from anyshard.parallel.tensor.mappings import gather_from_region
 from anyshard.parallel.tensor.region import Region
@@ -15,10 +15,12 @@ __all__ = [
     "LayerGuard",
     "Padded",
     "Region",
+    "RegionGuard",
     "RowForward",
     "Split",
     "SplitForward",
     "gather_from_region",
+    "is_harmless_hook",
     "is_split",
     "refuse_optimizers_of",
     "sum_gradients",

@@ -8,41 +8,49 @@ import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.comm import MeshContext, require_alike
+from anyshard.comm import MeshContext, Summary, require_alike
 from anyshard.parallel.tensor.randomness import SharedRandomness
 from anyshard.parallel.tensor.replicas import Replicas
 from anyshard.tensor import tensors_in
 
 _SAME_INPUTS = "every rank of a split model needs the same inputs"
+_SAMPLE_SIZE = 1024
+_ACTIVATION_TOLERANCE = 1e-2  # other CPUs may round 16 bits the other way
 
 
 class Calls:
     """What the calls of one split model share. Where its modules call each other, the outermost call counts."""
 
-    def __init__(self, model: nn.Module, context: MeshContext) -> None:
-        self.model, self.context = model, context
+    def __init__(self, context: MeshContext) -> None:
+        self.context = context
         self.randomness = SharedRandomness(context)
-        self.replicas = Replicas(model, context)
         self.region_closers: list[Callable[[], None]] = []  # of the regions that are open
-        self._is_running = False
+        self.running: nn.Module | None = None  # the module of the outermost call
+        self._samples: list[Tensor] | None = None  # of the split layers' inputs, unless the call decodes
 
     def start_at(self, module: nn.Module, is_next_token: Callable[[list[Any]], bool]) -> None:
         """Makes each `forward` of this module a call. `is_next_token` takes the values of its arguments."""
-        module.forward = _CallingForward(self, module, is_next_token)
+        module.forward = _CallingForward(self, Replicas(module, self.context), is_next_token)
 
-    def run(self, forward: Callable[[], Any], arguments: list[Any], is_next_token: bool) -> Any:
-        if self._is_running:
+    @property
+    def is_outside_any(self) -> bool:
+        """Whether the running code is neither in a call, nor repeats a part of one for the backward pass."""
+        return self.running is None and _torch.backward_id() == -1
+
+    def run(self, replicas: Replicas, forward: Callable[[], Any], arguments: list[Any], is_next_token: bool) -> Any:
+        if self.running is not None:
             return forward()
-        self._begin(
-            [value for value in arguments if type(value) is Tensor], is_next_token and not torch.is_grad_enabled()
-        )
-        self._is_running = True
+        # The checks that read much would slow decoding, and they were made for its prompt.
+        is_decoding = is_next_token and not torch.is_grad_enabled()
+        self.running, self._samples = replicas.model, None if is_decoding else []
         try:
             with self.context.reporting_failure():
+                self._begin(replicas, [value for value in arguments if type(value) is Tensor], is_decoding)
                 output = forward()
                 self.randomness.agree_on_draws()
+                self._compare_samples()
         finally:
-            self._is_running = False
+            self.running = self._samples = None
             for close in self.region_closers[::-1]:
                 close()
             self.randomness.end_call()
@@ -52,30 +60,46 @@ class Calls:
         return output
 
     def check_layer_input(self, x: Tensor) -> None:
-        """Compares a split layer's input between the ranks, if no call of the model has made sure of it."""
-        is_recomputed = _torch.backward_id() != -1
-        if not (self._is_running or is_recomputed):
+        """Compares a split layer's input between the ranks: at once, or by a sample as the running call ends.
+
+        A call's other arguments show in these. They cannot be compared themselves, as a cache differs by design.
+        """
+        if self._samples is not None:
+            flat = x.detach().flatten()
+            step = len(flat) // _SAMPLE_SIZE | 1 if x.is_floating_point() else 1
+            self._samples.append(flat[len(self._samples) % step :: step].clone())
+        elif self.context.size > 1 and self.is_outside_any:
             require_alike(self.context, [x], f"{_SAME_INPUTS}, and for a call of a part of it the same seed")
 
-    def _begin(self, inputs: list[Tensor], is_decoding: bool) -> None:
-        # Reading the replicas would slow decoding, and they were compared with its prompt.
-        hashes = [self.randomness.begin_call(is_decoding), 0 if is_decoding else self.replicas.digest()]
-        same_generators, same_replicas = require_alike(self.context, inputs, _SAME_INPUTS, hashes)
+    def _begin(self, replicas: Replicas, inputs: list[Tensor], is_decoding: bool) -> None:
+        hashes = [self.randomness.begin_call(is_decoding), 0 if is_decoding else replicas.digest()]
+        same_generators, same_replicas = Summary(inputs).require_alike(self.context, _SAME_INPUTS, hashes)
         if not same_replicas:
-            self.replicas.adopt_first()
+            replicas.adopt_first()
         if not same_generators:
             self.randomness.adopt_first()
+
+    def _compare_samples(self) -> None:
+        if self._samples is None:
+            return
+        summary = Summary(x for x in self._samples if not x.is_floating_point())
+        if floats := [x.to(self.context.device, torch.float32) for x in self._samples if x.is_floating_point()]:
+            summary.add(torch.cat(floats))
+        requirement = f"{_SAME_INPUTS}, hooks and settings, so that its layers get the same values"
+        summary.require_alike(self.context, requirement, tolerance=_ACTIVATION_TOLERANCE)
 
 
 class _CallingForward:
     """Stands in for a module's `forward`. Hooks would miss a direct call of it, and the end of one by Ctrl-C."""
 
-    def __init__(self, calls: Calls, module: nn.Module, is_next_token: Callable[[list[Any]], bool]) -> None:
-        self._calls, self._module, self._is_next_token = calls, module, is_next_token
-        self._earlier_patch = vars(module).get("forward")
-        self.__name__, self.__signature__ = "forward", inspect.signature(module.forward)
+    def __init__(self, calls: Calls, replicas: Replicas, is_next_token: Callable[[list[Any]], bool]) -> None:
+        self._calls, self._replicas, self._is_next_token = calls, replicas, is_next_token
+        self._earlier_patch = vars(replicas.model).get("forward")
+        self.__name__, self.__signature__ = "forward", inspect.signature(replicas.model.forward)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        forward = self._earlier_patch or type(self._module).forward.__get__(self._module)
+        module = self._replicas.model
+        forward = self._earlier_patch or type(module).forward.__get__(module)
         arguments = [*args, *(kwargs[name] for name in sorted(kwargs))]
-        return self._calls.run(lambda: forward(*args, **kwargs), arguments, self._is_next_token(arguments))
+        is_next_token = self._is_next_token(arguments)
+        return self._calls.run(self._replicas, lambda: forward(*args, **kwargs), arguments, is_next_token)

@@ -1,16 +1,42 @@
-"""Gradients of the values that all ranks hold whole, but use in a region, where each finds only a part of them."""
+"""Gradients at the borders of a region: those that enter must be equal on all ranks, and those that leave summed."""
 
+import weakref
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.comm import MeshContext
+from anyshard.comm import MeshContext, Summary
 from anyshard.parallel.tensor.mappings import copy_to_region, enters_region, leaves_region
 from anyshard.tensor import gives_local_part
 
+_TOLERANCE = 1e-2  # other CPUs may round 16 bits the other way
+_SAME_GRADIENTS = (
+    "a split model needs the same loss on every rank, from the same labels, other modules and random numbers. "
+    "Its ranks must get equal gradients"
+)
+# By the id of a running backward pass, which holds the summary until it ends.
+_summaries: weakref.WeakValueDictionary[tuple[int, MeshContext], Summary] = weakref.WeakValueDictionary()
 
-def require_summed_gradients(last_node: Any, row_layer: str, model: nn.Module, gradients: object) -> None:
+
+def require_equal_gradients(whole: Tensor, context: MeshContext) -> None:
+    """Takes a value that the ranks have joined. A backward pass raises as it ends if their gradients of it differ."""
+    if whole.grad_fn is not None and context.size > 1:
+        whole.grad_fn.register_prehook(partial(_summarize, context))
+
+
+def _summarize(context: MeshContext, gradients: tuple[Tensor | None, ...]) -> None:
+    key = _torch.backward_id(), context
+    summary = _summaries.get(key)
+    if summary is None:
+        summary = _summaries[key] = Summary()
+        _torch.after_backward(partial(summary.require_alike, context, _SAME_GRADIENTS, tolerance=_TOLERANCE))
+    if gradients[0] is not None:
+        summary.add(gradients[0])
+
+
+def require_summed_gradients(last_node: Any, row_layer: str, model: nn.Module | None, gradients: object) -> None:
     """Raises if a gradient could flow out of a region without being summed. It runs as the backward pass enters it."""
     pending, seen = [last_node], {None}
     while pending:
@@ -19,7 +45,7 @@ def require_summed_gradients(last_node: Any, row_layer: str, model: nn.Module, g
             continue
         seen.add(node)
         if leaves_region(node) or not node.next_functions:
-            names = {parameter: name for name, parameter in model.named_parameters()}
+            names = {parameter: name for name, parameter in model.named_parameters()} if model is not None else {}
             culprit = names.get(getattr(node, "variable", None), "a tensor that needs a gradient")  # type: ignore[arg-type]
             raise RuntimeError(
                 f"{culprit} is used between {row_layer} and its column layers, where each rank would find only a part "

@@ -1,6 +1,7 @@
 """Refuses the uses of a split layer that could not give one process's result."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
@@ -8,8 +9,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from anyshard._torch import has_hooks
+from anyshard._torch import has_hooks, hooks_around
+from anyshard.parallel.tensor.region import Region
 
+# Hooks from here know of the split, and do nothing for one token in inference unless attention weights are asked for.
+_HARMLESS_HOOKS = ("anyshard.", "transformers.utils.output_capturing")
 _replaced = WeakTensorKeyDictionary()  # gives each parameter's name
 
 
@@ -28,6 +32,31 @@ class LayerGuard:
                     f"{name} is split over ranks, so a hook or an adapter on it would see only this rank's features. "
                     "Put the hook on the module around it, or load the model with mesh=None"
                 )
+
+
+class RegionGuard:
+    """A forward pre-hook for a sublayer's other modules. In the region, one sees only this rank's features."""
+
+    def __init__(self, region: Region, name: str, needs_style: bool) -> None:
+        self._region, self._name, self._needs_style = region, name, needs_style
+
+    def __call__(self, module: nn.Module, args: object) -> None:
+        if not self._region.is_open:
+            return
+        if self._needs_style:
+            raise RuntimeError(
+                f"{self._name} runs between a sublayer's column and row layers, so its plan must give it a style"
+            )
+        if self._region.context.size > 1 and not all(map(is_harmless_hook, hooks_around(module))):
+            warnings.warn(
+                f"a hook on {_last_part(self._name)} of a split model sees only this rank's features. It gives one "
+                "process's result only if it treats each feature on its own, and all alike",
+                stacklevel=1,
+            )
+
+
+def is_harmless_hook(hook: object) -> bool:
+    return getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS)
 
 
 def _last_part(name: str) -> str:

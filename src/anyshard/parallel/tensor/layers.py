@@ -12,9 +12,12 @@ from torch.nn import functional
 
 from anyshard.comm import MeshContext
 from anyshard.layout import Partial, total
+from anyshard.parallel.tensor.calls import Calls
+from anyshard.parallel.tensor.gradients import require_equal_gradients
 from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region, reduce_from_region
 from anyshard.parallel.tensor.products import linear_from_float32, linear_to_float32, narrow_dtype
 from anyshard.parallel.tensor.region import Region
+from anyshard.parallel.tensor.replicas import mark_as_per_rank
 from anyshard.parallel.tensor.split import Split
 from anyshard.rules import as_indices
 from anyshard.tensor import ShardedTensor, get_spec, redistributed, take
@@ -39,6 +42,7 @@ class SplitForward:
         """Turns the layer into a split one, with this sharded weight or kernel."""
         if isinstance(weight, nn.Module):
             self.layer.weight, self.layer.kernel = None, weight.train(self.layer.training)
+            mark_as_per_rank(weight)
             self.layer.register_state_dict_pre_hook(_refuse_state_dict)
         else:
             self.layer.weight, self.layer.kernel = weight, None
@@ -109,9 +113,11 @@ class ColumnForward(_LinearForward):
                 y = self._apply_own_part(input)
             finally:
                 self.region.close()
-            return gather_from_region(y, self.context, -1, self.split.runs)
+            whole = gather_from_region(y, self.context, -1, self.split.runs)
+            require_equal_gradients(whole, self.context)
+            return whole
         y = self._apply_own_part(input)
-        self.region.fork_generators()
+        self.region.continue_after_column()
         if self.is_padded:
             zeros = y.new_zeros(*y.shape[:-1], self.padded.size)
             return zeros.index_copy(-1, as_indices(self.padded.real, y.device), y)
@@ -152,8 +158,13 @@ class RowForward(_LinearForward):
 class EmbeddingForward(SplitForward):
     """Looks up the ids whose rows this rank holds, and adds the ranks' results."""
 
+    def __init__(self, layer: nn.Module, calls: Calls, split: Split) -> None:
+        super().__init__(layer, calls.context, split)
+        self._calls = calls
+
     def __call__(self, input: Tensor) -> Tensor:
         layer = self.layer
+        self._calls.check_layer_input(input)
         if layer.max_norm is not None or layer.scale_grad_by_freq or layer.sparse:
             raise NotImplementedError("a split embedding has no max_norm, scale_grad_by_freq or sparse gradient")
         outside = (input < 0) | (input >= self.split.size)
@@ -170,6 +181,7 @@ class EmbeddingForward(SplitForward):
             rows = functional.embedding(local_ids, self._own_part(layer.weight, dim=0), padding_idx)
         addend = rows.new_zeros(*input.shape, rows.shape[-1]).index_put((is_local,), rows)
         whole = reduce_from_region(addend, self.context)
+        require_equal_gradients(whole, self.context)
         if type(layer) is not nn.Embedding and hasattr(layer, "embed_scale"):
             return whole * torch.as_tensor(layer.embed_scale).to(whole.dtype)
         return whole

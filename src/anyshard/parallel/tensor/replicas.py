@@ -1,4 +1,4 @@
-"""Keeps equal the plain parameters and buffers of a split model, of which each rank has a copy."""
+"""Keeps equal what each rank of a split model has a copy of: plain parameters, buffers and training modes."""
 
 import warnings
 from collections.abc import Iterator
@@ -21,18 +21,39 @@ class _Hashed(NamedTuple):
     digest: int
 
 
+def mark_as_per_rank(module: nn.Module) -> None:
+    """Says that a module's plain tensors are this rank's part, and no copies."""
+    vars(module)["_is_per_rank"] = True
+
+
 class Replicas:
     def __init__(self, model: nn.Module, context: MeshContext) -> None:
-        self._model, self._context = model, context
-        self.per_rank_modules: set[nn.Module] = set()  # which hold a rank's part in plain tensors
+        self.model, self._context = model, context
         self._large: dict[str, _Hashed] = {}
 
     def digest(self) -> int:
         """A hash of all the copies on this rank."""
-        return fingerprint([torch.tensor(list(self._digests().values()))])
+        return fingerprint([torch.tensor([*self._digests().values(), *self._modes().values()])])
 
     def adopt_first(self) -> None:
-        """Gives every rank the first one's values. It warns if they differed by more than rounding."""
+        """Gives every rank the first one's copies. It warns if they differed by more than rounding."""
+        self._adopt_tensors()
+        self._adopt_modes()
+
+    def _adopt_modes(self) -> None:
+        first, *others = self._context.all_gather_json(self._modes())
+        if any(modes[name] != first[name] for modes in others for name in modes.keys() & first.keys()):
+            for name, module in self.model.named_modules():
+                module.training = first.get(name, module.training)
+            warnings.warn(
+                "only some ranks of a split model have called train() or eval(). All now have rank 0's mode",
+                stacklevel=1,
+            )
+
+    def _modes(self) -> dict[str, bool]:
+        return {name: module.training for name, module in self.model.named_modules()}
+
+    def _adopt_tensors(self) -> None:
         context, tensors = self._context, dict(self._tensors())
         context.require_same_entries("the model", {name: f"{tuple(x.shape)} {x.dtype}" for name, x in tensors.items()})
         digests_by_rank = context.all_gather_json(self._digests())
@@ -53,8 +74,8 @@ class Replicas:
             )
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for prefix, module in self._model.named_modules():
-            if module not in self.per_rank_modules:
+        for prefix, module in self.model.named_modules():
+            if "_is_per_rank" not in vars(module):
                 for name, tensor in _torch.own_tensors(module):
                     if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
                         yield f"{prefix}.{name}".lstrip("."), tensor
