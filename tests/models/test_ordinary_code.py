@@ -400,8 +400,6 @@ def test_code_that_would_see_a_part_of_the_features_is_warned():
     with pytest.warns(UserWarning, match="called on its own"):
         block.up(x)
     assert torch.get_rng_state().equal(state)
-    with pytest.raises(ValueError, match="read-only"):
-        block.up.weight.detach().numpy()[:] = 0
 
 
 @on(2)

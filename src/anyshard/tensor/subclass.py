@@ -116,10 +116,7 @@ class ShardedTensor(Tensor):
         return self.detach().full_tensor().tolist()  # type: ignore[attr-defined]
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self.full_tensor().numpy(force=force)
-        # Code for a dense model expects a write to reach the weight.
-        array.flags.writeable = force or not self._spec.is_of_model
-        return array
+        return self.full_tensor().numpy(force=force)
 
     def __reduce_ex__(self, protocol: object) -> Any:
         raise TypeError("a ShardedTensor cannot be pickled, as it is one rank's part: use its full_tensor()")
