@@ -407,3 +407,18 @@ def test_a_copy_of_a_layer_does_not_copy_the_model():
     model, copied = ash.parallelize(tiny_model(), ash.init()), {}
     head, x = copy.deepcopy(model.lm_head, copied), torch.ones(72)
     assert id(model) not in copied and head(x).equal(model.lm_head(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@on(1, 3)
+def test_the_checks_take_empty_shards_and_batches_and_sizes_of_one(dtype):
+    for width in (1, 2):
+        for rows in (0, 1, 9):
+            torch.manual_seed(0)
+            dense = nn.Sequential(nn.Linear(1, width), nn.Tanh(), nn.Linear(width, 1)).to(dtype)
+            model, _ = pair(dense, plan={"0": "colwise", "2": "rowwise"})
+            x, results = torch.randn(rows, 1).to(dtype).requires_grad_(), []
+            for each in (model, dense):
+                y = each(x)
+                results.append([y, *map(whole, torch.autograd.grad(y.sum(), [x, *each.parameters()]))])
+            assert_close(*results)

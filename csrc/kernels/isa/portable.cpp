@@ -20,7 +20,6 @@ ANYSHARD_INLINE inline Ints widen(Ints sum) { return ((Ints)((Words)sum << 16) >
 
 ANYSHARD_INLINE inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
-// Scales are finite, so there is no case for infinity or NaN.
 ANYSHARD_INLINE inline Floats load_halves(const uint16_t* from) {
   const Words halves = {from[0], from[1], from[2], from[3]}, bits = halves & 0x7fff;
   const Words all_ones_if_not_finite = (Words)(bits >= 0x7c00) & 0x7f800000;

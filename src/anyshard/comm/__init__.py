@@ -1,6 +1,6 @@
 """Starting ranks, and collectives whose pieces may be uneven or empty."""
 
-from anyshard.comm.agreement import Summary, require_alike
+from anyshard.comm.agreement import COMPUTED_TOLERANCE, Summary, require_alike
 from anyshard.comm.context import MeshContext, SingleProcess, all_reduce, context_of, single_axis_context
 from anyshard.comm.group import Group
 from anyshard.comm.launch import launch
@@ -8,6 +8,7 @@ from anyshard.comm.startup import init, world_context
 from anyshard.comm.tracing import on_behalf_of, trace
 
 __all__ = [
+    "COMPUTED_TOLERANCE",
     "Group",
     "MeshContext",
     "SingleProcess",

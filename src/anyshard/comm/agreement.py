@@ -11,6 +11,8 @@ from torch.nn import functional
 from anyshard._buffers import fingerprint, slabs
 from anyshard.comm.context import MeshContext
 
+_GIVEN_TOLERANCE = 1e-3  # for values that the caller gives
+COMPUTED_TOLERANCE = 1e-2  # for those that a model computes, as other CPUs may round 16 bits the other way
 _FREQUENCIES = (0.7, 1.618, 2.3)  # of the waves on which floats are projected
 _SKETCH_SIZE = len(_FREQUENCIES) + 1
 _ROW_SIZE = 256
@@ -35,7 +37,7 @@ class Summary:
                 self._sketches.append(_sketch(slab, position=len(self._sketches)))
 
     def require_alike(
-        self, context: MeshContext, requirement: str, hashes: Sequence[int] = (), tolerance: float = 1e-3
+        self, context: MeshContext, requirement: str, hashes: Sequence[int] = (), tolerance: float = _GIVEN_TOLERANCE
     ) -> list[bool]:
         """Raises on every rank unless all have summarized the same tensors. Floats may differ by about `tolerance`.
 
@@ -82,6 +84,7 @@ def _sketch(slab: Tensor, position: int) -> Tensor:
         rows = flat.div_(scale).view(-1, _ROW_SIZE)
         norm = rows.norm().clamp_min(1)  # which is smaller only for zeros
         projections = (rows @ _row_waves(slab.device) * _waves(position, len(rows), slab.device)).sum(0)
+        # Each of the two waves has a mean square of a half, which the 2 makes up for.
         return torch.cat([2 * projections / norm, (scale.log() + norm.log())[None]])
 
 

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.comm import MeshContext, Summary, require_alike
+from anyshard.comm import COMPUTED_TOLERANCE, MeshContext, Summary, require_alike
 from anyshard.parallel.tensor.randomness import SharedRandomness
 from anyshard.parallel.tensor.replicas import Replicas
 from anyshard.tensor import tensors_in
 
 _SAME_INPUTS = "every rank of a split model needs the same inputs"
 _SAMPLE_SIZE = 1024
-_ACTIVATION_TOLERANCE = 1e-2  # other CPUs may round 16 bits the other way
 
 
 class Calls:
@@ -25,7 +24,7 @@ class Calls:
         self.context = context
         self.randomness = SharedRandomness(context)
         self.region_closers: list[Callable[[], None]] = []  # of the regions that are open
-        self.running: nn.Module | None = None  # the module of the outermost call
+        self.running_module: nn.Module | None = None  # of the outermost call
         self._samples: list[Tensor] | None = None  # of the split layers' inputs, unless the call decodes
 
     def start_at(self, module: nn.Module, is_next_token: Callable[[list[Any]], bool]) -> None:
@@ -33,16 +32,16 @@ class Calls:
         module.forward = _CallingForward(self, Replicas(module, self.context), is_next_token)
 
     @property
-    def is_outside_any(self) -> bool:
+    def is_outside_a_call(self) -> bool:
         """Whether the running code is neither in a call, nor repeats a part of one for the backward pass."""
-        return self.running is None and _torch.backward_id() == -1
+        return self.running_module is None and _torch.backward_id() == -1
 
     def run(self, replicas: Replicas, forward: Callable[[], Any], arguments: list[Any], is_next_token: bool) -> Any:
-        if self.running is not None:
+        if self.running_module is not None:
             return forward()
         # The checks that read much would slow decoding, and they were made for its prompt.
         is_decoding = is_next_token and not torch.is_grad_enabled()
-        self.running, self._samples = replicas.model, None if is_decoding else []
+        self.running_module, self._samples = replicas.model, None if is_decoding else []
         try:
             with self.context.reporting_failure():
                 self._begin(replicas, [value for value in arguments if type(value) is Tensor], is_decoding)
@@ -50,7 +49,7 @@ class Calls:
                 self.randomness.agree_on_draws()
                 self._compare_samples()
         finally:
-            self.running = self._samples = None
+            self.running_module = self._samples = None
             for close in self.region_closers[::-1]:
                 close()
             self.randomness.end_call()
@@ -62,13 +61,13 @@ class Calls:
     def check_layer_input(self, x: Tensor) -> None:
         """Compares a split layer's input between the ranks: at once, or by a sample as the running call ends.
 
-        A call's other arguments show in these. They cannot be compared themselves, as a cache differs by design.
+        This stands in for comparing nested arguments, among which a cache differs by design.
         """
         if self._samples is not None:
             flat = x.detach().flatten()
             step = len(flat) // _SAMPLE_SIZE | 1 if x.is_floating_point() else 1
             self._samples.append(flat[len(self._samples) % step :: step].clone())
-        elif self.context.size > 1 and self.is_outside_any:
+        elif self.context.size > 1 and self.is_outside_a_call:
             require_alike(self.context, [x], f"{_SAME_INPUTS}, and for a call of a part of it the same seed")
 
     def _begin(self, replicas: Replicas, inputs: list[Tensor], is_decoding: bool) -> None:
@@ -86,7 +85,7 @@ class Calls:
         if floats := [x.to(self.context.device, torch.float32) for x in self._samples if x.is_floating_point()]:
             summary.add(torch.cat(floats))
         requirement = f"{_SAME_INPUTS}, hooks and settings, so that its layers get the same values"
-        summary.require_alike(self.context, requirement, tolerance=_ACTIVATION_TOLERANCE)
+        summary.require_alike(self.context, requirement, tolerance=COMPUTED_TOLERANCE)
 
 
 class _CallingForward:

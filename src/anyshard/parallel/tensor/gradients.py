@@ -7,11 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.comm import MeshContext, Summary
+from anyshard.comm import COMPUTED_TOLERANCE, MeshContext, Summary
 from anyshard.parallel.tensor.mappings import copy_to_region, enters_region, leaves_region
 from anyshard.tensor import gives_local_part
 
-_TOLERANCE = 1e-2  # other CPUs may round 16 bits the other way
 _SAME_GRADIENTS = (
     "a split model needs the same loss on every rank, from the same labels, other modules and random numbers. "
     "Its ranks must get equal gradients"
@@ -31,7 +30,7 @@ def _summarize(context: MeshContext, gradients: tuple[Tensor | None, ...]) -> No
     summary = _summaries.get(key)
     if summary is None:
         summary = _summaries[key] = Summary()
-        _torch.after_backward(partial(summary.require_alike, context, _SAME_GRADIENTS, tolerance=_TOLERANCE))
+        _torch.after_backward(partial(summary.require_alike, context, _SAME_GRADIENTS, tolerance=COMPUTED_TOLERANCE))
     if gradients[0] is not None:
         summary.add(gradients[0])
 

@@ -45,7 +45,7 @@ class Region:
         """From here to the region's end, each rank draws random numbers of its own."""
         if self.context.size == 1:
             return
-        if not self._is_in_sublayer and self._calls.is_outside_any:  # so nothing may ever end the region
+        if not self._is_in_sublayer and self._calls.is_outside_a_call:  # so nothing may ever end the region
             self.close()
             warnings.warn(
                 f"a column layer before {self._name} was called on its own, and returns only this rank's features",
@@ -60,7 +60,7 @@ class Region:
         total = reduce_from_region(x, self.context)
         require_equal_gradients(total, self.context)
         if total.grad_fn is not None and self.context.size > 1:
-            model = self._calls.running
+            model = self._calls.running_module
             total.grad_fn.register_prehook(partial(require_summed_gradients, x.grad_fn, self._name, model))
         return total
 
