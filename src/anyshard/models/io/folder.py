@@ -16,8 +16,12 @@ from transformers import (
 )
 
 from anyshard.checkpoint.paths import refuse_url_unless_local
+from anyshard.models.hf.multimodal import text_config_of
 from anyshard.models.io.hub import HubRepository
 from anyshard.models.io.json_files import blaming, check_counts, read_json
+
+# Not a name that transformers knows, or it would load such a folder with random linear layers.
+QUANTIZED_INDEX = "anyshard.json"
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_JSON_FILES = (
@@ -73,12 +77,10 @@ class ModelFolder:
         return content
 
     def config(self) -> PreTrainedConfig:
-        """The config, if it is that of a causal language model."""
-        model_type = self.raw_config.get("model_type")
-        if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
-            raise ValueError(f"{self.config_path} has the model type {model_type!r}, which transformers does not know")
-        with blaming(self.config_path):
-            config = AutoConfig.from_pretrained(self.config_path.parent, trust_remote_code=False)
+        """The config of the causal language model. For a multimodal checkpoint, that is its text model."""
+        config = self._stored_config()
+        if self.is_multimodal:
+            config = text_config_of(config) or config
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"{self.name} is a {config.model_type} model, not a causal language model")
         if (getattr(config, "num_hidden_layers", None) or 0) < 0:
@@ -87,6 +89,18 @@ class ModelFolder:
             raise ValueError(f"{self.name} has an adapter, which would be left out: merge it into the weights first")
         config.name_or_path = self.name
         return config
+
+    @cached_property
+    def is_multimodal(self) -> bool:
+        """Whether the files hold more than the model. A quantized folder is always loaded as it was written."""
+        return text_config_of(self._stored_config()) is not None and self.find(QUANTIZED_INDEX) is None
+
+    def _stored_config(self) -> PreTrainedConfig:
+        model_type = self.raw_config.get("model_type")
+        if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+            raise ValueError(f"{self.config_path} has the model type {model_type!r}, which transformers does not know")
+        with blaming(self.config_path):
+            return AutoConfig.from_pretrained(self.config_path.parent, trust_remote_code=False)
 
     def generation_config(self) -> GenerationConfig:
         if path := self.find("generation_config.json"):

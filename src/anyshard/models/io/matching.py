@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from anyshard.models.families import family_of
+from anyshard.models.hf.conversions import is_expected_to_be_unused
 from anyshard.models.hf.skeleton import FLOAT_DTYPES
 from anyshard.models.io.reader import WeightReader, slabs
 from anyshard.models.io.sources import WeightSource
@@ -35,7 +36,8 @@ def match_weights(model: PreTrainedModel, source: WeightSource, source_name: str
             raise ValueError(f"{name} is {stored.dtype} in {source_name}, which cannot be read as a weight")
 
     known, obsolete = {*parameters, *dict(model.named_buffers())}, family_of(model).obsolete_weights
-    if unused := [name for name in weights.names if name not in known and not name.endswith(obsolete)]:
+    unknown = [name for name in weights.names if name not in known and not name.endswith(obsolete)]
+    if unused := [name for name in unknown if not is_expected_to_be_unused(model, name)]:
         warnings.warn(
             f"{source_name} has {len(unused)} weight(s) that the model does not use, such as {unused[0]}", stacklevel=4
         )

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from anyshard.checkpoint import save
 from anyshard.checkpoint.paths import refuse_url
 from anyshard.checkpoint.staging import STAGING_NAME, locked, publish, staging_in
-from anyshard.models.io.folder import ModelFolder
+from anyshard.models.io.folder import QUANTIZED_INDEX, ModelFolder
 from anyshard.models.io.json_files import read_json
 from anyshard.models.io.matching import match_weights
 from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.reader import Progress, WeightReader
 from anyshard.models.io.sources import find_source
-from anyshard.models.io.sources.quantized_folder import INDEX_FILE, write_index
+from anyshard.models.io.sources.quantized_folder import write_index
 from anyshard.quant import QuantFormat, is_linear, is_transposed, linear_from_packed, linear_shape
 
 
@@ -47,13 +47,13 @@ def write_quantized(folder: ModelFolder, quant_format: QuantFormat, output: Path
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
         write_index(staging, quant_format, files)
-        publish(staging, INDEX_FILE)
+        publish(staging, QUANTIZED_INDEX)
 
 
 def _half_published(output: Path) -> set[Path]:
     """The files that a run moved into place before it was stopped. Its index, which goes last, names them."""
     with suppress(OSError, ValueError, KeyError):
-        names = {Path(name).parts[0] for name in read_json(output / STAGING_NAME / INDEX_FILE)["digests"]}
+        names = {Path(name).parts[0] for name in read_json(output / STAGING_NAME / QUANTIZED_INDEX)["digests"]}
         return {path for path in output.iterdir() if path.name in names}
     return set()
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from anyshard.checkpoint.header import CheckpointError, parsing
 from anyshard.checkpoint.readers import FileReader
 from anyshard.layout import Ranges, total, whole
-from anyshard.models.io.folder import ModelFolder
+from anyshard.models.io.folder import QUANTIZED_INDEX, ModelFolder
 from anyshard.models.io.json_files import read_json
 from anyshard.models.io.sources.protocol import WeightInfo
 from anyshard.models.io.sources.safetensors import SafetensorsSource
@@ -29,8 +29,6 @@ from anyshard.quant import (
     to_rows,
 )
 
-# Not a name that transformers knows, or it would load such a folder with random linear layers.
-INDEX_FILE = "anyshard.json"
 VERSION = 1
 
 
@@ -38,7 +36,7 @@ def write_index(folder: Path, quant_format: QuantFormat, files: list[str]) -> No
     """`files` are those of the weights. The index also has a digest of every other file in the folder."""
     digests = {str(path.relative_to(folder)): _digest_of(path) for path in sorted(folder.rglob("*")) if path.is_file()}
     index = {"version": VERSION, "bits": quant_format.bits, "group_size": quant_format.group_size}
-    (folder / INDEX_FILE).write_text(json.dumps(index | {"files": files, "digests": digests}, indent=2) + "\n")
+    (folder / QUANTIZED_INDEX).write_text(json.dumps(index | {"files": files, "digests": digests}, indent=2) + "\n")
 
 
 def _digest_of(path: Path) -> str:
@@ -51,7 +49,7 @@ def _digest_of(path: Path) -> str:
 class QuantizedFolderSource(SafetensorsSource):
     def __init__(self, folder: ModelFolder) -> None:
         super().__init__(folder)
-        (path,) = folder.find_listed([INDEX_FILE])
+        (path,) = folder.find_listed([QUANTIZED_INDEX])
         index = read_json(path)
         with parsing(str(path), "content"):
             if index["version"] > VERSION:
@@ -62,7 +60,7 @@ class QuantizedFolderSource(SafetensorsSource):
 
     @classmethod
     def recognizes(cls, folder: ModelFolder) -> bool:
-        return folder.find(INDEX_FILE) is not None
+        return folder.find(QUANTIZED_INDEX) is not None
 
     def quant_format(self) -> QuantFormat:
         return self._format
@@ -74,7 +72,7 @@ class QuantizedFolderSource(SafetensorsSource):
         """The files beside the weights, such as the config, that are not as they were written."""
         names = [name for name in self._digests if not name.endswith(".safetensors")]
         if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
-            raise CheckpointError(f"{INDEX_FILE} of {self.folder.name} names {outside[0]}, outside the folder")
+            raise CheckpointError(f"{QUANTIZED_INDEX} of {self.folder.name} names {outside[0]}, outside the folder")
         paths = {name: self.folder.find(name) for name in names}
         return [name for name, path in paths.items() if path is None or _digest_of(path) != self._digests[name]]
 
@@ -82,7 +80,7 @@ class QuantizedFolderSource(SafetensorsSource):
         """Raises unless the open files are all those that were written together."""
         for name, reader in self._files.items():
             if self._digests and reader.digest != self._digests.get(name):
-                raise CheckpointError(f"{reader.source} is not the file that {INDEX_FILE} lists: it is another model's")
+                raise CheckpointError(f"{reader.source} is not the file that {QUANTIZED_INDEX} lists: it is another model's")
         unlisted = [name for name in self._digests if name.endswith(".safetensors") and name not in self._files]
         if not self._digests:  # an index may have none
             modules = dict(model.named_modules())
@@ -92,11 +90,11 @@ class QuantizedFolderSource(SafetensorsSource):
                 if any(name.rpartition(".")[0] in modules for name in names):
                     unlisted.append(path.name)
         if unlisted:
-            raise CheckpointError(f"{unlisted[0]} of {self.folder.name} is missing from the files in {INDEX_FILE}")
+            raise CheckpointError(f"{unlisted[0]} of {self.folder.name} is missing from the files in {QUANTIZED_INDEX}")
 
     def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
         """Lists each layer's stored `codes` and `scales` as one quantized `weight`."""
-        super().open(model, open_files)
+        self._set_tensors(self._open_files(open_files))
         self._check_files(model)
         if changed := self.changed_settings():
             warnings.warn(f"{', '.join(changed)} of {self.folder.name} changed after it was quantized", stacklevel=4)

@@ -1,6 +1,7 @@
 """Float weights in safetensors files, as transformers writes them."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -9,6 +10,9 @@ from transformers import PreTrainedModel
 from anyshard.checkpoint.header import parsing
 from anyshard.checkpoint.readers import FileReader
 from anyshard.layout import Box
+from anyshard.models.hf.conversions import convert_weights
+from anyshard.models.hf.lazy_tensor import LazyTensor
+from anyshard.models.hf.multimodal import text_weights
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.json_files import read_json
 from anyshard.models.io.sources.protocol import FolderSource, WeightInfo
@@ -49,17 +53,28 @@ class SafetensorsSource(FolderSource):
         return path
 
     def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
-        self._readers: dict[str, FileReader] = {}
+        stored = self._open_files(open_files)
+        self._set_tensors(convert_weights(model, text_weights(stored, model) if self.folder.is_multimodal else stored))
+
+    def _open_files(self, open_files: ExitStack) -> dict[str, LazyTensor]:
+        """Returns the files' tensors, by their stored names."""
         self._files = {path.name: open_files.enter_context(FileReader(path)) for path in self.files()}
-        weights = {}
-        for reader in self._files.values():
-            for name, entry in reader.header.entries.items():
-                self._readers[name] = reader
-                weights[name] = WeightInfo(entry.shape, entry.dtype)
-        self.weights = weights
+        return {
+            name: LazyTensor(entry.shape, entry.dtype, partial(_read_stored, reader, name))
+            for reader in self._files.values()
+            for name, entry in reader.header.entries.items()
+        }
+
+    def _set_tensors(self, tensors: dict[str, LazyTensor]) -> None:
+        self._tensors = tensors
+        self.weights = {name: WeightInfo(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
 
     def identity(self) -> str:
         return " ".join(reader.identity() for reader in self._files.values())
 
     def read_floats(self, name: str, box: Box, out: Tensor) -> None:
-        self._readers[name].read(name, out, box)
+        self._tensors[name].read(box, out)
+
+
+def _read_stored(reader: FileReader, name: str, box: Box, out: Tensor) -> None:
+    reader.read(name, out, box)

@@ -1,0 +1,50 @@
+"""Applies transformers' key conversions, which rename, merge, stack and divide a checkpoint's weights."""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from anyshard.models.hf.lazy_tensor import LazyTensor
+
+
+def convert_weights(model: PreTrainedModel, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """The stored weights as the model has them. One that it has no place for keeps its name."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    state = model.state_dict()
+
+    weights: dict[str, LazyTensor] = {}
+    pending: dict[str, Any] = {}  # a converter with its inputs, by the name of its first result
+    for key in sorted(stored, key=dot_natural_key):  # the order in which experts are stacked
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if name not in state:
+            weights.setdefault(key, stored[key])
+        elif pattern is None:
+            weights[name] = stored[key]
+        else:
+            if name not in pending:
+                pending[name] = copy.deepcopy(by_pattern[pattern])
+            pending[name].add_tensor(name, key, pattern, stored[key])
+    for name, converter in pending.items():
+        weights |= _run(converter, name, model)
+    return weights
+
+
+def _run(converter: Any, name: str, model: PreTrainedModel) -> dict[str, LazyTensor]:
+    try:
+        results = converter.convert(name, model=model, config=model.config)
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"the stored weights of {name} cannot be converted by {converter.operations}: {error}") from None
+    return {key: result[0] if isinstance(result, list) else result for key, result in results.items()}
+
+
+def is_expected_to_be_unused(model: PreTrainedModel, name: str) -> bool:
+    """Whether the model's checkpoints are known to hold such a weight, as they do a head for speculation."""
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
