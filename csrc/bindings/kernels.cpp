@@ -38,6 +38,42 @@ void multiply(const KernelSet& kernel_set, const Format& format, nb::handle x_te
   kernel_set.multiply(matmul);
 }
 
+// A copy, as another thread could change the tensor once it has been checked.
+std::vector<int64_t> checked_indices(const Buffer& buffer, int64_t limit) {
+  const std::span<int64_t> stored = buffer.elements<int64_t>(DType::kInt64);
+  std::vector<int64_t> indices(stored.begin(), stored.end());
+  for (const int64_t index : indices) {
+    if (index < 0 || index >= limit) {
+      buffer.fail("holds " + std::to_string(index) + ", and there are " + std::to_string(limit));
+    }
+  }
+  return indices;
+}
+
+void multiply_grouped(const KernelSet& kernel_set, const Format& format, nb::handle x_tensor, nb::handle codes_tensor,
+                      nb::handle scales_tensor, nb::handle rows_tensor, nb::handle experts_tensor,
+                      nb::handle out_tensor) {
+  const Buffer x(x_tensor, "the input"), out(out_tensor, "the output");
+  const Buffer codes(codes_tensor, "the tensor of codes"), scales(scales_tensor, "the tensor of scales");
+  const std::vector<int64_t> x_shape = x.shape(), codes_shape = codes.shape();
+  require(x_shape.size() == 2 && !codes_shape.empty(), "the input must be a matrix, and the codes a stack");
+  const int64_t x_rows = x_shape[0], expert_count = codes_shape[0];
+  require(is_size(x_rows), "the input has too many rows");
+  const std::vector<int64_t> rows = checked_indices(Buffer(rows_tensor, "the list of rows"), x_rows);
+  const std::vector<int64_t> experts = checked_indices(Buffer(experts_tensor, "the list of experts"), expert_count);
+  require(rows.size() == experts.size(), "there must be one expert for each row");
+  const GroupedMatmul product{
+      .weights = {format, codes.elements<uint32_t>(DType::kInt32, checked_product({expert_count, code_count(format)})),
+                  scales.elements<uint16_t>(DType::kInt16, checked_product({expert_count, scale_count(format)}))},
+      .x = x.floats(checked_product({x_rows, format.k})),
+      .x_rows = x_rows,
+      .rows = rows,
+      .experts = experts,
+      .out = out.floats(checked_product({std::ssize(rows), format.n}))};
+  nb::gil_scoped_release unlocked;
+  kernel_set.multiply_grouped(product);
+}
+
 void multiply_wide(const KernelSet& kernel_set, nb::handle x_tensor, nb::handle weight_tensor, bool is_bfloat16,
                    nb::handle out_tensor) {
   const Buffer x(x_tensor, "the input"), weight(weight_tensor, "the weight"), out(out_tensor, "the output");
@@ -90,6 +126,8 @@ void bind_kernels(nb::module_& m) {
 
   nb::class_<KernelSet>(m, "KernelSet")
       .def("multiply", multiply, "format"_a, "x"_a, "codes"_a, "scales"_a, "bias"_a.none(), "out"_a)
+      .def("multiply_grouped", multiply_grouped, "format"_a, "x"_a, "codes"_a, "scales"_a, "rows"_a, "experts"_a,
+           "out"_a)
       .def("multiply_wide", multiply_wide, "x"_a, "weight"_a, "is_bfloat16"_a, "out"_a)
       .def("fit", encoding_step<&KernelSet::fit>, "format"_a, "weights"_a, "scales"_a, "codes"_a)
       .def("encode", encoding_step<&KernelSet::encode>, "format"_a, "weights"_a, "scales"_a, "codes"_a);

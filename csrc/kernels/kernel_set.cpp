@@ -28,6 +28,22 @@ bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 bool has_dot_product() { return true; }  // every Arm Mac has it
 #endif
 
+// Where a row's first block lies among m rows of activations, and the step to its next.
+struct RowPlace {
+  int64_t first, step;
+};
+
+RowPlace place_of(int64_t row, int64_t m, int64_t blocks, int tile_rows) {
+  const int64_t tile_start = row / tile_rows * tile_rows;
+  return {tile_start * blocks + row - tile_start, least(tile_rows, m - tile_start)};
+}
+
+constexpr int64_t kBlocksToCopy = 4096;  // that are worth waking a thread for
+
+// Short rows make short tasks, so a thread claims more of them at a time.
+int64_t tile_batch(int64_t blocks) { return ceil_div(256, blocks + 1); }
+int64_t strip_batch(int64_t blocks) { return ceil_div(128, blocks + 1); }
+
 }  // namespace
 
 Format make_format(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks, bool zero_point) {
@@ -55,16 +71,64 @@ void KernelSet::multiply(std::span<Matmul> matmuls) const {
 
   const std::unique_ptr<ActivationBlock[]> workspace(new ActivationBlock[checked_product({rows, blocks})]);
   for (Matmul& each : matmuls) each.activations = workspace.get();
-  // Short rows make short tasks, so a thread claims more of them at a time.
-  const int64_t tile_batch = ceil_div(256, blocks + 1), strip_batch = ceil_div(128, blocks + 1);
-  run_tasks(parallel_for, ceil_div(rows, kernels->tile_rows), tile_batch,
+  run_tasks(parallel_for, ceil_div(rows, kernels->tile_rows), tile_batch(blocks),
             [&](int64_t tile) { kernels->quantize_tile(first, tile); });
-  run_tasks(parallel_for, ceil_div(rows, kernels->band_rows) * strips, strip_batch, [&](int64_t task) {
+  run_tasks(parallel_for, ceil_div(rows, kernels->band_rows) * strips, strip_batch(blocks), [&](int64_t task) {
     int64_t strip = task % strips;
     const Matmul* matmul = matmuls.data();
     for (; strip >= strips_of(*matmul); ++matmul) strip -= strips_of(*matmul);
     kernels->multiply(*matmul, task / strips, strip);
   });
+}
+
+void KernelSet::multiply_grouped(const GroupedMatmul& p) const {
+  const Format& f = p.weights.format;
+  const int64_t count = std::ssize(p.rows), strips = ceil_div(f.n, kernels->strip_channels);
+  const int tile_rows = kernels->tile_rows;
+  if (count == 0 || strips == 0) return;
+
+  // Each row of x is rounded once, however many experts read it.
+  const std::unique_ptr<ActivationBlock[]> rounded(new ActivationBlock[checked_product({p.x_rows, f.blocks})]);
+  const Matmul input{.weight = p.weights,
+                     .bias = nullptr,
+                     .is_bfloat16 = false,
+                     .x = p.x,
+                     .m = p.x_rows,
+                     .out = nullptr,
+                     .out_stride = f.n,
+                     .activations = rounded.get()};
+  run_tasks(parallel_for, ceil_div(p.x_rows, tile_rows), tile_batch(f.blocks),
+            [&](int64_t tile) { kernels->quantize_tile(input, tile); });
+
+  // A band is some neighbouring rows of one expert, with a copy of their activations.
+  const std::unique_ptr<ActivationBlock[]> copies(new ActivationBlock[checked_product({count, f.blocks})]);
+  std::vector<Matmul> bands;
+  std::vector<int64_t> band_starts;
+  for (int64_t i = 0; i < count; ++i) {
+    if (i == 0 || p.experts[i] != p.experts[i - 1] || bands.back().m == kernels->band_rows) {
+      Matmul& band = bands.emplace_back(input);
+      band.weight.codes += p.experts[i] * code_count(f);
+      band.weight.scales += p.experts[i] * scale_count(f);
+      band.m = 0;
+      band.out = p.out + i * f.n;
+      band.activations = copies.get() + i * f.blocks;
+      band_starts.push_back(i);
+    }
+    ++bands.back().m;
+  }
+  const int64_t band_batch = ceil_div(kBlocksToCopy, f.blocks * count / std::ssize(bands) + 1);
+  run_tasks(parallel_for, std::ssize(bands), band_batch, [&](int64_t index) {
+    const Matmul& band = bands[index];
+    for (int64_t row = 0; row < band.m; ++row) {
+      const RowPlace from = place_of(p.rows[band_starts[index] + row], p.x_rows, f.blocks, tile_rows);
+      const RowPlace to = place_of(row, band.m, f.blocks, tile_rows);
+      for (int64_t block = 0; block < f.blocks; ++block) {
+        band.activations[to.first + block * to.step] = rounded[from.first + block * from.step];
+      }
+    }
+  });
+  run_tasks(parallel_for, std::ssize(bands) * strips, strip_batch(f.blocks),
+            [&](int64_t task) { kernels->multiply(bands[task / strips], 0, task % strips); });
 }
 
 void KernelSet::multiply_wide(const WideProduct& p) const {

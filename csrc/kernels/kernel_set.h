@@ -48,6 +48,16 @@ Format make_format(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_b
 int64_t code_count(const Format& format);
 int64_t scale_count(const Format& format);
 
+// Row i of the output is row rows[i] of x, times the weight of expert experts[i]. Each expert's rows should be
+// neighbours, so that they share one pass over its weight.
+struct GroupedMatmul {
+  PackedWeight weights;  // that of the first expert, which the others follow in memory
+  const float* x;
+  int64_t x_rows;
+  std::span<const int64_t> rows, experts;
+  float* out;
+};
+
 // One instruction set's kernels, with the thread pool that runs them.
 struct KernelSet {
   const Kernels* kernels;
@@ -56,6 +66,7 @@ struct KernelSet {
   // The matmuls share their input and its rounding, so their formats may differ in n alone.
   void multiply(std::span<Matmul> matmuls) const;
   void multiply(Matmul matmul) const { multiply(std::span<Matmul>(&matmul, 1)); }
+  void multiply_grouped(const GroupedMatmul& product) const;
   void multiply_wide(const WideProduct& product) const;
   // Chooses the scales.
   void fit(const Encoding& encoding) const;

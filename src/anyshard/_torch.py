@@ -157,6 +157,16 @@ def has_hooks(module: nn.Module, own_forward: object = None) -> bool:
     return bool(hooks) or vars(module).get("forward") is not own_forward
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether others have set a `forward` on the module, which a new one would replace."""
+    return "forward" in vars(module)
+
+
+def has_loading_hooks(module: nn.Module) -> bool:
+    """Whether hooks see a state dict before the module loads it."""
+    return bool(module._load_state_dict_pre_hooks)
+
+
 def version(tensor: Tensor) -> int:
     """A count of the in-place changes to a tensor."""
     return tensor._version

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from anyshard._torch import has_loading_hooks
 from anyshard.checkpoint.structure import KeyPath, Leaf, identity_of, is_stateful, path_text
 from anyshard.layout import Partial, Shape
 from anyshard.rules import is_expanded
@@ -72,6 +73,7 @@ class DestinationMatcher:
         if is_stateful(into):
             into = into.state_dict()
             if isinstance(owner, nn.Module) and isinstance(saved, dict):
+                into = self._with_migrated_keys(owner, saved, into)
                 into |= {key: None for key in into if key in saved and self._is_left_to(owner, key, saved, into)}
             elif not isinstance(owner, torch.optim.Optimizer):  # it may not expect its own tensors back
                 into = _with_fresh_tensors(into)
@@ -94,6 +96,32 @@ class DestinationMatcher:
             raise self._mismatch(
                 path, f"a {type(into).__name__} cannot be filled. Put None there to get the saved value"
             )
+
+    def _with_migrated_keys(self, module: nn.Module, saved: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+        """The module's state, with a place for each saved tensor that a hook of its `load_state_dict` takes in."""
+        for name, part in module.named_modules() if saved.keys() != state.keys() else ():
+            prefix = f"{name}." if name else ""
+            differing = {key for key in saved.keys() ^ state.keys() if str(key).startswith(prefix)}
+            if differing and has_loading_hooks(part) and self._takes(part, prefix, saved):
+                for key in differing:
+                    if key in saved:
+                        state[key] = None
+                    else:
+                        del state[key]
+        return state
+
+    def _takes(self, module: nn.Module, prefix: str, saved: dict[str, Any]) -> bool:
+        """Whether a copy of the module loads tensors like those that are saved under this prefix."""
+        leaves = {key.removeprefix(prefix): leaf for key, leaf in saved.items() if str(key).startswith(prefix)}
+        if not all(isinstance(leaf, Leaf) and leaf.is_tensor for leaf in leaves.values()):
+            return False
+        stored = {key: self._stored[leaf.name] for key, leaf in leaves.items()}
+        stand_ins = {key: torch.zeros((), dtype=each.dtype).expand(each.shape) for key, each in stored.items()}
+        try:
+            copy.deepcopy(module).load_state_dict(stand_ins)
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            return False
+        return True
 
     def _is_left_to(self, module: nn.Module, key: str, saved: dict[str, Any], state: dict[str, Any]) -> bool:
         """Whether an entry cannot be filled in place, and the module's `load_state_dict` will take it all the same."""

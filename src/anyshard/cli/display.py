@@ -10,7 +10,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from anyshard.models.summary import RankSummary
+    from anyshard.models.summary import RankSummary, Summary
 
 
 def print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 0) -> None:
@@ -51,6 +51,15 @@ def print_summaries(console: Console, summaries: Sequence["RankSummary"]) -> Non
         for rank, each in enumerate(summaries)
     ]
     print_table(console, ("rank", "heads", "KV heads", "MLP columns", "vocabulary", "weights"), rows)
+
+
+def print_blocks(console: Console, summary: "Summary") -> None:
+    whole = sum(summary.blocks.values())
+    rows = [
+        (block.name, block.way, block.detail, block.bits or "float", size_text(nbytes), f"{nbytes / whole:.1%}")
+        for block, nbytes in summary.blocks.items()
+    ]
+    print_table(console, ("block", "split", "", "bits", "size", "share"), rows, left=3)
 
 
 @contextmanager

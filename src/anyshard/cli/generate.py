@@ -111,8 +111,8 @@ def _load(job: Job, mesh: DeviceMesh | None, log: Console, is_first: bool) -> tu
         folder = ModelFolder(job.model, job.revision)
         prompt = _tokenize(job, folder)
         if is_first and mesh:
-            summaries = summarize(folder, job.shares, job.bits, job.group_size, job.dtype, reads_weights=True)
-            display.print_summaries(log, summaries)
+            summary = summarize(folder, job.shares, job.bits, job.group_size, job.dtype, reads_weights=True)
+            display.print_summaries(log, summary.ranks)
     started = time.perf_counter()
     with display.progress_bar(log, "loading") as progress:
         loaded = load_model(lambda: folder, mesh, job.bits, job.group_size, job.shares, job.dtype, progress=progress)

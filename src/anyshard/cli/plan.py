@@ -12,11 +12,15 @@ def plan(
     dtype: options.Dtype = "float32",
     revision: options.Revision = None,
 ) -> None:
-    """Show what each rank would hold, from the model's config alone."""
+    """Show what each rank would hold and how each block is split, from the model's config alone."""
     parts = options.parse_shares(shares, ranks)
     from anyshard.models.io.folder import ModelFolder
     from anyshard.models.summary import summarize
 
     with display.plain_warnings(display.console(stderr=True)):
-        summaries = summarize(ModelFolder(model, revision), parts, bits, group_size, dtype, reads_weights=False)
-    display.print_summaries(display.console(), summaries)
+        summary = summarize(ModelFolder(model, revision), parts, bits, group_size, dtype, reads_weights=False)
+    display.print_summaries(display.console(), summary.ranks)
+    # For a plain model the blocks are a remark, and scripts can go on reading a single table.
+    out = display.console(stderr=summary.is_plain)
+    out.print()
+    display.print_blocks(out, summary)

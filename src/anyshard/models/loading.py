@@ -7,11 +7,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from anyshard.comm import single_axis_context
 from anyshard.layout import check_shares
+from anyshard.models.blocks import warn_of_floats
+from anyshard.models.hf.parameters import count_packed_parameters
 from anyshard.models.hf.skeleton import compute_buffers, mark_as_initialized
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.matching import match_weights
@@ -20,7 +23,8 @@ from anyshard.models.io.reader import Progress
 from anyshard.models.io.sources import find_source
 from anyshard.models.passes.adapting import adapt_to_quantization, adapt_to_split
 from anyshard.models.passes.comparing import require_same_request, require_same_weights
-from anyshard.models.passes.reading import read_quantized_layers, read_remaining, replace_layers
+from anyshard.models.passes.reading import read_quantized_layers, read_remaining
+from anyshard.models.passes.replacing import replace_layers
 from anyshard.models.passes.splitting import split_layers
 from anyshard.models.plan import ModelPlan, make_plan
 from anyshard.parallel.tensor import Calls
@@ -89,7 +93,12 @@ def load_model(
         with shared_errors():
             # Read this rank's weights: those to quantize, those to split, and the rest.
             weights.report_progress(model, progress)
-            quantized = read_quantized_layers(model, weights, plan, quant_format, context) if quant_format else {}
+            quantized: dict[str, nn.Module] = {}
+            if quant_format:
+                matrices = source.quantized_matrices(model)
+                quantized = read_quantized_layers(model, weights, matrices, plan, quant_format, context)
+                warn_of_floats(model, dict.fromkeys(matrices, quant_format), stacklevel=3)
+                count_packed_parameters(model, matrices)
             replace_layers(model, {name: layer for name, layer in quantized.items() if name not in plan.layers})
             calls = Calls(context) if context else None
             if calls:

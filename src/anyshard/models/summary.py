@@ -1,27 +1,46 @@
-"""What each rank of a split model would hold, for people to read."""
+"""What each rank of a split model would hold, and how each block is split, for people to read."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from torch import nn
+from typing import NamedTuple
 
 from anyshard.layout import check_shares, total
+from anyshard.models.blocks import Weight, list_weights
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.sources import find_source
+from anyshard.models.matrices import matrices_to_quantize
 from anyshard.models.plan import ModelPlan, make_plan
-from anyshard.quant import QuantFormat, is_linear, linear_shape
+from anyshard.models.survey import Survey, join, parent_of
+
+STYLE, GENERAL, WHOLE = "style", "general", "whole"
 
 
 @dataclass(frozen=True)
 class RankSummary:
-    """Heads and columns are those of the first layer. The bytes are those of all weights."""
+    """Heads and columns are those of the first layer that has them. The bytes are those of all weights."""
 
     heads: int
     kv_heads: int
     mlp_columns: int
     vocabulary: int
     nbytes: int
+
+
+class Block(NamedTuple):
+    """The same weight of all the layers that have it."""
+
+    name: str
+    way: str  # one of STYLE, GENERAL and WHOLE
+    detail: str
+    bits: int | None  # None for floats
+
+
+class Summary(NamedTuple):
+    ranks: list[RankSummary]
+    blocks: dict[Block, int]  # with the bytes of each
+    is_plain: bool  # whether it has only the vocabulary, and attention and MLPs that styles split
 
 
 def summarize(
@@ -32,38 +51,68 @@ def summarize(
     dtype: str,
     *,
     reads_weights: bool,
-) -> list[RankSummary]:
-    """A summary for each rank, from the model's config. With `reads_weights`, those may be opened for their dtype."""
+) -> Summary:
+    """Summarizes a split from the model's config. With `reads_weights`, those may be opened for their dtype."""
     model = skeleton_of(folder, dtype, reads_weights=reads_weights)
     quant_format = find_source(folder).format_for(bits, group_size)
-    plan = make_plan(model, check_shares(shares, len(shares)))
-    return [_summarize_rank(model, plan, rank, quant_format) for rank in range(len(shares))]
+    plan, survey = make_plan(model, check_shares(shares, len(shares))), Survey(model)
+    weights = list_weights(model, dict.fromkeys(matrices_to_quantize(model), quant_format) if quant_format else {})
+    blocks: Counter[Block] = Counter()
+    for weight in sorted(weights, key=lambda each: each.parameter.ndim < 2):
+        blocks[_block_of(weight, plan, survey)] += weight.nbytes
+    styled = {name for sublayer in plan.sublayers for name in sublayer.split_layers}
+    owners = {parent_of(each.name) for each in weights if each.parameter.ndim > 1} - styled - survey.vocabulary
+    ranks = [_summarize_rank(weights, plan, survey, rank) for rank in range(len(shares))]
+    return Summary(ranks, blocks, is_plain=all(map(survey.is_usual_table, owners)))
 
 
-def _summarize_rank(model: nn.Module, plan: ModelPlan, rank: int, quant_format: QuantFormat | None) -> RankSummary:
+def _layer_of(weight: Weight, plan: ModelPlan) -> str | None:
+    """The name of the split layer or stack that a parameter belongs to, unless the parameter stays whole."""
+    owner, _, member = weight.name.rpartition(".")
+    is_bias = member.endswith("bias")
+    layer = join(owner, member.removesuffix("_bias")) if owner in plan.experts else owner
+    if layer not in plan.layers or (is_bias and plan.layers[layer].divides_inputs):
+        return None
+    return layer
+
+
+def _block_of(weight: Weight, plan: ModelPlan, survey: Survey) -> Block:
+    layer, bits = _layer_of(weight, plan), weight.quant_format.bits if weight.quant_format else None
+    if weight.parameter.ndim < 2:
+        return Block("norms, biases and other vectors", WHOLE, "but for the biases of divided outputs", None)
+    if layer is None:
+        return Block(weight.block, WHOLE, survey.reason_for(weight.name), bits)
+    if layer in plan.embeddings:
+        return Block(weight.block, GENERAL, "by rows", bits)
+    if layer in plan.gathered:
+        return Block(weight.block, GENERAL, "by output channels", bits)
+    if parent_of(layer) in plan.experts:
+        return Block(weight.block, STYLE, "by the columns of each expert", bits)
+    has_heads = any(each.heads for each in plan.sublayers if each.name == parent_of(layer))
+    return Block(weight.block, STYLE, "by heads" if has_heads else "by columns", bits)
+
+
+def _summarize_rank(weights: list[Weight], plan: ModelPlan, survey: Survey, rank: int) -> RankSummary:
     heads = next((each.heads[rank] for each in plan.sublayers if each.heads), None)
-    mlp = next((each for each in plan.sublayers if not each.heads), None)
+    mlps = [each.inner for each in plan.experts.values()] + [
+        each.row_split for each in plan.sublayers if not each.heads
+    ]
+    vocabulary = next((split for name, split in plan.embeddings.items() if name in survey.vocabulary), None)
     return RankSummary(
         heads=len(heads.query) if heads else 0,
         kv_heads=len(heads.kv) if heads else 0,
-        mlp_columns=total(mlp.row_split.used[rank]) if mlp else 0,
-        vocabulary=total(plan.vocabulary[plan.embedding].used[rank]) if plan.embedding else 0,
-        nbytes=_weight_bytes(model, plan, rank, quant_format),
+        mlp_columns=total(mlps[0].used[rank]) if mlps else 0,
+        vocabulary=total(vocabulary.used[rank]) if vocabulary else 0,
+        nbytes=sum(_bytes_on(rank, weight, plan) for weight in weights),
     )
 
 
-def _weight_bytes(model: nn.Module, plan: ModelPlan, rank: int, quant_format: QuantFormat | None) -> int:
-    # By parameter, so that a tied one counts once, and as packed if one of its layers is quantized.
-    as_floats, as_packed = {}, {}
-    for name, module in model.named_modules():
-        layer = plan.layers.get(name)
-        for key, parameter in module.named_parameters(recurse=False):
-            if layer is None or layer.split.runs is None or (layer.divides_inputs and key == "bias"):
-                as_floats[parameter] = parameter.nbytes
-            else:
-                as_floats[parameter] = parameter.nbytes * total(layer.split.used[rank]) // layer.split.size
-        if quant_format and is_linear(module):
-            rows, columns = plan.part_of(name, module, rank)
-            part = quant_format.sized(*linear_shape(module)).part(total(rows), columns)
-            as_packed[module.get_parameter("weight")] = part.nbytes
-    return sum((as_floats | as_packed).values())
+def _bytes_on(rank: int, weight: Weight, plan: ModelPlan) -> int:
+    layer = _layer_of(weight, plan)
+    if layer is None:
+        return weight.nbytes
+    if whole := weight.quant_format:
+        rows, columns = plan.part_of(layer, whole.n, whole.k, rank)
+        return weight.experts * whole.part(total(rows), columns).nbytes
+    split = plan.layers[layer].split
+    return weight.nbytes if split.runs is None else weight.nbytes * total(split.used[rank]) // split.size

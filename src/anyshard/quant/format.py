@@ -95,12 +95,13 @@ class QuantFormat:
         width = self.group_blocks * BLOCK
         return range(columns.start // width * width, min(_ceil_div(columns.stop, width) * width, self.k))
 
-    def check(self, codes: Tensor, scales: Tensor) -> None:
-        """Raises unless the tensors have the shapes and dtypes of this format."""
-        if codes.shape != self.codes_shape or codes.dtype != torch.int32 or not codes.is_contiguous():
-            raise _damaged("codes", codes, torch.int32, self.codes_shape)
-        if scales.shape != self.scales_shape or scales.dtype != torch.int16 or not scales.is_contiguous():
-            raise _damaged("scales", scales, torch.int16, self.scales_shape)
+    def check(self, codes: Tensor, scales: Tensor, stack_shape: tuple[int, ...] = ()) -> None:
+        """Raises unless the tensors have the shapes and dtypes of this format, or of a stack of such weights."""
+        codes_shape, scales_shape = stack_shape + self.codes_shape, stack_shape + self.scales_shape
+        if codes.shape != codes_shape or codes.dtype != torch.int32 or not codes.is_contiguous():
+            raise _damaged("codes", codes, torch.int32, codes_shape)
+        if scales.shape != scales_shape or scales.dtype != torch.int16 or not scales.is_contiguous():
+            raise _damaged("scales", scales, torch.int16, scales_shape)
 
 
 class PackedWeight(NamedTuple):

@@ -7,13 +7,17 @@ from torch import Tensor, nn
 
 def is_transposed(module: nn.Module) -> bool:
     """Whether it is transformers' Conv1D, a linear layer whose weight is stored transposed."""
-    # By name, so that transformers need not be imported.
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+    return _is_named(module, "Conv1D")
+
+
+def _is_named(module: nn.Module, class_name: str) -> bool:
+    """Recognizes one of transformers' classes without importing it."""
+    return type(module).__name__ == class_name and type(module).__module__.startswith("transformers.")
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Whether it is a plain linear layer. A subclass with a forward of its own does not count."""
-    return is_transposed(module) or type(module).forward is nn.Linear.forward
+    """Whether it is a plain linear layer. A subclass with a forward of its own does not count, unless it is known."""
+    return type(module).forward is nn.Linear.forward or is_transposed(module) or _is_named(module, "FalconLinear")
 
 
 def linear_shape(module: nn.Module) -> tuple[int, int]:

@@ -1,30 +1,26 @@
 """The quantized linear layer, and the embedding that shares its weight."""
 
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anyshard import _torch
 from anyshard.quant import op
 from anyshard.quant.codec import decode, encode
-from anyshard.quant.format import PANEL, PackedWeight, QuantFormat, check_scales
+from anyshard.quant.format import PANEL, PackedWeight, QuantFormat
 from anyshard.quant.kinds import is_transposed
+from anyshard.quant.packed_module import PackedModule
 
-_STATE_VERSION = 1
 
-
-class QuantizedLinear(nn.Module):
+class QuantizedLinear(PackedModule):
     """A linear layer with 1 to 8 bit weights, which rounds its input to int8 in blocks of 32.
 
     `from_linear` makes one from a float layer. The constructor makes a zero weight, to load a state dict into.
     """
 
-    _version = _STATE_VERSION
-    # Integer buffers, so that `.half()` and the like leave them alone. The scales are fp16 bit patterns.
-    codes: Tensor
-    scales: Tensor
+    _float_dtype = torch.float32  # that which its weight would have in floats
 
     def __init__(
         self,
@@ -57,7 +53,7 @@ class QuantizedLinear(nn.Module):
         quant_format = QuantFormat(weight.shape[0], weight.shape[1], bits, group_size, bool(zero_point))
         packed = PackedWeight.empty(quant_format)
         encode(weight, packed)
-        layer = linear_from_packed(packed, cls)
+        layer = linear_from_packed(packed, weight.dtype, cls)
         if not layer.scales.view(torch.float16)[:, :, 0].any() and weight.any():
             raise ValueError(f"weights of at most {weight.detach().abs().max():.3g} are too small for fp16 scales")
         if linear.bias is not None:
@@ -87,13 +83,12 @@ class QuantizedLinear(nn.Module):
     @property
     def weight(self) -> object:
         """Not a tensor. Models such as T5 check for that, to tell a quantized layer from a float one."""
-        return _NotATensor()
+        return AbsentWeight(torch.Size((self.out_features, self.in_features)), self._float_dtype, self.codes.device)
 
     def forward(self, input: Tensor) -> Tensor:
-        # Module's own attribute lookup, like the dispatcher, costs as much as a small layer's whole product.
+        # Module's own attribute lookup is slow beside a small layer's product.
         quant_format, bias, buffers = self._format, self._parameters["bias"], self._buffers
-        tracked = (input.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
-        if tracked or type(input) is not Tensor or _torch.is_intercepted():
+        if op.needs_dispatcher(input, bias):
             sizes = (
                 quant_format.n,
                 quant_format.k,
@@ -105,6 +100,10 @@ class QuantizedLinear(nn.Module):
             return op.linear(input, self.codes, self.scales, self.bias, *sizes)
         return op.multiply(input, buffers["codes"], buffers["scales"], bias, quant_format)  # type: ignore[arg-type]
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
+        self._float_dtype = fn(torch.empty(0, dtype=self._float_dtype)).dtype  # so that it follows `.to(dtype)`
+        return super()._apply(fn, recurse)
+
     def dequantize(self) -> Tensor:
         """The float32 weight that the layer stands for, of shape (out_features, in_features)."""
         self._format.check(self.codes, self.scales)
@@ -114,41 +113,13 @@ class QuantizedLinear(nn.Module):
         names = ("in_features", "out_features", "bits", "group_size", "zero_point")
         return ", ".join([*(f"{name}={getattr(self, name)}" for name in names), f"bias={self.bias is not None}"])
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Returns the layer's state. The entries share its memory, so they can be filled in place."""
-        state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
-        if not kwargs.get("keep_vars"):  # tracers ask for the buffers themselves
-            state[prefix + "scales"] = self.scales.view(torch.float16)
-        metadata = _torch.state_metadata(state)
-        if metadata is not None:  # padding hides some differences from the tensors' shapes
-            metadata[prefix[:-1]]["format"] = asdict(self._format)
-        return state
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
-    ) -> None:
-        if local_metadata.get("version", _STATE_VERSION) > _STATE_VERSION:
-            raise ValueError(f"{prefix}codes was saved by a newer anyshard")
-        if prefix + "codes" in state_dict and prefix + "scales" in state_dict:
-            own = asdict(self._format)
-            saved = local_metadata.get("format", own)
-            if saved != own:
-                raise ValueError(
-                    f"{prefix}codes was saved from a layer of {_described(saved)}, and this one has {_described(own)}"
-                )
-            codes, scales = state_dict[prefix + "codes"], state_dict[prefix + "scales"]
-            scales = scales.view(torch.int16) if scales.dtype is torch.float16 else scales
-            self._format.check(codes.contiguous(), scales.contiguous())
-            check_scales(scales)
-            state_dict = state_dict | {prefix + "scales": scales}
-        elif prefix + "codes" in state_dict or prefix + "scales" in state_dict:
-            raise ValueError(f"{prefix}codes and {prefix}scales can only be loaded together")
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
-
-
-def linear_from_packed(weight: PackedWeight, kind: type[QuantizedLinear] = QuantizedLinear) -> QuantizedLinear:
-    """A layer with no bias that shares this weight's memory."""
+def linear_from_packed(
+    weight: PackedWeight, dtype: torch.dtype = torch.float32, kind: type[QuantizedLinear] = QuantizedLinear
+) -> QuantizedLinear:
+    """A layer with no bias that shares this weight's memory. `dtype` is that of the floats that it stands for."""
     layer = kind(0, 0, bias=False)
+    layer._float_dtype = dtype
     layer._format, layer.codes, layer.scales = weight
     return layer
 
@@ -158,14 +129,13 @@ def packed_weight(layer: QuantizedLinear) -> PackedWeight:
     return PackedWeight(layer._format, layer.codes, layer.scales)
 
 
-def _described(quant_format: dict[str, Any]) -> str:
-    return "{k} inputs, {n} outputs, bits={bits}, group_size={group_size}, zero_point={zero_point}".format(
-        **quant_format
-    )
+@dataclass(frozen=True)
+class AbsentWeight:
+    """Stands for a quantized layer's `weight`, for code that only asks what to convert its input to."""
 
-
-class _NotATensor:
-    """Stands for a quantized layer's `weight`, and explains itself to code that takes it for a tensor."""
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
@@ -187,6 +157,10 @@ class QuantizedEmbedding(nn.Module):
         self.num_embeddings, self.embedding_dim = table.out_features, table.in_features
         # An empty buffer follows `.to(dtype)`, and so tells which dtype to return.
         self.register_buffer("like", torch.empty(0, dtype=dtype, device=table.codes.device), persistent=False)
+
+    @property
+    def weight(self) -> object:
+        return self.table.weight
 
     def forward(self, input: Tensor) -> Tensor:
         ids = input.flatten()

@@ -13,34 +13,40 @@ from anyshard.quant.format import BLOCK, QuantFormat, native_format
 from anyshard.quant.packing import to_rows
 
 
-def _check_input(x: Tensor, k: int) -> None:
+def check_input(x: Tensor, k: int) -> None:
     if not x.is_floating_point():
         raise TypeError(f"a quantized layer takes a floating-point input, not {x.dtype}")
     if x.ndim == 0 or x.shape[-1] != k:
         raise ValueError(f"the layer takes {k} input features, but the input has shape {tuple(x.shape)}")
 
 
+def needs_dispatcher(x: Tensor, bias: Tensor | None = None) -> bool:
+    """Whether a product must go through its registered op, which costs as much as a small layer's whole work."""
+    is_tracked = (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
+    return is_tracked or type(x) is not Tensor or _torch.is_intercepted()
+
+
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, quant_format: QuantFormat) -> Tensor:
     """Computes `x @ weight.T + bias`, outside autograd."""
     n, dtype = quant_format.n, x.dtype
-    _check_input(x, quant_format.k)
+    check_input(x, quant_format.k)
     quant_format.check(codes, scales)
     if bias is not None:
         if bias.shape != (n,):
             raise ValueError(f"the layer has {n} outputs, but its bias has shape {tuple(bias.shape)}")
-        bias = _as_dense(bias, torch.float32)
+        bias = as_dense(bias, torch.float32)
     if not (x.is_cpu and codes.is_cpu and scales.is_cpu and (bias is None or bias.is_cpu)):
         if x.device != codes.device:
             raise RuntimeError(f"the input is on {x.device}, but the layer is on {codes.device}")
         return multiply_in_torch(x, codes, scales, bias, quant_format)
     has_kernel_dtype = dtype is torch.float32 or dtype is torch.bfloat16
-    x = _as_dense(x, dtype if has_kernel_dtype else torch.float32)
+    x = as_dense(x, dtype if has_kernel_dtype else torch.float32)
     out = x.new_empty(*x.shape[:-1], n)
     kernel_set().multiply(native_format(quant_format), x, codes, scales, bias, out)
     return out if has_kernel_dtype else out.to(dtype)
 
 
-def _as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The tensor, or a copy, in a form that the kernels read."""
     if tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg():
         return tensor
@@ -83,7 +89,7 @@ def linear(
 
 @linear.register_fake
 def _linear_shape(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, n: int, k: int, *_: Any) -> Tensor:
-    _check_input(x, k)
+    check_input(x, k)
     return x.new_empty((*x.shape[:-1], n))
 
 

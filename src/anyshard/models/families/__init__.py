@@ -13,7 +13,7 @@ __all__ = ["AttentionAttributes", "DecoderLayerSpec", "Family", "all_families", 
 @functools.cache
 def all_families() -> dict[str, Family]:
     """The families that have a file, by model type."""
-    return {family.model_type: family for family in collect(__name__, "FAMILY")}
+    return {name: family for family in collect(__name__, "FAMILY") for name in (family.model_type, *family.relatives)}
 
 
 def family_of(model: nn.Module) -> Family:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-
-from transformers import PreTrainedConfig
+from typing import Any
 
 from anyshard.models.styles import Style
 
@@ -17,10 +16,13 @@ class AttentionAttributes:
 
     # A sublayer that has one of these is split by heads.
     head_dim: tuple[str, ...] = ("head_dim", "head_size")
+    # So is one that has one of these, its number of heads, of which none then shares its keys with another.
+    head_count: tuple[str, ...] = ()
     # The rest are set to this rank's numbers. The numbers of heads are also set in the config that the module sees.
     query_heads: tuple[str, ...] = ("num_heads", "num_attention_heads")
     kv_heads: tuple[str, ...] = ("num_key_value_heads",)
     queries_per_kv: tuple[str, ...] = ("num_key_value_groups",)
+    # Sizes in proportion to the number of query heads. They may belong to a submodule, as "conv1d.groups" does.
     query_features: tuple[str, ...] = ("split_size",)
 
 
@@ -40,7 +42,7 @@ class DecoderLayerSpec:
 
     class_name: str
     # For a family whose config can make the layer compute something else.
-    applies_to: Callable[[PreTrainedConfig], bool] = lambda config: True
+    applies_to: Callable[[Any], bool] = lambda config: True
     attention: str = "self_attn"
     softcap: str | None = None  # the attention's attribute that holds a cap on its scores
     # The layers of one projection read the same input, and their outputs are joined in this order. `qkv_proj` must
@@ -77,10 +79,14 @@ class Family:
 
     # As in its config.json.
     model_type: str
-    # A style for each pattern of module names within the base model, where * is one part of a name. Without
-    # them, the config's `base_model_tp_plan` is used.
+    # Other model types to which all that follows applies.
+    relatives: tuple[str, ...] = ()
+    # A style for each pattern of names of modules or parameters within the base model, where * is one part of a
+    # name. They add to the config's `base_model_tp_plan`, and overrule it.
     styles: Mapping[str, Style] | None = None
     attention: AttentionAttributes = field(default_factory=AttentionAttributes)
+    # Patterns, as in fnmatch, for layers that are split and quantized though some rare branch reads their weights.
+    called_layers: tuple[str, ...] = ()
     # Without it, a quantized model decodes through transformers' own code, with a warning.
     decoder_layer: DecoderLayerSpec | None = None
     # The endings of stored names that no model reads. Old files hold attention masks and rotary tables.

@@ -1,15 +1,19 @@
 """Lets a model's own attention code run on one rank's heads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from transformers import Cache
 
 from anyshard.comm import MeshContext
 from anyshard.layout import Runs
 from anyshard.models.families import AttentionAttributes
-from anyshard.models.heads import Heads
-from anyshard.parallel.tensor import gather_from_region
+from anyshard.models.heads import Heads, kv_split
+from anyshard.models.survey import join
+from anyshard.parallel.tensor import OwnFeatures, gather_from_region, is_within_region
 
 
 def use_local_heads(
@@ -20,10 +24,15 @@ def use_local_heads(
     counts = dict.fromkeys(attributes.query_heads, own.padded_query)
     counts |= dict.fromkeys(attributes.kv_heads, own.padded_kv)
     sizes = dict.fromkeys(attributes.queries_per_kv, own.queries_per_kv)
-    sizes |= dict.fromkeys(attributes.query_features, own.padded_query * own.head_dim)
     for name, value in (counts | sizes).items():
         if hasattr(attention, name):
             setattr(attention, name, value)
+    all_queries = sum(len(each.query) for each in heads)
+    for prefix, module in attention.named_modules():
+        for name in [name for name in vars(module) if join(prefix, name) in attributes.query_features]:
+            setattr(module, name, getattr(module, name) // all_queries * own.padded_query)
+    if hasattr(attention, "layer_idx") and context.size > 1:
+        attention.register_forward_pre_hook(_TakeOwnCachedHeads(heads, context), with_kwargs=True)
     if hasattr(attention, "config"):
         attention.config = _LocalConfig(attention.config, counts)  # type: ignore[assignment]
         attention.register_forward_hook(_GatherAttentionWeights(heads, context), with_kwargs=True, prepend=True)
@@ -47,6 +56,31 @@ class _LocalConfig:
         return getattr(self._config, name)
 
 
+class _TakeOwnCachedHeads:
+    """A forward pre-hook for a cache that was filled outside the model with all heads, as prefix tuning does."""
+
+    def __init__(self, heads: Sequence[Heads], context: MeshContext) -> None:
+        self._own = OwnFeatures(context, kv_split([replace(each, head_dim=1) for each in heads]))
+
+    def __call__(self, attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        cache = next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
+        layers = getattr(cache, "layers", ())
+        if attention.layer_idx is None or attention.layer_idx >= len(layers):
+            return
+        for name in ("keys", "values"):
+            cached = getattr(layers[attention.layer_idx], name, None)
+            if cached is not None and self._has_all_heads(cached):
+                setattr(layers[attention.layer_idx], name, self._own.pad(self._own.part_of(cached, 1), 1))
+
+    def _has_all_heads(self, cached: Tensor) -> bool:
+        if cached.ndim != 4 or cached.shape[1] != self._own.split.size:
+            return False
+        if self._own.padded.size != self._own.split.size:
+            return True
+        # This rank uses all heads, so only their gradient is at stake.
+        return cached.requires_grad and torch.is_grad_enabled() and not is_within_region(cached)
+
+
 class _GatherAttentionWeights:
     """A forward hook that gathers the attention weights of all heads, when the caller has asked for them."""
 
@@ -57,7 +91,11 @@ class _GatherAttentionWeights:
     def __call__(
         self, attention: Any, args: object, kwargs: dict[str, Any], output: tuple[Any, ...]
     ) -> tuple[Any, ...] | None:
-        if output[1] is None or not (kwargs.get("output_attentions") or attention.config.output_attentions):
+        if (
+            not isinstance(output, tuple)
+            or output[1] is None
+            or not (kwargs.get("output_attentions") or attention.config.output_attentions)
+        ):
             return None
         result, weights, *rest = output
         unpadded = weights.narrow(1, self._own.first, len(self._own.query))

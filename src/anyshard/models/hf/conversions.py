@@ -41,7 +41,9 @@ def _run(converter: Any, name: str, model: PreTrainedModel) -> dict[str, LazyTen
     try:
         results = converter.convert(name, model=model, config=model.config)
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(f"the stored weights of {name} cannot be converted by {converter.operations}: {error}") from None
+        raise ValueError(
+            f"the stored weights of {name} cannot be converted by {converter.operations}: {error}"
+        ) from None
     return {key: result[0] if isinstance(result, list) else result for key, result in results.items()}
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
@@ -19,9 +19,8 @@ def text_config_of(config: PreTrainedConfig) -> PreTrainedConfig | None:
     text_config = getattr(config, "text_config", None)
     if type(text_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return None
-    builds_whole = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and isinstance(
-        config, MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].config_class
-    )
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    builds_whole = model_class is not None and isinstance(config, model_class.config_class)
     if not builds_whole and config.model_type not in _PLAIN_WRAPPERS:
         return None
     assert text_config is not None

@@ -11,13 +11,13 @@ from anyshard.models.families import family_of
 from anyshard.models.hf.conversions import is_expected_to_be_unused
 from anyshard.models.hf.skeleton import FLOAT_DTYPES
 from anyshard.models.io.reader import WeightReader, slabs
-from anyshard.models.io.sources import WeightSource
-from anyshard.quant import is_linear
+from anyshard.models.io.sources import FolderSource, WeightSource
+from anyshard.models.matrices import Matrix
 
 _ROWS_TO_COMPARE = 1024
 
 
-def match_weights(model: PreTrainedModel, source: WeightSource, source_name: str) -> WeightReader:
+def match_weights(model: PreTrainedModel, source: FolderSource, source_name: str) -> WeightReader:
     """Returns a reader that has every parameter of the skeleton, under each of its names."""
     weights = WeightReader(source, _with_prefix(source, model))
     _follow_ties(model, weights)
@@ -41,7 +41,8 @@ def match_weights(model: PreTrainedModel, source: WeightSource, source_name: str
         warnings.warn(
             f"{source_name} has {len(unused)} weight(s) that the model does not use, such as {unused[0]}", stacklevel=4
         )
-    _warn_of_float_layers(model, weights, source_name)
+    if source.quant_format():
+        _warn_of_float_layers(source.quantized_matrices(model), weights, source_name)
     return weights
 
 
@@ -62,11 +63,10 @@ def _with_prefix(source: WeightSource, model: PreTrainedModel) -> dict[str, str]
     return {(name if name in known else f"{prefix}.{name}"): name for name in source.weights}
 
 
-def _warn_of_float_layers(model: PreTrainedModel, weights: WeightReader, source_name: str) -> None:
+def _warn_of_float_layers(matrices: dict[str, Matrix], weights: WeightReader, source_name: str) -> None:
     """A loaded model has one format for all its linear layers, even if its source keeps some of them in floats."""
-    layers = [name for name, module in model.named_modules() if is_linear(module)]
-    in_floats = [name for name in layers if not weights.info(f"{name}.weight").is_quantized]
-    if 0 < len(in_floats) < len(layers):
+    in_floats = [name for name, matrix in matrices.items() if not weights.info(matrix.parameter).is_quantized]
+    if 0 < len(in_floats) < len(matrices):
         warnings.warn(
             f"{source_name} holds {len(in_floats)} linear layer(s) in floats, such as {in_floats[0]}, "
             "and they are quantized like the others",

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from anyshard._buffers import allocate, fingerprint
 from anyshard.layout import Box, Ranges, total, whole
 from anyshard.models.io.sources import WeightInfo, WeightSource
-from anyshard.quant import BLOCK, PANEL, PackedWeight, QuantFormat, check_scales, encode
+from anyshard.models.matrices import Matrix
+from anyshard.quant import BLOCK, PANEL, PackedWeight, QuantFormat, QuantizedStack, check_scales, encode
 
 # Takes the work done so far, and all of it.
 Progress = Callable[[int, int], None]
@@ -61,42 +62,67 @@ class WeightReader:
 
         return fingerprint(map(read, slabs([(0, info.shape[0])], slab_rows)))
 
-    def packed(
-        self, layer: str, quant_format: QuantFormat, rows: Ranges, columns: range, transposed: bool
-    ) -> PackedWeight:
-        """Some output channels and input columns of a linear layer whose whole weight has this format.
+    def packed(self, matrix: Matrix, quant_format: QuantFormat, rows: Ranges, columns: range) -> PackedWeight:
+        """Some output channels and input columns of a linear layer, in an unsized format.
 
         Groups are those of the whole weight, so the values are the same on any number of ranks.
         """
-        name, result = f"{layer}.weight", PackedWeight.empty(quant_format.part(total(rows), columns))
-        covered = quant_format.whole_groups(columns)
-        first_block = (columns.start - result.format.lead - covered.start) // BLOCK
-        slab_panels = max(1, _SLAB_WEIGHTS // (PANEL * max(1, quant_format.k)))
+        whole_format = quant_format.sized(matrix.outputs, matrix.inputs)
+        result = PackedWeight.empty(whole_format.part(total(rows), columns))
+        self._fill(matrix, None, whole_format, rows, columns, result)
+        self._count(matrix.parameter)
+        return result
+
+    def stack(self, matrix: Matrix, quant_format: QuantFormat, rows: Ranges, columns: range) -> QuantizedStack:
+        """The same part of each expert of a stack."""
+        whole_format = quant_format.sized(matrix.outputs, matrix.inputs)
+        result = QuantizedStack(matrix.experts or 0, whole_format.part(total(rows), columns))
+        for expert, weight in enumerate(result.weights()):
+            self._fill(matrix, expert, whole_format, rows, columns, weight)
+        self._count(matrix.parameter)
+        return result
+
+    def _fill(
+        self,
+        matrix: Matrix,
+        expert: int | None,
+        whole_format: QuantFormat,
+        rows: Ranges,
+        columns: range,
+        out: PackedWeight,
+    ) -> None:
+        covered = whole_format.whole_groups(columns)
+        first_block = (columns.start - out.format.lead - covered.start) // BLOCK
+        slab_panels = max(1, _SLAB_WEIGHTS // (PANEL * max(1, whole_format.k)))
         try:
             for index, slab in enumerate(slabs(rows, slab_panels * PANEL) if columns else ()):
                 panels = slice(index * slab_panels, (index + 1) * slab_panels)
-                codes, scales = result.codes[panels], result.scales[panels]
-                slab_format = quant_format.sized(total(slab), len(covered))
-                if slab_format.blocks == result.format.blocks:
-                    self._read_packed(name, slab, covered, transposed, PackedWeight(slab_format, codes, scales))
+                codes, scales = out.codes[panels], out.scales[panels]
+                slab_format = whole_format.sized(total(slab), len(covered))
+                if slab_format.blocks == out.format.blocks:
+                    self._read_packed(matrix, expert, slab, covered, PackedWeight(slab_format, codes, scales))
                 else:  # the groups at the edges have blocks that belong to other ranks
                     wider = PackedWeight(slab_format, allocate(slab_format.codes_shape, torch.int32), scales)
-                    self._read_packed(name, slab, covered, transposed, wider)
-                    codes.copy_(wider.codes.narrow(1, first_block, result.format.blocks))
-            check_scales(result.scales)
+                    self._read_packed(matrix, expert, slab, covered, wider)
+                    codes.copy_(wider.codes.narrow(1, first_block, out.format.blocks))
+            check_scales(out.scales)
         except ValueError as error:
-            raise type(error)(f"{layer}: {error}") from None
-        self._count(name)
-        return result
+            raise type(error)(f"{matrix.parameter.removesuffix('.weight')}: {error}") from None
 
-    def _read_packed(self, name: str, rows: Ranges, columns: range, transposed: bool, out: PackedWeight) -> None:
-        column_ranges = [(columns.start, columns.stop)]
-        if self.info(name).is_quantized:
+    def _read_packed(self, matrix: Matrix, expert: int | None, rows: Ranges, columns: range, out: PackedWeight) -> None:
+        name = matrix.parameter
+        if not self.info(name).is_quantized:
+            box = (
+                [[(columns.start, columns.stop)], rows]
+                if matrix.is_transposed
+                else [rows, [(columns.start, columns.stop)]]
+            )
+            floats = self._read(name, box) if expert is None else self._read(name, [[(expert, expert + 1)], *box])[0]
+            encode(floats.T if matrix.is_transposed else floats, out)
+        elif expert is None:
             self._source.read_codes(self.names[name], rows, columns, out)
-        elif transposed:
-            encode(self._read(name, [column_ranges, rows]).T, out)
         else:
-            encode(self._read(name, [rows, column_ranges]), out)
+            self._source.read_expert_codes(self.names[name], expert, rows, columns, out)
 
     def _read(self, name: str, box: Box) -> Tensor:
         result = allocate(tuple(map(total, box)), self.info(name).dtype)
@@ -106,11 +132,8 @@ class WeightReader:
     def _read_converted(self, name: str, box: Box, dtype: torch.dtype) -> Tensor:
         """Converts a slab at a time, so that a large weight is never in memory twice."""
         result = allocate(tuple(map(total, box)), dtype)
-        if result.numel() <= _SLAB_WEIGHTS:
-            return result.copy_(self._read(name, box))
-        slab_rows = max(1, _SLAB_WEIGHTS // prod(result.shape[1:]))
-        for part, slab in zip(result.split(slab_rows), slabs(box[0], slab_rows)):
-            part.copy_(self._read(name, [slab, *box[1:]]))
+        for part, slab in _box_slabs(result, box):
+            part.copy_(self._read(name, slab))
         return result
 
     def _count(self, name: str) -> None:
@@ -118,6 +141,16 @@ class WeightReader:
         if size and self._progress:
             self._done += size
             self._progress(self._done, self._all)
+
+
+def _box_slabs(tensor: Tensor, box: Box, dim: int = 0) -> Iterator[tuple[Tensor, Box]]:
+    """Views of at most a slab that cover a tensor, each with its part of the box that the tensor holds."""
+    if tensor.numel() <= _SLAB_WEIGHTS:
+        yield tensor, box
+        return
+    count = max(1, _SLAB_WEIGHTS // prod(tensor.shape[dim + 1 :]))
+    for part, slab in zip(tensor.split(count, dim), slabs(box[dim], count)):
+        yield from _box_slabs(part, [*box[:dim], slab, *box[dim + 1 :]], dim + 1)
 
 
 def slabs(ranges: Ranges, count: int) -> Iterator[Ranges]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from anyshard.checkpoint import save
 from anyshard.checkpoint.paths import refuse_url
 from anyshard.checkpoint.staging import STAGING_NAME, locked, publish, staging_in
+from anyshard.models.blocks import warn_of_floats
 from anyshard.models.io.folder import QUANTIZED_INDEX, ModelFolder
 from anyshard.models.io.json_files import read_json
 from anyshard.models.io.matching import match_weights
@@ -17,7 +18,9 @@ from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.reader import Progress, WeightReader
 from anyshard.models.io.sources import find_source
 from anyshard.models.io.sources.quantized_folder import write_index
-from anyshard.quant import QuantFormat, is_linear, is_transposed, linear_from_packed, linear_shape
+from anyshard.models.matrices import Matrix, matrices_to_quantize
+from anyshard.models.survey import parent_of
+from anyshard.quant import QuantFormat, linear_from_packed
 
 
 def write_quantized(folder: ModelFolder, quant_format: QuantFormat, output: Path, progress: Progress) -> None:
@@ -83,7 +86,9 @@ def _write_weights(
     for name, module in model.named_modules():
         up_to_layer_number = re.sub(r"(\.\d+)\..*", r"\1", name)
         by_file[up_to_layer_number][name] = module
-    quantized = {module.get_parameter("weight") for module in model.modules() if is_linear(module)}
+    matrices = matrices_to_quantize(model)
+    quantized = {model.get_parameter(matrix.parameter) for matrix in matrices.values()}
+    warn_of_floats(model, dict.fromkeys(matrices, quant_format), stacklevel=1)
 
     files: list[str] = []
     for done, modules in enumerate(by_file.values(), 1):
@@ -91,12 +96,18 @@ def _write_weights(
         for name, module in modules.items():
             own = (*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False))
             tensors |= {key: weights.floats(key) for key, x in own if x not in quantized and key in weights.names}
-            if is_linear(module):
-                n, k = linear_shape(module)
-                packed = weights.packed(name, quant_format.sized(n, k), [(0, n)], range(k), is_transposed(module))
-                tensors |= linear_from_packed(packed).state_dict(prefix=f"{name}.")
+        for name, matrix in matrices.items():
+            if parent_of(matrix.parameter) in modules:
+                tensors |= _quantized_module(weights, matrix, quant_format).state_dict(prefix=f"{name}.")
         if tensors:
             files.append(f"quantized-{len(files):05d}.safetensors")
             save(tensors, staging / files[-1])
         progress(done, len(by_file))
     return files
+
+
+def _quantized_module(weights: WeightReader, matrix: Matrix, quant_format: QuantFormat) -> nn.Module:
+    whole = [(0, matrix.outputs)], range(matrix.inputs)
+    if matrix.experts is None:
+        return linear_from_packed(weights.packed(matrix, quant_format, *whole))
+    return weights.stack(matrix, quant_format, *whole)

@@ -5,10 +5,10 @@ from functools import partial
 from torch import nn
 
 from anyshard.comm import MeshContext
-from anyshard.models.families import family_of
 from anyshard.models.hf.attention import use_local_heads
 from anyshard.models.hf.decoding import install_fast_path
 from anyshard.models.hf.generation import generate_in_step, is_next_token
+from anyshard.models.hf.parameters import keep_dtype_known
 from anyshard.models.hf.saving import forbid_save_pretrained, replace_save_pretrained, transformers_models_in
 from anyshard.models.io.save_float import save_pretrained
 from anyshard.models.plan import ModelPlan
@@ -19,7 +19,7 @@ def adapt_to_split(model: nn.Module, calls: Calls, plan: ModelPlan) -> None:
     context = calls.context
     for sublayer in plan.sublayers:
         if sublayer.heads:
-            use_local_heads(model.get_submodule(sublayer.name), family_of(model).attention, sublayer.heads, context)
+            use_local_heads(model.get_submodule(sublayer.name), sublayer.attributes, sublayer.heads, context)
     # A transformers model within it may be called or saved on its own. One with no split layer needs no other rank.
     inner_models = [each for each in transformers_models_in(model) if any(map(is_split, each.modules()))]
     for module in dict.fromkeys([model, *inner_models]):
@@ -31,4 +31,5 @@ def adapt_to_split(model: nn.Module, calls: Calls, plan: ModelPlan) -> None:
 
 def adapt_to_quantization(model: nn.Module, plan: ModelPlan, context: MeshContext | None) -> None:
     forbid_save_pretrained(model)
+    keep_dtype_known(model)
     install_fast_path(model, plan, context)

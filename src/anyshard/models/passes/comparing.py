@@ -9,7 +9,8 @@ from anyshard._buffers import fingerprint
 from anyshard.comm import MeshContext
 from anyshard.models.io.reader import WeightReader
 from anyshard.models.io.sources import FolderSource
-from anyshard.quant import QuantFormat, is_linear, is_transposed, linear_shape
+from anyshard.models.matrices import Matrix, all_matrices
+from anyshard.quant import QuantFormat
 
 
 def require_same_request(
@@ -52,12 +53,12 @@ def _hashers(
         name: partial(weights.digest, name) for name in names if not weights.info(name).is_quantized
     }
 
-    def hash_codes(name: str, layer_format: QuantFormat, transposed: bool) -> int:
-        packed = weights.packed(name, layer_format, [(0, layer_format.n)], range(layer_format.k), transposed)
+    def hash_codes(matrix: Matrix, quant_format: QuantFormat) -> int:
+        read = weights.packed if matrix.experts is None else weights.stack
+        packed = read(matrix, quant_format, [(0, matrix.outputs)], range(matrix.inputs))
         return fingerprint([packed.codes, packed.scales])
 
-    for name, module in model.named_modules():
-        if stored_format and is_linear(module) and weights.info(f"{name}.weight").is_quantized:
-            layer_format = stored_format.sized(*linear_shape(module))
-            hashers[f"{name}.weight"] = partial(hash_codes, name, layer_format, is_transposed(module))
+    for matrix in all_matrices(model).values():
+        if stored_format and weights.info(matrix.parameter).is_quantized:
+            hashers[matrix.parameter] = partial(hash_codes, matrix, stored_format)
     return hashers

@@ -8,39 +8,46 @@ from torch import Tensor, nn
 
 from anyshard.comm import MeshContext
 from anyshard.models.io.reader import WeightReader
+from anyshard.models.matrices import Matrix
 from anyshard.models.plan import ModelPlan
 from anyshard.quant import (
     QuantFormat,
     QuantizedEmbedding,
     QuantizedLinear,
-    is_linear,
     is_plain_embedding,
-    is_transposed,
     keep_embedding_scale,
     linear_from_packed,
-    linear_shape,
+    packed_weight,
 )
 
 
 def read_quantized_layers(
-    model: nn.Module, weights: WeightReader, plan: ModelPlan, quant_format: QuantFormat, context: MeshContext | None
+    model: nn.Module,
+    weights: WeightReader,
+    matrices: Mapping[str, Matrix],
+    plan: ModelPlan,
+    quant_format: QuantFormat,
+    context: MeshContext | None,
 ) -> dict[str, nn.Module]:
-    """Makes this rank's part of each linear layer, and of an embedding that is tied to one. The model is unchanged.
+    """Makes this rank's part of each matrix, and of an embedding that is tied to one. The model is unchanged.
 
     A part of a split layer has no bias and no embedding scale: the split layer applies those.
     """
     rank, device = (context.rank if context else 0), _device_of(context)
     layers: dict[str, nn.Module] = {}
     by_weight: dict[Tensor, QuantizedLinear] = {}
-    for name, module in model.named_modules():
-        if is_linear(module):
-            linear = cast(nn.Linear, module)
-            rows, columns = plan.part_of(name, linear, rank)
-            whole = quant_format.sized(*linear_shape(linear))
-            layer = linear_from_packed(weights.packed(name, whole, rows, columns, is_transposed(linear))).to(device)
-            if name not in plan.layers:
-                layer.bias = linear.bias
-            layers[name] = by_weight[linear.weight] = layer
+    for name, matrix in matrices.items():
+        part = plan.part_of(name, matrix.outputs, matrix.inputs, rank)
+        if matrix.experts is not None:
+            layers[name] = weights.stack(matrix, quant_format, *part).to(device)
+            continue
+        linear = cast(nn.Linear, model.get_submodule(name))
+        twin = by_weight.get(linear.weight)
+        packed = packed_weight(twin) if twin else weights.packed(matrix, quant_format, *part)
+        layer = linear_from_packed(packed, linear.weight.dtype).to(device)
+        if name not in plan.layers:
+            layer.bias = linear.bias
+        layers[name] = by_weight[linear.weight] = layer
 
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding) and module.weight in by_weight:
@@ -50,12 +57,6 @@ def read_quantized_layers(
             if name not in plan.layers:
                 keep_embedding_scale(layers[name], module)
     return layers
-
-
-def replace_layers(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
-    """Puts each layer in the place of the module of that name."""
-    for name, layer in layers.items():
-        model.set_submodule(name, layer.train(model.get_submodule(name).training))
 
 
 def read_remaining(model: nn.Module, weights: WeightReader, context: MeshContext | None) -> None:

@@ -1,26 +1,36 @@
 """Splits the layers that a plan names, and guards the sublayers that they form."""
 
+from collections import Counter
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import cast
 
 from torch import Tensor, nn
 
+from anyshard.comm import MeshContext
 from anyshard.layout import ResolvedShard
+from anyshard.models.hf.experts import SplitExpertsForward
 from anyshard.models.io.reader import WeightReader
-from anyshard.models.plan import ModelPlan, SublayerPlan
+from anyshard.models.plan import ExpertsPlan, ModelPlan
+from anyshard.models.styles import OUTSIDE, REPLICATED, ColumnStyle, Scattered, Sliced
+from anyshard.models.sublayers import SublayerPlan
+from anyshard.models.survey import join
 from anyshard.parallel.tensor import (
     Calls,
     ColumnForward,
     EmbeddingForward,
+    GatheringForward,
     LayerGuard,
     Region,
     RegionGuard,
     RowForward,
     Split,
     SplitForward,
+    install_kernel,
+    scatter_output,
+    slice_parameters,
     sum_gradients,
 )
-from anyshard.quant import is_transposed
+from anyshard.quant import AbsentWeight, is_transposed
 from anyshard.tensor import sharded_like, wrap_local
 
 
@@ -31,17 +41,34 @@ def split_layers(
     splitter = _Splitter(model, calls, weights, quantized)
     for sublayer in plan.sublayers:
         region = Region(calls, sublayer.row_layer)
-        for name, split in sublayer.column_splits.items():
-            splitter.column(name, split, region)
+        for name, style in sublayer.styles.items():
+            if isinstance(style, ColumnStyle):
+                splitter.column(name, sublayer.splits[name], region, style)
         splitter.row(sublayer.row_layer, sublayer.row_split, region)
+        _bring_in_replicas(model, sublayer, calls.context)
         _guard_sublayer(model, sublayer, region)
         if not all(padded.size for padded in sublayer.row_split.padded):
             calls.randomness.has_idle_rank = True
-    if plan.output_layer:
-        region = Region(calls, plan.output_layer)
-        splitter.column(plan.output_layer, plan.vocabulary[plan.output_layer], region, gather_output=True)
-    if plan.embedding:
-        splitter.embedding(plan.embedding, plan.vocabulary[plan.embedding])
+    for name, experts in plan.experts.items():
+        splitter.experts(name, experts)
+    for name, split in plan.gathered.items():
+        splitter.gathered(name, split)
+    for name, split in plan.embeddings.items():
+        splitter.embedding(name, split)
+
+
+def _bring_in_replicas(model: nn.Module, sublayer: SublayerPlan, context: MeshContext) -> None:
+    """Lets a sublayer's region use the members that stay whole."""
+    module = model.get_submodule(sublayer.name)
+    for name, style in sublayer.styles.items():
+        if style is REPLICATED:
+            sum_gradients(model.get_submodule(name), context)
+        elif isinstance(style, Scattered):
+            scatter_output(model.get_submodule(name), context, sublayer.splits.get(name))
+        elif isinstance(style, Sliced):
+            member = name.rpartition(".")[2]
+            parameters = [each for each, _ in module.named_parameters() if each.partition(".")[0] == member]
+            slice_parameters(module, parameters, context, sublayer.splits[name])
 
 
 def _guard_sublayer(model: nn.Module, sublayer: SublayerPlan, region: Region) -> None:
@@ -50,12 +77,10 @@ def _guard_sublayer(model: nn.Module, sublayer: SublayerPlan, region: Region) ->
     module.register_forward_hook(region.after_sublayer, always_call=True)
     if region.context.size > 1:
         module.register_forward_pre_hook(LayerGuard(module, sublayer.split_layers))
-    for name in sublayer.replicated:
-        sum_gradients(model.get_submodule(name), region.context)
     for child_name, child in module.named_children():
-        name = f"{sublayer.name}.{child_name}" if sublayer.name else child_name
-        if name not in sublayer.split_layers:
-            needs_style = name not in sublayer.replicated and bool(list(child.parameters(recurse=False)))
+        name = join(sublayer.name, child_name)
+        if name not in sublayer.split_layers and sublayer.styles.get(name) is not OUTSIDE:
+            needs_style = name not in sublayer.styles and bool(list(child.parameters(recurse=False)))
             child.register_forward_pre_hook(RegionGuard(region, name, needs_style))
 
 
@@ -65,13 +90,37 @@ class _Splitter:
     ) -> None:
         self._model, self._calls, self._weights, self._quantized = model, calls, weights, quantized
         self._sharded: dict[Tensor, nn.Parameter] = {}  # by the original, so that a tie stays one
+        self._owners = Counter(each for module in model.modules() for each in module.parameters(recurse=False))
 
-    def column(self, name: str, split: Split, region: Region, gather_output: bool = False) -> None:
-        layer: Any = self._model.get_submodule(name)
-        forward = ColumnForward(layer, region, split, transposed=is_transposed(layer), gather_output=gather_output)
+    def column(self, name: str, split: Split, region: Region, style: ColumnStyle) -> None:
+        layer = self._model.get_submodule(name)
+        forward = ColumnForward(layer, region, split, transposed=is_transposed(layer), reads_region=style.reads_region)
+        self._install_column(name, forward)
+
+    def gathered(self, name: str, split: Split) -> None:
+        layer = self._model.get_submodule(name)
+        region = Region(self._calls, name)
+        self._install_column(name, GatheringForward(layer, region, split, transposed=is_transposed(layer)))
+
+    def _install_column(self, name: str, forward: ColumnForward) -> None:
         self._install(name, forward, dim=1 if forward.transposed else 0)
-        if layer.bias is not None:
-            layer.bias = self._shard(f"{name}.bias", layer.bias, split, dim=0)
+        layer = forward.layer
+        if layer.bias is not None and self._owners[layer.bias] == 1:  # a tied one stays whole, for its other owner
+            layer.bias = self._shard(join(name, "bias"), layer.bias, forward.split, dim=0)
+
+    def experts(self, name: str, plan: ExpertsPlan) -> None:
+        module, (spec, inner) = self._model.get_submodule(name), plan
+        outer = spec.up_split(inner)
+        cuts = {spec.up.name: (outer, spec.up.output_dim), spec.down.name: (inner, spec.down.input_dim)}
+        if spec.up.bias:
+            cuts[spec.up.bias] = outer, 1
+        for member, (split, dim) in cuts.items():
+            if (full_name := join(name, member)) in self._quantized:
+                delattr(module, member)
+                install_kernel(module, member, self._quantized[full_name])
+            else:
+                setattr(module, member, self._shard(full_name, getattr(module, member), split, dim))
+        module.forward = SplitExpertsForward(module, spec, Region(self._calls, name), inner)
 
     def row(self, name: str, split: Split, region: Region) -> None:
         layer = self._model.get_submodule(name)
@@ -83,9 +132,11 @@ class _Splitter:
 
     def _install(self, name: str, forward: SplitForward, dim: int) -> None:
         if name in self._quantized:
+            weight = forward.layer.weight
             forward.install(self._quantized[name])
+            vars(forward.layer)["weight"] = AbsentWeight(weight.shape, weight.dtype, self._calls.context.device)
         else:
-            forward.install(self._shard(f"{name}.weight", forward.layer.weight, forward.split, dim))
+            forward.install(self._shard(join(name, "weight"), forward.layer.weight, forward.split, dim))
 
     def _shard(self, name: str, original: Tensor, split: Split, dim: int) -> nn.Parameter:
         """Reads a parameter whose `dim` holds the features of `split`."""

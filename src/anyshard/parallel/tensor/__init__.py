@@ -1,18 +1,30 @@
 """Tensor parallelism: every rank has the whole batch, and a part of each large weight."""
 
 from anyshard.parallel.tensor.calls import Calls
-from anyshard.parallel.tensor.gradients import sum_gradients
+from anyshard.parallel.tensor.gradients import is_within_region
 from anyshard.parallel.tensor.guards import LayerGuard, RegionGuard, is_harmless_hook, refuse_optimizers_of
-from anyshard.parallel.tensor.layers import ColumnForward, EmbeddingForward, RowForward, SplitForward, is_split
+from anyshard.parallel.tensor.layers import (
+    ColumnForward,
+    EmbeddingForward,
+    GatheringForward,
+    RowForward,
+    SplitForward,
+    is_split,
+)
 from anyshard.parallel.tensor.mappings import gather_from_region
+from anyshard.parallel.tensor.parts import OwnFeatures, install_kernel
+from anyshard.parallel.tensor.products import linear_from_float32, linear_to_float32, narrow_dtype
 from anyshard.parallel.tensor.region import Region
+from anyshard.parallel.tensor.replicated import scatter_output, slice_parameters, sum_gradients
 from anyshard.parallel.tensor.split import Padded, Split
 
 __all__ = [
     "Calls",
     "ColumnForward",
     "EmbeddingForward",
+    "GatheringForward",
     "LayerGuard",
+    "OwnFeatures",
     "Padded",
     "Region",
     "RegionGuard",
@@ -20,8 +32,15 @@ __all__ = [
     "Split",
     "SplitForward",
     "gather_from_region",
+    "install_kernel",
     "is_harmless_hook",
     "is_split",
+    "is_within_region",
+    "linear_from_float32",
+    "linear_to_float32",
+    "narrow_dtype",
     "refuse_optimizers_of",
+    "scatter_output",
+    "slice_parameters",
     "sum_gradients",
 ]

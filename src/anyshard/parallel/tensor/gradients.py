@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from anyshard import _torch
 from anyshard.comm import COMPUTED_TOLERANCE, MeshContext, Summary
-from anyshard.parallel.tensor.mappings import copy_to_region, enters_region, leaves_region
+from anyshard.parallel.tensor.mappings import enters_region, leaves_region
 from anyshard.tensor import gives_local_part
 
 _SAME_GRADIENTS = (
@@ -54,25 +54,16 @@ def require_summed_gradients(last_node: Any, row_layer: str, model: nn.Module | 
         pending += [earlier for earlier, _ in node.next_functions]
 
 
-def sum_gradients(module: nn.Module, context: MeshContext) -> None:
-    """Sums a module's gradients over the ranks. It is for a module inside a region, such as a norm of each head."""
-    hooks = _SummedGradients(context)
-    module.register_forward_pre_hook(hooks.substitute)
-    module.register_forward_hook(hooks.restore, always_call=True)
-
-
-class _SummedGradients:
-    """Hides the parameters behind instance attributes for one call. A hook on a parameter would not survive a copy."""
-
-    def __init__(self, context: MeshContext) -> None:
-        self.context = context
-
-    def substitute(self, module: nn.Module, args: object) -> None:
-        for owner in module.modules():
-            for name, parameter in owner.named_parameters(recurse=False):
-                vars(owner)[name] = copy_to_region(parameter, self.context)
-
-    def restore(self, module: nn.Module, args: object, output: object) -> None:
-        for owner in module.modules():
-            for name, _ in owner.named_parameters(recurse=False):
-                vars(owner).pop(name, None)
+def is_within_region(x: Tensor) -> bool:
+    """Whether a tensor that needs a gradient was computed in a region that has not ended since."""
+    pending: list[Any] = [x.grad_fn]
+    seen = {None}
+    while pending:
+        node = pending.pop()
+        if node in seen or leaves_region(node):
+            continue
+        if enters_region(node) or gives_local_part(node):
+            return True
+        seen.add(node)
+        pending += [earlier for earlier, _ in node.next_functions]
+    return False

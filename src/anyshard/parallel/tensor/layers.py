@@ -11,72 +11,33 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from anyshard.comm import MeshContext
-from anyshard.layout import Partial, total
 from anyshard.parallel.tensor.calls import Calls
 from anyshard.parallel.tensor.gradients import require_equal_gradients
-from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region, reduce_from_region
+from anyshard.parallel.tensor.mappings import gather_from_region, reduce_from_region
+from anyshard.parallel.tensor.parts import OwnFeatures, install_kernel
 from anyshard.parallel.tensor.products import linear_from_float32, linear_to_float32, narrow_dtype
 from anyshard.parallel.tensor.region import Region
-from anyshard.parallel.tensor.replicas import mark_as_per_rank
 from anyshard.parallel.tensor.split import Split
-from anyshard.rules import as_indices
-from anyshard.tensor import ShardedTensor, get_spec, redistributed, take
+from anyshard.tensor import take
 
 
 def is_split(layer: nn.Module) -> bool:
     return isinstance(vars(layer).get("forward"), SplitForward)
 
 
-class SplitForward:
+class SplitForward(OwnFeatures):
     def __init__(self, layer: nn.Module, context: MeshContext, split: Split) -> None:
+        super().__init__(context, split)
         self.layer: Any = layer
-        self.context, self.split = context, split
-        self.used, self.padded = split.used[context.rank], split.padded[context.rank]
-        self.is_padded = self.padded.size != total(self.used)
-        self._fitting_specs: set[object] = set()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fitting_specs": set()}
 
     def install(self, weight: nn.Parameter | nn.Module) -> None:
         """Turns the layer into a split one, with this sharded weight or kernel."""
         if isinstance(weight, nn.Module):
-            self.layer.weight, self.layer.kernel = None, weight.train(self.layer.training)
-            mark_as_per_rank(weight)
-            self.layer.register_state_dict_pre_hook(_refuse_state_dict)
+            self.layer.weight = None
+            install_kernel(self.layer, "kernel", weight)
         else:
             self.layer.weight, self.layer.kernel = weight, None
         self.layer.forward = self
-
-    def _own_part(self, parameter: Tensor, dim: int) -> Tensor:
-        """This rank's features of a parameter, which the user may have replaced by any other of its shape."""
-        if not isinstance(parameter, ShardedTensor):
-            self._check_size(parameter.shape[dim])
-            return take(copy_to_region(parameter, self.context), dim, self.used)
-        spec = get_spec(parameter)
-        if spec not in self._fitting_specs:
-            self._check_size(spec.shape[dim])
-            if spec.context is not self.context:
-                raise RuntimeError(f"a layer that was split over {self.context.mesh} has a parameter on another mesh")
-            if spec.layout == (self.split.placement(dim),):
-                self._fitting_specs.add(spec)
-            parameter = redistributed(parameter, (self.split.placement(dim),))
-        if self.split.runs is not None:
-            return parameter.to_local()
-        # Ranks share features, so each holds the whole parameter, and their gradients add up.
-        return take(parameter.to_local(grad_placements=[Partial()]), dim, self.used)
-
-    def _check_size(self, size: int) -> None:
-        if size != self.split.size:
-            raise RuntimeError(f"a layer that was split with {self.split.size} features now has {size}")
-
-
-def _refuse_state_dict(layer: nn.Module, prefix: str, keep_vars: bool) -> None:
-    if not keep_vars:
-        raise NotImplementedError(
-            "a split quantized model has no state dict. Write a folder with `anyshard quantize`, which "
-            "loads on any number of ranks"
-        )
 
 
 class _LinearForward(SplitForward):
@@ -90,50 +51,53 @@ class _LinearForward(SplitForward):
         if self.layer.kernel is not None:
             return None
         if self.transposed:
-            return self._own_part(self.layer.weight, 1 - dim).T
-        return self._own_part(self.layer.weight, dim)
+            return self.part_of(self.layer.weight, 1 - dim).T
+        return self.part_of(self.layer.weight, dim)
 
     def _narrow_dtype(self, x: Tensor, weight: Tensor | None) -> torch.dtype | None:
         return narrow_dtype(x, weight) if self.context.size > 1 else None
 
 
 class ColumnForward(_LinearForward):
-    """Computes this rank's output features. With `gather_output`, every rank then gets all of them."""
+    """Computes this rank's output features."""
 
     def __init__(
-        self, layer: nn.Module, region: Region, split: Split, *, transposed: bool, gather_output: bool
+        self, layer: nn.Module, region: Region, split: Split, *, transposed: bool, reads_region: bool = False
     ) -> None:
+        """With `reads_region`, the input is within the region already, so its gradient is summed further back."""
         super().__init__(layer, region, split, transposed=transposed)
-        self.gather_output = gather_output
+        self._reads_region = reads_region
 
     def __call__(self, input: Tensor) -> Tensor:
-        if self.gather_output:
-            assert self.split.runs is not None
-            try:
-                y = self._apply_own_part(input)
-            finally:
-                self.region.close()
-            whole = gather_from_region(y, self.context, -1, self.split.runs)
-            require_equal_gradients(whole, self.context)
-            return whole
         y = self._apply_own_part(input)
         self.region.continue_after_column()
-        if self.is_padded:
-            zeros = y.new_zeros(*y.shape[:-1], self.padded.size)
-            return zeros.index_copy(-1, as_indices(self.padded.real, y.device), y)
-        return y
+        return self.pad(y, -1) if self.is_padded else y
 
     def _apply_own_part(self, input: Tensor) -> Tensor:
         weight = self._own_weight(dim=0)
-        bias = None if self.layer.bias is None else self._own_part(self.layer.bias, dim=0)
+        bias = None if self.layer.bias is None else self.part_of(self.layer.bias, dim=0)
         narrow = self._narrow_dtype(input, weight) if input.requires_grad and torch.is_grad_enabled() else None
-        x = self.region.enter(input, torch.float32 if narrow else input.dtype)
+        x = input if self._reads_region else self.region.enter(input, torch.float32 if narrow else input.dtype)
         if weight is None:
             y = self.layer.kernel(x).to(input.dtype)
             return y if bias is None else y + bias
         if narrow:
             return linear_from_float32(x, weight.to(narrow), None if bias is None else bias.to(narrow))
         return functional.linear(x, weight, bias)
+
+
+class GatheringForward(ColumnForward):
+    """Computes this rank's output features, and gives every rank all of them. It is a region of its own."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        assert self.split.runs is not None
+        try:
+            y = self._apply_own_part(input)
+        finally:
+            self.region.close()
+        whole = gather_from_region(y, self.context, -1, self.split.runs)
+        require_equal_gradients(whole, self.context)
+        return whole
 
 
 class RowForward(_LinearForward):
@@ -178,7 +142,7 @@ class EmbeddingForward(SplitForward):
         else:
             has_padding = layer.padding_idx is not None and start <= layer.padding_idx < stop
             padding_idx = layer.padding_idx - start if has_padding else None
-            rows = functional.embedding(local_ids, self._own_part(layer.weight, dim=0), padding_idx)
+            rows = functional.embedding(local_ids, self.part_of(layer.weight, dim=0), padding_idx)
         addend = rows.new_zeros(*input.shape, rows.shape[-1]).index_put((is_local,), rows)
         whole = reduce_from_region(addend, self.context)
         require_equal_gradients(whole, self.context)

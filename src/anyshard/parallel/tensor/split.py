@@ -1,9 +1,10 @@
 """Which features of one layer each rank works on."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 from anyshard.layout import REPLICATE, Ranges, ResolvedPlacement, ResolvedShard, Runs, total
@@ -32,11 +33,22 @@ class Split:
 
     def scaled(self, factor: int) -> "Split":
         """The split after each feature becomes `factor` neighbours, as a head does."""
-        return Split(
-            self.size * factor,
-            [_scaled(used, factor) for used in self.used],
-            [Padded(each.size * factor, _scaled(each.real, factor)) for each in self.padded],
-        )
+        return self._converted(lambda count: count * factor)
+
+    def resized(self, size: int) -> "Split | None":
+        """The split of another number of features in the same proportions, or None if that would cut a feature."""
+        ranges = [each for own in self.used for each in own] + [each for own in self.padded for each in own.real]
+        unit = math.gcd(self.size, *chain.from_iterable(ranges), *(each.size for each in self.padded))
+        if size % (self.size // unit):
+            return None
+        return self._converted(lambda count: count * size // self.size)
+
+    def _converted(self, convert: Callable[[int], int]) -> "Split":
+        def converted(ranges: Ranges) -> Ranges:
+            return [(convert(start), convert(stop)) for start, stop in ranges]
+
+        padded = [Padded(convert(each.size), converted(each.real)) for each in self.padded]
+        return Split(convert(self.size), [converted(used) for used in self.used], padded)
 
     def __add__(self, other: "Split") -> "Split":
         """The split of two layers fused into one."""
@@ -61,10 +73,6 @@ class Split:
 
 def _ranges(start: int, stop: int) -> Ranges:
     return [(start, stop)] if start < stop else []
-
-
-def _scaled(ranges: Ranges, factor: int) -> Ranges:
-    return [(start * factor, stop * factor) for start, stop in ranges]
 
 
 def _shifted(ranges: Ranges, by: int) -> Ranges:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from anyshard.layout import Box, Ranges, Shape
 from anyshard.models.io.folder import ModelFolder
+from anyshard.models.matrices import Matrix, all_matrices, matrices_to_quantize
 from anyshard.quant import PackedWeight, QuantFormat
 
 _DEFAULT_GROUP_SIZE = 32
@@ -49,6 +50,10 @@ class WeightSource(Protocol):
         """
         raise TypeError(f"{type(self).__name__} holds no quantized weights")
 
+    def read_expert_codes(self, name: str, expert: int, rows: Ranges, columns: range, out: PackedWeight) -> None:
+        """The same for one expert of a quantized stack."""
+        raise TypeError(f"{type(self).__name__} holds no quantized experts")
+
 
 class FolderSource(WeightSource, ABC):
     """A source that reads a model's folder. Until it is opened, it touches no weight."""
@@ -74,6 +79,12 @@ class FolderSource(WeightSource, ABC):
         Linear layers that such a source holds in floats are quantized to this format too, with a warning.
         """
         return None
+
+    def quantized_matrices(self, model: PreTrainedModel) -> dict[str, Matrix]:
+        """The weights to load quantized, if any are. It is asked for after `open`."""
+        stored = {name for name, info in self.weights.items() if info.is_quantized}
+        matrices = {name: each for name, each in all_matrices(model).items() if each.parameter in stored}
+        return matrices_to_quantize(model) | matrices
 
     def identity(self) -> str | None:
         """Text that two open sources share only if they hold the same weights. Without it, ranks hash them all."""

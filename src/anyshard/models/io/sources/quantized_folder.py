@@ -17,14 +17,13 @@ from anyshard.models.io.folder import QUANTIZED_INDEX, ModelFolder
 from anyshard.models.io.json_files import read_json
 from anyshard.models.io.sources.protocol import WeightInfo
 from anyshard.models.io.sources.safetensors import SafetensorsSource
+from anyshard.models.matrices import Matrix, all_matrices
 from anyshard.quant import (
     BLOCK,
     PANEL,
     PackedWeight,
     QuantFormat,
     count_panels,
-    is_linear,
-    linear_shape,
     to_panels,
     to_rows,
 )
@@ -80,7 +79,9 @@ class QuantizedFolderSource(SafetensorsSource):
         """Raises unless the open files are all those that were written together."""
         for name, reader in self._files.items():
             if self._digests and reader.digest != self._digests.get(name):
-                raise CheckpointError(f"{reader.source} is not the file that {QUANTIZED_INDEX} lists: it is another model's")
+                raise CheckpointError(
+                    f"{reader.source} is not the file that {QUANTIZED_INDEX} lists: it is another model's"
+                )
         unlisted = [name for name in self._digests if name.endswith(".safetensors") and name not in self._files]
         if not self._digests:  # an index may have none
             modules = dict(model.named_modules())
@@ -99,17 +100,22 @@ class QuantizedFolderSource(SafetensorsSource):
         if changed := self.changed_settings():
             warnings.warn(f"{', '.join(changed)} of {self.folder.name} changed after it was quantized", stacklevel=4)
         self._stored = self.weights
-        self._layer_formats: dict[str, QuantFormat] = {}
+        matrices = all_matrices(model).items()
+        self._matrices = {name: each for name, each in matrices if each.parameter not in self._stored}
         weights = dict(self._stored)
-        for layer, module in model.named_modules():
-            if is_linear(module):
-                layer_format = self._layer_formats[layer] = self._format.sized(*linear_shape(module))
-                self._require(f"{layer}.codes", WeightInfo(layer_format.codes_shape, torch.int32))
-                self._require(f"{layer}.scales", WeightInfo(layer_format.scales_shape, torch.float16))
-                del weights[f"{layer}.codes"], weights[f"{layer}.scales"]
-                shape = tuple(module.get_parameter("weight").shape)
-                weights[f"{layer}.weight"] = WeightInfo(shape, torch.float32, is_quantized=True)
+        for name, matrix in self._matrices.items():
+            layer_format = self._format.sized(matrix.outputs, matrix.inputs)
+            stack_shape = () if matrix.experts is None else (matrix.experts,)
+            self._require(f"{name}.codes", WeightInfo(stack_shape + layer_format.codes_shape, torch.int32))
+            self._require(f"{name}.scales", WeightInfo(stack_shape + layer_format.scales_shape, torch.float16))
+            del weights[f"{name}.codes"], weights[f"{name}.scales"]
+            shape = tuple(model.get_parameter(matrix.parameter).shape)
+            weights[matrix.parameter] = WeightInfo(shape, torch.float32, is_quantized=True)
         self.weights = weights
+
+    def quantized_matrices(self, model: PreTrainedModel) -> dict[str, Matrix]:
+        """What was written in floats stays so."""
+        return self._matrices
 
     def _require(self, name: str, expected: WeightInfo) -> None:
         found, folder = self._stored.get(name), self.folder.name
@@ -121,23 +127,35 @@ class QuantizedFolderSource(SafetensorsSource):
             raise ValueError(f"{name} is {found.dtype} in {folder}, which cannot be read as a weight")
 
     def read_codes(self, name: str, rows: Ranges, columns: range, out: PackedWeight) -> None:
-        layer = name.removesuffix(".weight")
-        first_block = columns.start // BLOCK
-        first_group = first_block // self._layer_formats[layer].group_blocks
-        self._read_channels(f"{layer}.codes", rows, first_block, out.codes)
-        self._read_channels(f"{layer}.scales", rows, first_group, out.scales.view(torch.float16))
+        self._read_packed(name.removesuffix(".weight"), None, rows, columns, out)
 
-    def _read_channels(self, name: str, rows: Ranges, first: int, out: Tensor) -> None:
+    def read_expert_codes(self, name: str, expert: int, rows: Ranges, columns: range, out: PackedWeight) -> None:
+        self._read_packed(name, expert, rows, columns, out)
+
+    def _read_packed(self, layer: str, expert: int | None, rows: Ranges, columns: range, out: PackedWeight) -> None:
+        first_block = columns.start // BLOCK
+        first_group = first_block // self._format.sized(0, self._matrices[layer].inputs).group_blocks
+        self._read_channels(f"{layer}.codes", expert, rows, first_block, out.codes)
+        self._read_channels(f"{layer}.scales", expert, rows, first_group, out.scales.view(torch.float16))
+
+    def _read_channels(self, name: str, expert: int | None, rows: Ranges, first: int, out: Tensor) -> None:
         """Fills `out` with some channels of the stored codes or scales, from block or group number `first` on."""
-        other_dims = [[(first, first + out.shape[1])], *whole(out.shape[2:])]
+
+        def read_panels(start: int, stop: int, panels: Tensor) -> None:
+            box = [_panels(start, stop), [(first, first + out.shape[1])], *whole(out.shape[2:])]
+            if expert is None:
+                self.read_floats(name, box, panels)
+            else:
+                self.read_floats(name, [[(expert, expert + 1)], *box], panels[None])
+
         if len(rows) == 1 and rows[0][0] % PANEL == 0:
-            self.read_floats(name, [_panels(*rows[0]), *other_dims], out)
+            read_panels(*rows[0], out)
             return
         # The channels move to other places within their panels.
         parts = []
         for start, stop in rows:
             panels = out.new_empty(total(_panels(start, stop)), *out.shape[1:])
-            self.read_floats(name, [_panels(start, stop), *other_dims], panels)
+            read_panels(start, stop, panels)
             skipped = start % PANEL
             parts.append(to_rows(panels, skipped + stop - start)[skipped:])
         out.copy_(to_panels(torch.cat(parts)))

@@ -1,0 +1,5 @@
+"""BLOOM, which reads these layers' weights only if its config sets `slow_but_exact`."""
+
+from anyshard.models.families.spec import Family
+
+FAMILY = Family(model_type="bloom", called_layers=("*.dense", "*.dense_4h_to_h"))

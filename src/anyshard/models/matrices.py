@@ -1,0 +1,39 @@
+"""The weights of a model that can be quantized: linear layers, and stacks of experts."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from anyshard.models.experts import experts_spec
+from anyshard.models.survey import Survey, join
+from anyshard.parallel.tensor import is_split
+from anyshard.quant import is_linear, is_transposed, linear_shape
+
+
+class Matrix(NamedTuple):
+    """A linear layer's weight, or a stack of them."""
+
+    parameter: str  # its full name
+    outputs: int
+    inputs: int
+    is_transposed: bool
+    experts: int | None = None  # for a stack
+
+
+def all_matrices(model: nn.Module, *, every_name: bool = False) -> dict[str, Matrix]:
+    """Each of a float model's, by the name of the quantized module that would take its place."""
+    matrices = {}
+    for name, module in model.named_modules(remove_duplicate=not every_name):
+        if is_linear(module) and not is_split(module):
+            matrices[name] = Matrix(join(name, "weight"), *linear_shape(module), is_transposed(module))
+        elif spec := experts_spec(module):
+            for stack in spec.stacks:
+                full_name = join(name, stack.name)
+                matrices[full_name] = Matrix(full_name, stack.outputs, stack.inputs, stack.is_transposed, stack.experts)
+    return matrices
+
+
+def matrices_to_quantize(model: nn.Module) -> dict[str, Matrix]:
+    """Those that need not stay in floats."""
+    fixed = Survey(model).fixed
+    return {name: matrix for name, matrix in all_matrices(model).items() if name not in fixed}

@@ -1,0 +1,155 @@
+"""Compares one family on several ranks with transformers in one process."""
+
+import warnings
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+
+import anyshard as ash
+from anyshard.models.plan import make_plan
+from anyshard.quant import PackedModule
+from tests.families.configs import VOCABULARY, tiny_config
+from tests.tiny import whole
+
+SHARES = (3, 1, 2)
+LARGEST_PART = 0.75
+_PROMPT, _NEW_TOKENS = 7, 4
+# Of each tensor's norm. At 8 bits the oracle has the same weights, but does not round its activations.
+_FLOAT_ERROR, _QUANTIZED_ERROR = 2e-4, 0.05
+
+
+@dataclass
+class Result:
+    largest_part: float  # of the parameters, on any rank
+    heads: bool  # whether any layer is split by heads
+    experts: bool
+    float_share: float  # of the parameters at 8 bits, apart from embeddings
+
+
+def random_model(model_type, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(tiny_config(model_type, **changes), experts_implementation="eager").eval()
+    for parameter in model.parameters():  # biases and norms start as constants, which would hide a wrong cut
+        parameter.data += (0.1 if parameter.ndim < 2 else 0.03) * torch.randn_like(parameter)
+    return model
+
+
+def save(model_type, folder, **changes):
+    """Writes the family's checkpoint, and checks that transformers itself can run it."""
+    random_model(model_type, **changes).save_pretrained(folder)
+    config = tiny_config(model_type, **changes)
+    if config.sub_configs.get("text_config"):  # some of these save only that of their text model
+        config.save_pretrained(folder)
+    observe(_oracle(folder))
+
+
+def _oracle(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager", dtype=torch.float32)
+
+
+def observe(model, answer=None):
+    """Logits, gradients, and the logits of each step of decoding `answer`, by default the greedy one."""
+    generator = torch.Generator().manual_seed(1)
+    ids = torch.randint(3, VOCABULARY, (2, _PROMPT), generator=generator)
+    logits = model(ids, use_cache=False).logits
+    seen = {"logits": logits.detach()}
+    if logits.requires_grad:
+        logits.backward(torch.randn(logits.shape, generator=generator))
+    seen["gradients"] = {_text_name(name): whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+
+    def allowed(row, tokens):
+        return list(range(3, VOCABULARY)) if answer is None else [int(answer[row, len(tokens)])]
+
+    options = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "prefix_allowed_tokens_fn": allowed}
+    options |= {"forced_eos_token_id": None, "suppress_tokens": None, "begin_suppress_tokens": None}
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), output_logits=True, return_dict_in_generate=True, **options
+    )
+    return seen | {"answer": output.sequences, "decoded": torch.stack(output.logits)}
+
+
+def _text_name(name):
+    return name.replace("model.language_model.", "model.")
+
+
+def _require_close(what, found, expected, tolerance, floor=0.0):
+    finite = expected.isfinite() & (expected.abs() < 1e30)
+    error, norm = (found - expected)[finite].norm(), expected[finite].norm()
+    assert found.shape == expected.shape and error <= tolerance * norm + floor, f"{what} is off by {error / norm:.2g}"
+
+
+def _compare(found, expected, tolerance):
+    for what in ("logits", "decoded"):
+        _require_close(what, found[what], expected[what], tolerance)
+    # A gradient that is 0 but for rounding, as that of a key's bias is, has no scale of its own.
+    floor = tolerance * 0.01 * max(gradient.norm() for gradient in expected["gradients"].values())
+    for name, gradient in found["gradients"].items():
+        reference = expected["gradients"].get(name, torch.zeros_like(gradient))
+        _require_close(f"the gradient of {name}", gradient, reference, tolerance, floor)
+
+
+def _with_quantized_weights(oracle, quantized):
+    """Gives the oracle the weights that a quantized model stands for. Returns their names."""
+    parameters = {_text_name(name): each for name, each in oracle.named_parameters(remove_duplicate=False)}
+    for name, module in quantized.named_modules():
+        if isinstance(module, PackedModule):
+            owner = name if f"{name}.weight" in parameters else name.rpartition(".")[0]
+            layer = {_text_name(f"{key}."): each for key, each in oracle.named_modules(remove_duplicate=False)}[
+                f"{owner}."
+            ]
+            is_transposed = getattr(layer, "is_transposed", type(layer).__name__ in ("Conv1D", "Llama4TextExperts"))
+            weight = parameters.get(f"{name}.weight", parameters.get(name))
+            values = module.dequantize().mT if is_transposed else module.dequantize()
+            _require_close(f"the quantized {name}", values, weight.data, 0.01)
+            weight.data.copy_(values)
+    return oracle
+
+
+@contextmanager
+def _top_k_choices(choices):
+    """Records what `topk` chooses in an empty list, or else repeats it. Rounding would tip near ties of experts."""
+    recorded, real_topk = iter(list(choices)) if choices else None, torch.topk
+
+    def topk(input, k, dim=-1, **options):
+        if recorded is None:
+            choices.append(real_topk(input, k, dim, **options).indices)
+        indices = (choices[-1] if recorded is None else next(recorded)).clone()
+        return torch.return_types.topk((input.gather(dim, indices), indices))
+
+    with mock.patch.object(torch, "topk", topk), mock.patch.object(torch.Tensor, "topk", topk):
+        yield
+
+
+def check(folder, shares=SHARES):
+    """Runs on every rank. Raises unless the split model is right, in float32 and at 8 bits."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+    mesh, expected = ash.init(), observe(_oracle(folder))
+    model = ash.from_pretrained(folder, mesh, shares=shares)
+    found = observe(model, expected["answer"])
+    _compare(found, expected, _FLOAT_ERROR)
+    names = {_text_name(name) for name, _ in model.named_parameters()}
+    assert found["gradients"].keys() >= expected["gradients"].keys() & names, "some gradients are missing"
+
+    held = sum((each.to_local() if hasattr(each, "to_local") else each).numel() for each in model.parameters())
+    count = sum(each.numel() for each in model.parameters())
+    largest = ash.all_reduce(torch.tensor(held / count), mesh, "max").item()
+
+    one_rank = ash.from_pretrained(folder, bits=8)
+    choices = []
+    with _top_k_choices(choices):
+        expected = observe(_with_quantized_weights(_oracle(folder), one_rank))
+    for quantized in (one_rank, ash.from_pretrained(folder, mesh, bits=8, shares=shares)):
+        assert quantized.num_parameters() == count
+        with _top_k_choices(choices):
+            _compare(observe(quantized, expected["answer"]), expected, _QUANTIZED_ERROR)
+
+    plan = make_plan(ash.from_pretrained(folder), shares)
+    tables = {each.weight for each in one_rank.modules() if isinstance(each, torch.nn.Embedding)}
+    in_floats = sum(each.numel() for each in one_rank.parameters() if each not in tables)
+    return Result(largest, any(each.heads for each in plan.sublayers), bool(plan.experts), in_floats / count)
