@@ -5,18 +5,26 @@ import re
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+# `AutoModelForCausalLM` builds these from their multimodal configs, but does not know their own.
+_UNLISTED_TEXT_MODELS = {"emu3_text_model": "Emu3ForCausalLM", "mllama_text_model": "MllamaForCausalLM"}
+
+
+def has_causal_model(config: PreTrainedConfig) -> bool:
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or config.model_type in _UNLISTED_TEXT_MODELS
 
 
 def build_skeleton(
     config: PreTrainedConfig, dtype: torch.dtype, attn_implementation: str | None = None
 ) -> PreTrainedModel:
     """The model on the meta device. It allocates nothing, whatever sizes the config claims."""
-    with torch.device("meta"):
+    # Some of torch's constructors, such as `torch.normal`, ignore the default device.
+    with torch.device("meta"), register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
         return _build(config, dtype, attn_implementation)
 
 
@@ -31,7 +39,11 @@ def compute_buffers(skeleton: Any) -> None:
 
 
 def _build(config: PreTrainedConfig, dtype: torch.dtype, attn_implementation: str | None) -> PreTrainedModel:
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attn_implementation)
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": attn_implementation}
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        model = AutoModelForCausalLM.from_config(config, **options)
+    else:
+        model = getattr(transformers, _UNLISTED_TEXT_MODELS[config.model_type])._from_config(config, **options)
     # Some families have parts that must not be rounded to 16 bits.
     for pattern, wider in model._get_dtype_plan(dtype).items():
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):

@@ -7,7 +7,6 @@ from typing import Any
 
 from transformers import (
     CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoTokenizer,
     GenerationConfig,
@@ -17,6 +16,7 @@ from transformers import (
 
 from anyshard.checkpoint.paths import refuse_url_unless_local
 from anyshard.models.hf.multimodal import text_config_of
+from anyshard.models.hf.skeleton import has_causal_model
 from anyshard.models.io.hub import HubRepository
 from anyshard.models.io.json_files import blaming, check_counts, read_json
 
@@ -81,7 +81,7 @@ class ModelFolder:
         config = self._stored_config()
         if self.is_multimodal:
             config = text_config_of(config) or config
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if not has_causal_model(config):
             raise ValueError(f"{self.name} is a {config.model_type} model, not a causal language model")
         if (getattr(config, "num_hidden_layers", None) or 0) < 0:
             raise ValueError(f"{self.config_path} sets a negative number of layers")
