@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache
 
 from anyshard import _torch
 from anyshard._buffers import check_storage
 from anyshard.comm import MeshContext
 from anyshard.models.families import DecoderLayerSpec, decoder_layer_spec
 from anyshard.models.heads import Heads
-from anyshard.models.hf.kv_cache import lengthen
+from anyshard.models.hf.kv_cache import can_lengthen, lengthen
 from anyshard.models.hf.layer_code import LayerCode
 from anyshard.models.hf.native_layer import NativeLayer, Unsupported, code_of_modules, describe, require_unpatched
 from anyshard.models.hf.snapshot import Snapshot
@@ -123,7 +123,7 @@ def _decode(forward: _FastForward, x: Tensor, arguments: Arguments) -> Tensor | 
     native.steps.project(x, qkv, cos=cos, sin=sin)
 
     cache_layer: Any = cache.layers[attention.layer_idx]
-    grows_in_place = type(cache_layer) is DynamicLayer
+    grows_in_place = can_lengthen(cache_layer)
     if grows_in_place:
         keys, values = lengthen(cache_layer)
     else:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from anyshard._buffers import allocate, check_storage
 
@@ -19,23 +20,39 @@ class _Reserve:
         self.keys, self.values = keys, values
         self.rows, self.heads, self.capacity, self.head_dim = self.key_buffer.shape
         self.strides = self.key_buffer.stride()
+        self.first = 0  # the first token that a sliding window has not yet left behind
+
+    def views(self, tokens: int) -> tuple[Tensor, Tensor]:
+        # `narrow` gives the same views more slowly, and this runs for each layer and token.
+        layout = (self.rows, self.heads, tokens, self.head_dim), self.strides, self.first * self.head_dim
+        return self.key_buffer.as_strided(*layout), self.value_buffer.as_strided(*layout)
 
 
 _reserves: weakref.WeakKeyDictionary[object, _Reserve] = weakref.WeakKeyDictionary()
 
 
+def can_lengthen(cache_layer: Any) -> bool:
+    if type(cache_layer) is DynamicSlidingWindowLayer:
+        return cache_layer.sliding_window > 1 and not getattr(cache_layer, "record_past", False)
+    return type(cache_layer) is DynamicLayer
+
+
 def lengthen(cache_layer: Any) -> tuple[Tensor, Tensor]:
-    """Gives a `DynamicLayer` one more token, which is still to be written. Returns its keys and values."""
+    """Gives the layer one more token, which is still to be written. Returns the keys and values to attend to."""
     keys, values, reserve = cache_layer.keys, cache_layer.values, _reserves.get(cache_layer)
-    tokens = keys.shape[2]
+    tokens = keys.shape[2] + 1
     # Something else, such as a beam search, may have replaced the cache's tensors.
-    if reserve is None or keys is not reserve.keys or values is not reserve.values or tokens >= reserve.capacity:
+    is_current = reserve is not None and keys is reserve.keys and values is reserve.values
+    if reserve is None or not is_current or reserve.first + tokens > reserve.capacity:
         reserve = _reserves[cache_layer] = _Reserve(keys, values)
-    # `narrow` gives the same views more slowly, and this runs for each layer and token.
-    shape = (reserve.rows, reserve.heads, tokens + 1, reserve.head_dim)
-    cache_layer.keys = reserve.keys = reserve.key_buffer.as_strided(shape, reserve.strides)
-    cache_layer.values = reserve.values = reserve.value_buffer.as_strided(shape, reserve.strides)
-    return reserve.keys, reserve.values
+    kept = attended = reserve.views(tokens)
+    if cache_layer.is_sliding:
+        cache_layer.cumulative_length += 1
+        if tokens >= cache_layer.sliding_window:  # it keeps what the next token will see
+            reserve.first += tokens - cache_layer.sliding_window + 1
+            kept = reserve.views(cache_layer.sliding_window - 1)
+    cache_layer.keys, cache_layer.values = reserve.keys, reserve.values = kept
+    return attended
 
 
 def _with_room(cached: Tensor) -> Tensor:
