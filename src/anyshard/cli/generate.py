@@ -7,7 +7,7 @@ import time
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, cast
 
 import torch
 import typer
@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard._kernels import kernel_name
 from anyshard.cli import display, options
+from anyshard.cli.language_model import MidTextDecoder, context_length, end_tokens, require_causal
 from anyshard.cli.prompts import read_prompt, refuse_long_prompt
 from anyshard.comm import context_of, init, launch
 from anyshard.comm.cores import usable_threads
@@ -140,6 +141,8 @@ def _answer(job: Job, model: Any, prompt: Prompt, log: Console, is_first: bool) 
             num_return_sequences=1,
             streamer=_timed_streamer(tokenizer, times) if is_first else None,
             pad_token_id=tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id,
+            eos_token_id=end_tokens(model, tokenizer),
+            tokenizer=tokenizer,  # for the stop strings of a generation config
             **sampling,
         )
     if is_first:
@@ -154,10 +157,11 @@ def _nbytes(model: torch.nn.Module) -> int:
 
 def _tokenize(job: Job, folder: "ModelFolder") -> Prompt:
     config = folder.config()
+    require_causal(config, folder.name)
     if not folder.has_tokenizer():
         raise FileNotFoundError(f"{folder.name} has no tokenizer files")
     tokenizer = folder.tokenizer()
-    limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    limit = context_length(config)
     refuse_long_prompt(job.prompt, lambda text: len(tokenizer(text)["input_ids"]), limit)
     if job.chat and tokenizer.chat_template:
         messages = [{"role": "user", "content": job.prompt}]
@@ -184,7 +188,7 @@ def _timed_streamer(tokenizer: "PreTrainedTokenizerBase", times: list[float]) ->
             times.append(time.perf_counter())
             super().put(value)
 
-    return TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    return TimedStreamer(cast(Any, MidTextDecoder(tokenizer)), skip_prompt=True, skip_special_tokens=True)
 
 
 def _speeds(prompt_tokens: int, times: list[float]) -> str:
