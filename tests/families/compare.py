@@ -1,6 +1,7 @@
 """Compares one family on several ranks with transformers in one process."""
 
 import warnings
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
@@ -18,8 +19,10 @@ from tests.tiny import whole
 SHARES = (3, 1, 2)
 LARGEST_PART = 0.75
 _PROMPT, _NEW_TOKENS = 7, 4
-# Of each tensor's norm. At 8 bits the oracle has the same weights, but does not round its activations.
-_FLOAT_ERROR, _QUANTIZED_ERROR = 2e-4, 0.05
+_FLOAT_ERROR = 2e-4  # of a tensor's norm
+# At 8 bits the oracle has the same weights. Its results move by some amount when its linear layers' inputs are
+# rounded to int8, and ours may differ from its by a few times that.
+_ROUNDINGS = 3
 
 
 @dataclass
@@ -76,20 +79,39 @@ def _text_name(name):
     return name.replace("model.language_model.", "model.")
 
 
-def _require_close(what, found, expected, tolerance, floor=0.0):
-    finite = expected.isfinite() & (expected.abs() < 1e30)
-    error, norm = (found - expected)[finite].norm(), expected[finite].norm()
-    assert found.shape == expected.shape and error <= tolerance * norm + floor, f"{what} is off by {error / norm:.2g}"
+def _relative_error(found, expected, least_norm=0.0):
+    assert found.shape == expected.shape
+    finite = expected.abs() < 1e30
+    return float((found - expected)[finite].norm() / max(expected[finite].norm(), least_norm))
 
 
-def _compare(found, expected, tolerance):
-    for what in ("logits", "decoded"):
-        _require_close(what, found[what], expected[what], tolerance)
+def _errors(found, expected):
+    """The relative errors of the logits, of decoding, and of the worst gradient."""
+    errors = {what: _relative_error(found[what], expected[what]) for what in ("logits", "decoded")}
     # A gradient that is 0 but for rounding, as that of a key's bias is, has no scale of its own.
-    floor = tolerance * 0.01 * max(gradient.norm() for gradient in expected["gradients"].values())
-    for name, gradient in found["gradients"].items():
-        reference = expected["gradients"].get(name, torch.zeros_like(gradient))
-        _require_close(f"the gradient of {name}", gradient, reference, tolerance, floor)
+    least_norm = 0.01 * max(gradient.norm() for gradient in expected["gradients"].values())
+    of_gradients = [
+        _relative_error(gradient, expected["gradients"].get(name, torch.zeros_like(gradient)), least_norm)
+        for name, gradient in found["gradients"].items()
+    ]
+    return errors | {"gradients": torch.tensor([0.0, *of_gradients]).max().item()}  # which keeps a NaN
+
+
+def _compare(found, expected, tolerances):
+    for what, error in _errors(found, expected).items():
+        assert error <= tolerances[what], f"the {what} are off by {error:.2g}, and may be by {tolerances[what]:.2g}"
+
+
+def _with_rounded_inputs(oracle):
+    def round_input(layer, args):
+        blocks = torch.nn.functional.pad(args[0], (0, -args[0].shape[-1] % 32)).unflatten(-1, (-1, 32)).detach()
+        step = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return args[0] + ((blocks / step).round() * step - blocks).flatten(-2)[..., : args[0].shape[-1]], *args[1:]
+
+    for layer in oracle.modules():
+        if isinstance(layer, (torch.nn.Linear, transformers.Conv1D)):
+            layer.register_forward_pre_hook(round_input)
+    return oracle
 
 
 def _with_quantized_weights(oracle, quantized):
@@ -104,7 +126,7 @@ def _with_quantized_weights(oracle, quantized):
             is_transposed = getattr(layer, "is_transposed", type(layer).__name__ in ("Conv1D", "Llama4TextExperts"))
             weight = parameters.get(f"{name}.weight", parameters.get(name))
             values = module.dequantize().mT if is_transposed else module.dequantize()
-            _require_close(f"the quantized {name}", values, weight.data, 0.01)
+            assert _relative_error(values, weight.data) < 0.01, f"{name} has other weights"
             weight.data.copy_(values)
     return oracle
 
@@ -112,7 +134,7 @@ def _with_quantized_weights(oracle, quantized):
 @contextmanager
 def _top_k_choices(choices):
     """Records what `topk` chooses in an empty list, or else repeats it. Rounding would tip near ties of experts."""
-    recorded, real_topk = iter(list(choices)) if choices else None, torch.topk
+    recorded, real_topk, real_max = iter(list(choices)) if choices else None, torch.topk, torch.Tensor.max
 
     def topk(input, k, dim=-1, **options):
         if recorded is None:
@@ -120,7 +142,12 @@ def _top_k_choices(choices):
         indices = (choices[-1] if recorded is None else next(recorded)).clone()
         return torch.return_types.topk((input.gather(dim, indices), indices))
 
-    with mock.patch.object(torch, "topk", topk), mock.patch.object(torch.Tensor, "topk", topk):
+    def largest(input, *args, **options):
+        if options.get("keepdim") and options.keys() == {"dim", "keepdim"}:  # as PhiMoE's router asks
+            return torch.return_types.max(topk(input, 1, options["dim"]))
+        return real_max(input, *args, **options)
+
+    with mock.patch.object(torch, "topk", topk), mock.patch.multiple(torch.Tensor, topk=topk, max=largest):
         yield
 
 
@@ -132,8 +159,8 @@ def check(folder, shares=SHARES):
     mesh, expected = ash.init(), observe(_oracle(folder))
     model = ash.from_pretrained(folder, mesh, shares=shares)
     found = observe(model, expected["answer"])
-    _compare(found, expected, _FLOAT_ERROR)
-    names = {_text_name(name) for name, _ in model.named_parameters()}
+    _compare(found, expected, defaultdict(lambda: _FLOAT_ERROR))
+    names = {_text_name(name) for name, each in model.named_parameters() if each.requires_grad}
     assert found["gradients"].keys() >= expected["gradients"].keys() & names, "some gradients are missing"
 
     held = sum((each.to_local() if hasattr(each, "to_local") else each).numel() for each in model.parameters())
@@ -144,10 +171,13 @@ def check(folder, shares=SHARES):
     choices = []
     with _top_k_choices(choices):
         expected = observe(_with_quantized_weights(_oracle(folder), one_rank))
+    with _top_k_choices(choices):
+        rounded = observe(_with_rounded_inputs(_with_quantized_weights(_oracle(folder), one_rank)), expected["answer"])
+    tolerances = {what: _ROUNDINGS * error for what, error in _errors(rounded, expected).items()}
     for quantized in (one_rank, ash.from_pretrained(folder, mesh, bits=8, shares=shares)):
         assert quantized.num_parameters() == count
         with _top_k_choices(choices):
-            _compare(observe(quantized, expected["answer"]), expected, _QUANTIZED_ERROR)
+            _compare(observe(quantized, expected["answer"]), expected, tolerances)
 
     plan = make_plan(ash.from_pretrained(folder), shares)
     tables = {each.weight for each in one_rank.modules() if isinstance(each, torch.nn.Embedding)}

@@ -69,6 +69,7 @@ _SPECIAL = {
     "bailing_hybrid": {"layer_group_size": 2},
     "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {
+        "use_cache": False,  # transformers cannot build its cache
         "encoder_hash_byte_group_vocab": VOCABULARY,
         "patcher_config": _BYTES | {"vocab_size": VOCABULARY},
         "encoder_config": _LOCAL_BYTES,
@@ -111,6 +112,7 @@ _SPECIAL = {
         "audio_config": {"hidden_size": 16, "intermediate_size": 16, "num_blocks": 1, "num_attention_heads": 2}
         | dict.fromkeys(["ext_pw_out_channel", "depthwise_separable_out_channel", "nemo_conv_channels"], 16),
     },
+    "phimoe": {"router_jitter_noise": 0.0},  # with it, the weights of the experts jump as their scores cross
     "qwen4_exp_text": _NGRAMS | {"ple_layer_ids": [2]},
     "qwen4_moe_text": _NGRAMS | {"ple_layer_ids": [2]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 16},

@@ -62,8 +62,9 @@ def warn_of_floats(
     if not skipped and all(survey.is_usual_table(parent_of(each.name)) for each in in_floats):
         return
     sizes: Counter[str] = Counter()
+    members = Counter(weight.block for weight in in_floats)
     for weight in in_floats:
-        sizes[weight.block] += weight.nbytes
+        sizes[weight.block if members[weight.block] > 1 else weight.name.removesuffix(".weight")] += weight.nbytes
     whole = sum(weight.nbytes for weight in weights)
     named = [f"{block} ({nbytes / whole:.1%})" for block, nbytes in sizes.most_common(_MOST_NAMED)]
     more = f", and {len(sizes) - _MOST_NAMED} smaller" if len(sizes) > _MOST_NAMED else ""
