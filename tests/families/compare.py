@@ -115,7 +115,7 @@ def _with_rounded_inputs(oracle):
 
 
 def _with_quantized_weights(oracle, quantized):
-    """Gives the oracle the weights that a quantized model stands for. Returns their names."""
+    """Gives the oracle the weights that a quantized model stands for."""
     parameters = {_text_name(name): each for name, each in oracle.named_parameters(remove_duplicate=False)}
     for name, module in quantized.named_modules():
         if isinstance(module, PackedModule):
@@ -143,7 +143,7 @@ def _top_k_choices(choices):
         return torch.return_types.topk((input.gather(dim, indices), indices))
 
     def largest(input, *args, **options):
-        if options.get("keepdim") and options.keys() == {"dim", "keepdim"}:  # as PhiMoE's router asks
+        if input.ndim == 2 and options == {"dim": -1, "keepdim": True}:  # as PhiMoE's router asks
             return torch.return_types.max(topk(input, 1, options["dim"]))
         return real_max(input, *args, **options)
 
@@ -151,17 +151,22 @@ def _top_k_choices(choices):
         yield
 
 
+def check_floats(model, oracle):
+    expected = observe(oracle)
+    found = observe(model, expected["answer"])
+    _compare(found, expected, defaultdict(lambda: _FLOAT_ERROR))
+    names = {_text_name(name) for name, each in model.named_parameters() if each.requires_grad}
+    assert found["gradients"].keys() >= expected["gradients"].keys() & names, "some gradients are missing"
+
+
 def check(folder, shares=SHARES):
     """Runs on every rank. Raises unless the split model is right, in float32 and at 8 bits."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
-    mesh, expected = ash.init(), observe(_oracle(folder))
+    mesh = ash.init()
     model = ash.from_pretrained(folder, mesh, shares=shares)
-    found = observe(model, expected["answer"])
-    _compare(found, expected, defaultdict(lambda: _FLOAT_ERROR))
-    names = {_text_name(name) for name, each in model.named_parameters() if each.requires_grad}
-    assert found["gradients"].keys() >= expected["gradients"].keys() & names, "some gradients are missing"
+    check_floats(model, _oracle(folder))
 
     held = sum((each.to_local() if hasattr(each, "to_local") else each).numel() for each in model.parameters())
     count = sum(each.numel() for each in model.parameters())

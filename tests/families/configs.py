@@ -7,6 +7,13 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+NOT_COMPARED = {
+    "gemma3n": "transformers needs timm to build its vision tower. `gemma3n_text` is its text model.",
+    "gemma4_assistant": "It runs only on the states of another model.",
+    "gemma4_unified_assistant": "It runs only on the states of another model.",
+    "musicgen": "`AutoModelForCausalLM` cannot build it.",
+    "musicgen_melody": "`AutoModelForCausalLM` cannot build it.",
+}
 VOCABULARY, LAYERS, HEADS, KV_HEADS, HEAD_DIM = 101, 4, 10, 2, 8
 HIDDEN = HEADS * HEAD_DIM
 

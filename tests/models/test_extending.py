@@ -20,9 +20,9 @@ from anyshard.quant import linear_from_packed, pack
 from tests.ranks import on
 from tests.tiny import padded_batch, tiny_model
 
-NEOX = '''
+PERSIMMON = '''
 from anyshard.models.families.spec import Family
-from anyshard.models.styles import COLUMN, ROW, ColumnStyle
+from anyshard.models.styles import COLUMN, REPLICATED, ROW, ColumnStyle
 
 class HeadByHead(ColumnStyle):
     """Gives each head's query, key and value in turn."""
@@ -34,10 +34,12 @@ class HeadByHead(ColumnStyle):
         return [inner.scaled(3)]
 
 FAMILY = Family(
-    model_type="gpt_neox",
+    model_type="persimmon",
     styles={
-        "layers.*.attention.query_key_value": HeadByHead("head_by_head"),
-        "layers.*.attention.dense": ROW,
+        "layers.*.self_attn.query_key_value": HeadByHead("head_by_head"),
+        "layers.*.self_attn.q_layernorm": REPLICATED,
+        "layers.*.self_attn.k_layernorm": REPLICATED,
+        "layers.*.self_attn.dense": ROW,
         "layers.*.mlp.dense_h_to_4h": COLUMN,
         "layers.*.mlp.dense_4h_to_h": ROW,
     },
@@ -105,13 +107,12 @@ def added_file(package, folder, text):
 def test_a_family(tmp_path):
     torch.manual_seed(0)
     sizes = {"vocab_size": 101, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 100}
-    dense = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_neox", num_hidden_layers=2, **sizes)).eval()
-    with pytest.raises(ValueError, match="cannot be split"):
-        ash.parallelize(copy.deepcopy(dense), ash.init())
-    with added_file(families, tmp_path, NEOX):
+    dense = AutoModelForCausalLM.from_config(AutoConfig.for_model("persimmon", num_hidden_layers=2, **sizes)).eval()
+    with added_file(families, tmp_path, PERSIMMON):
         model = ash.parallelize(copy.deepcopy(dense), ash.init())
     ids = padded_batch()["input_ids"]
     assert_close(model(ids).logits, dense(ids).logits)
+    assert model(ids).cache.layers[0].keys.shape[1] == 1
 
 
 @pytest.mark.parametrize(

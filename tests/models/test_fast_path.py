@@ -38,16 +38,18 @@ def quantized(inputs, outputs):
     return ash.QuantizedLinear.from_linear(nn.Linear(inputs, outputs), 8)
 
 
+FAST_FAMILIES = [name for name, family in all_families().items() if family.decoder_layer]
+
+
 def test_every_family_is_compared_with_transformers():
-    assert all_families().keys() <= FAMILIES.keys(), "add the family to tests/tiny.py"
+    assert set(FAST_FAMILIES) <= FAMILIES.keys(), "add the family to tests/tiny.py"
 
 
-@pytest.mark.parametrize("family", all_families())
+@pytest.mark.parametrize("family", FAST_FAMILIES)
 def test_no_family_warns_by_default(family, tmp_path):
     tiny_model(family).save_pretrained(tmp_path)
-    if all_families()[family].decoder_layer:
-        model = ash.from_pretrained(tmp_path, bits=8)
-        assert warnings_of(model) == warnings_of(model, PROMPT[:, :1]) == warnings_of(model, num_beams=2) == []
+    model = ash.from_pretrained(tmp_path, bits=8)
+    assert warnings_of(model) == warnings_of(model, PROMPT[:, :1]) == warnings_of(model, num_beams=2) == []
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,10 @@ def test_ranks_that_part_ways():
 def test_hooks_and_modules_that_a_plan_leaves_out():
     mesh, hooked = ash.init(), tiny_model()
     hooked.model.layers[0].mlp.down_proj.register_forward_hook(lambda *args: args[2] * 0)
+    ids, mlp = torch.tensor([[5, 6]]), hooked.model.layers[0].mlp
+    torch.testing.assert_close(ash.parallelize(copy.deepcopy(hooked), mesh)(ids).logits, hooked(ids).logits)
     with pytest.raises(ValueError, match="down_proj has hooks"):
-        ash.parallelize(hooked, mesh)
+        ash.parallelize(mlp, mesh, plan={"gate_proj": "colwise", "up_proj": "colwise", "down_proj": "rowwise"})
     with pytest.warns(UserWarning, match="left in floats.*down_proj"):
         ash.quantize(hooked)
     model = nn.Sequential(nn.Linear(2, 64), nn.PReLU(), nn.Linear(64, 2))

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForCausalLM, StoppingCriteria
+from transformers import AutoModelForCausalLM, StoppingCriteria
 
 import anyshard as ash
 from anyshard.models.plan import make_plan
@@ -165,17 +165,6 @@ def test_a_split_model_saves_as_an_ordinary_folder(tmp_path):
     dense = tiny_model("phi3", tie_word_embeddings=True)
     ash.parallelize(copy.deepcopy(dense), ash.init()).save_pretrained(tmp_path)
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), dense.state_dict(), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("family", "reason"), [("mixtral", "how to cut"), ("olmo2", "style"), ("opt", "no tensor-parallel plan")]
-)
-@on(2)
-def test_a_model_that_cannot_be_split_is_refused_before_its_weights_load(family, reason, tmp_path):
-    folder = tmp_path / str(ash.init().get_rank())
-    AutoConfig.for_model(family, num_hidden_layers=1).save_pretrained(folder)
-    with pytest.raises(ValueError, match=f"(?i){family}ForCausalLM cannot be split.*{reason}"):
-        ash.from_pretrained(folder, ash.init())
 
 
 def test_damaged_folders_are_named(tmp_path):

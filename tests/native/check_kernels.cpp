@@ -1,5 +1,6 @@
 // Every kernel set that this CPU runs, against scalar integer arithmetic. It needs no Python, so it can run
 // under sanitizers and emulators. Buffers have their exact sizes, so that a sanitizer sees any overrun.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <numeric>
@@ -69,6 +70,33 @@ bool product_is_right(const KernelSet& kernel_set, const Format& f, int64_t m, s
       }
     }
     if (!(std::abs(out[at] - expected) <= 3e-7 * reach)) return false;
+  }
+  return true;
+}
+
+// Each row must be what its expert gives for it alone.
+bool grouped_product_is_right(const KernelSet& kernel_set, const Format& f, int64_t count, std::mt19937& random) {
+  const int64_t expert_count = 3, x_rows = count / 2 + 1;
+  std::vector<uint32_t> codes(expert_count * code_count(f));
+  std::vector<uint16_t> scales(expert_count * scale_count(f));
+  std::vector<float> x(x_rows * f.k), out(count * f.n), expected(f.n);
+  std::vector<int64_t> rows(count), experts(count);
+  std::normal_distribution<float> normal;
+  for (auto& word : codes) word = random();
+  for (auto& half : scales) half = (random() & 0x83ff) | 10 << 10;
+  for (auto& value : x) value = normal(random);
+  for (auto& row : rows) row = random() % x_rows;
+  for (auto& expert : experts) expert = random() % expert_count;
+  std::ranges::sort(experts);
+  kernel_set.multiply_grouped({{f, codes.data(), scales.data()}, x.data(), x_rows, rows, experts, out.data()});
+
+  for (int64_t i = 0; i < count; ++i) {
+    const PackedWeight weight{f, codes.data() + experts[i] * code_count(f),
+                              scales.data() + experts[i] * scale_count(f)};
+    kernel_set.multiply(Matmul{weight, nullptr, false, x.data() + rows[i] * f.k, 1, expected.data(), f.n});
+    for (int64_t channel = 0; channel < f.n; ++channel) {
+      if (!(std::abs(out[i * f.n + channel] - expected[channel]) <= 1e-5 * (1 << f.bits))) return false;
+    }
   }
   return true;
 }
@@ -157,6 +185,7 @@ int main() {
                     n = one_of({0, 1, 16, 17, 33, m < 10 ? 70 : 5});
       const Format f = make_format(n, k, lead, trial % 8 + 1, one_of({1, 2, 3, 100}), trial / 8 % 2 == 1);
       if (!product_is_right(kernel_set, f, m, random) || !encoding_is_right(kernel_set, f, random) ||
+          !grouped_product_is_right(kernel_set, f, m, random) ||
           !wide_product_is_right(kernel_set, m % 4, n, k, random) ||
           !floats_are_right(*kernels, one_of({2, 8, 64, 80, 150}), m + 1, random)) {
         std::printf("%s is wrong in trial %d, at %d bits\n", name.c_str(), trial, f.bits);

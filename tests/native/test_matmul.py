@@ -37,6 +37,14 @@ def test_multiply_checks_every_tensor(layer):
     assert tensors["out"].equal(layer(tensors["x"]))
 
 
+def test_the_grouped_product_checks_every_tensor(layer):
+    quant_format, codes, scales = packed_weight(layer)
+    tensors = {"x": torch.randn(3, 70), "codes": torch.stack([codes] * 2), "scales": torch.stack([scales] * 2)}
+    tensors |= {"rows": torch.tensor([2, 0]), "experts": torch.tensor([0, 1]), "out": torch.zeros(2, 19)}
+    refuses_each_spoiled_tensor(partial(kernel_set().multiply_grouped, native_format(quant_format)), tensors)
+    torch.testing.assert_close(tensors["out"] + layer.bias, layer(tensors["x"])[[2, 0]])
+
+
 @pytest.mark.parametrize("step", ["fit", "encode"])
 def test_quantizing_checks_every_tensor(step, layer):
     tensors = {"weights": torch.randn(2, 70, 16), "scales": torch.ones(2, 3, 1, 16), "codes": layer.codes}
