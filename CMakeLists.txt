@@ -45,7 +45,7 @@ if(ANYSHARD_MODULE)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings/module.cpp csrc/bindings/buffer.cpp
-                      csrc/bindings/kernels.cpp csrc/bindings/decoder.cpp csrc/decoder/layer.cpp)
+                      csrc/bindings/kernels.cpp csrc/bindings/decoder.cpp csrc/decoder/layer.cpp csrc/decoder/router.cpp)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     target_sources(_native PRIVATE csrc/bindings/comm.cpp csrc/comm/channel.cpp)
   endif()

@@ -19,17 +19,22 @@ struct Owning {
 
 using Linears = std::vector<Owning<Linear>>;
 using OptionalNorm = std::optional<Owning<Norm>>;
+using OptionalRouter = std::optional<Owning<Router>>;
 
 // The buffers of the weights that one step reads.
 struct StepWeights {
   std::vector<Buffer> buffers;
 
-  void add(const Owning<Norm>& norm) { buffers.insert(buffers.end(), norm.buffers.begin(), norm.buffers.end()); }
-  void add(const OptionalNorm& norm) {
-    if (norm) add(*norm);
+  template <class Part>
+  void add(const Owning<Part>& part) {
+    buffers.insert(buffers.end(), part.buffers.begin(), part.buffers.end());
+  }
+  template <class Part>
+  void add(const std::optional<Part>& part) {
+    if (part) add(*part);
   }
   void add(const Linears& linears) {
-    for (const auto& linear : linears) buffers.insert(buffers.end(), linear.buffers.begin(), linear.buffers.end());
+    for (const auto& linear : linears) add(linear);
   }
   void require_unmoved() const {
     for (const Buffer& buffer : buffers) buffer.require_unmoved();
@@ -56,11 +61,17 @@ Owning<Norm> make_norm(nb::handle weight, nb::handle bias, float epsilon, float 
   return {norm, std::move(buffers)};
 }
 
-Owning<Linear> make_linear(const Format& format, nb::handle codes, nb::handle scales, nb::list bias) {
+Owning<Linear> make_linear(const Format& format, nb::handle codes, nb::handle scales, nb::list bias, int64_t stacked) {
   std::vector<Buffer> buffers{Buffer(codes, "the tensor of codes"), Buffer(scales, "the tensor of scales")};
-  Linear linear{packed_weight(format, buffers[0], buffers[1]), {}};
+  Linear linear{packed_weight(format, buffers[0], buffers[1], stacked), {}, stacked};
   for (const nb::handle piece : bias) linear.bias.push_back(buffers.emplace_back(piece, "the bias").floats());
   return {std::move(linear), std::move(buffers)};
+}
+
+Owning<Router> make_router(nb::handle weight, int64_t experts, int64_t top_k, bool renormalizes) {
+  std::vector<Buffer> buffers{Buffer(weight, "the router's weight")};
+  const Router router{buffers[0].floats(), experts, top_k, renormalizes};
+  return {router, std::move(buffers)};
 }
 
 Projection projection_of(const Linears& linears) {
@@ -69,13 +80,16 @@ Projection projection_of(const Linears& linears) {
   return projection;
 }
 
-std::optional<Norm> norm_of(const OptionalNorm& norm) { return norm ? std::optional(norm->part) : std::nullopt; }
+template <class Part>
+std::optional<Part> part_of(const std::optional<Owning<Part>>& owning) {
+  return owning ? std::optional(owning->part) : std::nullopt;
+}
 
 Layer make_layer(const KernelSet& kernel_set, const HeadCounts& heads, float scaling, ActivationFunction activation,
                  bool is_gated, const Linears& qkv_proj, const Linears& o_proj, const Linears& up_proj,
                  const Linears& down_proj, const Owning<Norm>& before_attention, const Owning<Norm>& before_mlp,
                  const OptionalNorm& after_attention, const OptionalNorm& after_mlp, const OptionalNorm& query_norm,
-                 const OptionalNorm& key_norm) {
+                 const OptionalNorm& key_norm, float sublayer_scale, const OptionalRouter& router) {
   DecoderLayer layer{.kernel_set = kernel_set,
                      .heads = heads,
                      .scaling = scaling,
@@ -87,15 +101,17 @@ Layer make_layer(const KernelSet& kernel_set, const HeadCounts& heads, float sca
                      .down_proj = projection_of(down_proj),
                      .before_attention = before_attention.part,
                      .before_mlp = before_mlp.part,
-                     .after_attention = norm_of(after_attention),
-                     .after_mlp = norm_of(after_mlp),
-                     .query_norm = norm_of(query_norm),
-                     .key_norm = norm_of(key_norm)};
+                     .after_attention = part_of(after_attention),
+                     .after_mlp = part_of(after_mlp),
+                     .query_norm = part_of(query_norm),
+                     .key_norm = part_of(key_norm),
+                     .sublayer_scale = sublayer_scale,
+                     .router = part_of(router)};
   layer.check();
   return {.layer = std::move(layer),
           .project = weights_of(before_attention, qkv_proj, query_norm, key_norm),
           .attend = weights_of(o_proj),
-          .feed_forward = weights_of(o_proj, after_attention, before_mlp, up_proj, down_proj),
+          .feed_forward = weights_of(o_proj, after_attention, before_mlp, router, up_proj, down_proj),
           .finish = weights_of(down_proj, after_mlp)};
 }
 
@@ -222,12 +238,16 @@ void bind_decoder(nb::module_& m) {
                                           "weight_offset"_a, "subtracts_mean"_a);
 
   nb::class_<Owning<Linear>>(m, "Linear")
-      .def(nb::new_(&make_linear), nb::kw_only(), "format"_a, "codes"_a, "scales"_a, "bias"_a);
+      .def(nb::new_(&make_linear), nb::kw_only(), "format"_a, "codes"_a, "scales"_a, "bias"_a, "stacked"_a = 1);
+
+  nb::class_<Owning<Router>>(m, "Router")
+      .def(nb::new_(&make_router), nb::kw_only(), "weight"_a, "experts"_a, "top_k"_a, "renormalizes"_a);
 
   nb::class_<Layer>(m, "DecoderLayer")
       .def(nb::new_(&make_layer), "kernel_set"_a, nb::kw_only(), "heads"_a, "scaling"_a, "activation"_a, "is_gated"_a,
            "qkv_proj"_a, "o_proj"_a, "up_proj"_a, "down_proj"_a, "before_attention"_a, "before_mlp"_a,
-           "after_attention"_a.none(), "after_mlp"_a.none(), "query_norm"_a.none(), "key_norm"_a.none())
+           "after_attention"_a.none(), "after_mlp"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(),
+           "sublayer_scale"_a = 1.0f, "router"_a = nb::none())
       .def("project", project, "x"_a, "qkv"_a, nb::kw_only(), "cos"_a.none(), "sin"_a.none())
       .def("complete", complete, "x"_a, "qkv"_a, "out"_a, nb::kw_only(), "keys"_a, "values"_a, "stores_last"_a,
            "mask"_a.none(), "softcap"_a, "all_reduce"_a.none());

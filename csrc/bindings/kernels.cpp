@@ -62,14 +62,12 @@ void multiply_grouped(const KernelSet& kernel_set, const Format& format, nb::han
   const std::vector<int64_t> rows = checked_indices(Buffer(rows_tensor, "the list of rows"), x_rows);
   const std::vector<int64_t> experts = checked_indices(Buffer(experts_tensor, "the list of experts"), expert_count);
   require(rows.size() == experts.size(), "there must be one expert for each row");
-  const GroupedMatmul product{
-      .weights = {format, codes.elements<uint32_t>(DType::kInt32, checked_product({expert_count, code_count(format)})),
-                  scales.elements<uint16_t>(DType::kInt16, checked_product({expert_count, scale_count(format)}))},
-      .x = x.floats(checked_product({x_rows, format.k})),
-      .x_rows = x_rows,
-      .rows = rows,
-      .experts = experts,
-      .out = out.floats(checked_product({std::ssize(rows), format.n}))};
+  const GroupedMatmul product{.weights = packed_weight(format, codes, scales, expert_count),
+                              .x = x.floats(checked_product({x_rows, format.k})),
+                              .x_rows = x_rows,
+                              .rows = rows,
+                              .experts = experts,
+                              .out = out.floats(checked_product({std::ssize(rows), format.n}))};
   nb::gil_scoped_release unlocked;
   kernel_set.multiply_grouped(product);
 }

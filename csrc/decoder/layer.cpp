@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
+#include <numeric>
 
 #include "checks.h"
+#include "sums.h"
 
 namespace anyshard {
 namespace {
@@ -13,37 +15,66 @@ std::unique_ptr<float[]> workspace(std::initializer_list<int64_t> shape) {
   return std::unique_ptr<float[]>(new float[checked_product(shape)]);
 }
 
-// In several running sums, so that the compiler may vectorize it.
-template <class Term>
-float sum_of(int64_t count, Term term) {
-  float sums[16] = {}, total = 0;
-  int64_t i = 0;
-  for (; i + 16 <= count; i += 16) {
-    for (int lane = 0; lane < 16; ++lane) sums[lane] += term(i + lane);
-  }
-  for (; i < count; ++i) total += term(i);
-  for (const float sum : sums) total += sum;
-  return total;
+std::unique_ptr<float[]> normalized(const Norm& norm, int64_t rows, const float* x) {
+  const int64_t width = std::ssize(norm.weight);
+  auto normed = workspace({rows, width});
+  for (int64_t row = 0; row < rows; ++row) norm.apply(x + row * width, normed.get() + row * width);
+  return normed;
 }
 
 // out = projection(norm(x))
 void project_normed(const KernelSet& kernel_set, const Norm& norm, const Projection& projection, int64_t rows,
                     const float* x, float* out) {
-  const int64_t inputs = projection.inputs(), outputs = projection.outputs();
-  const auto normed = workspace({rows, inputs});
-  for (int64_t row = 0; row < rows; ++row) norm.apply(x + row * inputs, normed.get() + row * inputs);
-  projection.multiply(kernel_set, normed.get(), rows, out);
-  for (int64_t row = 0; row < rows; ++row) projection.add_bias(out + row * outputs);
+  projection.multiply(kernel_set, normalized(norm, rows, x).get(), rows, out);
+  for (int64_t row = 0; row < rows; ++row) projection.add_bias(out + row * projection.outputs());
 }
 
-// y = x + norm(y + bias)
-void add_to_residual(const Projection& source, const std::optional<Norm>& norm, int64_t rows, const float* x,
-                     float* y) {
+// y = x + scale * norm(y + bias)
+void add_to_residual(const Projection& source, const std::optional<Norm>& norm, float scale, int64_t rows,
+                     const float* x, float* y) {
   const int64_t width = source.outputs();
   for (int64_t row = 0; row < rows; ++row, x += width, y += width) {
     source.add_bias(y);
     if (norm) norm->apply(y, y);
-    for (int64_t i = 0; i < width; ++i) y[i] += x[i];
+    for (int64_t i = 0; i < width; ++i) y[i] = x[i] + scale * y[i];
+  }
+}
+
+// Turns the outputs of up_proj into the inputs of down_proj, in place.
+void activate_rows(const DecoderLayer& layer, int64_t rows, float* wide) {
+  const int64_t width = layer.up_proj.outputs(), inner = layer.down_proj.inputs();
+  for (int64_t row = 0; row < rows; ++row) {
+    float* values = wide + row * width;
+    layer.kernel_set.kernels->activate(layer.activation, values, layer.is_gated ? values + inner : nullptr, inner);
+    // Gating halves each row, and down_proj needs the rows end to end.
+    if (row > 0 && layer.is_gated) std::copy_n(values, inner, wide + row * inner);
+  }
+}
+
+void run_mlp(const DecoderLayer& layer, int64_t rows, const float* x, float* out) {
+  const auto wide = workspace({rows, layer.up_proj.outputs()});
+  project_normed(layer.kernel_set, layer.before_mlp, layer.up_proj, rows, x, wide.get());
+  activate_rows(layer, rows, wide.get());
+  layer.down_proj.multiply(layer.kernel_set, wide.get(), rows, out);
+}
+
+void run_mixture(const DecoderLayer& layer, int64_t rows, const float* x, float* out) {
+  const auto normed = normalized(layer.before_mlp, rows, x);
+  const Routes routes = layer.router->route(normed.get(), rows);
+  const int64_t pairs = std::ssize(routes.rows), hidden = layer.hidden_size();
+  const auto wide = workspace({pairs, layer.up_proj.outputs()}), outputs = workspace({pairs, hidden});
+  const PackedWeight &up = layer.up_proj.layers.front().weight, &down = layer.down_proj.layers.front().weight;
+  layer.kernel_set.multiply_grouped({up, normed.get(), rows, routes.rows, routes.experts, wide.get()});
+  activate_rows(layer, pairs, wide.get());
+  std::vector<int64_t> each_pair(pairs);
+  std::iota(each_pair.begin(), each_pair.end(), 0);
+  layer.kernel_set.multiply_grouped({down, wide.get(), pairs, each_pair, routes.experts, outputs.get()});
+
+  std::fill_n(out, rows * hidden, 0.0f);
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    float* sum = out + routes.rows[pair] * hidden;
+    const float weight = routes.weights[pair];
+    for (int64_t i = 0; i < hidden; ++i) sum[i] += weight * outputs[pair * hidden + i];
   }
 }
 
@@ -64,11 +95,24 @@ void check_projection(const Projection& projection) {
     const Format& f = layer.weight.format;
     require(f.k == first.k && f.lead == first.lead && f.bits == first.bits && f.zero_point == first.zero_point,
             "linear layers that read one input differ in their formats");
+    require(layer.stacked > 0, "a stack needs a weight");
     outputs += f.n;
     require(is_size(outputs), "a projection has too many outputs");
     int64_t biases = 0;
     for (const auto& piece : layer.bias) biases += piece.size();
     require(layer.bias.empty() || biases == f.n, "a bias does not fit its layer");
+  }
+}
+
+void check_mixture(const DecoderLayer& layer) {
+  const Router& router = *layer.router;
+  require(router.top_k > 0 && router.top_k <= router.experts, "the router chooses an impossible number of experts");
+  require(std::ssize(router.weight) == checked_product({router.experts, layer.hidden_size()}),
+          "the router's weight has the wrong size");
+  for (const Projection* projection : {&layer.up_proj, &layer.down_proj}) {
+    const Linear& stack = projection->layers.front();
+    require(projection->layers.size() == 1 && stack.stacked == router.experts && stack.bias.empty(),
+            "a mixture needs stacks of one weight for each expert, with no bias");
   }
 }
 
@@ -126,6 +170,7 @@ void DecoderLayer::check() const {
   require(hidden > 0 && qkv_proj.inputs() == hidden && up_proj.inputs() == hidden && down_proj.outputs() == hidden,
           "the linear layers disagree on the hidden size");
   require(up_proj.outputs() == down_proj.inputs() * (is_gated ? 2 : 1), "the MLP's layers disagree on its width");
+  if (router) check_mixture(*this);
 
   require(heads.head_dim > 0 && heads.kv_count > 0 && heads.queries_per_kv > 0 && is_size(heads.first),
           "the numbers of heads are impossible");
@@ -193,21 +238,16 @@ void DecoderLayer::attend(int64_t rows, const float* qkv, const KvCache& cache, 
 }
 
 void DecoderLayer::feed_forward(int64_t rows, const float* x, float* attended, float* out) const {
-  add_to_residual(o_proj, after_attention, rows, x, attended);
-  const int64_t width = up_proj.outputs(), inner = down_proj.inputs();
-  const auto wide = workspace({rows, width});
-  project_normed(kernel_set, before_mlp, up_proj, rows, attended, wide.get());
-  for (int64_t row = 0; row < rows; ++row) {
-    float* values = wide.get() + row * width;
-    kernel_set.kernels->activate(activation, values, is_gated ? values + inner : nullptr, inner);
-    // Gating halves each row, and down_proj needs the rows end to end.
-    if (row > 0 && is_gated) std::copy_n(values, inner, wide.get() + row * inner);
+  add_to_residual(o_proj, after_attention, sublayer_scale, rows, x, attended);
+  if (router) {
+    run_mixture(*this, rows, attended, out);
+  } else {
+    run_mlp(*this, rows, attended, out);
   }
-  down_proj.multiply(kernel_set, wide.get(), rows, out);
 }
 
 void DecoderLayer::finish(int64_t rows, const float* residual, float* out) const {
-  add_to_residual(down_proj, after_mlp, rows, residual, out);
+  add_to_residual(down_proj, after_mlp, sublayer_scale, rows, residual, out);
 }
 
 }  // namespace anyshard

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/kernel_set.h"
+#include "router.h"
 
 namespace anyshard {
 
@@ -25,6 +26,7 @@ struct Linear {
   PackedWeight weight;
   // Pieces that together have one value for each output, or none at all.
   std::vector<std::span<const float>> bias;
+  int64_t stacked;  // how many weights of this format lie end to end: one for each expert, or else 1
 };
 
 // Linear layers that read one input. Their outputs lie end to end in each row.
@@ -83,6 +85,9 @@ struct DecoderLayer {
   Projection qkv_proj, o_proj, up_proj, down_proj;
   Norm before_attention, before_mlp;
   std::optional<Norm> after_attention, after_mlp, query_norm, key_norm;
+  float sublayer_scale;  // of what the attention and the MLP add to the residual stream
+  // With it the MLP is a mixture, and up_proj and down_proj are each one stack of the experts' weights.
+  std::optional<Router> router;
 
   // Throws unless the parts fit each other. The steps rely on that.
   void check() const;

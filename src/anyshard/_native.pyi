@@ -63,7 +63,12 @@ class Norm:
     ) -> None: ...
 
 class Linear:
-    def __init__(self, *, format: Format, codes: Tensor, scales: Tensor, bias: list[Tensor]) -> None: ...
+    def __init__(
+        self, *, format: Format, codes: Tensor, scales: Tensor, bias: list[Tensor], stacked: int = 1
+    ) -> None: ...
+
+class Router:
+    def __init__(self, *, weight: Tensor, experts: int, top_k: int, renormalizes: bool) -> None: ...
 
 class DecoderLayer:
     def __init__(
@@ -84,6 +89,8 @@ class DecoderLayer:
         after_mlp: Norm | None,
         query_norm: Norm | None,
         key_norm: Norm | None,
+        sublayer_scale: float = 1.0,
+        router: Router | None = None,
     ) -> None: ...
     def project(self, x: Tensor, qkv: Tensor, *, cos: Tensor | None, sin: Tensor | None) -> None: ...
     def complete(

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
-from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import anyshard as ash
 from tests.families.configs import HIDDEN, tiny_config
@@ -28,7 +28,7 @@ CASES = {
 @on(2)
 def test_the_text_model_gives_the_whole_models_logits(model_type, tmp_path):
     text_type, vision = CASES[model_type]
-    config = CONFIG_MAPPING[model_type](text_config=tiny_config(text_type).to_dict(), vision_config=dict(vision))
+    config = AutoConfig.for_model(model_type, text_config=tiny_config(text_type).to_dict(), vision_config=dict(vision))
     torch.manual_seed(0)
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
     dist.barrier()

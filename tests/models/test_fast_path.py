@@ -38,7 +38,10 @@ def quantized(inputs, outputs):
     return ash.QuantizedLinear.from_linear(nn.Linear(inputs, outputs), 8)
 
 
-FAST_FAMILIES = [name for name, family in all_families().items() if family.decoder_layer]
+# Mixtures are compared in tests/families/test_experts.py.
+FAST_FAMILIES = [
+    name for name, family in all_families().items() if family.decoder_layer and not family.decoder_layer.mixture
+]
 
 
 def test_every_family_is_compared_with_transformers():

@@ -5,9 +5,17 @@ import functools
 from torch import nn
 
 from anyshard.models.discovery import collect
-from anyshard.models.families.spec import AttentionAttributes, DecoderLayerSpec, Family
+from anyshard.models.families.spec import AttentionAttributes, DecoderLayerSpec, Family, MixtureSpec
 
-__all__ = ["AttentionAttributes", "DecoderLayerSpec", "Family", "all_families", "decoder_layer_spec", "family_of"]
+__all__ = [
+    "AttentionAttributes",
+    "DecoderLayerSpec",
+    "Family",
+    "MixtureSpec",
+    "all_families",
+    "decoder_layer_spec",
+    "family_of",
+]
 
 
 @functools.cache

@@ -27,13 +27,24 @@ class AttentionAttributes:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MixtureSpec:
+    """Names the parts of a mixture that takes the `top_k` experts of highest score, weighed by the scores' softmax."""
+
+    router: str = "mlp.gate"  # with `weight` and `top_k`
+    # With `act_fn`, and the stacks `gate_up_proj`, whose first half is the gate, and `down_proj`.
+    experts: str = "mlp.experts"
+    # Given the router, whether the chosen experts' weights are scaled to add up to 1.
+    renormalizes: Callable[[Any], bool] = lambda router: True
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderLayerSpec:
     """Names the parts of a decoder layer for the fast path, which replaces its `forward` with this:
 
-        h = x + after_attention(o_proj(attention(qkv_proj(before_attention(x)))))
-        y = h + after_mlp(down_proj(activation(up_proj(before_mlp(h)))))
+        h = x + scale * after_attention(o_proj(attention(qkv_proj(before_attention(x)))))
+        y = h + scale * after_mlp(down_proj(activation(up_proj(before_mlp(h)))))
 
-    A layer that does anything else, such as scaling a residual, must have no spec. One that lacks a part named here,
+    A layer that does anything else, such as clipping its queries, must have no spec. One that lacks a part named here,
     or has weights in any other, keeps its own `forward`, with a warning.
 
     The attention module must have `head_dim`, `scaling`, `layer_idx` and `config`. Rotary tables come from the
@@ -55,6 +66,8 @@ class DecoderLayerSpec:
     # first half of the features, and multiplies the second.
     activation: str = "mlp.act_fn"
     is_gated: bool = True
+    mixture: MixtureSpec | None = None  # takes the place of the MLP's parts, in a layer that has its experts
+    sublayer_scale: str | None = None  # the layer's attribute that holds `scale`, which is otherwise 1
     has_rotary: bool = True
     # Each norm is an `nn.LayerNorm` or an RMS norm, with `eps` or `variance_epsilon`. None means that there is none.
     before_attention: str = "input_layernorm"
@@ -67,10 +80,11 @@ class DecoderLayerSpec:
 
     @property
     def weighted_parts(self) -> set[str]:
-        """The names of the linear layers and the norms."""
+        """The names of the linear layers, the norms, the router and the experts."""
         norms = self.before_attention, self.after_attention, self.before_mlp, self.after_mlp
         names = (*self.qkv_proj, self.o_proj, *self.up_proj, self.down_proj, *norms, self.query_norm, self.key_norm)
-        return {name for name in names if name is not None}
+        mixture = (self.mixture.router, self.mixture.experts) if self.mixture else ()
+        return {name for name in (*names, *mixture) if name is not None}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -181,6 +181,8 @@ def _require_known_call(native: NativeLayer, attention: Any, x: Tensor, cache: C
         raise Unsupported("its input is empty, or has the wrong width")
     if arguments.get("output_attentions"):
         raise Unsupported("attention weights are asked for")
+    if arguments.get("output_router_logits"):
+        raise Unsupported("router logits are asked for")
     if type(cache) is not DynamicCache or cache.offloading:
         raise Unsupported(f"its cache is a {type(cache).__name__}, and not a DynamicCache without offloading")
 

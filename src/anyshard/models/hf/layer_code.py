@@ -29,6 +29,8 @@ class LayerCode:
         self._foreign: list[str] = []
         for kind in self._classes:
             self._visit_method(kind, "forward")
+            if hasattr(kind, "_apply_gate"):  # which quantized experts call from a `forward` of their own
+                self._visit_method(kind, "_apply_gate")
         for table in (ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping):
             for name in ATTENTIONS:
                 self._record(table, name)

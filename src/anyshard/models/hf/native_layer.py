@@ -1,19 +1,20 @@
 """Describes one of transformers' decoder layers, once it is quantized, to the native code."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from anyshard._kernels import kernel_set
-from anyshard._native import ActivationFunction, DecoderLayer, HeadCounts, Linear, Norm
-from anyshard.models.families import DecoderLayerSpec
+from anyshard._native import ActivationFunction, DecoderLayer, HeadCounts, Linear, Norm, Router
+from anyshard.models.families import DecoderLayerSpec, MixtureSpec
 from anyshard.models.heads import Heads
 from anyshard.models.hf.layer_code import ATTENTIONS
 from anyshard.models.hf.snapshot import Snapshot
 from anyshard.parallel.tensor import ColumnForward, is_harmless_hook, is_split
-from anyshard.quant import QuantizedLinear, native_format, packed_weight
+from anyshard.quant import QuantizedLinear, QuantizedStack, native_format, packed_weight
 from anyshard.tensor import ShardedTensor, get_local, get_spec
 
 # By the name of the module's class.
@@ -66,7 +67,7 @@ def require_unpatched(layer: nn.Module, snapshot: Snapshot, loaded: dict[str, Mo
     current = code_of_modules(layer)
     if changed := [name for name in current | loaded if current.get(name) != loaded.get(name)]:
         raise Unsupported(f"{changed[0] or 'it'} has been patched or replaced, as an adapter does")
-    if any(module.training and type(module) is not QuantizedLinear for module in layer.modules()):
+    if any(module.training and type(module) not in (QuantizedLinear, QuantizedStack) for module in layer.modules()):
         raise Unsupported("one of its modules is in training mode")
 
 
@@ -87,11 +88,12 @@ def _describe(layer: nn.Module, spec: DecoderLayerSpec, heads: Heads | None) -> 
         raise Unsupported("its family's spec does not cover its config")
     if attention.config.output_attentions:
         raise Unsupported("attention weights are asked for")
+    if getattr(attention.config, "output_router_logits", False):
+        raise Unsupported("router logits are asked for")
     if attention.config._attn_implementation not in ATTENTIONS:
         raise Unsupported(f"its attention is {attention.config._attn_implementation}")
-    activation = type(layer.get_submodule(spec.activation)).__name__
-    if activation not in _ACTIVATIONS:
-        raise Unsupported(f"its activation is {activation}")
+    has_experts = spec.mixture is not None and spec.mixture.experts in dict(layer.named_modules())
+    mlp = _mixture(layer, spec.mixture) if spec.mixture and has_experts else _mlp(layer, spec)
 
     head_dim = attention.head_dim
     o_proj = _quantized(layer, spec.o_proj)
@@ -112,8 +114,6 @@ def _describe(layer: nn.Module, spec: DecoderLayerSpec, heads: Heads | None) -> 
     parts: dict[str, Any] = {
         "qkv_proj": _projection(layer, spec.qkv_proj),
         "o_proj": _projection(layer, (spec.o_proj,)),
-        "up_proj": _projection(layer, spec.up_proj),
-        "down_proj": _projection(layer, (spec.down_proj,)),
         "before_attention": _norm(layer, spec.before_attention, spec),
         "before_mlp": _norm(layer, spec.before_mlp, spec),
         "after_attention": optional_norm(spec.after_attention),
@@ -126,14 +126,51 @@ def _describe(layer: nn.Module, spec: DecoderLayerSpec, heads: Heads | None) -> 
             kernel_set(),
             heads=native_heads,
             scaling=attention.scaling,
-            activation=_ACTIVATIONS[activation],
             is_gated=spec.is_gated,
+            sublayer_scale=getattr(layer, spec.sublayer_scale) if spec.sublayer_scale else 1.0,
+            **mlp,
             **parts,
         )
     except ValueError as mismatch:  # each part is sound, but they do not fit together
         raise Unsupported(str(mismatch)) from None
     qkv_size = (query_heads + 2 * kv_heads) * head_dim
     return NativeLayer(steps, o_proj.out_features, head_dim, kv_heads, qkv_size, _softcap(attention, spec))
+
+
+def _mlp(layer: nn.Module, spec: DecoderLayerSpec) -> dict[str, Any]:
+    return {
+        "activation": _activation(layer, spec.activation),
+        "up_proj": _projection(layer, spec.up_proj),
+        "down_proj": _projection(layer, (spec.down_proj,)),
+    }
+
+
+def _mixture(layer: nn.Module, spec: MixtureSpec) -> dict[str, Any]:
+    router: Any = layer.get_submodule(spec.router)
+    weight = _floats(router.weight, f"{spec.router}.weight", ndim=2)
+    return {
+        "activation": _activation(layer, f"{spec.experts}.act_fn"),
+        "router": Router(
+            weight=weight, experts=len(weight), top_k=router.top_k, renormalizes=bool(spec.renormalizes(router))
+        ),
+        "up_proj": [_stack(layer, f"{spec.experts}.gate_up_proj")],
+        "down_proj": [_stack(layer, f"{spec.experts}.down_proj")],
+    }
+
+
+def _activation(layer: nn.Module, name: str) -> ActivationFunction:
+    kind = type(layer.get_submodule(name)).__name__
+    if kind not in _ACTIVATIONS:
+        raise Unsupported(f"its activation is {kind}")
+    return _ACTIVATIONS[kind]
+
+
+def _stack(layer: nn.Module, name: str) -> Linear:
+    stack = attrgetter(name)(layer)
+    if type(stack) is not QuantizedStack or not (stack.codes.is_cpu and stack.scales.is_cpu):
+        raise Unsupported(f"{name} is not quantized, or not on the CPU")
+    quant_format = native_format(stack.weights()[0].format)
+    return Linear(format=quant_format, codes=stack.codes, scales=stack.scales, bias=[], stacked=len(stack.codes))
 
 
 def _softcap(attention: Any, spec: DecoderLayerSpec) -> float:
@@ -173,11 +210,11 @@ def _bias_pieces(linear: Any, name: str) -> list[Tensor]:
     if linear.bias is None:
         return []
     if not isinstance(linear.forward, ColumnForward):
-        return [_vector(linear.bias, f"{name}.bias")]
+        return [_floats(linear.bias, f"{name}.bias")]
     split = linear.forward.split
     if not isinstance(linear.bias, ShardedTensor) or get_spec(linear.bias).layout != (split.placement(0),):
         raise Unsupported(f"{name}.bias is not sharded as its layer is")
-    local = _vector(get_local(linear.bias), f"{name}.bias")
+    local = _floats(get_local(linear.bias), f"{name}.bias")
     if split.runs is not None:
         return [local]
     # Where ranks share a KV head, each holds the whole bias.
@@ -190,16 +227,16 @@ def _norm(layer: nn.Module, name: str, spec: DecoderLayerSpec) -> Norm:
         raise Unsupported(f"{name} has no weight")
     bias = getattr(norm, "bias", None)
     return Norm(
-        weight=_vector(norm.weight, f"{name}.weight"),
-        bias=None if bias is None else _vector(bias, f"{name}.bias"),
+        weight=_floats(norm.weight, f"{name}.weight"),
+        bias=None if bias is None else _floats(bias, f"{name}.bias"),
         epsilon=norm.eps if hasattr(norm, "eps") else norm.variance_epsilon,
         weight_offset=spec.norm_weight_offset,
         subtracts_mean=isinstance(norm, nn.LayerNorm),
     )
 
 
-def _vector(tensor: Tensor, name: str) -> Tensor:
+def _floats(tensor: Tensor, name: str, ndim: int = 1) -> Tensor:
     is_plain = not isinstance(tensor, ShardedTensor) and tensor.is_cpu and tensor.is_contiguous()
-    if not (is_plain and tensor.dtype is torch.float32 and tensor.ndim == 1):
-        raise Unsupported(f"{name} is not a plain float32 vector on the CPU")
+    if not (is_plain and tensor.dtype is torch.float32 and tensor.ndim == ndim):
+        raise Unsupported(f"{name} is not a plain float32 {'vector' if ndim == 1 else 'matrix'} on the CPU")
     return tensor
