@@ -3,12 +3,15 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
 import anyshard as ash
+from anyshard.comm.pickling import dumps, loads
 
 
 def rank_sum():
@@ -26,6 +29,10 @@ def test_results_come_in_rank_order_and_ranks_share_the_cores():
     assert ranks == (10, 11, 12) and sums == (6, 6, 6)
     assert sum(threads) == max(3, torch.get_num_threads())
     assert set.union(*addresses) <= {"127.0.0.1", "::1"}
+
+
+def test_a_job_may_name_torch_distributed_and_a_config():
+    assert loads(dumps(lambda model: dist.is_available() and model.config))(SimpleNamespace(config=7)) == 7
 
 
 def raises():

@@ -9,7 +9,9 @@ import anyshard as ash
 
 pytestmark = pytest.mark.hub
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CASES = {SMALL: (1, 2, 3, 4, 5), "HuggingFaceTB/SmolLM2-360M-Instruct": (2, 4), "openai-community/gpt2": (2, 4)}
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CASES = {SMALL: (1, 2, 3, 4, 5), "openai-community/gpt2": (2, 4)}
+SLOW_CASES = {"HuggingFaceTB/SmolLM2-360M-Instruct": (2, 4), MIXTURE: (1, 2, 3)}
 
 
 @torch.no_grad()
@@ -19,21 +21,29 @@ def answer(model, ids):
     )
 
 
-def split_answer(name, ids):
-    model = ash.from_pretrained(name, ash.init())
+def split_answer(name, ids, dtype=None):
+    model = ash.from_pretrained(name, ash.init(), dtype=dtype)
     held = sum((p.to_local() if isinstance(p, ash.ShardedTensor) else p).numel() for p in model.parameters())
     return *answer(model, ids), held
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("360M" in name)) for name in CASES])
+@pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)])
 def test_logits_and_greedy_tokens_match_transformers(name, on_ranks):
     ids = AutoTokenizer.from_pretrained(name)("The capital of France is a city called", return_tensors="pt").input_ids
     dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     logits, tokens = answer(dense, ids)
-    for count in CASES[name]:
+    for count in (CASES | SLOW_CASES)[name]:
         for found_logits, found_tokens, held in on_ranks(count, split_answer, name, ids):
             assert (found_logits - logits).abs().max() < 2e-3 and found_tokens.equal(tokens)
             assert count < 4 or held <= 0.35 * dense.num_parameters()
+
+
+def test_pythia_matches_in_float64(on_ranks):
+    """Its logits are near 1,000, and in float32 transformers' own are off by 0.004."""
+    name, ids = "EleutherAI/pythia-70m", torch.arange(500, 508)[None]
+    logits, tokens = answer(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64), ids)
+    for found_logits, found_tokens, _ in on_ranks(3, split_answer, name, ids, torch.float64):
+        assert (found_logits - logits).abs().max() < 1e-8 and found_tokens.equal(tokens)
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 4])  # the README's command has 2
@@ -45,3 +55,13 @@ def test_the_main_job(ranks):
         done.stderr.count(part) == 1
         for part in ("loading: 100%", " hold" if ranks == 1 else "KV heads", "kernel:", "answer:")
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_a_real_mixture_answers(ranks, bits):
+    arguments = [MIXTURE, "--ranks", str(ranks), "--bits", str(bits), "--prompt", "What is the capital of France?"]
+    command = [sys.executable, "-m", "anyshard", "generate", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=250)
+    assert done.returncode == 0 and "Paris" in done.stdout, done.stderr

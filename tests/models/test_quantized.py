@@ -79,6 +79,15 @@ def test_a_version_1_folder_loads():
     assert all(model.get_submodule(name).dequantize().equal(weight) for name, weight in expected.items())
 
 
+@on(2)
+def test_a_version_1_folder_with_a_layer_that_the_model_needs_in_floats():
+    expected = ash.load(DATA / "quantized-mamba-v1-weight.safetensors")
+    for mesh in (None, ash.init()):
+        model = ash.from_pretrained(DATA / "quantized-mamba-v1", mesh)
+        assert model.backbone.layers[0].mixer.dt_proj.weight.equal(expected)
+        assert model(torch.tensor([[5, 6]])).logits.isfinite().all()
+
+
 def counting_native_calls():
     """A list that gains an entry whenever a layer takes the fast path."""
     taken, decode = [], decoding._decode

@@ -44,14 +44,14 @@ def native_part(part):
     return [_native.Linear(format=native_format(quant_format), codes=codes, scales=scales, bias=[*part.bias.split(7)])]
 
 
-def native_layer(parts, **counts):
+def native_layer(parts, mixture=None, **counts):
     return _native.DecoderLayer(
         kernel_set(),
         heads=_native.HeadCounts(**HEAD_COUNTS | counts),
         scaling=0.3,
         activation=_native.ActivationFunction.SILU,
         is_gated=True,
-        **{name: native_part(part) for name, part in parts.items()},
+        **{name: native_part(part) for name, part in parts.items()} | (mixture or {}),
     )
 
 
@@ -151,3 +151,33 @@ def test_storage_that_is_freed_during_a_collective(name, parts):
     victim = tensors[name] if name in tensors else parts[name].codes
     with pytest.raises(ValueError, match="has had its storage freed"):
         run(native_layer(parts), **tensors, all_reduce=lambda _: victim.untyped_storage().resize_(0))
+
+
+def mixture_of(parts, weight, stacked=3, **changes):
+    """Each of its experts is the MLP in `parts`, without the biases."""
+    router = _native.Router(**{"weight": weight, "experts": 3, "top_k": 2, "renormalizes": True} | changes)
+    mixture = {"router": router}
+    for name in ("up_proj", "down_proj"):
+        quant_format, codes, scales = packed_weight(parts[name])
+        stacks = {"codes": torch.stack([codes] * stacked), "scales": torch.stack([scales] * stacked)}
+        mixture[name] = [_native.Linear(format=native_format(quant_format), bias=[], stacked=stacked, **stacks)]
+    return mixture
+
+
+def test_a_mixture_of_equal_experts_is_their_mlp(parts):
+    weight, tensors = torch.randn(3, HIDDEN), tensors_for(3)
+    parts["up_proj"].bias.zero_()
+    parts["down_proj"].bias.zero_()
+    layer, expected = native_layer(parts, mixture_of(parts, weight)), reference(parts, **tensors)
+    torch.testing.assert_close(run(layer, **tensors), expected, rtol=1e-4, atol=1e-4)
+    weight.fill_(torch.nan)
+    assert run(layer, **tensors).isnan().all()
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="the router's weight"):
+        run(layer, **tensors)
+
+
+@pytest.mark.parametrize("change", [{"top_k": 0}, {"top_k": 4}, {"experts": 4}, {"experts": -1}, {"stacked": 2}])
+def test_a_router_must_fit_its_experts(change, parts):
+    with pytest.raises(ValueError, match="router|mixture"):
+        native_layer(parts, mixture_of(parts, torch.randn(3, HIDDEN), **change))

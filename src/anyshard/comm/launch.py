@@ -13,8 +13,9 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
 from anyshard.comm.cores import usable_threads
+from anyshard.comm.pickling import dumps, loads
 from anyshard.comm.startup import loopback_environment
-from anyshard.comm.worker import Failure, Success, dumps, loads
+from anyshard.comm.worker import Failure, Success
 
 Result = TypeVar("Result")
 

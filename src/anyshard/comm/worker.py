@@ -12,10 +12,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
+from anyshard.comm.pickling import dumps, loads
 from anyshard.comm.startup import join_locally
 
 
@@ -30,17 +30,6 @@ class Failure(NamedTuple):
 
     time: float
     error: BaseException
-
-
-def dumps(value: object) -> bytes:
-    # cloudpickle takes lambdas and a script's own functions; torch.save takes tensors of every dtype.
-    buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_module=cloudpickle, pickle_protocol=5)
-    return buffer.getvalue()
-
-
-def loads(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), weights_only=False)
 
 
 def _load_job(data: bytes) -> Any:

@@ -23,7 +23,7 @@ from anyshard.models.io.reader import Progress
 from anyshard.models.io.sources import find_source
 from anyshard.models.passes.adapting import adapt_to_quantization, adapt_to_split
 from anyshard.models.passes.comparing import require_same_request, require_same_weights
-from anyshard.models.passes.reading import read_quantized_layers, read_remaining
+from anyshard.models.passes.reading import read_quantized_layers, read_remaining, restore_read_weights
 from anyshard.models.passes.replacing import replace_layers
 from anyshard.models.passes.splitting import split_layers
 from anyshard.models.plan import ModelPlan, make_plan
@@ -95,7 +95,7 @@ def load_model(
             weights.report_progress(model, progress)
             quantized: dict[str, nn.Module] = {}
             if quant_format:
-                matrices = source.quantized_matrices(model)
+                matrices = restore_read_weights(model, weights, source.quantized_matrices(model), quant_format, context)
                 quantized = read_quantized_layers(model, weights, matrices, plan, quant_format, context)
                 warn_of_floats(model, dict.fromkeys(matrices, quant_format), stacklevel=3)
                 count_packed_parameters(model, matrices)

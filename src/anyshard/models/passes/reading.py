@@ -10,6 +10,7 @@ from anyshard.comm import MeshContext
 from anyshard.models.io.reader import WeightReader
 from anyshard.models.matrices import Matrix
 from anyshard.models.plan import ModelPlan
+from anyshard.models.survey import Survey
 from anyshard.quant import (
     QuantFormat,
     QuantizedEmbedding,
@@ -19,6 +20,26 @@ from anyshard.quant import (
     linear_from_packed,
     packed_weight,
 )
+
+
+def restore_read_weights(
+    model: nn.Module,
+    weights: WeightReader,
+    matrices: Mapping[str, Matrix],
+    quant_format: QuantFormat,
+    context: MeshContext | None,
+) -> dict[str, Matrix]:
+    """Gives floats to each layer that is stored quantized though the model's code reads its weight. Returns the rest.
+
+    The first release stored such layers, as Mamba has.
+    """
+    read_layers = Survey(model).read_layers
+    for name in read_layers & matrices.keys():
+        matrix, stub = matrices[name], model.get_parameter(matrices[name].parameter)
+        packed = weights.packed(matrix, quant_format, [(0, matrix.outputs)], range(matrix.inputs))
+        values = linear_from_packed(packed).dequantize().to(_device_of(context), stub.dtype)
+        _assign(model, matrix.parameter, nn.Parameter(values.T.contiguous() if matrix.is_transposed else values))
+    return {name: matrix for name, matrix in matrices.items() if name not in read_layers}
 
 
 def read_quantized_layers(
