@@ -13,7 +13,18 @@ import torch
 from anyshard._kernels import kernel_name
 from benchmarks import page, plots
 
-NAMES = ("generate", "compiled", "loading", "linear", "quality", "dispatch", "data_parallel", "checkpoint", "endurance")
+NAMES = (
+    "generate",
+    "compiled",
+    "loading",
+    "mixture",
+    "linear",
+    "quality",
+    "dispatch",
+    "data_parallel",
+    "checkpoint",
+    "endurance",
+)
 MODULES = {name: f"benchmarks.{name}" for name in NAMES} | {"sweep": "tests.opinfo.sweep"}
 # These depend so much on the instruction set that the page keeps a table for each.
 PER_KERNEL = ("generate", "linear")

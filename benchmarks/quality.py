@@ -5,24 +5,18 @@ The text is the first 4,096 tokens of the prose in Python's own help topics.
 """
 
 import copy
-import re
-from pydoc_data.topics import topics
 from typing import Any
 
 import gguf
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import anyshard as ash
+from benchmarks.divergence import divergence, sample_ids
 from benchmarks.linear import WIDTHS, measure
 from benchmarks.timing import print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def divergence(model: Any, ids: torch.Tensor, expected: list[torch.Tensor]) -> float:
-    found = (model(row[None]).logits[0].log_softmax(-1) for row in ids)
-    return sum(float((b.exp() * (b - a)).sum()) for a, b in zip(found, expected)) / ids.numel()
 
 
 def with_q4_0(model: Any) -> Any:
@@ -36,9 +30,7 @@ def with_q4_0(model: Any) -> Any:
 @torch.no_grad()
 def main() -> None:
     torch.set_num_threads(2)
-    paragraphs = dict.fromkeys(p for name in sorted(topics) for p in topics[name].split("\n\n"))
-    text = "\n\n".join(" ".join(p.split()) for p in paragraphs if re.match(r"[A-Z][a-z ]", p) and len(p) > 200)
-    ids = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(text[:40_000]).input_ids[:4096]).view(8, 512)
+    ids = sample_ids(MODEL)
     dense = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
     expected = [dense(row[None]).logits[0].log_softmax(-1) for row in ids]
 

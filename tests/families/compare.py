@@ -58,6 +58,7 @@ def observe(model, answer=None):
     """Logits, gradients, and the logits of each step of decoding `answer`, by default the greedy one."""
     generator = torch.Generator().manual_seed(1)
     ids = torch.randint(3, VOCABULARY, (2, _PROMPT), generator=generator)
+    model.train(model.config.model_type == "reformer")  # which has no backward pass otherwise
     logits = model(ids, use_cache=False).logits
     seen = {"logits": logits.detach()}
     if logits.requires_grad:
@@ -69,7 +70,7 @@ def observe(model, answer=None):
 
     options = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "prefix_allowed_tokens_fn": allowed}
     options |= {"forced_eos_token_id": None, "suppress_tokens": None, "begin_suppress_tokens": None}
-    output = model.generate(
+    output = model.eval().generate(
         ids, attention_mask=torch.ones_like(ids), output_logits=True, return_dict_in_generate=True, **options
     )
     return seen | {"answer": output.sequences, "decoded": torch.stack(output.logits)}

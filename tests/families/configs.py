@@ -122,12 +122,14 @@ _SPECIAL = {
     "phimoe": {"router_jitter_noise": 0.0},  # with it, the weights of the experts jump as their scores cross
     "qwen4_exp_text": _NGRAMS | {"ple_layer_ids": [2]},
     "qwen4_moe_text": _NGRAMS | {"ple_layer_ids": [2]},
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 16},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 16}
+    | dict.fromkeys(["hidden_dropout_prob", "local_attention_probs_dropout_prob"], 0.0),
     "roc_bert": dict.fromkeys(["shape_vocab_size", "pronunciation_vocab_size"], 20)
     | dict.fromkeys(["shape_embed_dim", "pronunciation_embed_dim"], 8),
     "rwkv": {"rescale_every": 2},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2},
     "xmod": {"default_language": "en_XX"},
+    "youtu": {"pad_token_id": None},  # transformers zeroes that embedding as it loads, whatever the file holds
     "zamba": _ZAMBA,
     "zamba2": _ZAMBA,
     "zaya": {"num_experts_per_tok": 1},

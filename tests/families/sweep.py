@@ -2,7 +2,7 @@
 
 python -m tests.families.sweep [MODEL_TYPE ...]
 
-Without arguments it takes about 15 minutes, and rewrites the table in docs/families.md.
+Without arguments it takes about 12 minutes, and rewrites the table in docs/families.md.
 """
 
 import re

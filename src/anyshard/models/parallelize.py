@@ -23,8 +23,8 @@ def parallelize(
 ) -> Model:
     """Splits a model in place over a mesh of one axis, with the first rank's weights. Returns the model.
 
-    `shares` sets each rank's part of the work. For a module that is not from transformers, `plan` names its
-    layers, as in `{"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}`.
+    `shares` sets each rank's part of the work. It takes any module. A `plan` splits just the layers that it names,
+    with fewer collectives, as in `{"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}`.
     """
     context = single_axis_context(mesh, "a model is split")
     with context.shared_errors():
