@@ -162,6 +162,11 @@ def has_own_forward(module: nn.Module) -> bool:
     return "forward" in vars(module)
 
 
+def has_gradient_hooks(module: nn.Module) -> bool:
+    """Whether one of the module's own parameters has hooks, which a new parameter in its place would lack."""
+    return any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters(recurse=False))
+
+
 def has_loading_hooks(module: nn.Module) -> bool:
     """Whether hooks see a state dict before the module loads it."""
     return bool(module._load_state_dict_pre_hooks)

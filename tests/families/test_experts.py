@@ -27,7 +27,7 @@ IDS = padded_batch()["input_ids"]
 
 
 def mixture(model_type="mixtral", **changes):
-    return random_model(model_type, num_hidden_layers=2, **changes)
+    return random_model(model_type, **{"num_hidden_layers": 4 if "qwen3_5" in model_type else 2} | changes)
 
 
 def stacks_of(model):
@@ -69,9 +69,10 @@ def test_experts_that_are_given_no_token(bits, tmp_path):
     assert not any(whole(each.grad).any() for each in experts.parameters())
 
 
+@pytest.mark.parametrize("model_type", ["mixtral", "deepseek_v3", "qwen3_5_moe_text"])
 @on(3)
-def test_16_bits_lose_no_more_than_in_one_process():
-    dense = mixture(num_experts_per_tok=6)  # so that rounding cannot change the choice
+def test_16_bits_lose_no_more_than_in_one_process(model_type):
+    dense = mixture(model_type, num_experts_per_tok=6)  # so that rounding cannot change the choice
     exact, narrow = dense(IDS).logits, copy.deepcopy(dense).bfloat16()
     found = ash.parallelize(copy.deepcopy(narrow), ash.init())(IDS).logits
     assert found.dtype is torch.bfloat16 and error(found, exact) < 1.2 * error(narrow(IDS).logits, exact)
@@ -110,13 +111,17 @@ def test_what_stays_in_floats_is_named_with_its_share(tmp_path):
             assert quantize().num_parameters() == dense.num_parameters()
 
 
-@pytest.mark.parametrize("damage", ["missing", "narrow", "surplus"])
+@pytest.mark.parametrize("damage", ["missing", "narrow", "integers", "renumbered", "surplus"])
 def test_a_checkpoint_with_a_bad_expert_is_refused(damage, tmp_path):
     mixture().save_pretrained(tmp_path)
     weights = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
     name = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
     if damage == "narrow":
         weights[name] = weights[name][:, 1:].contiguous()
+    elif damage == "integers":
+        weights[name] = weights[name].to(torch.int8)
+    elif damage == "renumbered":
+        weights[name.replace(".3.", ".6.")] = weights.pop(name)
     elif damage == "missing":
         del weights[name]
     else:
@@ -125,6 +130,14 @@ def test_a_checkpoint_with_a_bad_expert_is_refused(damage, tmp_path):
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=r"model\.layers\.\d\.mlp"):
         ash.from_pretrained(tmp_path, bits=4)
+
+
+@on(2)
+def test_a_hook_between_the_stacks_warns():
+    model = ash.parallelize(mixture(), ash.init())
+    model.model.layers[0].mlp.experts.act_fn.register_forward_hook(lambda *_: None)
+    with pytest.warns(match="act_fn of a split model sees only this rank's features"):
+        model(IDS)
 
 
 NATIVE_MIXTURES = [name for name, each in all_families().items() if each.decoder_layer and each.decoder_layer.mixture]

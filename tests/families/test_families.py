@@ -43,3 +43,8 @@ def test_the_manual_lists_every_family():
 
 def test_every_family_with_a_file_is_in_the_sweep():
     assert all_families().keys() <= set(MODEL_TYPES)
+
+
+def test_bloom_keeps_in_floats_the_layers_that_its_config_makes_it_read(on_ranks, tmp_path):
+    save("bloom", tmp_path, slow_but_exact=True, pretraining_tp=2)
+    assert on_ranks(3, check, tmp_path)[0].float_share > 0.3

@@ -20,6 +20,9 @@ CASES = {
     "qwen3_5": ("qwen3_5_text", QWEN),
     "llama4": ("llama4_text", PATCHES | PROJECTOR),
     "llava": ("llama", PATCHES),
+    "llava_next": ("mistral", PATCHES),
+    "llava_onevision": ("qwen2", PATCHES),
+    "internvl": ("qwen2", PATCHES),
     "mistral3": ("mistral", PATCHES),
 }
 

@@ -1,6 +1,7 @@
 """The styles that shard a cache, on awkward shares and with the options that change their layers."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -67,3 +68,18 @@ def test_a_trained_prefix_of_all_heads():
         return logits, torch.autograd.grad(logits.square().mean(), prefix)
 
     assert_close(run(ash.parallelize(tiny_model(), ash.init(), (3, 0, 1))), run(tiny_model()), rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("olmo2", "self_attn.q_norm"), ("deepseek_v3", "self_attn.kv_a_proj_with_mqa")]
+)
+@on(3)
+def test_a_later_hook_on_a_module_before_the_region_sees_whole_values(model_type, name):
+    ids, dense = padded_batch()["input_ids"], random_model(model_type)
+    model = ash.parallelize(copy.deepcopy(dense), ash.init())
+    model(ids)
+    model = copy.deepcopy(model)
+    for each in (model, dense):
+        each.model.layers[0].get_submodule(name).register_forward_hook(lambda *args: args[2].flip(-1))
+    with warnings.catch_warnings(action="error"):
+        assert_close(model(ids).logits, dense(ids).logits, rtol=1e-4, atol=2e-5)

@@ -98,3 +98,24 @@ def test_a_single_layer():
 def test_a_module_with_nothing_to_divide_is_refused():
     with pytest.raises(ValueError, match="Conv1d cannot be split: it has no linear layer"):
         ash.parallelize(nn.Conv1d(2, 2, 1), ash.init())
+
+
+@on(2)
+def test_a_layer_with_a_gradient_hook_stays_whole():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8))
+    model[1].weight.register_hook(torch.zeros_like)
+    ash.parallelize(model, ash.init())(torch.tensor(3)).sum().backward()
+    assert not model[1].weight.grad.any() and whole(model[0].weight.grad)[3].all()
+
+
+class Branches(nn.ModuleList):
+    def forward(self, x, branch):
+        return self[branch](x)
+
+
+@on(2)
+def test_ranks_that_call_different_layers_raise():
+    model = ash.parallelize(Branches([nn.Linear(4, 4), nn.Linear(4, 4)]), ash.init())
+    with pytest.raises(ValueError, match="the same layers"):
+        model(torch.ones(4), ash.init().get_rank())

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from transformers import GenerationConfig, LogitsProcessorList, SuppressTokensLogitsProcessor, T5Config, T5Model
+from transformers.utils import PushToHubMixin
 
 import anyshard as ash
 from tests.ranks import on
@@ -84,3 +85,11 @@ def test_no_model_around_or_inside_a_quantized_one_writes_such_a_folder(tmp_path
         with pytest.raises(NotImplementedError, match="anyshard quantize"):
             model.save_pretrained(tmp_path)
     assert not list(tmp_path.glob("*.safetensors")) and "model.layers.0.mlp.up_proj.codes" in outer.state_dict()
+
+
+def test_a_wrapper_with_transformers_mixin_is_quantized():
+    class Wrapper(PushToHubMixin, nn.ModuleDict):  # as peft's is
+        pass
+
+    count = (inner := tiny_model()).num_parameters()
+    assert ash.quantize(Wrapper({"inner": inner})).inner.num_parameters() == count

@@ -12,11 +12,17 @@ def plain(function):
     return str(signature.replace(parameters=parameters, return_annotation=signature.empty))
 
 
+def own_members(kind):
+    """Those of the class, and of its bases within anyshard."""
+    bases = [base for base in reversed(kind.__mro__) if base.__module__.startswith("anyshard")]
+    return {name: member for base in bases for name, member in vars(base).items()}
+
+
 def interface():
     for name in sorted(ash.__all__):
         value = getattr(ash, name)
         yield name if name in ("CheckpointError", "ShardedTensor") else name + plain(value)
-        for member, each in sorted(vars(value).items()) if isinstance(value, type) else ():
+        for member, each in sorted(own_members(value).items()) if isinstance(value, type) else ():
             if not member.startswith("_"):
                 function = getattr(value, member) if not isinstance(each, property) else None
                 yield f"{name}.{member}{plain(function) if callable(function) else ''}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from anyshard._torch import has_own_forward
+from anyshard._torch import has_gradient_hooks, has_own_forward
 from anyshard.layout import Ranges, apportion, total
 from anyshard.models.experts import ExpertsSpec
 from anyshard.models.sublayers import SublayerPlan, plan_known_sublayers, plan_named_sublayers, split_between_blocks
@@ -81,6 +81,11 @@ def _require_float(modules: Mapping[str, nn.Module]) -> None:
             raise ValueError(f"{name} is split or quantized already. To do both, use from_pretrained(..., bits=...)")
 
 
+def _can_change(module: nn.Module) -> bool:
+    """Whether it can take another `forward` and other parameters, and lose nothing that a user has added."""
+    return not has_own_forward(module) and not has_gradient_hooks(module)
+
+
 def _plan_whole_model(model: nn.Module, survey: Survey, shares: Sequence[float]) -> ModelPlan:
     _require_float(survey.modules)
     sublayers = plan_known_sublayers(model, survey, shares)
@@ -94,7 +99,7 @@ def _plan_whole_model(model: nn.Module, survey: Survey, shares: Sequence[float])
         {
             name: ExpertsPlan(spec, _split_experts(spec.down.inputs, shares))
             for name, spec in survey.experts.items()
-            if not has_own_forward(survey.modules[name])
+            if _can_change(survey.modules[name])
         },
         {name: Split.of_sizes(apportion(size, shares)) for name, size in gathered.items()},
         {name: Split.of_sizes(apportion(size, shares)) for name, size in sorted(embeddings.items())},
@@ -110,7 +115,7 @@ def _general_layers(model: nn.Module, survey: Survey, inside: set[str]) -> set[s
     able = {
         modules[name]: name
         for name in (*survey.linears, *survey.embeddings)
-        if name not in inside and survey.names_of_weight(name) and not has_own_forward(modules[name])
+        if name not in inside and survey.names_of_weight(name) and _can_change(modules[name])
     }
     vocabulary_sizes = {len(modules[name].get_parameter("weight")) for name in survey.vocabulary & {*able.values()}}
 

@@ -7,8 +7,6 @@ layer's style says how its outputs follow. A family may define a `ColumnStyle` o
 Styles only save memory and traffic: a linear layer that has none is cut by its outputs, which are then gathered.
 """
 
-from abc import ABC, abstractmethod
-
 from anyshard.parallel.tensor import Split
 
 
@@ -22,7 +20,7 @@ class Style:
         return repr(self.name)
 
 
-class ColumnStyle(Style, ABC):
+class ColumnStyle(Style):
     """The style of a linear layer whose outputs are divided among the ranks."""
 
     # Whether the layer's input has entered the region before, through a module whose style is `Scattered`.
@@ -39,12 +37,12 @@ class ColumnStyle(Style, ABC):
         """
         return outputs
 
-    @abstractmethod
     def candidates(self, inner: Split, kv: Split | None) -> list[Split]:
         """The splits that the layer's outputs may have. The first of the right size is taken.
 
         `kv` is the split of the keys, and of the values. It is None outside attention.
         """
+        raise NotImplementedError("a column style defines `candidates` or `fitting`")
 
 
 class _Single(ColumnStyle):
@@ -83,9 +81,6 @@ class PerHead(ColumnStyle):
 
     def kv_features(self, outputs: int, inner: int) -> int:
         return inner
-
-    def candidates(self, inner: Split, kv: Split | None) -> list[Split]:
-        return [inner]
 
 
 class Sliced(Style):

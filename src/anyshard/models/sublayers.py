@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
-from anyshard._torch import has_hooks
+from anyshard._torch import has_gradient_hooks, has_hooks
 from anyshard.layout import apportion
 from anyshard.models.families import AttentionAttributes, family_of
 from anyshard.models.heads import Heads, divide_heads, kv_split, query_split
@@ -165,7 +165,7 @@ def _require_replaceable(model: nn.Module, survey: Survey, layer: str) -> None:
         )
     if is_split(module):
         raise ValueError(f"{layer} is split or quantized already")
-    if has_hooks(module):
+    if has_hooks(module) or has_gradient_hooks(module):
         raise ValueError(f"{layer} has hooks, which its split form could not honour")
     for parameter in module.parameters():
         if len(names := survey.names[parameter]) > 1:

@@ -69,7 +69,7 @@ class Survey:
     def _called_layers(self) -> set[str]:
         called: set[str] = set()
         for prefix, module in self.modules.items():
-            for pattern in family_of(module).called_layers if "config" in vars(module) else ():
+            for pattern in family_of(module).called_layers(module.config) if "config" in vars(module) else ():
                 called.update(name for name, _ in module.named_modules(prefix=prefix) if fnmatchcase(name, pattern))
         return called
 

@@ -1,8 +1,8 @@
 """Finds the layers whose weight a model's own code reads, where most code would call the layer.
 
 It goes by bytecode, which every rank has even if it lacks the source. It finds `self.layer.weight` and the like in
-`forward` and the methods that this names. A read that it misses is still safe: a sharded weight is gathered for it,
-and a quantized one raises.
+`forward` and the methods that this names. If it misses a read of a layer's `weight`, a sharded one is gathered for
+that, and a quantized one raises.
 """
 
 import dis

@@ -2,4 +2,6 @@
 
 from anyshard.models.families.spec import Family
 
-FAMILY = Family(model_type="bloom", called_layers=("*.dense", "*.dense_4h_to_h"))
+FAMILY = Family(
+    model_type="bloom", called_layers=lambda config: () if config.slow_but_exact else ("*.dense", "*.dense_4h_to_h")
+)

@@ -5,5 +5,5 @@ from anyshard.models.families.spec import Family
 FAMILY = Family(
     model_type="mamba",
     relatives=("mamba2", "falcon_mamba", "falcon_h1", "bamba", "granitemoehybrid", "nemotron_h", "zamba2"),
-    called_layers=("*.x_proj", "*.out_proj"),
+    called_layers=lambda config: ("*.x_proj", "*.out_proj"),
 )

@@ -99,8 +99,8 @@ class Family:
     # name. They add to the config's `base_model_tp_plan`, and overrule it.
     styles: Mapping[str, Style] | None = None
     attention: AttentionAttributes = field(default_factory=AttentionAttributes)
-    # Patterns, as in fnmatch, for layers that are split and quantized though some rare branch reads their weights.
-    called_layers: tuple[str, ...] = ()
+    # Given the config, patterns as in fnmatch for layers whose weights are read only in a branch that is not taken.
+    called_layers: Callable[[Any], tuple[str, ...]] = lambda config: ()
     # Without it, a quantized model decodes through transformers' own code, with a warning.
     decoder_layer: DecoderLayerSpec | None = None
     # The endings of stored names that no model reads. Old files hold attention masks and rotary tables.

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ def convert_weights(model: PreTrainedModel, stored: Mapping[str, LazyTensor]) ->
 
     weights: dict[str, LazyTensor] = {}
     pending: dict[str, Any] = {}  # a converter with its inputs, by the name of its first result
+    merged: dict[tuple[str, str], list[str]] = defaultdict(list)  # the stored names, by result and pattern
     for key in sorted(stored, key=dot_natural_key):  # the order in which experts are stacked
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state:
@@ -32,9 +34,25 @@ def convert_weights(model: PreTrainedModel, stored: Mapping[str, LazyTensor]) ->
             if name not in pending:
                 pending[name] = copy.deepcopy(by_pattern[pattern])
             pending[name].add_tensor(name, key, pattern, stored[key])
+            merged[name, pattern].append(key)
+    for (name, _), keys in merged.items():
+        _require_numbered_in_order(name, keys)
     for name, converter in pending.items():
         weights |= _run(converter, name, model)
     return weights
+
+
+def _require_numbered_in_order(name: str, keys: list[str]) -> None:
+    """Converters stack weights by position, so a gap in the experts' numbers would pair the wrong ones."""
+    for position, key in enumerate(keys if len(keys) > 1 else ()):
+        if position not in _numbers_that_vary(key, keys[position - 1]):
+            raise ValueError(
+                f"the stored weights of {name} are not numbered from 0 without a gap: {key} is out of place"
+            )
+
+
+def _numbers_that_vary(key: str, other: str) -> list[int]:
+    return [int(own) for own, theirs in zip(re.findall(r"\d+", key), re.findall(r"\d+", other)) if own != theirs]
 
 
 def _run(converter: Any, name: str, model: PreTrainedModel) -> dict[str, LazyTensor]:

@@ -113,6 +113,8 @@ class LazyTensor:
 
     @staticmethod
     def cat(parts: Sequence["LazyTensor"], dim: int = 0) -> "LazyTensor":
+        if len({part.dtype.is_floating_point for part in parts}) > 1:
+            raise ValueError("some of them are integers, and others floats")
         joined = torch.cat([part._meta() for part in parts], dim)
         spans = list(pairwise([0, *accumulate(part.shape[dim] for part in parts)]))
 

@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrain
 Weight = TypeVar("Weight")
 
 # `AutoModelForCausalLM` does not take these, though they pass text to a causal model as it is.
-_PLAIN_WRAPPERS = ("llava", "mistral3")
+_PLAIN_WRAPPERS = ("llava", "llava_next", "llava_onevision", "internvl", "mistral3")
 # Checkpoints have had `language_model.model.layers` and `model.language_model.layers`.
 _IN_TEXT_MODEL = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(.+)|(lm_head\..+)")
 

@@ -16,6 +16,8 @@ def count_packed_parameters(model: nn.Module, matrices: Mapping[str, Matrix]) ->
     """Makes `num_parameters` count these weights once they are quantized. Call it while they are still floats."""
     packed = {model.get_parameter(matrix.parameter) for matrix in matrices.values() if _is_stored(model, matrix)}
     for module in transformers_models_in(model):
+        if not hasattr(type(module), "num_parameters"):  # a wrapper, such as peft's
+            continue
         own = {parameter for parameter in module.parameters() if parameter in packed}
         tables = {each.weight for each in module.modules() if isinstance(each, nn.Embedding) and each.weight in own}
         counts = sum(each.numel() for each in own), sum(each.numel() for each in tables)

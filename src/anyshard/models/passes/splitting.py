@@ -79,7 +79,8 @@ def _guard_sublayer(model: nn.Module, sublayer: SublayerPlan, region: Region) ->
         module.register_forward_pre_hook(LayerGuard(module, sublayer.split_layers))
     for child_name, child in module.named_children():
         name = join(sublayer.name, child_name)
-        if name not in sublayer.split_layers and sublayer.styles.get(name) is not OUTSIDE:
+        style = sublayer.styles.get(name)
+        if name not in sublayer.split_layers and style is not OUTSIDE and not isinstance(style, Scattered):
             needs_style = name not in sublayer.styles and bool(list(child.parameters(recurse=False)))
             child.register_forward_pre_hook(RegionGuard(region, name, needs_style))
 
@@ -120,7 +121,10 @@ class _Splitter:
                 install_kernel(module, member, self._quantized[full_name])
             else:
                 setattr(module, member, self._shard(full_name, getattr(module, member), split, dim))
-        module.forward = SplitExpertsForward(module, spec, Region(self._calls, name), inner)
+        region = Region(self._calls, name)
+        module.forward = SplitExpertsForward(module, spec, region, inner)
+        for child_name, child in module.named_children():
+            child.register_forward_pre_hook(RegionGuard(region, join(name, child_name), needs_style=False))
 
     def row(self, name: str, split: Split, region: Region) -> None:
         layer = self._model.get_submodule(name)
@@ -128,7 +132,7 @@ class _Splitter:
         self._install(name, forward, dim=0 if forward.transposed else 1)
 
     def embedding(self, name: str, split: Split) -> None:
-        self._install(name, EmbeddingForward(self._model.get_submodule(name), self._calls, split), dim=0)
+        self._install(name, EmbeddingForward(self._model.get_submodule(name), self._calls, split, name), dim=0)
 
     def _install(self, name: str, forward: SplitForward, dim: int) -> None:
         if name in self._quantized:

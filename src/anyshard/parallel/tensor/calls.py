@@ -1,6 +1,8 @@
 """Begins and ends each call of a split model, so that its ranks act as one process."""
 
+import functools
 import inspect
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -58,8 +60,8 @@ class Calls:
                 tensor.grad_fn.register_prehook(lambda _: self.context.watch_backward())
         return output
 
-    def check_layer_input(self, x: Tensor) -> None:
-        """Compares a split layer's input between the ranks: at once, or by a sample as the running call ends.
+    def check_layer_input(self, layer: str, x: Tensor) -> None:
+        """Compares a split layer's name and input between the ranks: at once, or by a sample as the running call ends.
 
         This stands in for comparing nested arguments, among which a cache differs by design.
         """
@@ -67,8 +69,11 @@ class Calls:
             flat = x.detach().flatten()
             step = len(flat) // _SAMPLE_SIZE | 1 if x.is_floating_point() else 1
             self._samples.append(flat[len(self._samples) % step :: step].clone())
+            self._samples.append(_number_of(layer))
         elif self.context.size > 1 and self.is_outside_a_call:
-            require_alike(self.context, [x], f"{_SAME_INPUTS}, and for a call of a part of it the same seed")
+            require_alike(
+                self.context, [x, _number_of(layer)], f"{_SAME_INPUTS}, and for a call of a part of it the same seed"
+            )
 
     def _begin(self, replicas: Replicas, inputs: list[Tensor], is_decoding: bool) -> None:
         hashes = [self.randomness.begin_call(is_decoding), 0 if is_decoding else replicas.digest()]
@@ -84,8 +89,13 @@ class Calls:
         summary = Summary(x for x in self._samples if not x.is_floating_point())
         if floats := [x.to(self.context.device, torch.float32) for x in self._samples if x.is_floating_point()]:
             summary.add(torch.cat(floats))
-        requirement = f"{_SAME_INPUTS}, hooks and settings, so that its layers get the same values"
+        requirement = f"{_SAME_INPUTS}, hooks and settings, so that the same layers get the same values"
         summary.require_alike(self.context, requirement, tolerance=COMPUTED_TOLERANCE)
+
+
+@functools.cache
+def _number_of(layer: str) -> Tensor:
+    return torch.tensor([zlib.crc32(layer.encode())], device="cpu")
 
 
 class _CallingForward:

@@ -122,29 +122,30 @@ class RowForward(_LinearForward):
 class EmbeddingForward(SplitForward):
     """Looks up the ids whose rows this rank holds, and adds the ranks' results."""
 
-    def __init__(self, layer: nn.Module, calls: Calls, split: Split) -> None:
+    def __init__(self, layer: nn.Module, calls: Calls, split: Split, name: str) -> None:
         super().__init__(layer, calls.context, split)
-        self._calls = calls
+        self._calls, self._name = calls, name
 
     def __call__(self, input: Tensor) -> Tensor:
         layer = self.layer
-        self._calls.check_layer_input(input)
+        self._calls.check_layer_input(self._name, input)
         if layer.max_norm is not None or layer.scale_grad_by_freq or layer.sparse:
             raise NotImplementedError("a split embedding has no max_norm, scale_grad_by_freq or sparse gradient")
         outside = (input < 0) | (input >= self.split.size)
         if outside.any():
             raise IndexError(f"id {int(input[outside][0])} is outside the vocabulary of {self.split.size}")
         start, stop = self.used[0] if self.used else (0, 0)
-        is_local = (input >= start) & (input < stop)
-        local_ids = input[is_local] - start
+        ids = input.flatten()
+        is_local = (ids >= start) & (ids < stop)
+        local_ids = ids[is_local] - start
         if layer.kernel is not None:
             rows = layer.kernel(local_ids)
         else:
             has_padding = layer.padding_idx is not None and start <= layer.padding_idx < stop
             padding_idx = layer.padding_idx - start if has_padding else None
             rows = functional.embedding(local_ids, self.part_of(layer.weight, dim=0), padding_idx)
-        addend = rows.new_zeros(*input.shape, rows.shape[-1]).index_put((is_local,), rows)
-        whole = reduce_from_region(addend, self.context)
+        addend = rows.new_zeros(len(ids), rows.shape[-1]).index_put((is_local,), rows)
+        whole = reduce_from_region(addend.view(*input.shape, rows.shape[-1]), self.context)
         require_equal_gradients(whole, self.context)
         if type(layer) is not nn.Embedding and hasattr(layer, "embed_scale"):
             return whole * torch.as_tensor(layer.embed_scale).to(whole.dtype)

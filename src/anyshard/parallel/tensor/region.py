@@ -30,7 +30,7 @@ class Region:
         Layers that read the same tensor share one all-reduce of its gradient.
         """
         if x is not self._last_input:
-            self._calls.check_layer_input(x)
+            self._calls.check_layer_input(self._name, x)
             self._last_input, self._last_copy = x, None
         if not self.is_open:
             self.is_open = True

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from anyshard.comm import MeshContext
 from anyshard.parallel.tensor.mappings import copy_to_region
@@ -22,7 +23,7 @@ def slice_parameters(sublayer: nn.Module, names: Sequence[str], context: MeshCon
 
 def scatter_output(module: nn.Module, context: MeshContext, split: Split | None) -> None:
     """Makes a module's whole output enter a region: this rank's features of it, or with no split all of them."""
-    module.register_forward_hook(_Entry(context, split).of_output)
+    module.register_forward_pre_hook(_OutputEntry(context, split).before_call)
 
 
 class _Entry:
@@ -34,7 +35,18 @@ class _Entry:
             return copy_to_region(whole, self._context)
         return self._own.pad(self._own.part_of(whole, dim), dim)
 
-    def of_output(self, module: nn.Module, args: object, output: Tensor) -> Tensor:
+
+class _OutputEntry(_Entry):
+    """Comes after all of a module's other forward hooks, so that those see its whole output."""
+
+    _hook: RemovableHandle | None = None
+
+    def before_call(self, module: nn.Module, args: object) -> None:
+        if self._hook:
+            self._hook.remove()
+        self._hook = module.register_forward_hook(self._of_output)
+
+    def _of_output(self, module: nn.Module, args: object, output: Tensor) -> Tensor:
         return self.of(output, -1)
 
 
