@@ -6,20 +6,20 @@ import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
+from operator import attrgetter
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
-def _aten(name, overload=None):
-    packet = getattr(torch.ops.aten, name)
-    return getattr(packet, overload) if overload else packet
+def _op(path):
+    return attrgetter(path)(torch.ops)
 
 
 # Samples travel to the ranks with their function, which may be an ATen op.
 for _kind in (torch._ops.OpOverload, torch._ops.OpOverloadPacket):
-    copyreg.pickle(_kind, lambda op: (_aten, tuple(op.__name__.split("."))))
+    copyreg.pickle(_kind, lambda op: (_op, (str(op),)))
 
 
 @dataclass
