@@ -61,9 +61,11 @@ Owning<Norm> make_norm(nb::handle weight, nb::handle bias, float epsilon, float 
   return {norm, std::move(buffers)};
 }
 
-Owning<Linear> make_linear(const Format& format, nb::handle codes, nb::handle scales, nb::list bias, int64_t stacked) {
-  std::vector<Buffer> buffers{Buffer(codes, "the tensor of codes"), Buffer(scales, "the tensor of scales")};
-  Linear linear{packed_weight(format, buffers[0], buffers[1], stacked), {}, stacked};
+Owning<Linear> make_linear(const Format& format, nb::handle codes, nb::handle scales, nb::handle column_scales,
+                           nb::list bias, int64_t stacked) {
+  PackedBuffers packed(codes, scales, column_scales);
+  Linear linear{packed.weight(format, stacked), {}, stacked};
+  std::vector<Buffer> buffers = std::move(packed.all);
   for (const nb::handle piece : bias) linear.bias.push_back(buffers.emplace_back(piece, "the bias").floats());
   return {std::move(linear), std::move(buffers)};
 }
@@ -238,7 +240,8 @@ void bind_decoder(nb::module_& m) {
                                           "weight_offset"_a, "subtracts_mean"_a);
 
   nb::class_<Owning<Linear>>(m, "Linear")
-      .def(nb::new_(&make_linear), nb::kw_only(), "format"_a, "codes"_a, "scales"_a, "bias"_a, "stacked"_a = 1);
+      .def(nb::new_(&make_linear), nb::kw_only(), "format"_a, "codes"_a, "scales"_a, "column_scales"_a = nb::none(),
+           "bias"_a, "stacked"_a = 1);
 
   nb::class_<Owning<Router>>(m, "Router")
       .def(nb::new_(&make_router), nb::kw_only(), "weight"_a, "experts"_a, "top_k"_a, "renormalizes"_a);

@@ -11,9 +11,10 @@ namespace {
 using namespace nb::literals;
 
 void multiply(const KernelSet& kernel_set, const Format& format, nb::handle x_tensor, nb::handle codes_tensor,
-              nb::handle scales_tensor, nb::handle bias_tensor, nb::handle out_tensor) {
+              nb::handle scales_tensor, nb::handle bias_tensor, nb::handle out_tensor,
+              nb::handle column_scales_tensor) {
   const Buffer x(x_tensor, "the input"), out(out_tensor, "the output");
-  const Buffer codes(codes_tensor, "the tensor of codes"), scales(scales_tensor, "the tensor of scales");
+  const PackedBuffers packed(codes_tensor, scales_tensor, column_scales_tensor);
   std::optional<Buffer> bias;
   if (!bias_tensor.is_none()) bias.emplace(bias_tensor, "the bias");
 
@@ -27,7 +28,7 @@ void multiply(const KernelSet& kernel_set, const Format& format, nb::handle x_te
   if (std::ssize(outputs) != rows * format.n * element_bytes) out.fail("does not have the layer's width");
   if (std::ssize(inputs) != checked_product({rows, format.k, element_bytes})) x.fail("does not fit the output");
 
-  const Matmul matmul{.weight = packed_weight(format, codes, scales),
+  const Matmul matmul{.weight = packed.weight(format),
                       .bias = bias ? bias->floats(format.n) : nullptr,
                       .is_bfloat16 = is_bfloat16,
                       .x = inputs.data(),
@@ -52,19 +53,18 @@ std::vector<int64_t> checked_indices(const Buffer& buffer, int64_t limit) {
 
 void multiply_grouped(const KernelSet& kernel_set, const Format& format, nb::handle x_tensor, nb::handle codes_tensor,
                       nb::handle scales_tensor, nb::handle rows_tensor, nb::handle experts_tensor,
-                      nb::handle out_tensor) {
+                      nb::handle out_tensor, nb::handle column_scales_tensor) {
   const Buffer x(x_tensor, "the input"), out(out_tensor, "the output");
-  const Buffer codes(codes_tensor, "the tensor of codes"), scales(scales_tensor, "the tensor of scales");
-  const std::vector<int64_t> x_shape = x.shape(), codes_shape = codes.shape();
+  const PackedBuffers packed(codes_tensor, scales_tensor, column_scales_tensor);
+  const std::vector<int64_t> x_shape = x.shape(), codes_shape = packed.codes().shape();
   require(x_shape.size() == 2 && !codes_shape.empty(), "the input must be a matrix, and the codes a stack");
   const int64_t x_rows = x_shape[0], expert_count = codes_shape[0];
   require(is_size(x_rows), "the input has too many rows");
   const std::vector<int64_t> rows = checked_indices(Buffer(rows_tensor, "the list of rows"), x_rows);
   const std::vector<int64_t> experts = checked_indices(Buffer(experts_tensor, "the list of experts"), expert_count);
   require(rows.size() == experts.size(), "there must be one expert for each row");
-  const GroupedMatmul product{.weights = packed_weight(format, codes, scales, expert_count),
+  const GroupedMatmul product{.weights = packed.weight(format, expert_count),
                               .x = x.floats(checked_product({x_rows, format.k})),
-                              .x_rows = x_rows,
                               .rows = rows,
                               .experts = experts,
                               .out = out.floats(checked_product({std::ssize(rows), format.n}))};
@@ -90,6 +90,18 @@ void multiply_wide(const KernelSet& kernel_set, nb::handle x_tensor, nb::handle 
   kernel_set.multiply_wide(product);
 }
 
+void rotate(const KernelSet& kernel_set, const Format& format, nb::handle weights_tensor,
+            nb::handle column_scales_tensor) {
+  const Buffer weights(weights_tensor, "the weight"),
+      column_scales(column_scales_tensor, "the tensor of column scales");
+  const int64_t panels = ceil_div(format.n, kPanel), columns = column_scale_count(format);
+  const Rotation rotation{.blocks = format.blocks,
+                          .weights = weights.floats(checked_product({panels, columns, kPanel})),
+                          .column_scales = column_scales.elements<uint16_t>(DType::kInt16, columns)};
+  nb::gil_scoped_release unlocked;
+  kernel_set.rotate(rotation, panels);
+}
+
 template <void (KernelSet::*Step)(const Encoding&) const>
 void encoding_step(const KernelSet& kernel_set, const Format& format, nb::handle weights_tensor,
                    nb::handle scales_tensor, nb::handle codes_tensor) {
@@ -103,6 +115,26 @@ void encoding_step(const KernelSet& kernel_set, const Format& format, nb::handle
   if (format.k == 0) return;
   nb::gil_scoped_release unlocked;
   (kernel_set.*Step)(encoding);
+}
+
+void feed_back(const KernelSet& kernel_set, const Format& format, nb::handle weights_tensor, nb::handle targets_tensor,
+               nb::handle shares_tensor, nb::handle costs_tensor, uint8_t trials, nb::handle rounded_tensor,
+               nb::handle scales_tensor) {
+  require(format.k > 0 && !format.zero_point, "error feedback needs a group with columns, and with no zero point");
+  const Buffer weights(weights_tensor, "the weight"), targets(targets_tensor, "the tensor of targets");
+  const Buffer shares(shares_tensor, "the tensor of shares"), costs(costs_tensor, "the tensor of costs");
+  const Buffer rounded(rounded_tensor, "the output"), scales(scales_tensor, "the tensor of scales");
+  const int64_t channels = ceil_div(format.n, kPanel) * kPanel, count = checked_product({channels, format.k});
+  const Feedback feedback{.format = format,
+                          .weights = weights.floats(count),
+                          .targets = targets.floats(count),
+                          .shares = shares.floats(checked_product({format.k, format.k})),
+                          .costs = costs.floats(format.k),
+                          .trials = trials,
+                          .rounded = rounded.floats(count),
+                          .scales = scales.floats(channels)};
+  nb::gil_scoped_release unlocked;
+  kernel_set.feed_back(feedback);
 }
 
 nb::dict load_kernel_sets(const char* libtorch_path) {
@@ -123,10 +155,14 @@ void bind_kernels(nb::module_& m) {
       .def(nb::new_(&make_format), nb::kw_only(), "n"_a, "k"_a, "lead"_a, "bits"_a, "group_blocks"_a, "zero_point"_a);
 
   nb::class_<KernelSet>(m, "KernelSet")
-      .def("multiply", multiply, "format"_a, "x"_a, "codes"_a, "scales"_a, "bias"_a.none(), "out"_a)
+      .def("multiply", multiply, "format"_a, "x"_a, "codes"_a, "scales"_a, "bias"_a.none(), "out"_a,
+           "column_scales"_a = nb::none())
       .def("multiply_grouped", multiply_grouped, "format"_a, "x"_a, "codes"_a, "scales"_a, "rows"_a, "experts"_a,
-           "out"_a)
+           "out"_a, "column_scales"_a = nb::none())
       .def("multiply_wide", multiply_wide, "x"_a, "weight"_a, "is_bfloat16"_a, "out"_a)
+      .def("rotate", rotate, "format"_a, "weights"_a, "column_scales"_a)
+      .def("feed_back", feed_back, "format"_a, nb::kw_only(), "weights"_a, "targets"_a, "shares"_a, "costs"_a,
+           "trials"_a, "rounded"_a, "scales"_a)
       .def("fit", encoding_step<&KernelSet::fit>, "format"_a, "weights"_a, "scales"_a, "codes"_a)
       .def("encode", encoding_step<&KernelSet::encode>, "format"_a, "weights"_a, "scales"_a, "codes"_a);
 

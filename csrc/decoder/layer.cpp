@@ -64,11 +64,11 @@ void run_mixture(const DecoderLayer& layer, int64_t rows, const float* x, float*
   const int64_t pairs = std::ssize(routes.rows), hidden = layer.hidden_size();
   const auto wide = workspace({pairs, layer.up_proj.outputs()}), outputs = workspace({pairs, hidden});
   const PackedWeight &up = layer.up_proj.layers.front().weight, &down = layer.down_proj.layers.front().weight;
-  layer.kernel_set.multiply_grouped({up, normed.get(), rows, routes.rows, routes.experts, wide.get()});
+  layer.kernel_set.multiply_grouped({up, normed.get(), routes.rows, routes.experts, wide.get()});
   activate_rows(layer, pairs, wide.get());
   std::vector<int64_t> each_pair(pairs);
   std::iota(each_pair.begin(), each_pair.end(), 0);
-  layer.kernel_set.multiply_grouped({down, wide.get(), pairs, each_pair, routes.experts, outputs.get()});
+  layer.kernel_set.multiply_grouped({down, wide.get(), each_pair, routes.experts, outputs.get()});
 
   std::fill_n(out, rows * hidden, 0.0f);
   for (int64_t pair = 0; pair < pairs; ++pair) {
@@ -93,8 +93,7 @@ void check_projection(const Projection& projection) {
   int64_t outputs = 0;
   for (const Linear& layer : projection.layers) {
     const Format& f = layer.weight.format;
-    require(f.k == first.k && f.lead == first.lead && f.bits == first.bits && f.zero_point == first.zero_point,
-            "linear layers that read one input differ in their formats");
+    require(f.k == first.k, "linear layers that read one input differ in their widths");
     require(layer.stacked > 0, "a stack needs a weight");
     outputs += f.n;
     require(is_size(outputs), "a projection has too many outputs");

@@ -13,14 +13,15 @@
 #include "elementwise.h"
 #include "matmul/activations.h"
 #include "matmul/encode.h"
+#include "matmul/feedback.h"
 #include "matmul/multiply.h"
 #include "wide_product.h"
 
 namespace anyshard {
 namespace {
 
-constexpr Kernels kKernels = {kTileRows, kBandRows,    kStrip, quantize_tile, multiply,
-                              fit_panel, encode_panel, attend, activate,      multiply_wide};
+constexpr Kernels kKernels = {kTileRows, kBandRows,    kStrip,          quantize_tile, multiply, rotate_panel,
+                              fit_panel, encode_panel, feed_back_panel, attend,        activate, multiply_wide};
 
 }  // namespace
 }  // namespace anyshard

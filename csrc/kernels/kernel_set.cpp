@@ -1,5 +1,6 @@
 #include "kernel_set.h"
 
+#include <algorithm>
 #include <memory>
 
 #include "checks.h"
@@ -28,17 +29,10 @@ bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 bool has_dot_product() { return true; }  // every Arm Mac has it
 #endif
 
-// Where a row's first block lies among m rows of activations, and the step to its next.
-struct RowPlace {
-  int64_t first, step;
-};
-
-RowPlace place_of(int64_t row, int64_t m, int64_t blocks, int tile_rows) {
-  const int64_t tile_start = row / tile_rows * tile_rows;
-  return {tile_start * blocks + row - tile_start, least(tile_rows, m - tile_start)};
+// The index of the matmul that a task belongs to.
+int64_t owner_of(int64_t task, const std::vector<int64_t>& first_tasks) {
+  return std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
 }
-
-constexpr int64_t kBlocksToCopy = 4096;  // that are worth waking a thread for
 
 // Short rows make short tasks, so a thread claims more of them at a time.
 int64_t tile_batch(int64_t blocks) { return ceil_div(256, blocks + 1); }
@@ -61,79 +55,70 @@ int64_t scale_count(const Format& f) {
   return checked_product({ceil_div(f.n, kPanel), group_count(f), group_stride(f.zero_point)});
 }
 
-void KernelSet::multiply(std::span<Matmul> matmuls) const {
-  const Matmul& first = matmuls.front();
-  const int64_t rows = first.m, blocks = first.weight.format.blocks;
-  const auto strips_of = [&](const Matmul& each) { return ceil_div(each.weight.format.n, kernels->strip_channels); };
-  int64_t strips = 0;
-  for (const Matmul& each : matmuls) strips += strips_of(each);
-  if (rows == 0 || strips == 0) return;
+int64_t column_scale_count(const Format& f) { return f.blocks * kBlock; }
 
-  const std::unique_ptr<ActivationBlock[]> workspace(new ActivationBlock[checked_product({rows, blocks})]);
-  for (Matmul& each : matmuls) each.activations = workspace.get();
-  run_tasks(parallel_for, ceil_div(rows, kernels->tile_rows), tile_batch(blocks),
-            [&](int64_t tile) { kernels->quantize_tile(first, tile); });
-  run_tasks(parallel_for, ceil_div(rows, kernels->band_rows) * strips, strip_batch(blocks), [&](int64_t task) {
-    int64_t strip = task % strips;
-    const Matmul* matmul = matmuls.data();
-    for (; strip >= strips_of(*matmul); ++matmul) strip -= strips_of(*matmul);
-    kernels->multiply(*matmul, task / strips, strip);
+void KernelSet::multiply(std::span<Matmul> matmuls) const {
+  // Each matmul's first task, and after the last the number of tasks.
+  std::vector<int64_t> first_tile{0}, first_strip{0};
+  first_tile.reserve(matmuls.size() + 1);
+  first_strip.reserve(matmuls.size() + 1);
+  int64_t all_blocks = 0;
+  const auto strips_of = [&](const Matmul& each) { return ceil_div(each.weight.format.n, kernels->strip_channels); };
+  for (const Matmul& each : matmuls) {
+    first_tile.push_back(first_tile.back() + ceil_div(each.m, kernels->tile_rows));
+    first_strip.push_back(first_strip.back() + ceil_div(each.m, kernels->band_rows) * strips_of(each));
+    all_blocks += checked_product({each.m, each.weight.format.blocks});
+  }
+  if (first_strip.back() == 0) return;
+
+  const std::unique_ptr<ActivationBlock[]> workspace(new ActivationBlock[all_blocks]);
+  ActivationBlock* unused = workspace.get();
+  for (Matmul& each : matmuls) {
+    each.activations = unused;
+    unused += each.m * each.weight.format.blocks;
+  }
+  const int64_t blocks = matmuls.front().weight.format.blocks;
+  run_tasks(parallel_for, first_tile.back(), tile_batch(blocks), [&](int64_t task) {
+    const int64_t index = owner_of(task, first_tile);
+    kernels->quantize_tile(matmuls[index], task - first_tile[index]);
+  });
+  run_tasks(parallel_for, first_strip.back(), strip_batch(blocks), [&](int64_t task) {
+    const int64_t index = owner_of(task, first_strip), strips = strips_of(matmuls[index]);
+    const int64_t own_task = task - first_strip[index];
+    kernels->multiply(matmuls[index], own_task / strips, own_task % strips);
   });
 }
 
 void KernelSet::multiply_grouped(const GroupedMatmul& p) const {
   const Format& f = p.weights.format;
-  const int64_t count = std::ssize(p.rows), strips = ceil_div(f.n, kernels->strip_channels);
-  const int tile_rows = kernels->tile_rows;
-  if (count == 0 || strips == 0) return;
-
-  // Each row of x is rounded once, however many experts read it.
-  const std::unique_ptr<ActivationBlock[]> rounded(new ActivationBlock[checked_product({p.x_rows, f.blocks})]);
-  const Matmul input{.weight = p.weights,
-                     .bias = nullptr,
-                     .is_bfloat16 = false,
-                     .x = p.x,
-                     .m = p.x_rows,
-                     .out = nullptr,
-                     .out_stride = f.n,
-                     .activations = rounded.get()};
-  run_tasks(parallel_for, ceil_div(p.x_rows, tile_rows), tile_batch(f.blocks),
-            [&](int64_t tile) { kernels->quantize_tile(input, tile); });
-
-  // A band is some neighbouring rows of one expert, with a copy of their activations.
-  const std::unique_ptr<ActivationBlock[]> copies(new ActivationBlock[checked_product({count, f.blocks})]);
-  std::vector<Matmul> bands;
-  std::vector<int64_t> band_starts;
-  for (int64_t i = 0; i < count; ++i) {
-    if (i == 0 || p.experts[i] != p.experts[i - 1] || bands.back().m == kernels->band_rows) {
-      Matmul& band = bands.emplace_back(input);
-      band.weight.codes += p.experts[i] * code_count(f);
-      band.weight.scales += p.experts[i] * scale_count(f);
-      band.m = 0;
-      band.out = p.out + i * f.n;
-      band.activations = copies.get() + i * f.blocks;
-      band_starts.push_back(i);
+  std::vector<Matmul> matmuls;  // one for each run of rows that have the same expert
+  for (int64_t i = 0; i < std::ssize(p.rows); ++i) {
+    if (i == 0 || p.experts[i] != p.experts[i - 1]) {
+      PackedWeight weight = p.weights;
+      weight.codes += p.experts[i] * code_count(f);
+      weight.scales += p.experts[i] * scale_count(f);
+      if (weight.column_scales) weight.column_scales += p.experts[i] * column_scale_count(f);
+      matmuls.push_back({.weight = weight,
+                         .bias = nullptr,
+                         .is_bfloat16 = false,
+                         .x = p.x,
+                         .m = 0,
+                         .out = p.out + i * f.n,
+                         .out_stride = f.n,
+                         .x_rows = &p.rows[i]});
     }
-    ++bands.back().m;
+    ++matmuls.back().m;
   }
-  const int64_t band_batch = ceil_div(kBlocksToCopy, f.blocks * count / std::ssize(bands) + 1);
-  run_tasks(parallel_for, std::ssize(bands), band_batch, [&](int64_t index) {
-    const Matmul& band = bands[index];
-    for (int64_t row = 0; row < band.m; ++row) {
-      const RowPlace from = place_of(p.rows[band_starts[index] + row], p.x_rows, f.blocks, tile_rows);
-      const RowPlace to = place_of(row, band.m, f.blocks, tile_rows);
-      for (int64_t block = 0; block < f.blocks; ++block) {
-        band.activations[to.first + block * to.step] = rounded[from.first + block * from.step];
-      }
-    }
-  });
-  run_tasks(parallel_for, std::ssize(bands) * strips, strip_batch(f.blocks),
-            [&](int64_t task) { kernels->multiply(bands[task / strips], 0, task % strips); });
+  multiply(matmuls);
 }
 
 void KernelSet::multiply_wide(const WideProduct& p) const {
   const int64_t batch = ceil_div(1 << 15, p.k + 1);
   run_tasks(parallel_for, p.n, batch, [&](int64_t channel) { kernels->multiply_wide(p, channel); });
+}
+
+void KernelSet::rotate(const Rotation& r, int64_t panels) const {
+  run_tasks(parallel_for, panels, 1, [&](int64_t i) { kernels->rotate_panel(r, i); });
 }
 
 void KernelSet::fit(const Encoding& e) const {
@@ -142,6 +127,10 @@ void KernelSet::fit(const Encoding& e) const {
 
 void KernelSet::encode(const Encoding& e) const {
   run_tasks(parallel_for, ceil_div(e.format.n, kPanel), 1, [&](int64_t i) { kernels->encode_panel(e, i); });
+}
+
+void KernelSet::feed_back(const Feedback& p) const {
+  run_tasks(parallel_for, ceil_div(p.format.n, kPanel), 1, [&](int64_t i) { kernels->feed_back_panel(p, i); });
 }
 
 std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {

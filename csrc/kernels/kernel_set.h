@@ -44,16 +44,16 @@ void run_tasks(ParallelFor parallel_for, int64_t count, int64_t batch, const Tas
 // Throws unless the kernels can work with these sizes.
 Format make_format(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks, bool zero_point);
 
-// The numbers of elements in a packed weight's two arrays.
+// The numbers of elements in a packed weight's arrays.
 int64_t code_count(const Format& format);
 int64_t scale_count(const Format& format);
+int64_t column_scale_count(const Format& format);
 
 // Row i of the output is row rows[i] of x, times the weight of expert experts[i]. Each expert's rows should be
 // neighbours, so that they share one pass over its weight.
 struct GroupedMatmul {
   PackedWeight weights;  // that of the first expert, which the others follow in memory
   const float* x;
-  int64_t x_rows;
   std::span<const int64_t> rows, experts;
   float* out;
 };
@@ -63,15 +63,17 @@ struct KernelSet {
   const Kernels* kernels;
   ParallelFor parallel_for;
 
-  // The matmuls share their input and its rounding, so their formats may differ in n alone.
+  // The threads share the work of all the matmuls, and so are woken no more often than for one.
   void multiply(std::span<Matmul> matmuls) const;
   void multiply(Matmul matmul) const { multiply(std::span<Matmul>(&matmul, 1)); }
   void multiply_grouped(const GroupedMatmul& product) const;
   void multiply_wide(const WideProduct& product) const;
+  void rotate(const Rotation& rotation, int64_t panels) const;
   // Chooses the scales.
   void fit(const Encoding& encoding) const;
   // Chooses the codes for the given scales.
   void encode(const Encoding& encoding) const;
+  void feed_back(const Feedback& feedback) const;
 };
 
 // The kernels of each instruction set that this CPU has, fastest first.

@@ -12,14 +12,42 @@ class Format:
 
 class KernelSet:
     def multiply(
-        self, format: Format, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor
+        self,
+        format: Format,
+        x: Tensor,
+        codes: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        column_scales: Tensor | None = None,
     ) -> None: ...
     def multiply_grouped(
-        self, format: Format, x: Tensor, codes: Tensor, scales: Tensor, rows: Tensor, experts: Tensor, out: Tensor
+        self,
+        format: Format,
+        x: Tensor,
+        codes: Tensor,
+        scales: Tensor,
+        rows: Tensor,
+        experts: Tensor,
+        out: Tensor,
+        column_scales: Tensor | None = None,
     ) -> None: ...
     def multiply_wide(self, x: Tensor, weight: Tensor, is_bfloat16: bool, out: Tensor) -> None: ...
+    def rotate(self, format: Format, weights: Tensor, column_scales: Tensor) -> None: ...
     def fit(self, format: Format, weights: Tensor, scales: Tensor, codes: Tensor) -> None: ...
     def encode(self, format: Format, weights: Tensor, scales: Tensor, codes: Tensor) -> None: ...
+    def feed_back(
+        self,
+        format: Format,
+        *,
+        weights: Tensor,
+        targets: Tensor,
+        shares: Tensor,
+        costs: Tensor,
+        trials: int,
+        rounded: Tensor,
+        scales: Tensor,
+    ) -> None: ...
 
 def load_kernel_sets(libtorch_path: str) -> dict[str, KernelSet]: ...
 
@@ -64,7 +92,14 @@ class Norm:
 
 class Linear:
     def __init__(
-        self, *, format: Format, codes: Tensor, scales: Tensor, bias: list[Tensor], stacked: int = 1
+        self,
+        *,
+        format: Format,
+        codes: Tensor,
+        scales: Tensor,
+        column_scales: Tensor | None = None,
+        bias: list[Tensor],
+        stacked: int = 1,
     ) -> None: ...
 
 class Router:

@@ -1,6 +1,7 @@
 // Every kernel set that this CPU runs, against scalar integer arithmetic. It needs no Python, so it can run
 // under sanitizers and emulators. Buffers have their exact sizes, so that a sanitizer sees any overrun.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdio>
 #include <numeric>
@@ -74,6 +75,74 @@ bool product_is_right(const KernelSet& kernel_set, const Format& f, int64_t m, s
   return true;
 }
 
+// Powers of two from 1/4 to 2, as bfloat16.
+std::vector<uint16_t> random_column_scales(int64_t count, std::mt19937& random) {
+  std::vector<uint16_t> column_scales(count);
+  for (auto& bits : column_scales) bits = (125 + random() % 4) << 7;
+  return column_scales;
+}
+
+float column_scale(uint16_t bits) { return std::ldexp(1.0f, (bits >> 7) - 127); }
+float hadamard_entry(unsigned row, unsigned column) { return std::popcount(row & column) % 2 ? -1 : 1; }
+
+// Small whole numbers make every sum exact. A rotated product must then be the plain one of the rotated input.
+bool rotation_is_right(const KernelSet& kernel_set, const Format& f, int64_t m, std::mt19937& random) {
+  const int64_t columns = column_scale_count(f), panels = ceil_div(f.n, kPanel);
+  const std::vector<uint16_t> column_scales = random_column_scales(columns, random), scales(scale_count(f), 0x3c00);
+  std::vector<uint32_t> codes(code_count(f));
+  std::vector<float> x(m * f.k), rotated_x(m * columns), out(m * f.n), expected(m * f.n);
+  for (auto& word : codes) word = random();
+  for (int64_t at = 0; at < m * f.k; ++at) {
+    const int64_t column = f.lead + at % f.k;
+    x[at] = static_cast<float>(random() % 19) - 9;
+    float* block = &rotated_x[at / f.k * columns + column / kBlock * kBlock];
+    for (int i = 0; i < kBlock; ++i)
+      block[i] += x[at] * column_scale(column_scales[column]) * hadamard_entry(column, i);
+  }
+  const Format plain = make_format(f.n, columns, 0, f.bits, f.group_blocks, f.zero_point);
+  kernel_set.multiply(
+      Matmul{{f, codes.data(), scales.data(), column_scales.data()}, nullptr, false, x.data(), m, out.data(), f.n});
+  kernel_set.multiply(
+      Matmul{{plain, codes.data(), scales.data()}, nullptr, false, rotated_x.data(), m, expected.data(), f.n});
+
+  std::vector<float> weights(panels * columns * kPanel), rotated_weights(weights);
+  for (int64_t at = 0; at < std::ssize(weights); ++at) {
+    const int64_t column = at / kPanel % columns;
+    weights[at] = static_cast<float>(random() % 19) - 9;
+    for (int i = 0; i < kBlock; ++i) {
+      rotated_weights[at + (i - column % kBlock) * kPanel] +=
+          weights[at] / column_scale(column_scales[column]) * hadamard_entry(column, i) / kBlock;
+    }
+  }
+  kernel_set.rotate({f.blocks, weights.data(), column_scales.data()}, panels);
+  return out == expected && weights == rotated_weights;
+}
+
+// Each column must get the value on the grid that is nearest to its target plus its shares of the earlier errors.
+bool feedback_is_right(const KernelSet& kernel_set, int64_t n, int bits, std::mt19937& random) {
+  const int64_t k = kBlock, channels = ceil_div(n, kPanel) * kPanel;
+  std::vector<float> weights(channels * k), targets(weights), rounded(weights), shares(k * k), costs(k, 1),
+      scales(channels);
+  std::normal_distribution<float> normal;
+  for (auto* each : {&weights, &targets, &shares}) {
+    for (auto& value : *each) value = normal(random) / 8;
+  }
+  kernel_set.feed_back({make_format(n, k, 0, bits, 1, false), weights.data(), targets.data(), shares.data(),
+                        costs.data(), 1, rounded.data(), scales.data()});
+  for (int64_t at = 0; at < channels * k; ++at) {
+    const int64_t column = at / kPanel % k;
+    double target = targets[at];
+    for (int64_t i = 0, earlier = at - column * kPanel; i < column; ++i, earlier += kPanel) {
+      target += shares[i * k + column] * (weights[earlier] - rounded[earlier]);
+    }
+    const double scale = scales[at / (k * kPanel) * kPanel + at % kPanel],
+                 code = rounded[at] / scale + shared_zero(bits);
+    const double exact = std::clamp<double>(target / scale + shared_zero(bits), 0, (1 << bits) - 1);
+    if (code != std::nearbyint(code) || !(std::abs(code - exact) < 0.501)) return false;
+  }
+  return true;
+}
+
 // Each row must be what its expert gives for it alone.
 bool grouped_product_is_right(const KernelSet& kernel_set, const Format& f, int64_t count, std::mt19937& random) {
   const int64_t expert_count = 3, x_rows = count / 2 + 1;
@@ -88,11 +157,13 @@ bool grouped_product_is_right(const KernelSet& kernel_set, const Format& f, int6
   for (auto& row : rows) row = random() % x_rows;
   for (auto& expert : experts) expert = random() % expert_count;
   std::ranges::sort(experts);
-  kernel_set.multiply_grouped({{f, codes.data(), scales.data()}, x.data(), x_rows, rows, experts, out.data()});
+  const std::vector<uint16_t> column_scales = random_column_scales(expert_count * column_scale_count(f), random);
+  kernel_set.multiply_grouped(
+      {{f, codes.data(), scales.data(), column_scales.data()}, x.data(), rows, experts, out.data()});
 
   for (int64_t i = 0; i < count; ++i) {
-    const PackedWeight weight{f, codes.data() + experts[i] * code_count(f),
-                              scales.data() + experts[i] * scale_count(f)};
+    const PackedWeight weight{f, codes.data() + experts[i] * code_count(f), scales.data() + experts[i] * scale_count(f),
+                              column_scales.data() + experts[i] * column_scale_count(f)};
     kernel_set.multiply(Matmul{weight, nullptr, false, x.data() + rows[i] * f.k, 1, expected.data(), f.n});
     for (int64_t channel = 0; channel < f.n; ++channel) {
       if (!(std::abs(out[i * f.n + channel] - expected[channel]) <= 1e-5 * (1 << f.bits))) return false;
@@ -185,6 +256,7 @@ int main() {
                     n = one_of({0, 1, 16, 17, 33, m < 10 ? 70 : 5});
       const Format f = make_format(n, k, lead, trial % 8 + 1, one_of({1, 2, 3, 100}), trial / 8 % 2 == 1);
       if (!product_is_right(kernel_set, f, m, random) || !encoding_is_right(kernel_set, f, random) ||
+          !rotation_is_right(kernel_set, f, m % 9, random) || !feedback_is_right(kernel_set, n % 20, f.bits, random) ||
           !grouped_product_is_right(kernel_set, f, m, random) ||
           !wide_product_is_right(kernel_set, m % 4, n, k, random) ||
           !floats_are_right(*kernels, one_of({2, 8, 64, 80, 150}), m + 1, random)) {

@@ -3,6 +3,7 @@
 
 #include "bfloat16.h"
 #include "kernels/vectors.h"
+#include "rotation.h"
 
 namespace anyshard {
 namespace {
@@ -33,6 +34,15 @@ inline void quantize_block(const float* x, float zero, ActivationBlock& out) {
 inline float widened(float value) { return value; }
 inline float widened(uint16_t bits) { return from_bfloat16(bits); }
 
+ANYSHARD_INLINE inline void scale_and_rotate(float* x, const float* column_scales) {
+  Floats values[kBlockVectors];
+  for (int v = 0; v < kBlockVectors; ++v) {
+    values[v] = load<Floats>(x + v * kLanes) * load<Floats>(column_scales + v * kLanes);
+  }
+  rotate_along(values);
+  for (int v = 0; v < kBlockVectors; ++v) store(x + v * kLanes, values[v]);
+}
+
 template <class Value>
 void quantize_rows(const Matmul& p, int64_t first, int64_t rows) {
   const Format& f = p.weight.format;
@@ -40,14 +50,19 @@ void quantize_rows(const Matmul& p, int64_t first, int64_t rows) {
   ActivationBlock* out = p.activations + first * f.blocks;
   for (int64_t block = 0; block < f.blocks; ++block) {
     const int64_t column = block * kBlock - f.lead;
+    float column_scales[kBlock];
+    if (p.weight.column_scales) {
+      for (int i = 0; i < kBlock; ++i) column_scales[i] = widened(p.weight.column_scales[block * kBlock + i]);
+    }
     for (int64_t row = first; row < first + rows; ++row) {
-      const Value* x = static_cast<const Value*>(p.x) + row * f.k;
+      const Value* x = static_cast<const Value*>(p.x) + (p.x_rows ? p.x_rows[row] : row) * f.k;
       float values[kBlock];
       if (column >= 0 && column + kBlock <= f.k) {
         for (int i = 0; i < kBlock; ++i) values[i] = widened(x[column + i]);
       } else {
         for (int i = 0; i < kBlock; ++i) values[i] = column + i >= 0 && column + i < f.k ? widened(x[column + i]) : 0;
       }
+      if (p.weight.column_scales) scale_and_rotate(values, column_scales);
       quantize_block(values, zero, *out++);
     }
   }

@@ -2,63 +2,110 @@
 // same codes on any CPU and beside any other channels.
 #pragma once
 
+#include "bfloat16.h"
 #include "kernels/vectors.h"
+#include "rotation.h"
 
 namespace anyshard {
 namespace {
 
+void rotate_panel(const Rotation& r, int64_t panel) {
+  for (int64_t block = 0; block < r.blocks; ++block) {
+    const uint16_t* column_scales = r.column_scales + block * kBlock;
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      float* weights = r.weights + (panel * r.blocks + block) * kBlock * kPanel + lane;
+      Floats values[kBlock];
+      for (int i = 0; i < kBlock; ++i) {
+        values[i] = load<Floats>(weights + i * kPanel) / (kBlock * from_bfloat16(column_scales[i]));
+      }
+      rotate_across(values);
+      for (int i = 0; i < kBlock; ++i) store(weights + i * kPanel, values[i]);
+    }
+  }
+}
+
 // The search stretches the grid that just covers a group by up to kTrials steps each way.
 constexpr int kTrials = 5;
+// With zero points, it then moves the best grid this many times.
+constexpr int kRefinements = 4;
 
 struct Grid {
   Floats scale, zero;
 };
 
-// Rounds the group to each trial grid, refits the grid to those codes by least squares, and keeps the
-// one with the least squared error.
-template <bool ZeroPoint>
-Grid fit_group(const float* weights, int64_t count, int bits) {
-  const Floats none{}, top = splat(static_cast<float>((1 << bits) - 1));
-  const float size = static_cast<float>(count);
-  Floats low{}, high{}, sum{};
-  for (int64_t i = 0; i < count; ++i) {
-    const Floats w = load<Floats>(weights + i * kPanel);
-    low = w < low ? w : low;
-    high = w > high ? w : high;
-    sum += w;
-  }
-  // A shared zero point leaves one more level below it than above. The scale's sign gives that level
-  // to the weight of largest magnitude.
-  const Floats span = ZeroPoint ? high - low : (-low > high ? -low : -high);
-  const Floats levels = ZeroPoint ? top : splat(shared_zero(bits));
-  const float step = 0.2f * static_cast<float>(bits < 4 ? bits : 4) / 4 / (bits == 1 ? 2 : 1);
-
-  Grid best{span / levels, ZeroPoint ? (span > 0 ? -low / span * top : none) : levels};
-  Floats best_gain{};
-  for (int trial = -kTrials; trial <= kTrials; ++trial) {
-    const Floats stretch = splat(step * static_cast<float>(trial));
-    const Floats inverse = (levels + stretch) / span;
-    const Floats zero = ZeroPoint ? -low * inverse - stretch / 2 : levels;
-    const Floats centre = ZeroPoint ? top / 2 : levels;
-    Floats sum_q{}, sum_qq{}, sum_wq{};
+// Finds the grid with the least squared error for one group of each lane.
+class GridSearch {
+ public:
+  GridSearch(const float* weights, int64_t count, int bits) : weights_(weights), count_(count), bits_(bits) {
     for (int64_t i = 0; i < count; ++i) {
       const Floats w = load<Floats>(weights + i * kPanel);
-      const Floats q = round_within(w * inverse + zero, none, top) - centre;
-      if constexpr (ZeroPoint) sum_q += q;
+      low_ = w < low_ ? w : low_;
+      high_ = w > high_ ? w : high_;
+      sum_ += w;
+    }
+  }
+
+  Grid with_shared_zero() {
+    // A shared zero point leaves one more level below it than above. The scale's sign gives that level
+    // to the weight of largest magnitude.
+    const Floats span = -low_ > high_ ? -low_ : -high_, zero = splat(shared_zero(bits_));
+    best_ = {span / zero, zero};
+    for (int trial = -kTrials; trial <= kTrials; ++trial) try_grid<false>((zero + stretch(trial)) / span, zero);
+    // The grid that leaves that level out, on which ternary weights lie. Wider codes have tried it already.
+    if (bits_ == 2 || bits_ == 3) try_grid<false>((zero - 1) / span, zero);
+    return best_;
+  }
+
+  // It starts from the best grid with a shared zero, so it can be no worse.
+  Grid with_zero_point() {
+    with_shared_zero();
+    for (int trial = -kTrials; trial <= kTrials; ++trial) {
+      const Floats inverse = (top() + stretch(trial)) / (high_ - low_);
+      try_grid<true>(inverse, -low_ * inverse - stretch(trial) / 2);
+    }
+    for (int i = 0; i < kRefinements; ++i) try_grid<true>(1 / best_.scale, best_.zero);
+    return best_;
+  }
+
+ private:
+  float top() const { return static_cast<float>((1 << bits_) - 1); }
+
+  float stretch(int trial) const {
+    const float step = 0.2f * static_cast<float>(bits_ < 4 ? bits_ : 4) / 4 / (bits_ == 1 ? 2 : 1);
+    return step * static_cast<float>(trial);
+  }
+
+  // Rounds the group to a grid, refits the grid to those codes by least squares, and keeps it if it is the best.
+  template <bool MovesZero>
+  void try_grid(Floats inverse, Floats zero) {
+    const float size = static_cast<float>(count_);
+    const Floats centre = MovesZero ? splat(top() / 2) : zero;
+    Floats sum_q{}, sum_qq{}, sum_wq{};
+    for (int64_t i = 0; i < count_; ++i) {
+      const Floats w = load<Floats>(weights_ + i * kPanel);
+      const Floats q = round_within(w * inverse + zero, Floats{}, splat(top())) - centre;
+      if constexpr (MovesZero) sum_q += q;
       sum_qq += q * q;
       sum_wq += w * q;
     }
-    const Floats covariance = ZeroPoint ? sum_wq - sum * sum_q / size : sum_wq;
-    const Floats variance = ZeroPoint ? sum_qq - sum_q * sum_q / size : sum_qq;
-    const Floats scale = covariance / variance, gain = scale * covariance;
-    const Floats fitted_zero = ZeroPoint ? centre + (sum_q - sum / scale) / size : levels;
+    const Floats covariance = MovesZero ? sum_wq - sum_ * sum_q / size : sum_wq;
+    const Floats variance = MovesZero ? sum_qq - sum_q * sum_q / size : sum_qq;
+    const Floats scale = covariance / variance;
+    const Floats gain = MovesZero ? scale * covariance + sum_ * sum_ / size : scale * covariance;
+    const Floats fitted_zero = MovesZero ? centre + (sum_q - sum_ / scale) / size : zero;
     // Equal weights leave the fit undetermined, and fp16 holds a far zero point too coarsely.
-    const auto better = (gain > best_gain) & (variance > 0.1f) & (magnitude(fitted_zero) < 2 * top);
-    best_gain = better ? gain : best_gain;
-    best = {better ? scale : best.scale, better ? fitted_zero : best.zero};
+    const auto better = (gain > best_gain_) & (variance > 0.1f) & (magnitude(fitted_zero) < 2 * top());
+    best_gain_ = better ? gain : best_gain_;
+    best_ = {better ? scale : best_.scale, better ? fitted_zero : best_.zero};
   }
-  return best;
-}
+
+  const float* weights_;
+  int64_t count_;
+  int bits_;
+  Floats low_{}, high_{}, sum_{};
+  Grid best_{};
+  Floats best_gain_{};  // by how much the best grid's squared error is below the weights' sum of squares
+};
 
 void fit_panel(const Encoding& e, int64_t panel) {
   const Format& f = e.format;
@@ -68,7 +115,8 @@ void fit_panel(const Encoding& e, int64_t panel) {
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       const float* weights = e.weights + (panel * f.k + group * width) * kPanel + lane;
       const int64_t count = least(width, f.k - group * width);
-      const Grid grid = (f.zero_point ? fit_group<true> : fit_group<false>)(weights, count, f.bits);
+      GridSearch search(weights, count, f.bits);
+      const Grid grid = f.zero_point ? search.with_zero_point() : search.with_shared_zero();
       store(out + lane, grid.scale);
       if (f.zero_point) store(out + kPanel + lane, grid.zero);
     }

@@ -5,6 +5,9 @@
 //   codes   uint32 [panel][block][bits][16]   one word holds a field of 4 consecutive columns (a quad)
 //   scales  fp16   [panel][group][1 or 2][16] the scale, then the zero point if there is one
 //
+// A rotated weight also has column scales, as bfloat16 [block][32]. The product multiplies each input by its
+// column's scale, and rotates each block of them (rotation.h), before they meet the codes.
+//
 // A code is split, low bits first, into planes of 8, 4, 2 and 1 bits (7 = 4 + 2 + 1). A plane of width p
 // takes p words; quad q lies in its word q % p, at bit q / p * p of each byte.
 #pragma once
@@ -31,6 +34,7 @@ struct PackedWeight {
   Format format;
   const uint32_t* codes;
   const uint16_t* scales;
+  const uint16_t* column_scales = nullptr;  // null unless it is rotated
 };
 
 // 32 activations of one row: value = scale * code.
