@@ -168,8 +168,9 @@ def has_gradient_hooks(module: nn.Module) -> bool:
 
 
 def has_loading_hooks(module: nn.Module) -> bool:
-    """Whether hooks see a state dict before the module loads it."""
-    return bool(module._load_state_dict_pre_hooks)
+    """Whether hooks, or code of the module's class that is not torch's, see a state dict before it is loaded."""
+    has_own_code = not type(module)._load_from_state_dict.__module__.startswith("torch.")
+    return has_own_code or bool(module._load_state_dict_pre_hooks)
 
 
 def version(tensor: Tensor) -> int:

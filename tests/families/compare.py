@@ -165,6 +165,7 @@ def check(folder, shares=SHARES):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "the model could not be run on a sample")
     mesh = ash.init()
     model = ash.from_pretrained(folder, mesh, shares=shares)
     check_floats(model, _oracle(folder))

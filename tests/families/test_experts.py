@@ -13,11 +13,12 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import anyshard as ash
+from anyshard.models.converting import write_quantized
 from anyshard.models.families import all_families
 from anyshard.models.hf import decoding
 from anyshard.models.io.folder import ModelFolder
-from anyshard.models.io.save_quantized import write_quantized
-from anyshard.quant import QuantFormat, QuantizedStack
+from anyshard.models.widths import Widths
+from anyshard.quant import QuantizedStack
 from tests.families.compare import random_model
 from tests.ranks import on
 from tests.tiny import padded_batch, whole
@@ -80,16 +81,18 @@ def test_16_bits_lose_no_more_than_in_one_process(model_type):
 
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
 @on(3)
-def test_every_way_to_quantize_gives_the_same_experts(model_type, tmp_path):
+def test_a_folder_and_a_split_give_the_same_experts(model_type, tmp_path):
     mesh, dense = ash.init(), mixture(model_type, num_experts_per_tok=6)
     dense.save_pretrained(floats := tmp_path / "floats")
     dist.barrier()
     small = tmp_path / f"small-{mesh.get_rank()}"
-    write_quantized(ModelFolder(floats), QuantFormat.unsized(5, 64), small, lambda *_: None)
+    write_quantized(ModelFolder(floats), Widths(5, 64), small)
     one = ash.from_pretrained(floats, bits=5, group_size=64)
     assert len(stacks_of(one)) == 4
-    for other in (ash.from_pretrained(small), ash.quantize(dense, 5, 64)):
-        assert_close(stacks_of(other), stacks_of(one), rtol=0, atol=0)
+    assert_close(stacks_of(ash.from_pretrained(small)), stacks_of(one), rtol=0, atol=0)
+    # Without data it rounds otherwise, and each way is within 5% of the float weights.
+    in_memory = stacks_of(ash.quantize(dense, 5, 64))
+    assert all(error(in_memory[name], stack) < 0.1 for name, stack in stacks_of(one).items())
     logits = [ash.from_pretrained(each, mesh, 5, 64, shares=(1, 0, 2))(IDS).logits for each in (floats, small)]
     assert logits[0].equal(logits[1]) and error(logits[0], one(IDS).logits) < 0.03
 

@@ -21,9 +21,9 @@ from anyshard.checkpoint.manifest import Manifest
 from anyshard.checkpoint.staging import locked
 from anyshard.cli import main
 from anyshard.comm.launch import Workers
+from anyshard.models.converting import write_quantized
 from anyshard.models.io.folder import ModelFolder
-from anyshard.models.io.save_quantized import write_quantized
-from anyshard.quant import QuantFormat
+from anyshard.models.widths import Widths
 from tests.ranks import on
 from tests.tiny import tiny_model
 
@@ -151,26 +151,27 @@ def test_an_interrupted_quantize_says_so_and_leaves_nothing(sent, source, tmp_pa
 
 
 def test_quantize_clears_what_a_kill_left_and_lets_one_of_two_jobs_win(source, tmp_path):
+    def fail_while_writing(stage, done, whole):
+        return 1 / ((stage, done) != ("quantizing", 5))
+
     with mock.patch("shutil.rmtree"), pytest.raises(ZeroDivisionError):
-        write_quantized(
-            ModelFolder(source), QuantFormat.unsized(2, 32), tmp_path / "small", lambda done, _: 1 / (done - 5)
-        )
+        write_quantized(ModelFolder(source), Widths(2, 32), tmp_path / "small", fail_while_writing)
     assert list(tmp_path.rglob("*.safetensors"))
     is_writing, errors = threading.Event(), []
 
     def second_job():
         is_writing.wait(60)
         with pytest.raises(FileExistsError) as caught:
-            write_quantized(ModelFolder(source), QuantFormat.unsized(8, 32), tmp_path / "small", lambda *_: None)
+            write_quantized(ModelFolder(source), Widths(8, 32), tmp_path / "small")
         errors.append(caught.value)
 
     (thread := threading.Thread(target=second_job)).start()
     write_quantized(
         ModelFolder(source),
-        QuantFormat.unsized(4, 32),
+        Widths(4, 32),
         tmp_path / "small",
         lambda *_: (is_writing.set(), thread.join(0.1)),
     )
     thread.join(60)
     assert errors and not list(tmp_path.rglob(".*"))
-    assert ash.from_pretrained(tmp_path / "small").lm_head.bits == 4
+    assert ash.from_pretrained(tmp_path / "small").model.layers[0].mlp.up_proj.bits == 4

@@ -15,14 +15,17 @@ from tests.tiny import tiny_model
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """Two models that differ in one number, in floats and quantized."""
-    root, model = tmp_path_factory.mktemp("models"), tiny_model()
+    """Two models that differ in one number, in floats and quantized.
+
+    It lies in the last layer, as any other would change the column scales of those after it.
+    """
+    root, model = tmp_path_factory.mktemp("models"), tiny_model("qwen2")
     model.save_pretrained(root / "a in pieces", max_shard_size="50KB")
     for name in ("a", "b"):
         model.save_pretrained(root / name)
         with pytest.raises(SystemExit, match="0"):
             app(["quantize", str(root / name), "-o", str(root / f"{name}-4")])
-        model.model.layers[1].mlp.up_proj.weight.data[0, 0] += 1
+        model.lm_head.weight.data[0, 0] += 1
     return root
 
 
@@ -30,7 +33,7 @@ def root(tmp_path_factory):
 @on(3)
 def test_ranks_whose_folders_differ_in_one_number(suffix, root, tmp_path):
     mesh = ash.init()
-    with pytest.raises(ValueError, match="disagree on the checksum of model.layers.1.mlp.up_proj.weight"):
+    with pytest.raises(ValueError, match="disagree on the checksum of lm_head.weight"):
         ash.from_pretrained(root / f"{'aba'[mesh.get_rank()]}{suffix}", mesh)
     own_copy = shutil.copytree(root / f"a{suffix}", tmp_path / str(mesh.get_rank()))
     ash.from_pretrained(own_copy, mesh)
@@ -40,7 +43,7 @@ def test_ranks_whose_folders_differ_in_one_number(suffix, root, tmp_path):
 def test_the_same_weights_in_other_files_are_accepted(root):
     mesh = ash.init()
     model = ash.from_pretrained(root / ("a in pieces" if mesh.get_rank() else "a"), mesh)
-    assert model.lm_head.weight.full_tensor().equal(tiny_model().lm_head.weight)
+    assert model.lm_head.weight.full_tensor().equal(tiny_model("qwen2").lm_head.weight)
 
 
 def assert_both_name(folder, message):

@@ -7,10 +7,10 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import anyshard as ash
+from anyshard.models.converting import write_quantized
 from anyshard.models.hf import decoding
 from anyshard.models.io.folder import ModelFolder
-from anyshard.models.io.save_quantized import write_quantized
-from anyshard.quant import QuantFormat
+from anyshard.models.widths import Widths
 from tests.paths import DATA
 from tests.ranks import on
 from tests.tiny import FAMILIES, padded_batch, tiny_model
@@ -25,9 +25,7 @@ def folders(tmp_path_factory):
         tiny_model(family, width=32, intermediate_size=300).to(dtype).save_pretrained(
             root / family, max_shard_size="500KB"
         )
-        write_quantized(
-            ModelFolder(root / family), QuantFormat(0, 0, 3, 64, False), root / f"{family}-3", lambda *_: None
-        )
+        write_quantized(ModelFolder(root / family), Widths(3, 64), root / f"{family}-3")
     return root
 
 
@@ -63,14 +61,6 @@ def test_a_quantized_folder_equals_quantizing_at_load(family, folders):
         ash.from_pretrained(folders / family, mesh, 3, 64),
     )
     assert stored(ids).logits.equal(direct(ids).logits)
-    if mesh.size() == 1:
-        dense = AutoModelForCausalLM.from_pretrained(folders / family, dtype=torch.float32)
-        assert_close(
-            ash.quantize(dense, 3, 64)(ids).logits,
-            ash.from_pretrained(folders / f"{family}-3")(ids).logits,
-            rtol=0,
-            atol=0,
-        )
 
 
 def test_a_version_1_folder_loads():

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import anyshard as ash
 from anyshard import _native
 from anyshard._kernels import kernel_set
 from anyshard.quant import native_format, packed_weight
 from tests.native.spoiled import spoiled
+from tests.quant.layers import quantized
 
 HIDDEN, HEAD_DIM, HEADS, KV_HEADS, INNER, TOKENS = 40, 10, 4, 2, 70, 5
 QKV = (HEADS + 2 * KV_HEADS) * HEAD_DIM
@@ -25,7 +25,7 @@ SHAPES = {
 
 
 def linear(inputs, outputs):
-    return ash.QuantizedLinear.from_linear(nn.Linear(inputs, outputs), 8).requires_grad_(False)
+    return quantized(nn.Linear(inputs, outputs), 8).requires_grad_(False)
 
 
 @pytest.fixture
@@ -40,8 +40,16 @@ def parts():
 def native_part(part):
     if isinstance(part, nn.RMSNorm):
         return _native.Norm(weight=part.weight, bias=None, epsilon=part.eps, weight_offset=0.0, subtracts_mean=False)
-    quant_format, codes, scales = packed_weight(part)
-    return [_native.Linear(format=native_format(quant_format), codes=codes, scales=scales, bias=[*part.bias.split(7)])]
+    quant_format, codes, scales, column_scales = packed_weight(part)
+    return [
+        _native.Linear(
+            format=native_format(quant_format),
+            codes=codes,
+            scales=scales,
+            column_scales=column_scales,
+            bias=[*part.bias.split(7)],
+        )
+    ]
 
 
 def native_layer(parts, mixture=None, **counts):
@@ -158,8 +166,10 @@ def mixture_of(parts, weight, stacked=3, **changes):
     router = _native.Router(**{"weight": weight, "experts": 3, "top_k": 2, "renormalizes": True} | changes)
     mixture = {"router": router}
     for name in ("up_proj", "down_proj"):
-        quant_format, codes, scales = packed_weight(parts[name])
-        stacks = {"codes": torch.stack([codes] * stacked), "scales": torch.stack([scales] * stacked)}
+        quant_format, *tensors = packed_weight(parts[name])
+        stacks = {
+            key: torch.stack([each] * stacked) for key, each in zip(("codes", "scales", "column_scales"), tensors)
+        }
         mixture[name] = [_native.Linear(format=native_format(quant_format), bias=[], stacked=stacked, **stacks)]
     return mixture
 

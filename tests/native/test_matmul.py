@@ -12,6 +12,7 @@ from anyshard import _native
 from anyshard._kernels import kernel_set, kernel_sets
 from anyshard.quant import native_format, packed_weight
 from tests.native.spoiled import freed, spoiled
+from tests.quant.layers import quantized
 
 SIZES = {"n": 19, "k": 70, "lead": 0, "bits": 4, "group_blocks": 1, "zero_point": False}
 
@@ -19,7 +20,7 @@ SIZES = {"n": 19, "k": 70, "lead": 0, "bits": 4, "group_blocks": 1, "zero_point"
 @pytest.fixture
 def layer():
     torch.manual_seed(0)
-    return ash.QuantizedLinear.from_linear(nn.Linear(70, 19)).requires_grad_(False)
+    return quantized(nn.Linear(70, 19)).requires_grad_(False)
 
 
 def refuses_each_spoiled_tensor(call, tensors):
@@ -31,16 +32,18 @@ def refuses_each_spoiled_tensor(call, tensors):
 
 
 def test_multiply_checks_every_tensor(layer):
-    quant_format, codes, scales = packed_weight(layer)
+    quant_format, codes, scales, column_scales = packed_weight(layer)
     tensors = {"x": torch.randn(3, 70), "codes": codes, "scales": scales, "bias": layer.bias, "out": torch.zeros(3, 19)}
+    tensors["column_scales"] = column_scales
     refuses_each_spoiled_tensor(lambda **given: kernel_set().multiply(native_format(quant_format), **given), tensors)
     assert tensors["out"].equal(layer(tensors["x"]))
 
 
 def test_the_grouped_product_checks_every_tensor(layer):
-    quant_format, codes, scales = packed_weight(layer)
+    quant_format, codes, scales, column_scales = packed_weight(layer)
     tensors = {"x": torch.randn(3, 70), "codes": torch.stack([codes] * 2), "scales": torch.stack([scales] * 2)}
     tensors |= {"rows": torch.tensor([2, 0]), "experts": torch.tensor([0, 1]), "out": torch.zeros(2, 19)}
+    tensors["column_scales"] = torch.stack([column_scales] * 2)
     refuses_each_spoiled_tensor(partial(kernel_set().multiply_grouped, native_format(quant_format)), tensors)
     torch.testing.assert_close(tensors["out"] + layer.bias, layer(tensors["x"])[[2, 0]])
 
@@ -49,6 +52,15 @@ def test_the_grouped_product_checks_every_tensor(layer):
 def test_quantizing_checks_every_tensor(step, layer):
     tensors = {"weights": torch.randn(2, 70, 16), "scales": torch.ones(2, 3, 1, 16), "codes": layer.codes}
     refuses_each_spoiled_tensor(lambda **given: getattr(kernel_set(), step)(_native.Format(**SIZES), **given), tensors)
+
+
+def test_rotating_and_error_feedback_check_every_tensor(layer):
+    native = _native.Format(**SIZES)
+    tensors = {"weights": torch.randn(2, 96, 16), "column_scales": layer.column_scales}
+    refuses_each_spoiled_tensor(partial(kernel_set().rotate, native), tensors)
+    tensors = {name: torch.randn(2, 70, 16) for name in ("weights", "targets", "rounded")}
+    tensors |= {"shares": torch.eye(70), "costs": torch.ones(70), "scales": torch.zeros(2, 16)}
+    refuses_each_spoiled_tensor(partial(kernel_set().feed_back, native, trials=2), tensors)
 
 
 @pytest.mark.parametrize("field", ["n", "k", "lead", "bits", "group_blocks"])
@@ -65,10 +77,10 @@ def test_a_group_may_be_far_longer_than_a_row():
     assert huge(x).equal(whole(x))
 
 
-@pytest.mark.parametrize("name", ["codes", "scales", "bias"])
+@pytest.mark.parametrize("name", ["codes", "scales", "column_scales", "bias"])
 def test_a_layer_with_freed_storage_raises(name, layer):
     getattr(layer, name).untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match=f"{name} .*freed"):
+    with pytest.raises(ValueError, match=f"{name.replace('_', ' ')} .*freed"):
         layer(torch.ones(70))
 
 

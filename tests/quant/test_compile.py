@@ -10,9 +10,11 @@ SHAPES = [(70,), (3, 70), (2, 5, 70)]
 
 @pytest.fixture
 def model():
+    """Its first and last layers are rotated."""
     torch.manual_seed(0)
     layers = nn.Linear(70, 33), nn.ReLU(), nn.Linear(33, 128, bias=False), nn.ReLU(), nn.Linear(128, 5)
-    return ash.quantize(nn.Sequential(*layers), 4, 64, layer_bits={"2": 7}).eval()
+    model = ash.quantize(nn.Sequential(*layers), 4, 64, layer_bits={"2": 7}, filter=lambda name, _: name == "2")
+    return ash.quantize(model, 4, 64, example_inputs=torch.randn(9, 70)).eval()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -20,7 +22,8 @@ def model():
 def test_opcheck(model, shape, dtype):
     x, layer = torch.randn(shape, dtype=dtype, requires_grad=True), model[0]
     arguments = x, layer.codes, layer.scales, layer.bias, 33, 70, 4, 64, False, 0
-    assert set(torch.library.opcheck(torch.ops.anyshard.linear.default, arguments).values()) == {"SUCCESS"}
+    for each in (arguments, (*arguments, layer.column_scales)):
+        assert set(torch.library.opcheck(torch.ops.anyshard.linear.default, each).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -9,6 +9,7 @@ from torch.nn import functional
 import anyshard as ash
 from anyshard._kernels import kernel_name, kernel_sets
 from anyshard.quant import codec, op
+from tests.quant.layers import quantized
 
 
 @pytest.fixture(params=list(kernel_sets()))
@@ -34,8 +35,16 @@ def stored_codes(layer):
     return codes
 
 
+def rotate(blocks):
+    """The Hadamard transform, with its sums in the kernels' order so that activations round alike."""
+    for stride in (1, 2, 4, 8, 16):
+        low, high = blocks.unflatten(-1, (16 // stride, 2, stride)).unbind(-2)
+        blocks = torch.stack([low + high, low - high], -2).flatten(-3)
+    return blocks
+
+
 def reference(layer, x):
-    codes, grid = stored_codes(layer), by_channel(layer, "scales").double()
+    codes, grid = stored_codes(layer), by_channel(layer, "scales").double().flatten(2)
     blocks = codes.shape[1]
     grid = grid[:, torch.arange(blocks) // ((layer.group_size or 32 * max(blocks, 1)) // 32)]
     zero = (
@@ -44,6 +53,8 @@ def reference(layer, x):
         else torch.full_like(grid[..., 0], 0.5 if layer.bits == 1 else 2 ** (layer.bits - 1))
     )
     rows = functional.pad(x, (0, 32 * blocks - x.shape[1])).view(len(x), blocks, 32)
+    if layer.column_scales is not None:
+        rows = rotate(rows * layer.state_dict()["column_scales"].float())
     step = rows.abs().amax(-1, keepdim=True) / 127
     rounded = (rows / step).nan_to_num(0).round().long()
     dots = (rounded[:, None] * codes).sum(-1) - rounded.sum(-1)[:, None] * zero
@@ -72,14 +83,15 @@ def check(layer, x):
     group=st.sampled_from([32, 64, 96, 128, 256, None]),
     zero_point=st.booleans(),
     bias=st.booleans(),
+    rotated=st.booleans(),
 )
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
-def test_matches_the_integer_reference(kernel, bits, m, n, k, group, zero_point, bias):
+def test_matches_the_integer_reference(kernel, bits, m, n, k, group, zero_point, bias, rotated):
     torch.manual_seed(m + n + k)
     linear = torch.nn.Linear(k, n, bias)
     if bias:
         torch.nn.init.normal_(linear.bias)
-    check(ash.QuantizedLinear.from_linear(linear, bits, group, zero_point), torch.randn(m, k))
+    check(quantized(linear, bits, group, zero_point, rotated), torch.randn(m, k))
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -94,12 +106,14 @@ def test_the_largest_codes_do_not_saturate(kernel, bits, rows):
 
 @pytest.mark.parametrize("bits", range(1, 9))
 @pytest.mark.parametrize("zero_point", [False, True])
-def test_every_kernel_picks_the_same_codes(bits, zero_point, monkeypatch):
+@pytest.mark.parametrize("rotated", [False, True])
+def test_every_kernel_picks_the_same_codes(bits, zero_point, rotated, monkeypatch):
     torch.manual_seed(0)
     linear, states = torch.nn.Linear(300, 37), []
     for kernel_set in kernel_sets().values():
         monkeypatch.setattr(codec, "kernel_set", lambda kernel_set=kernel_set: kernel_set)
-        states.append(ash.QuantizedLinear.from_linear(linear, bits, 64, zero_point).state_dict())
+        torch.manual_seed(1)
+        states.append(quantized(linear, bits, 64, zero_point, rotated).state_dict())
     for state in states:
         torch.testing.assert_close(state, states[0], rtol=0, atol=0)
 

@@ -7,17 +7,14 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import anyshard as ash
-from anyshard.quant import op
+from anyshard.quant import op, packed_weight
 from tests.paths import DATA
+from tests.quant.layers import relative_error
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def relative_error(found, expected):
-    return float((found.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -159,4 +156,4 @@ def test_a_filter_per_layer_widths_and_conv1d():
 def test_the_path_for_other_devices_gives_the_kernels_result(k):
     layer, x = ash.QuantizedLinear.from_linear(nn.Linear(k, 19), 3, 64, True), torch.randn(2, 5, k)
     x[0, 0] = 0
-    torch.testing.assert_close(op.multiply_in_torch(x, layer.codes, layer.scales, layer.bias, layer._format), layer(x))
+    torch.testing.assert_close(op.multiply_in_torch(x, packed_weight(layer), layer.bias), layer(x))

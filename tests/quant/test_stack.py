@@ -4,20 +4,16 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from torch import nn
 from torch.testing import assert_close
 
-import anyshard as ash
 from anyshard._kernels import kernel_sets
-from anyshard.quant import QuantizedStack, op, packed_weight, stack
+from anyshard.quant import QuantFormat, QuantizedStack, linear_from_packed, op, quantize_weights, stack
 
 
-def experts_and_stack(n, k, bits=4, group_size=32):
-    layers = [ash.QuantizedLinear.from_linear(nn.Linear(k, n, bias=False), bits, group_size) for _ in range(5)]
-    stacked = QuantizedStack(len(layers), packed_weight(layers[0])[0])
-    for weight, layer in zip(stacked.weights(), layers):
-        weight.copy_(packed_weight(layer))
-    return layers, stacked
+def experts_and_stack(n, k, bits=4, group_size=32, rotated=True):
+    input_squares = torch.randn(5, k).exp() if rotated else None
+    weights = quantize_weights(torch.randn(5, n, k) / 8, QuantFormat.unsized(bits, group_size), input_squares)
+    return [linear_from_packed(weights.expert(index)) for index in range(5)], QuantizedStack(weights)
 
 
 @pytest.mark.parametrize("kernel", kernel_sets())
@@ -29,12 +25,13 @@ def experts_and_stack(n, k, bits=4, group_size=32):
     bits=st.integers(1, 8),
     group_size=st.sampled_from([32, 64, None]),
     is_sorted=st.booleans(),
+    rotated=st.booleans(),
 )
-def test_each_row_is_that_of_its_expert(kernel, monkeypatch, pairs, n, k, bits, group_size, is_sorted):
+def test_each_row_is_that_of_its_expert(kernel, monkeypatch, pairs, n, k, bits, group_size, is_sorted, rotated):
     for module in (op, stack):
         monkeypatch.setattr(module, "kernel_set", lambda: kernel_sets()[kernel])
     torch.manual_seed(0)
-    layers, stacked = experts_and_stack(n, k, bits, group_size)
+    layers, stacked = experts_and_stack(n, k, bits, group_size, rotated)
     x, rows, experts = (
         torch.randn(pairs // 3 + 1, k),
         torch.randint(pairs // 3 + 1, (pairs,)),
@@ -44,9 +41,10 @@ def test_each_row_is_that_of_its_expert(kernel, monkeypatch, pairs, n, k, bits, 
     assert_close(stacked(x, rows, experts), torch.stack([layer(x) for layer in layers])[experts, rows])
 
 
-def test_gradients_and_tracing():
+@pytest.mark.parametrize("rotated", [False, True])
+def test_gradients_and_tracing(rotated):
     torch.manual_seed(0)
-    _, stacked = experts_and_stack(19, 70)
+    _, stacked = experts_and_stack(19, 70, rotated=rotated)
     x, rows, experts = torch.randn(3, 70, requires_grad=True), torch.tensor([2, 0, 2]), torch.tensor([0, 4, 4])
     grad, in_floats = torch.randn(3, 19), (stacked.dequantize()[experts] @ x[rows, :, None]).squeeze(-1)
     for module in (stacked, torch.compile(stacked, backend="aot_eager", fullgraph=True, dynamic=False)):

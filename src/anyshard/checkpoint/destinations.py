@@ -108,6 +108,10 @@ class DestinationMatcher:
                         state[key] = None
                     else:
                         del state[key]
+                # Its other tensors may change their shapes along with those.
+                for key in saved.keys() & state.keys():
+                    if str(key).startswith(prefix) and isinstance(state[key], Tensor):
+                        state[key] = state[key] if state[key].shape == self._stored[saved[key].name].shape else None
         return state
 
     def _takes(self, module: nn.Module, prefix: str, saved: dict[str, Any]) -> bool:

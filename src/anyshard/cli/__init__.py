@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from anyshard.cli import generate, inspect, plan, quantize
+from anyshard.cli import evaluate, generate, inspect, plan, quantize
 
 _INTERRUPTED = 130  # the status that typer gives Ctrl-C
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(plan.plan)
 app.command()(quantize.quantize)
+app.command("eval")(evaluate.evaluate)
 app.command()(inspect.inspect)
 
 

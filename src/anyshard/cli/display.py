@@ -1,16 +1,23 @@
 """Progress and tables."""
 
+import math
+import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress as ProgressBar
 from rich.table import Table
+
+from anyshard.models.progress import Progress
 
 if TYPE_CHECKING:
     from anyshard.models.summary import RankSummary, Summary
+
+_SECONDS_BETWEEN_LINES = 30
 
 
 def print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 0) -> None:
@@ -63,19 +70,43 @@ def print_blocks(console: Console, summary: "Summary") -> None:
 
 
 @contextmanager
-def progress_bar(console: Console, title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function of the work done and the whole. Without a terminal, it prints each quarter."""
-    if console.is_terminal:
-        with Progress(console=console, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(title, total=None)
-            yield lambda done, whole: bar.update(task, completed=done, total=whole)
+def progress_bar(console: Console) -> Iterator[Progress]:
+    """Shows the current stage, and the time that is left of it. Without a terminal, it prints a line now and then."""
+    if not console.is_terminal:
+        yield _ProgressLines(console)
         return
-    quarters = 0
+    # A long stage has few steps, so its speed is averaged over all of them.
+    with ProgressBar(console=console, transient=True, redirect_stdout=False, speed_estimate_period=math.inf) as bar:
+        task = bar.add_task("starting", total=None)
 
-    def report(done: int, whole: int) -> None:
-        nonlocal quarters
-        if 4 * done // whole > quarters:
-            quarters = 4 * done // whole
-            console.print(f"{title}: {25 * quarters}%")
+        def report(stage: str, done: int, whole: int) -> None:
+            if stage != bar.tasks[0].description:
+                bar.reset(task, total=whole, completed=done, description=stage)
+            bar.update(task, completed=done, total=whole)
 
-    yield report
+        yield report
+
+
+class _ProgressLines:
+    """Prints each quarter of a stage, and any step that comes long after the last line."""
+
+    def __init__(self, console: Console) -> None:
+        self._console, self._stage = console, ""
+        self._quarters = self._first_done = 0
+        self._started = self._printed = 0.0
+
+    def __call__(self, stage: str, done: int, whole: int) -> None:
+        now = time.monotonic()
+        if stage != self._stage:
+            self._stage, self._quarters, self._first_done = stage, 0, done
+            self._started = self._printed = now
+        if 4 * done // whole > self._quarters:
+            self._quarters = 4 * done // whole
+            percent = 25 * self._quarters
+        elif now - self._printed > _SECONDS_BETWEEN_LINES:
+            percent = 100 * done // whole
+        else:
+            return
+        self._printed = now
+        seconds = round((now - self._started) * (whole - done) / max(1, done - self._first_done))
+        self._console.print(f"{stage}: {percent}%" + (f", {timedelta(seconds=seconds)} left" if seconds else ""))

@@ -16,11 +16,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard._kernels import kernel_name
 from anyshard.cli import display, options
-from anyshard.cli.language_model import MidTextDecoder, context_length, end_tokens, require_causal
 from anyshard.cli.prompts import read_prompt, refuse_long_prompt
 from anyshard.comm import context_of, init, launch
 from anyshard.comm.cores import usable_threads
-from anyshard.quant import QuantFormat
+from anyshard.models.hf.language_model import MidTextDecoder, context_length, end_tokens, require_causal
+from anyshard.models.widths import Widths, describe_widths
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
@@ -34,8 +34,7 @@ class Job:
     revision: str | None
     prompt: str
     shares: list[float]
-    bits: int | None
-    group_size: int
+    widths: Widths
     dtype: str
     max_new_tokens: int
     temperature: float
@@ -57,7 +56,9 @@ def generate(
     ranks: options.Ranks = None,
     shares: options.Shares = None,
     bits: options.Bits = None,
-    group_size: options.GroupSize = 32,
+    layer_bits: options.LayerBits = None,
+    size: options.Size = None,
+    group_size: options.GroupSize = None,
     dtype: options.Dtype = "float32",
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
@@ -74,10 +75,10 @@ def generate(
         raise ValueError(f"--ranks is {ranks}, but torchrun started {world}")
     if not temperature < float("inf") or not top_p <= 1:
         raise ValueError("--temperature and --top-p must be finite numbers")
-    QuantFormat.unsized(bits or 8, group_size)
+    widths = options.parse_widths(bits, group_size, layer_bits, size)
     parts = options.parse_shares(shares, world or ranks)
     text = read_prompt(prompt, prompt_file, may_use_stdin=not world)
-    job = Job(model, revision, text, parts, bits, group_size, dtype, max_new_tokens, temperature, top_p, seed, chat)
+    job = Job(model, revision, text, parts, widths, dtype, max_new_tokens, temperature, top_p, seed, chat)
     if world or len(parts) == 1:
         torch.set_num_threads(usable_threads())
         _run(job)
@@ -107,18 +108,20 @@ def _load(job: Job, mesh: DeviceMesh | None, log: Console, is_first: bool) -> tu
 
     context = context_of(mesh) if mesh else None
     if context:  # a model's folder may differ from host to host, so its contents are compared instead
-        context.require_same_entries("the command", asdict(job) | {"model": None, "revision": None})
+        context.require_same_entries(
+            "the command", asdict(job) | asdict(job.widths) | dict.fromkeys(("model", "revision", "widths"))
+        )
     with context.shared_errors() if context else nullcontext():
         folder = ModelFolder(job.model, job.revision)
         prompt = _tokenize(job, folder)
-        if is_first and mesh:
-            summary = summarize(folder, job.shares, job.bits, job.group_size, job.dtype, reads_weights=True)
+        if is_first and mesh and job.widths.size is None:  # what a size gives each rank depends on the weights
+            summary = summarize(folder, job.shares, job.widths, job.dtype, reads_weights=True)
             display.print_summaries(log, summary.ranks)
     started = time.perf_counter()
-    with display.progress_bar(log, "loading") as progress:
-        loaded = load_model(lambda: folder, mesh, job.bits, job.group_size, job.shares, job.dtype, progress=progress)
+    with display.progress_bar(log) as progress:
+        loaded = load_model(lambda: folder, mesh, job.widths, job.shares, job.dtype, progress=progress)
     held = "" if mesh else f"one rank holds all {display.size_text(_nbytes(loaded.model))}, "
-    kernel = f"{kernel_name()} at {loaded.quant_format.bits} bits" if loaded.quant_format else f"torch at {job.dtype}"
+    kernel = f"{kernel_name()} at {describe_widths(loaded.formats)}" if loaded.formats else f"torch at {job.dtype}"
     log.print(f"loaded in {time.perf_counter() - started:.1f} s, {held}kernel: {kernel}")
     return loaded.model, prompt
 

@@ -84,13 +84,13 @@ def _list(tensors: dict[str, ManifestEntry]) -> None:
 
 def _verify(readers: list[FileReader]) -> None:
     done, everything = 0, sum(reader.header.data_bytes for reader in readers)
-    with display.progress_bar(display.console(stderr=True), "verifying") as progress:
+    with display.progress_bar(display.console(stderr=True)) as progress:
         for reader in readers:
             if not reader.header.is_verified:
                 raise ValueError(f"{reader.source} is a plain safetensors file, with no checksums to verify")
             for count in reader.verify():
                 done += count
-                progress(done, everything)
+                progress("verifying", done, everything)
     display.console().print("every byte matches its checksum")
 
 

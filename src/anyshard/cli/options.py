@@ -1,20 +1,62 @@
 """Arguments that several commands take."""
 
+import re
 from typing import Annotated
 
 import typer
 
+from anyshard.models.widths import DEFAULT_GROUP_SIZE, Widths
+from anyshard.quant import QuantFormat
+
 MAX_RANKS = 1024
+# For the same bytes, longer groups and wider codes lose less than groups of 32.
+_GROUP_SIZE_FOR_A_SIZE = 64
+_PREFIXES = ("", "k", "m", "g", "t")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, a tag or a commit of a model on the hub.")]
 Bits = Annotated[int | None, typer.Option(min=1, max=8, help="Quantize the linear layers to this many bits.")]
-GroupSize = Annotated[int, typer.Option(help="With --bits: weights that share a scale, a multiple of 32.")]
+LayerBits = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="'*.down_proj=6'", help="Another width for some layers. Repeat it; the first that fits counts."
+    ),
+]
+Size = Annotated[
+    str | None,
+    typer.Option(metavar="700MB", help="In place of --bits: the widths that lose least, with weights of this size."),
+]
+GroupSize = Annotated[
+    int | None, typer.Option(help="Weights that share a scale, a multiple of 32.  [default: 32, or 64 with --size]")
+]
 Ranks = Annotated[
     int | None, typer.Option(min=1, max=MAX_RANKS, help="Processes to split the model over.  [default: 1]")
 ]
 Shares = Annotated[str | None, typer.Option(metavar="3,1", help="Each rank's part of the work.")]
 Dtype = Annotated[str, typer.Option(help="Of activations and float weights: float32, bfloat16 or float16.")]
+
+
+def parse_widths(bits: int | None, group_size: int | None, layer_bits: list[str] | None, size: str | None) -> Widths:
+    if bits is not None and size is not None:
+        raise ValueError("give --bits or --size, not both: --size chooses the bits")
+    by_pattern: dict[str, int] = {}
+    for entry in layer_bits or ():
+        pattern, _, width = entry.rpartition("=")
+        if not pattern.strip() or not width.strip().isdecimal():
+            raise ValueError(f"--layer-bits takes a pattern and a width, such as '*.down_proj=6', not {entry!r}")
+        by_pattern.setdefault(pattern.strip(), int(width))
+    if group_size is None:
+        group_size = DEFAULT_GROUP_SIZE if size is None else _GROUP_SIZE_FOR_A_SIZE
+    QuantFormat.unsized(8, group_size)
+    return Widths(bits, group_size, by_pattern, None if size is None else _parse_size(size))
+
+
+def _parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not found:
+        raise ValueError(f"--size takes a number and a unit, such as 700MB or 1.5GiB, not {text!r}")
+    number, prefix, is_binary = found.groups("")
+    return round(float(number) * (1024 if is_binary else 1000) ** _PREFIXES.index(prefix))
 
 
 def parse_shares(text: str | None, ranks: int | None) -> list[float]:

@@ -1,4 +1,4 @@
-"""Reads a prompt from an argument, a file or a pipe."""
+"""Reads a prompt from an argument, a file or a pipe, and other text from a file."""
 
 import codecs
 import os
@@ -17,12 +17,21 @@ def read_prompt(prompt: str | None, path: Path | None, may_use_stdin: bool) -> s
     if prompt is not None and path is not None:
         raise ValueError("give --prompt or --prompt-file, not both")
     if prompt is not None:
-        return _decode(os.fsencode(prompt))  # the argument's original bytes, which may not be valid text
+        return _decode(os.fsencode(prompt), "the prompt")  # the argument's original bytes, which may not be valid text
     with _pipe(may_use_stdin) if path is None else path.open("rb") as source:
-        data = source.read(MAX_PROMPT_BYTES + 1)
+        return _read(source, "the prompt", path).rstrip("\n")
+
+
+def read_text_file(path: Path) -> str:
+    with path.open("rb") as source:
+        return _read(source, "the text", path)
+
+
+def _read(source: BinaryIO, what: str, path: Path | None) -> str:
+    data = source.read(MAX_PROMPT_BYTES + 1)
     if len(data) > MAX_PROMPT_BYTES:
-        raise ValueError(f"{path or 'the prompt'} has more than {MAX_PROMPT_BYTES:,} bytes, which is a prompt's limit")
-    return _decode(data).replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+        raise ValueError(f"{path or what} has more than {MAX_PROMPT_BYTES:,} bytes, which is the limit for {what}")
+    return _decode(data, what).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def refuse_long_prompt(prompt: str, count_tokens: Callable[[str], int], context_length: int) -> None:
@@ -43,13 +52,13 @@ def _pipe(may_use_stdin: bool) -> AbstractContextManager[BinaryIO]:
     return nullcontext(sys.stdin.buffer)
 
 
-def _decode(data: bytes) -> str:
-    """Decodes UTF-8, or UTF-16 with a byte order mark, and refuses a blank prompt."""
+def _decode(data: bytes, what: str) -> str:
+    """Decodes UTF-8, or UTF-16 with a byte order mark, and refuses blank text."""
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"the prompt is not UTF-8 text: {error}") from None
+        raise ValueError(f"{what} is not UTF-8 text: {error}") from None
     if not text.strip():
-        raise ValueError("the prompt is empty")
+        raise ValueError(f"{what} is empty")
     return text

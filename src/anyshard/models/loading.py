@@ -1,7 +1,7 @@
 """Loads a model from its files. Each rank reads only the weights that it needs."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,19 +14,23 @@ from transformers import PreTrainedModel
 from anyshard.comm import single_axis_context
 from anyshard.layout import check_shares
 from anyshard.models.blocks import warn_of_floats
+from anyshard.models.calibration.recipes import choose_recipes, first_ranks_recipes, stored_bytes
 from anyshard.models.hf.parameters import count_packed_parameters
 from anyshard.models.hf.skeleton import compute_buffers, mark_as_initialized
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.matching import match_weights
 from anyshard.models.io.opening import skeleton_of
-from anyshard.models.io.reader import Progress
+from anyshard.models.io.reader import Recipe
 from anyshard.models.io.sources import find_source
 from anyshard.models.passes.adapting import adapt_to_quantization, adapt_to_split
 from anyshard.models.passes.comparing import require_same_request, require_same_weights
+from anyshard.models.passes.earlier_states import accept_any_output_width
 from anyshard.models.passes.reading import read_quantized_layers, read_remaining, restore_read_weights
 from anyshard.models.passes.replacing import replace_layers
 from anyshard.models.passes.splitting import split_layers
 from anyshard.models.plan import ModelPlan, make_plan
+from anyshard.models.progress import Progress, no_progress
+from anyshard.models.widths import Widths
 from anyshard.parallel.tensor import Calls
 from anyshard.quant import QuantFormat
 
@@ -41,35 +45,44 @@ def from_pretrained(
     *,
     attn_implementation: str | None = None,
     revision: str | None = None,
+    layer_bits: Mapping[str, int] | None = None,
 ) -> Any:
     """Loads a causal language model from a folder or the hub, split over `mesh` and quantized to `bits`.
 
     `dtype` is that of the activations and of the weights that stay in floats: float32 by default, or the
     checkpoint's with "auto". A folder from `anyshard quantize` needs no `bits`.
+    The output layer gets two more bits. `layer_bits` sets widths by name, as in `{"*.down_proj": 6}`.
     `revision` is a branch, a tag or a commit of a model on the hub.
     Outputs are whole, plain tensors on every rank.
     """
+    context = None if mesh is None else single_axis_context(mesh, "a model is split")
+    with context.shared_errors() if context else nullcontext():
+        widths = Widths(bits, group_size, {} if layer_bits is None else layer_bits)
     return load_model(
-        partial(ModelFolder, name_or_path, revision), mesh, bits, group_size, shares, dtype, attn_implementation
+        partial(ModelFolder, name_or_path, revision), mesh, widths, shares, dtype, attn_implementation
     ).model
 
 
 class Loaded(NamedTuple):
     model: PreTrainedModel
-    quant_format: QuantFormat | None
+    formats: dict[str, QuantFormat]  # of the matrices that are quantized
+    stored_bytes: int  # of all ranks' weights, as a quantized folder would hold them
 
 
 def load_model(
     find_folder: Callable[[], ModelFolder],
     mesh: DeviceMesh | None,
-    bits: int | None,
-    group_size: int | None,
+    widths: Widths,
     shares: Sequence[float] | None,
     dtype: torch.dtype | str | None,
     attn_implementation: str | None = None,
-    progress: Progress | None = None,
+    progress: Progress = no_progress,
+    recipes: Mapping[str, Recipe] | None = None,
 ) -> Loaded:
-    """Runs the passes of loading in order. If one raises on any rank, it raises on all."""
+    """Runs the passes of loading in order. If one raises on any rank, it raises on all.
+
+    `recipes` spare a float model the pass that chooses them.
+    """
     context = None if mesh is None else single_axis_context(mesh, "a model is split")
     shared_errors = context.shared_errors if context else nullcontext
     with ExitStack() as open_files, torch.inference_mode(False), torch.no_grad():
@@ -79,7 +92,7 @@ def load_model(
             folder = find_folder()
             model = skeleton_of(folder, dtype, attn_implementation)
             source = find_source(folder)
-            quant_format = source.format_for(bits, group_size)
+            source.check_widths(widths, model)
             plan = make_plan(model, shares) if context else ModelPlan()
             # Check the files against the skeleton.
             source.open(model, open_files)
@@ -87,18 +100,30 @@ def load_model(
             compute_buffers(model)
             model.generation_config = folder.generation_config()
         if context:
-            require_same_request(context, model, quant_format, shares)
+            require_same_request(context, model, widths, source, shares)
             require_same_weights(context, model, weights, source)
 
+        # Choose how each matrix is quantized, unless the files say.
+        recipes = recipes or {}
+        matrices = source.quantized_matrices(model) if widths.quantizes or source.quant_format() else {}
+        if widths.quantizes and not source.quant_format() and not recipes:
+            choose = partial(first_ranks_recipes, context) if context else choose_recipes
+            recipes = choose(folder, model, weights, widths, progress)
+
         with shared_errors():
+            if source.quant_format():
+                recipes = {name: weights.stored_recipe(each, source.format_of(name)) for name, each in matrices.items()}
+            formats = {name: recipe.format for name, recipe in recipes.items()}
+            size = stored_bytes(model, weights, formats)
             # Read this rank's weights: those to quantize, those to split, and the rest.
-            weights.report_progress(model, progress)
+            weights.report_progress(model, progress, "loading")
             quantized: dict[str, nn.Module] = {}
-            if quant_format:
-                matrices = restore_read_weights(model, weights, source.quantized_matrices(model), quant_format, context)
-                quantized = read_quantized_layers(model, weights, matrices, plan, quant_format, context)
-                warn_of_floats(model, dict.fromkeys(matrices, quant_format), stacklevel=3)
+            if recipes:
+                matrices = restore_read_weights(model, weights, matrices, recipes, context)
+                quantized = read_quantized_layers(model, weights, matrices, plan, recipes, context)
+                warn_of_floats(model, {name: formats[name] for name in matrices}, stacklevel=3)
                 count_packed_parameters(model, matrices)
+                accept_any_output_width(model, matrices, quantized)
             replace_layers(model, {name: layer for name, layer in quantized.items() if name not in plan.layers})
             calls = Calls(context) if context else None
             if calls:
@@ -109,6 +134,6 @@ def load_model(
     # Adapt the model's own code to its new layers.
     if calls:
         adapt_to_split(model, calls, plan)
-    if quant_format:
+    if recipes:
         adapt_to_quantization(model, plan, context)
-    return Loaded(model, quant_format)
+    return Loaded(model, formats, size)

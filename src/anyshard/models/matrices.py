@@ -1,5 +1,6 @@
 """The weights of a model that can be quantized: linear layers, and stacks of experts."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -19,6 +20,19 @@ class Matrix(NamedTuple):
     is_transposed: bool
     experts: int | None = None  # for a stack
 
+    @property
+    def size(self) -> int:
+        return (self.experts or 1) * self.outputs * self.inputs
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return () if self.experts is None else (self.experts,)
+
+    @property
+    def expert_indices(self) -> Sequence[int | None]:
+        """Just None, if it is no stack."""
+        return [None] if self.experts is None else range(self.experts)
+
 
 def all_matrices(model: nn.Module, *, every_name: bool = False) -> dict[str, Matrix]:
     """Each of a float model's, by the name of the quantized module that would take its place."""
@@ -37,3 +51,15 @@ def matrices_to_quantize(model: nn.Module) -> dict[str, Matrix]:
     """Those that need not stay in floats."""
     fixed = Survey(model).fixed
     return {name: matrix for name, matrix in all_matrices(model).items() if name not in fixed}
+
+
+def first_users(model: nn.Module, matrices: Mapping[str, Matrix]) -> dict[str, str]:
+    """For each matrix, the first that has the same weight. That is itself, unless it is tied."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    first: dict[object, str] = {}
+    # A parametrized weight is no parameter, so its module stands for it.
+    weights = {name: parameters.get(each.parameter) for name, each in matrices.items()}
+    return {
+        name: first.setdefault(model.get_submodule(name) if weight is None else weight, name)
+        for name, weight in weights.items()
+    }

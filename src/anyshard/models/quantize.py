@@ -1,31 +1,35 @@
 """Quantizes a model that is already in memory."""
 
+import warnings
 from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
 from anyshard._torch import has_hooks, has_own_forward
 from anyshard.models.blocks import warn_of_floats
+from anyshard.models.calibration.examples import measure_examples
 from anyshard.models.hf.parameters import count_packed_parameters, keep_dtype_known
 from anyshard.models.hf.saving import forbid_save_pretrained
 from anyshard.models.matrices import Matrix, all_matrices
-from anyshard.models.passes.earlier_states import accept_earlier_states
+from anyshard.models.passes.earlier_states import accept_any_output_width, accept_earlier_states
 from anyshard.models.passes.replacing import replace_layers
 from anyshard.models.survey import Survey, parent_of
+from anyshard.models.widths import bits_by_pattern, check_layer_bits
 from anyshard.parallel.tensor import is_split
 from anyshard.quant import (
     QuantFormat,
     QuantizedEmbedding,
     QuantizedLinear,
     QuantizedStack,
-    encode,
     is_linear,
     is_plain_embedding,
     keep_embedding_scale,
     linear_from_packed,
     packed_weight,
+    quantize_linear,
+    quantize_weights,
+    tie,
 )
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,44 +46,42 @@ def quantize(
     *,
     filter: Callable[[str, nn.Module], bool] | None = None,
     layer_bits: Mapping[str, int] | None = None,
+    example_inputs: Any = None,
 ) -> Model:
     """Quantizes the model's linear layers and transformers' stacked experts in place, and returns the model.
 
     `filter(name, layer)` picks the layers; a stack of experts is shown to it as one expert's `nn.Linear`.
     `layer_bits` gives other widths by name, as in `{"*.down_proj": 8}`; the first pattern that fits counts. A tied
     embedding stays tied. A warning names what has to stay in floats. After an error the model is unchanged.
+
+    With `example_inputs` it loses less, as the inputs that are large get more precision. They are a tensor, a tuple
+    of arguments or a dict of keyword arguments to call the model with, or a list or another iterable of those.
     """
     layer_bits = layer_bits or {}
-    for width in (bits, *layer_bits.values()):
-        QuantFormat.unsized(width, group_size, zero_point)
+    check_layer_bits(layer_bits)
+    QuantFormat.unsized(bits, group_size, zero_point)
     modules, matrices = dict(model.named_modules(remove_duplicate=False)), all_matrices(model, every_name=True)
     chosen = _choose_layers(model, modules, matrices, filter)
-    for pattern in layer_bits:
-        if not any(fnmatchcase(name, pattern) for name in chosen):
-            raise ValueError(f"no layer to quantize is named {pattern!r}")
-
-    asked = {}
-    for name in chosen:
-        width = next((each for pattern, each in layer_bits.items() if fnmatchcase(name, pattern)), bits)
-        asked[name] = QuantFormat.unsized(width, group_size, bool(zero_point))
-
+    widths = dict.fromkeys(chosen, bits) | bits_by_pattern(chosen, layer_bits)
+    asked = {name: QuantFormat.unsized(width, group_size, bool(zero_point)) for name, width in widths.items()}
     fixed = _fixed_layers(model)
+    skipped = [name for name in chosen if name not in matrices or _needs_floats(modules, name, fixed)]
+    formats = {name: asked[name] for name in chosen if name not in skipped}
+    input_squares = {}
+    if example_inputs is not None:
+        input_squares = _measure(model, {name: matrices[name] for name in formats}, example_inputs)
+
     layers: dict[str, nn.Module] = {}
-    formats: dict[str, QuantFormat] = {}
     by_weight: dict[Tensor, QuantizedLinear] = {}
     converted: set[nn.Module] = set()  # one module may have several names
-    skipped = []
-    for name in chosen:
-        if name not in matrices or _needs_floats(modules, name, fixed):
-            skipped.append(name)
-            continue
-        formats[name] = asked[name]
+    for name, quant_format in formats.items():
+        squares = input_squares.get(name)
         try:
             if name not in modules:
-                layers[name] = _convert_stack(model.get_parameter(name), matrices[name], formats[name])
+                layers[name] = _convert_stack(model.get_parameter(name), matrices[name], quant_format, squares)
             elif modules[name] not in converted:
                 converted.add(modules[name])
-                layers[name] = _convert(cast(nn.Linear, modules[name]), by_weight, asked[name])
+                layers[name] = _convert(cast(nn.Linear, modules[name]), by_weight, quant_format, squares)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: {error}") from None
     for name, module in model.named_modules():
@@ -94,6 +96,7 @@ def quantize(
     warn_of_floats(model, formats, stacklevel=2, by_choice=left_out, skipped=skipped)
     count_packed_parameters(model, {name: matrices[name] for name in formats})
     accept_earlier_states(model, layers, {name: asked[name] for name in chosen if modules.get(name) in fixed})
+    accept_any_output_width(model, {name: matrices[name] for name in formats}, layers)
     replace_layers(model, layers)
     forbid_save_pretrained(model)
     keep_dtype_known(model)
@@ -140,24 +143,39 @@ def _needs_floats(modules: dict[str, nn.Module], name: str, fixed: set[nn.Module
     return modules[name] in fixed or has_hooks(modules[name]) or isinstance(parent, _READS_WEIGHTS)
 
 
-def _convert_stack(weights: Tensor, matrix: Matrix, quant_format: QuantFormat) -> QuantizedStack:
+def _measure(model: nn.Module, matrices: dict[str, Matrix], example_inputs: Any) -> dict[str, Tensor]:
+    """The mean squares of the inputs of each matrix that the examples reach."""
+    statistics = measure_examples(model, matrices, example_inputs)
+    found = {name: squares for name in matrices if (squares := statistics.mean_squares(name)) is not None}
+    if missed := [name for name in matrices if name not in found]:
+        warnings.warn(
+            f"example_inputs never reach {len(missed)} layer(s), such as {missed[0]}, which will lose more",
+            stacklevel=3,
+        )
+    return found
+
+
+def _convert_stack(
+    weights: Tensor, matrix: Matrix, quant_format: QuantFormat, input_squares: Tensor | None
+) -> QuantizedStack:
     if weights.is_meta:
         raise TypeError("a weight on the meta device cannot be quantized")
-    stack = QuantizedStack(len(weights), quant_format.sized(matrix.outputs, matrix.inputs))
-    for weight, packed in zip(weights.detach(), stack.weights()):
-        encode(weight.T if matrix.is_transposed else weight, packed)
-    return stack.to(weights.device)
+    packed = quantize_weights(weights.mT if matrix.is_transposed else weights, quant_format, input_squares)
+    return QuantizedStack(packed).to(weights.device)
 
 
-def _convert(linear: nn.Linear, by_weight: dict[Tensor, QuantizedLinear], quant_format: QuantFormat) -> QuantizedLinear:
+def _convert(
+    linear: nn.Linear, by_weight: dict[Tensor, QuantizedLinear], quant_format: QuantFormat, input_squares: Tensor | None
+) -> QuantizedLinear:
     """Layers that share a float weight go on sharing the quantized one, through `by_weight`."""
-    bits, group_size, zero_point = quant_format.bits, quant_format.group_size, quant_format.zero_point
+    bits = quant_format.bits
     if twin := by_weight.get(linear.weight):
         if twin.bits != bits:
             raise ValueError(f"it shares its weight with a layer of {twin.bits} bits, so it cannot have {bits}")
         layer = linear_from_packed(packed_weight(twin), linear.weight.dtype)
+        tie(layer, twin)
     else:
-        layer = QuantizedLinear.from_linear(linear, bits, group_size, zero_point)
+        layer = quantize_linear(linear, quant_format, input_squares)
         if isinstance(linear.weight, nn.Parameter):  # a parametrized weight is made anew on each access
             by_weight[linear.weight] = layer
     layer.bias = linear.bias

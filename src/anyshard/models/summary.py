@@ -13,6 +13,7 @@ from anyshard.models.io.sources import find_source
 from anyshard.models.matrices import matrices_to_quantize
 from anyshard.models.plan import ModelPlan, make_plan
 from anyshard.models.survey import Survey, join, parent_of
+from anyshard.models.widths import Widths
 
 STYLE, GENERAL, WHOLE = "style", "general", "whole"
 
@@ -46,17 +47,22 @@ class Summary(NamedTuple):
 def summarize(
     folder: ModelFolder,
     shares: Sequence[float],
-    bits: int | None,
-    group_size: int | None,
+    widths: Widths,
     dtype: str,
     *,
     reads_weights: bool,
 ) -> Summary:
     """Summarizes a split from the model's config. With `reads_weights`, those may be opened for their dtype."""
     model = skeleton_of(folder, dtype, reads_weights=reads_weights)
-    quant_format = find_source(folder).format_for(bits, group_size)
+    source, matrices = find_source(folder), matrices_to_quantize(model)
+    source.check_widths(widths, model)
+    formats = {}
+    if source.quant_format():
+        formats = {name: source.format_of(name) for name in matrices}
+    elif widths.bits:
+        formats = widths.formats(model, matrices)
     plan, survey = make_plan(model, check_shares(shares, len(shares))), Survey(model)
-    weights = list_weights(model, dict.fromkeys(matrices_to_quantize(model), quant_format) if quant_format else {})
+    weights = list_weights(model, formats)
     blocks: Counter[Block] = Counter()
     for weight in sorted(weights, key=lambda each: each.parameter.ndim < 2):
         blocks[_block_of(weight, plan, survey)] += weight.nbytes

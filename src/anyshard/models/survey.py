@@ -1,5 +1,6 @@
 """Sorts a model's layers into those that can be split or quantized, and those that must stay as they are."""
 
+import re
 from collections import defaultdict
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -97,6 +98,12 @@ def _vocabulary_layers(modules: dict[str, nn.Module]) -> set[str]:
 
 def parent_of(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def numbered_layer_of(name: str) -> str | None:
+    """The decoder layer that a module or a parameter lies in: its name up to the first number."""
+    found = re.match(r".*?\.\d+(?=\.|$)", name)
+    return found[0] if found else None
 
 
 def join(parent: str, name: str) -> str:

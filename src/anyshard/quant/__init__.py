@@ -1,7 +1,15 @@
 """Linear layers with 1 to 8 bit weights and int8 activations."""
 
 from anyshard.quant.codec import encode
-from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, check_scales, count_panels, native_format
+from anyshard.quant.column_scales import (
+    choose_column_scales,
+    column_squares,
+    is_better_unrotated,
+    quantize_weights,
+    sample_rows,
+)
+from anyshard.quant.feedback import ErrorFeedback
+from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, count_panels, native_format
 from anyshard.quant.kinds import is_linear, is_plain_embedding, is_transposed, linear_shape
 from anyshard.quant.layers import (
     AbsentWeight,
@@ -9,25 +17,31 @@ from anyshard.quant.layers import (
     QuantizedLinear,
     keep_embedding_scale,
     linear_from_packed,
-    packed_weight,
+    quantize_linear,
 )
-from anyshard.quant.packed_module import PackedModule
+from anyshard.quant.packed_module import PackedModule, accept_any_width, packed_weight, stored_scales_shape, tie
 from anyshard.quant.packing import pack, to_panels, to_rows
+from anyshard.quant.rotation import as_floats
 from anyshard.quant.stack import QuantizedStack
 
 __all__ = [
     "BLOCK",
     "PANEL",
     "AbsentWeight",
+    "ErrorFeedback",
     "PackedModule",
     "PackedWeight",
     "QuantFormat",
     "QuantizedEmbedding",
     "QuantizedLinear",
     "QuantizedStack",
-    "check_scales",
+    "accept_any_width",
+    "as_floats",
+    "choose_column_scales",
+    "column_squares",
     "count_panels",
     "encode",
+    "is_better_unrotated",
     "is_linear",
     "is_plain_embedding",
     "is_transposed",
@@ -37,6 +51,11 @@ __all__ = [
     "native_format",
     "pack",
     "packed_weight",
+    "quantize_linear",
+    "quantize_weights",
+    "sample_rows",
+    "stored_scales_shape",
+    "tie",
     "to_panels",
     "to_rows",
 ]

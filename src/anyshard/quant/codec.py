@@ -4,49 +4,76 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from anyshard._buffers import check_storage
 from anyshard._kernels import kernel_set
-from anyshard.quant.format import PANEL, PackedWeight, QuantFormat, native_format
+from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, native_format
 from anyshard.quant.packing import to_panels, unpack
+from anyshard.quant.rotation import as_floats, hadamard
 
 # Weights are converted this many at a time, so that the float copy stays in cache.
 _WEIGHTS_AT_A_TIME = 1 << 19
 
 
 def encode(weight: Tensor, out: PackedWeight) -> None:
-    """Quantizes a weight of shape (n, k) into `out`, which is on the CPU."""
+    """Quantizes a weight of shape (n, k) into `out`, which is on the CPU and has its column scales already."""
     check_storage(weight)
-    quant_format, codes, scales = out.format, out.codes, out.scales.view(torch.float16)
+    quant_format, codes, scales = out.format, out.codes, out.scales
     if quant_format.k:
         step = max(1, _WEIGHTS_AT_A_TIME // (PANEL * quant_format.k))
         for first in range(0, len(codes), step):
             rows = weight.detach()[first * PANEL : (first + step) * PANEL].cpu()
-            panels = slice(first, first + step)
-            _encode_rows(rows, quant_format.sized(len(rows), quant_format.k), codes[panels], scales[panels])
+            panels, rows_format = slice(first, first + step), quant_format.sized(len(rows), quant_format.k)
+            _encode_rows(rows, PackedWeight(rows_format, codes[panels], scales[panels], out.column_scales))
 
 
-def _encode_rows(rows: Tensor, quant_format: QuantFormat, codes: Tensor, scales: Tensor) -> None:
-    """Fills `codes` and `scales`."""
-    panels = to_panels(rows, torch.float32)
-    largest = max(abs(float(end)) for end in panels.aminmax())
-    if not math.isfinite(largest):
-        raise ValueError("cannot quantize a weight that holds NaN or infinity")
+def _encode_rows(rows: Tensor, out: PackedWeight) -> None:
+    panels, quant_format = to_stored_panels(rows, out.format, out.column_scales)
+    scales = out.scales.view(torch.float16)
     fitted = torch.empty_like(scales, dtype=torch.float32)
-    kernel_set().fit(native_format(quant_format), panels, fitted, codes)
+    kernel_set().fit(native_format(quant_format), panels, fitted, out.codes)
     # The codes must suit the scales as they are stored, in float16.
     scales.copy_(fitted)
     fitted.copy_(scales)
     if not fitted.sum().isfinite():
+        largest = float(rows.abs().max())
         raise ValueError(f"a weight of {largest:.3g} is too large for fp16 scales at {quant_format.bits} bits")
-    kernel_set().encode(native_format(quant_format), panels, fitted, codes)
+    kernel_set().encode(native_format(quant_format), panels, fitted, out.codes)
 
 
-def decode(words: Tensor, scales: Tensor, quant_format: QuantFormat) -> Tensor:
-    """The float32 values of some channels, from their rows of words and scales."""
+def to_stored_panels(
+    rows: Tensor, quant_format: QuantFormat, column_scales: Tensor | None
+) -> tuple[Tensor, QuantFormat]:
+    """The float32 values that the codes should stand for, as (panels, columns, 16), and the format of those."""
+    if column_scales is not None and (spare := -quant_format.k % BLOCK):  # rotating fills the last block
+        rows, quant_format = functional.pad(rows, (0, spare)), quant_format.sized(len(rows), quant_format.k + spare)
+    panels = to_panels(rows, torch.float32)
+    if not all(math.isfinite(end) for end in panels.aminmax()):
+        raise ValueError("cannot quantize a weight that holds NaN or infinity")
+    if column_scales is not None:
+        kernel_set().rotate(native_format(quant_format), panels, column_scales)
+    return panels, quant_format
+
+
+def stored_values(words: Tensor, scales: Tensor, quant_format: QuantFormat) -> Tensor:
+    """`scale * (code - zero point)` for some channels' rows of words and scales, as (channels, blocks, 32)."""
     grid = scales.view(torch.float16).float()
     if quant_format.group_blocks > 1:
         grid = grid[:, torch.arange(quant_format.blocks, device=grid.device) // quant_format.group_blocks]
     zero = grid[..., 1:] if quant_format.zero_point else quant_format.shared_zero
-    values = unpack(words).float().sub_(zero).mul_(grid[..., :1])
-    return values.flatten(1)[:, quant_format.lead : quant_format.lead + quant_format.k]
+    return unpack(words).float().sub_(zero).mul_(grid[..., :1])
+
+
+def to_columns(blocks: Tensor, weight: PackedWeight) -> Tensor:
+    """Turns (..., blocks, 32) stored values into (..., k) values of the weight's own columns."""
+    if weight.column_scales is not None:
+        blocks = hadamard(blocks) * as_floats(weight.column_scales)
+    return blocks.flatten(-2).narrow(-1, weight.format.lead, weight.format.k)
+
+
+def to_stored_inputs(x: Tensor, quant_format: QuantFormat, column_scales: Tensor | None) -> Tensor:
+    """Turns (..., k) inputs into the (..., blocks, 32) float32 values that meet the stored ones."""
+    spare = quant_format.blocks * BLOCK - quant_format.lead - quant_format.k
+    blocks = functional.pad(x.float(), (quant_format.lead, spare)).unflatten(-1, (quant_format.blocks, BLOCK))
+    return blocks if column_scales is None else hadamard(blocks * as_floats(column_scales))

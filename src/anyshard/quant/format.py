@@ -34,6 +34,7 @@ class QuantFormat:
     zero_point: bool
     # Stored columns before the first real one. They keep a part of a larger weight on that weight's grid.
     lead: int = 0
+    rotated: bool = False  # whether it has column scales, and stores the Hadamard transform of each block
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or not 1 <= self.bits <= 8:
@@ -77,8 +78,13 @@ class QuantFormat:
         return (count_panels(self.n), self.groups, 2 if self.zero_point else 1, PANEL)
 
     @property
+    def column_scales_shape(self) -> tuple[int, ...]:
+        return (self.blocks, BLOCK)
+
+    @property
     def nbytes(self) -> int:
-        return torch.int32.itemsize * prod(self.codes_shape) + torch.float16.itemsize * prod(self.scales_shape)
+        halves = prod(self.scales_shape) + (prod(self.column_scales_shape) if self.rotated else 0)
+        return torch.int32.itemsize * prod(self.codes_shape) + torch.int16.itemsize * halves
 
     @property
     def shared_zero(self) -> float:
@@ -95,45 +101,64 @@ class QuantFormat:
         width = self.group_blocks * BLOCK
         return range(columns.start // width * width, min(_ceil_div(columns.stop, width) * width, self.k))
 
-    def check(self, codes: Tensor, scales: Tensor, stack_shape: tuple[int, ...] = ()) -> None:
-        """Raises unless the tensors have the shapes and dtypes of this format, or of a stack of such weights."""
-        codes_shape, scales_shape = stack_shape + self.codes_shape, stack_shape + self.scales_shape
-        if codes.shape != codes_shape or codes.dtype != torch.int32 or not codes.is_contiguous():
-            raise _damaged("codes", codes, torch.int32, codes_shape)
-        if scales.shape != scales_shape or scales.dtype != torch.int16 or not scales.is_contiguous():
-            raise _damaged("scales", scales, torch.int16, scales_shape)
-
 
 class PackedWeight(NamedTuple):
-    """A quantized weight as the kernels read it."""
+    """A quantized weight as the kernels read it, or a stack of them."""
 
     format: QuantFormat
     codes: Tensor  # int32
     scales: Tensor  # int16, which holds the bits of float16
+    column_scales: Tensor | None = None  # int16, which holds the bits of bfloat16, if it is rotated
 
     @staticmethod
-    def empty(quant_format: QuantFormat) -> "PackedWeight":
+    def empty(quant_format: QuantFormat, stack_shape: tuple[int, ...] = ()) -> "PackedWeight":
         """A weight on the CPU whose values are still to be written."""
-        codes = allocate(quant_format.codes_shape, torch.int32)
-        return PackedWeight(quant_format, codes, allocate(quant_format.scales_shape, torch.int16))
+        return PackedWeight(
+            quant_format,
+            allocate(stack_shape + quant_format.codes_shape, torch.int32),
+            allocate(stack_shape + quant_format.scales_shape, torch.int16),
+            allocate(stack_shape + quant_format.column_scales_shape, torch.int16) if quant_format.rotated else None,
+        )
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.codes, self.scales, self.column_scales) if each is not None]
+
+    def expert(self, index: int) -> "PackedWeight":
+        """One weight of a stack, which shares its memory."""
+        return PackedWeight(self.format, *(each[index] for each in self.tensors))
 
     def copy_(self, source: "PackedWeight") -> None:
         if source.format != self.format:
             raise ValueError(f"cannot copy a weight of {source.format} into one of {self.format}")
-        self.codes.copy_(source.codes)
-        self.scales.copy_(source.scales)
+        for own, other in zip(self.tensors, source.tensors):
+            own.copy_(other)
+
+    def check(self, stack_shape: tuple[int, ...] = ()) -> None:
+        """Raises unless the tensors have the shapes and dtypes of the format."""
+        quant_format = self.format
+        _check("codes", self.codes, torch.int32, stack_shape + quant_format.codes_shape)
+        _check("scales", self.scales, torch.int16, stack_shape + quant_format.scales_shape)
+        if quant_format.rotated != (self.column_scales is not None):
+            raise ValueError("the packed weight is damaged: it needs column scales if it is rotated, and only then")
+        if self.column_scales is not None:
+            _check("column scales", self.column_scales, torch.int16, stack_shape + quant_format.column_scales_shape)
+
+    def check_finite(self) -> None:
+        named = {"scales": self.scales.view(torch.float16)}
+        if self.column_scales is not None:
+            named["column scales"] = self.column_scales.view(torch.bfloat16)
+        for name, values in named.items():
+            if not values.is_meta and not values.isfinite().all():
+                raise ValueError(f"the packed {name} are damaged: they hold NaN or infinity")
 
 
-def _damaged(name: str, found: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> ValueError:
-    return ValueError(
-        f"the packed {name} are damaged: expected contiguous {dtype} of shape {shape}, "
-        f"found {found.dtype} of shape {tuple(found.shape)}"
-    )
-
-
-def check_scales(scales: Tensor) -> None:
-    if not scales.is_meta and not scales.view(torch.float16).isfinite().all():
-        raise ValueError("the packed scales are damaged: they hold NaN or infinity")
+def _check(name: str, found: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    if found.shape != shape or found.dtype != dtype or not found.is_contiguous():
+        raise ValueError(
+            f"the packed {name} are damaged: expected contiguous {dtype} of shape {shape}, "
+            f"found {found.dtype} of shape {tuple(found.shape)}"
+        )
 
 
 @lru_cache(maxsize=1024)

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anyshard._buffers import check_storage
 from anyshard.quant import op
-from anyshard.quant.codec import decode, encode
+from anyshard.quant.codec import stored_values, to_columns
+from anyshard.quant.column_scales import quantize_weights
 from anyshard.quant.format import PANEL, PackedWeight, QuantFormat
 from anyshard.quant.kinds import is_transposed
-from anyshard.quant.packed_module import PackedModule
+from anyshard.quant.packed_module import PackedModule, packed_weight, set_packed_weight
 
 
 class QuantizedLinear(PackedModule):
@@ -33,9 +35,10 @@ class QuantizedLinear(PackedModule):
         zero_point: bool = False,
     ) -> None:
         super().__init__()
-        self._format = QuantFormat(out_features, in_features, bits, group_size, bool(zero_point))
-        self.register_buffer("codes", torch.zeros(self._format.codes_shape, dtype=torch.int32))
-        self.register_buffer("scales", torch.zeros(self._format.scales_shape, dtype=torch.int16))
+        quant_format = QuantFormat(out_features, in_features, bits, group_size, bool(zero_point))
+        codes = torch.zeros(quant_format.codes_shape, dtype=torch.int32)
+        scales = torch.zeros(quant_format.scales_shape, dtype=torch.int16)
+        set_packed_weight(self, PackedWeight(quant_format, codes, scales))
         self.bias: Tensor | None
         self.register_parameter("bias", nn.Parameter(torch.zeros(out_features)) if bias else None)
 
@@ -44,21 +47,7 @@ class QuantizedLinear(PackedModule):
         cls, linear: nn.Linear, bits: int = 4, group_size: int | None = 32, zero_point: bool = False
     ) -> "QuantizedLinear":
         """Quantizes an `nn.Linear` or transformers' `Conv1D`, which is left as it was."""
-        weight = linear.weight.T if is_transposed(linear) else linear.weight
-        if type(weight.data) is not Tensor or weight.is_meta or not weight.is_floating_point():
-            raise TypeError(
-                f"only a plain floating-point weight can be quantized, not a {type(weight.data).__name__} "
-                f"of {weight.dtype} on {weight.device}"
-            )
-        quant_format = QuantFormat(weight.shape[0], weight.shape[1], bits, group_size, bool(zero_point))
-        packed = PackedWeight.empty(quant_format)
-        encode(weight, packed)
-        layer = linear_from_packed(packed, weight.dtype, cls)
-        if not layer.scales.view(torch.float16)[:, :, 0].any() and weight.any():
-            raise ValueError(f"weights of at most {weight.detach().abs().max():.3g} are too small for fp16 scales")
-        if linear.bias is not None:
-            layer.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
-        return layer.to(weight.device).train(linear.training)
+        return quantize_linear(linear, QuantFormat.unsized(bits, group_size, bool(zero_point)), kind=cls)
 
     @property
     def in_features(self) -> int:
@@ -86,19 +75,10 @@ class QuantizedLinear(PackedModule):
         return AbsentWeight(torch.Size((self.out_features, self.in_features)), self._float_dtype, self.codes.device)
 
     def forward(self, input: Tensor) -> Tensor:
-        # Module's own attribute lookup is slow beside a small layer's product.
-        quant_format, bias, buffers = self._format, self._parameters["bias"], self._buffers
+        weight, bias = self._packed_weight(), self._parameters["bias"]
         if op.needs_dispatcher(input, bias):
-            sizes = (
-                quant_format.n,
-                quant_format.k,
-                quant_format.bits,
-                quant_format.group_size,
-                quant_format.zero_point,
-                quant_format.lead,
-            )
-            return op.linear(input, self.codes, self.scales, self.bias, *sizes)
-        return op.multiply(input, buffers["codes"], buffers["scales"], bias, quant_format)  # type: ignore[arg-type]
+            return op.linear(input, weight.codes, weight.scales, self.bias, *op.op_arguments(weight))
+        return op.multiply(input, weight, bias)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
         self._float_dtype = fn(torch.empty(0, dtype=self._float_dtype)).dtype  # so that it follows `.to(dtype)`
@@ -106,12 +86,37 @@ class QuantizedLinear(PackedModule):
 
     def dequantize(self) -> Tensor:
         """The float32 weight that the layer stands for, of shape (out_features, in_features)."""
-        self._format.check(self.codes, self.scales)
-        return op.dequantize(self.codes, self.scales, self._format).contiguous()
+        weight = self._packed_weight()
+        weight.check()
+        return op.dequantize(weight).contiguous()
 
     def extra_repr(self) -> str:
         names = ("in_features", "out_features", "bits", "group_size", "zero_point")
-        return ", ".join([*(f"{name}={getattr(self, name)}" for name in names), f"bias={self.bias is not None}"])
+        settings = [*(f"{name}={getattr(self, name)}" for name in names), f"bias={self.bias is not None}"]
+        return ", ".join([*settings, "rotated=True"] if self._format.rotated else settings)
+
+
+def quantize_linear(
+    linear: nn.Linear,
+    settings: QuantFormat,
+    input_squares: Tensor | None = None,
+    kind: type[QuantizedLinear] = QuantizedLinear,
+) -> QuantizedLinear:
+    """A new layer in an unsized format. With its inputs' mean squares, of shape (1, k), it may be rotated."""
+    weight = linear.weight.T if is_transposed(linear) else linear.weight
+    if type(weight.data) is not Tensor or weight.is_meta or not weight.is_floating_point():
+        raise TypeError(
+            f"only a plain floating-point weight can be quantized, not a {type(weight.data).__name__} "
+            f"of {weight.dtype} on {weight.device}"
+        )
+    check_storage(weight)
+    packed = quantize_weights(weight[None], settings, input_squares).expert(0)
+    layer = linear_from_packed(packed, weight.dtype, kind)
+    if not layer.scales.view(torch.float16)[:, :, 0].any() and weight.any():
+        raise ValueError(f"weights of at most {weight.detach().abs().max():.3g} are too small for fp16 scales")
+    if linear.bias is not None:
+        layer.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
+    return layer.to(weight.device).train(linear.training)
 
 
 def linear_from_packed(
@@ -120,13 +125,8 @@ def linear_from_packed(
     """A layer with no bias that shares this weight's memory. `dtype` is that of the floats that it stands for."""
     layer = kind(0, 0, bias=False)
     layer._float_dtype = dtype
-    layer._format, layer.codes, layer.scales = weight
+    set_packed_weight(layer, weight)
     return layer
-
-
-def packed_weight(layer: QuantizedLinear) -> PackedWeight:
-    """The layer's own tensors, and their format."""
-    return PackedWeight(layer._format, layer.codes, layer.scales)
 
 
 @dataclass(frozen=True)
@@ -167,9 +167,11 @@ class QuantizedEmbedding(nn.Module):
         if not torch.compiler.is_compiling() and ((ids < 0) | (ids >= self.num_embeddings)).any():
             raise IndexError(f"an id is outside the table's {self.num_embeddings} rows")
         panel, lane = ids // PANEL, ids % PANEL
-        table = self.table
-        op.check_weight_storage(table.codes, table.scales)
-        rows = decode(table.codes[panel, :, :, lane], table.scales[panel, :, :, lane], table._format)
+        table = packed_weight(self.table)
+        op.check_weight_storage(table)
+        rows = to_columns(
+            stored_values(table.codes[panel, :, :, lane], table.scales[panel, :, :, lane], table.format), table
+        )
         return rows.to(self.like.dtype).reshape(*input.shape, self.embedding_dim)
 
     def extra_repr(self) -> str:

@@ -8,8 +8,8 @@ from torch import Tensor
 from anyshard import _torch
 from anyshard._buffers import check_storage
 from anyshard._kernels import kernel_set
-from anyshard.quant.codec import decode
-from anyshard.quant.format import BLOCK, QuantFormat, native_format
+from anyshard.quant.codec import stored_values, to_columns, to_stored_inputs
+from anyshard.quant.format import BLOCK, PackedWeight, QuantFormat, native_format
 from anyshard.quant.packing import to_rows
 
 
@@ -26,11 +26,12 @@ def needs_dispatcher(x: Tensor, bias: Tensor | None = None) -> bool:
     return is_tracked or type(x) is not Tensor or _torch.is_intercepted()
 
 
-def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, quant_format: QuantFormat) -> Tensor:
+def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     """Computes `x @ weight.T + bias`, outside autograd."""
+    quant_format, codes, scales, column_scales = weight
     n, dtype = quant_format.n, x.dtype
     check_input(x, quant_format.k)
-    quant_format.check(codes, scales)
+    weight.check()
     if bias is not None:
         if bias.shape != (n,):
             raise ValueError(f"the layer has {n} outputs, but its bias has shape {tuple(bias.shape)}")
@@ -38,11 +39,11 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, quan
     if not (x.is_cpu and codes.is_cpu and scales.is_cpu and (bias is None or bias.is_cpu)):
         if x.device != codes.device:
             raise RuntimeError(f"the input is on {x.device}, but the layer is on {codes.device}")
-        return multiply_in_torch(x, codes, scales, bias, quant_format)
+        return multiply_in_torch(x, weight, bias)
     has_kernel_dtype = dtype is torch.float32 or dtype is torch.bfloat16
     x = as_dense(x, dtype if has_kernel_dtype else torch.float32)
     out = x.new_empty(*x.shape[:-1], n)
-    kernel_set().multiply(native_format(quant_format), x, codes, scales, bias, out)
+    kernel_set().multiply(native_format(quant_format), x, codes, scales, bias, out, column_scales)
     return out if has_kernel_dtype else out.to(dtype)
 
 
@@ -54,37 +55,56 @@ def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype).resolve_neg().contiguous()
 
 
-def multiply_in_torch(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, quant_format: QuantFormat
-) -> Tensor:
+def multiply_in_torch(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     """Multiplies on a device with no kernel. It rounds activations as the kernels do, and dequantizes the weight."""
-    spare = quant_format.blocks * BLOCK - quant_format.lead - quant_format.k
-    blocks = torch.nn.functional.pad(x.float(), (quant_format.lead, spare)).unflatten(-1, (quant_format.blocks, BLOCK))
+    blocks = to_stored_inputs(x, weight.format, weight.column_scales)
     step = blocks.abs().amax(-1, keepdim=True) / 127
-    rounded = (
-        ((blocks / step.where(step != 0, 1)).round() * step).flatten(-2).narrow(-1, quant_format.lead, quant_format.k)
-    )
-    return torch.nn.functional.linear(rounded, dequantize(codes, scales, quant_format), bias).to(x.dtype)
+    rounded = (blocks / step.where(step != 0, 1)).round() * step
+    return torch.nn.functional.linear(rounded.flatten(-2), _stored(weight).flatten(1), bias).to(x.dtype)
 
 
-def check_weight_storage(codes: Tensor, scales: Tensor) -> None:
+def check_weight_storage(weight: PackedWeight) -> None:
     """For the paths that read a weight through torch, and so lack the kernels' own checks."""
     if not _torch.is_intercepted():  # a tracer's tensors have no storage
-        check_storage(codes)
-        check_storage(scales)
+        for tensor in weight.tensors:
+            check_storage(tensor)
 
 
-def dequantize(codes: Tensor, scales: Tensor, quant_format: QuantFormat) -> Tensor:
-    check_weight_storage(codes, scales)
-    return decode(to_rows(codes, quant_format.n), to_rows(scales, quant_format.n), quant_format)
+def _stored(weight: PackedWeight) -> Tensor:
+    check_weight_storage(weight)
+    n = weight.format.n
+    return stored_values(to_rows(weight.codes, n), to_rows(weight.scales, n), weight.format)
+
+
+def dequantize(weight: PackedWeight) -> Tensor:
+    return to_columns(_stored(weight), weight)
+
+
+def input_gradient(grad: Tensor, weight: PackedWeight) -> Tensor:
+    """`grad @ dequantize(weight)`, but it rotates the result, which is smaller than the weight."""
+    blocks = (grad.float() @ _stored(weight).flatten(1)).unflatten(-1, (weight.format.blocks, BLOCK))
+    return to_columns(blocks, weight).to(grad.dtype)
+
+
+def op_arguments(weight: PackedWeight) -> tuple[Any, ...]:
+    """The last arguments of both registered ops, which describe the weight beyond its codes and scales."""
+    each = weight.format
+    return each.n, each.k, each.bits, each.group_size, each.zero_point, each.lead, weight.column_scales
+
+
+def weight_from(codes: Tensor, scales: Tensor, *arguments: Any) -> PackedWeight:
+    """The inverse of `op_arguments`."""
+    n, k, bits, group_size, zero_point, lead, column_scales = arguments
+    quant_format = QuantFormat(n, k, bits, group_size, zero_point, lead, rotated=column_scales is not None)
+    return PackedWeight(quant_format, codes, scales, column_scales)
 
 
 @torch.library.custom_op("anyshard::linear", mutates_args=())
 def linear(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None,
-    n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int,
+    n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int, column_scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    return multiply(x, codes, scales, bias, QuantFormat(n, k, bits, group_size, zero_point, lead))
+    return multiply(x, weight_from(codes, scales, n, k, bits, group_size, zero_point, lead, column_scales), bias)
 
 
 @linear.register_fake
@@ -94,19 +114,19 @@ def _linear_shape(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None,
 
 
 def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-    ctx.quant_format = QuantFormat(*inputs[4:])
+    weight = weight_from(*inputs[1:3], *inputs[4:])
+    ctx.save_for_backward(*weight.tensors)
+    ctx.quant_format = weight.format
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Gives the gradients of the input and the bias. The rounding of activations counts as the identity."""
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
-        codes, scales = ctx.saved_tensors
-        grad_x = (grad.float() @ dequantize(codes, scales, ctx.quant_format)).to(grad.dtype)
+        grad_x = input_gradient(grad, PackedWeight(ctx.quant_format, *ctx.saved_tensors))
     if ctx.needs_input_grad[3]:
         grad_bias = grad.unsqueeze(0).flatten(0, -2).sum(0)
-    return grad_x, None, None, grad_bias, *[None] * 6
+    return grad_x, None, None, grad_bias, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 linear.register_autograd(_linear_backward, setup_context=_save_weight)

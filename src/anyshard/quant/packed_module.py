@@ -1,15 +1,27 @@
 """What all quantized layers share: their tensors, and their state dict."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.quant.format import QuantFormat, check_scales
+from anyshard.quant.format import PackedWeight, QuantFormat
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2
+# The buffers are integers, so that `.half()` and the like leave them alone. The state dict has their true dtypes.
+_STATE_DTYPES = {"codes": torch.int32, "scales": torch.float16, "column_scales": torch.bfloat16}
+
+
+def stored_scales_shape(quant_format: QuantFormat) -> tuple[int, ...]:
+    """A rotated weight's scales are stored with one more dim.
+
+    A loader that fills only the keys of a plain layer then raises, and does not take rotated codes for plain ones.
+    """
+    panels, groups, *rest = quant_format.scales_shape
+    return (panels, groups, 1, *rest) if quant_format.rotated else quant_format.scales_shape
 
 
 class PackedModule(nn.Module):
@@ -18,15 +30,24 @@ class PackedModule(nn.Module):
     _version = _STATE_VERSION
     _format: QuantFormat
     _stack_shape: tuple[int, ...] = ()
-    # Integer buffers, so that `.half()` and the like leave them alone. The scales are fp16 bit patterns.
+    _takes_any_width = False
+    _twins: Sequence["PackedModule"] = ()  # all the modules that share its weight, if any other does
     codes: Tensor
     scales: Tensor
+
+    def _packed_weight(self) -> PackedWeight:
+        buffers: dict[str, Any] = self._buffers  # Module's own attribute lookup is slow beside a small layer's product
+        return PackedWeight(self._format, buffers["codes"], buffers["scales"], buffers.get("column_scales"))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Returns the layer's state. The entries share its memory, so they can be filled in place."""
         state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
         if not kwargs.get("keep_vars"):  # tracers ask for the buffers themselves
-            state[prefix + "scales"] = self.scales.view(torch.float16)
+            for (name, dtype), tensor in zip(_STATE_DTYPES.items(), self._packed_weight().tensors):
+                state[prefix + name] = tensor.view(dtype)
+            state[prefix + "scales"] = state[prefix + "scales"].view(
+                self._stack_shape + stored_scales_shape(self._format)
+            )
         metadata = _torch.state_metadata(state)
         if metadata is not None:  # padding hides some differences from the tensors' shapes
             metadata[prefix[:-1]]["format"] = asdict(self._format)
@@ -35,23 +56,78 @@ class PackedModule(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
+        """The layer becomes rotated if the state has column scales, and stops being so if it has none."""
         if local_metadata.get("version", _STATE_VERSION) > _STATE_VERSION:
             raise ValueError(f"{prefix}codes was saved by a newer anyshard")
-        if prefix + "codes" in state_dict and prefix + "scales" in state_dict:
-            own = asdict(self._format)
-            saved = local_metadata.get("format", own)
-            if saved != own:
-                raise ValueError(
-                    f"{prefix}codes was saved from a layer of {_described(saved)}, and this one has {_described(own)}"
-                )
-            codes, scales = state_dict[prefix + "codes"], state_dict[prefix + "scales"]
-            scales = scales.view(torch.int16) if scales.dtype is torch.float16 else scales
-            self._format.check(codes.contiguous(), scales.contiguous(), self._stack_shape)
-            check_scales(scales)
-            state_dict = state_dict | {prefix + "scales": scales}
-        elif prefix + "codes" in state_dict or prefix + "scales" in state_dict:
-            raise ValueError(f"{prefix}codes and {prefix}scales can only be loaded together")
+        given = {name: state_dict[prefix + name] for name in _STATE_DTYPES if prefix + name in state_dict}
+        if given:
+            saved = self._checked_weight(given, prefix, local_metadata.get("format"))
+            if saved.format != self._format:
+                self._make_room_for(saved)
+            state_dict = state_dict | {prefix + name: tensor for name, tensor in zip(given, saved.tensors)}
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+    def _make_room_for(self, saved: PackedWeight) -> None:
+        """A tensor that still fits is kept, as a caller may have filled it in place."""
+        own, tensors = self._packed_weight().tensors, []
+        with torch.inference_mode(False):  # or no gradient could pass the layer afterwards
+            for index, tensor in enumerate(saved.tensors):
+                fits = index < len(own) and own[index].shape == tensor.shape
+                tensors.append(own[index] if fits else self.codes.new_empty(tensor.shape, dtype=tensor.dtype))
+        for module in self._twins or [self]:
+            set_packed_weight(module, PackedWeight(saved.format, *tensors))
+
+    def _checked_weight(self, given: dict[str, Tensor], prefix: str, stated: dict[str, Any] | None) -> PackedWeight:
+        """The weight in a state dict, whose metadata may state its format."""
+        if not {"codes", "scales"} <= given.keys():
+            raise ValueError(f"{prefix}codes and {prefix}scales can only be loaded together")
+        quant_format = replace(self._format, rotated="column_scales" in given)
+        if given["scales"].shape == self._stack_shape + stored_scales_shape(replace(quant_format, rotated=True)):
+            if not quant_format.rotated:
+                raise ValueError(f"{prefix}codes was saved with {prefix}column_scales, which is missing")
+            given = given | {"scales": given["scales"].squeeze(-3)}
+        if self._takes_any_width and given["codes"].ndim == self.codes.ndim:
+            quant_format = replace(quant_format, bits=given["codes"].shape[-2])
+        own = asdict(quant_format)
+        saved = own if stated is None else {"rotated": False} | stated  # version 1 has no rotation
+        if saved != own:
+            raise ValueError(
+                f"{prefix}codes was saved from a layer of {_described(saved)}, and this one has {_described(own)}"
+            )
+        weight = PackedWeight(quant_format, *(_as_buffer(name, tensor) for name, tensor in given.items()))
+        weight.check(self._stack_shape)
+        weight.check_finite()
+        return weight
+
+
+def _as_buffer(name: str, tensor: Tensor) -> Tensor:
+    is_float = tensor.is_floating_point() and tensor.dtype is _STATE_DTYPES[name]
+    return (tensor.view(torch.int16) if is_float else tensor).contiguous()
+
+
+def packed_weight(module: PackedModule) -> PackedWeight:
+    """The module's own tensors, and their format."""
+    return module._packed_weight()
+
+
+def accept_any_width(layer: PackedModule) -> None:
+    """Lets a layer load a state of another width, which it then takes."""
+    layer._takes_any_width = True
+
+
+def tie(layer: PackedModule, twin: PackedModule) -> None:
+    """Makes a layer share another's weight, also after either has loaded a state of another format."""
+    set_packed_weight(layer, twin._packed_weight())
+    twins = [*(twin._twins or [twin]), layer]
+    for each in twins:
+        each._twins = twins
+
+
+def set_packed_weight(module: PackedModule, weight: PackedWeight) -> None:
+    """Makes the module share this weight's memory."""
+    module._format = weight.format
+    for name in _STATE_DTYPES:
+        module.register_buffer(name, getattr(weight, name))
 
 
 def _described(quant_format: dict[str, Any]) -> str:

@@ -66,7 +66,7 @@ class ExpertsForward:
     def _up(self, x: Tensor, routes: _Routes) -> Tensor:
         stack = self.spec.up
         weight = self._own(stack, stack.name, stack.output_dim)
-        if isinstance(weight, QuantizedStack):
+        if isinstance(weight, nn.Module):
             inner = weight(self._enter(x, torch.float32), *routes).to(x.dtype)
         elif narrow := narrow_dtype(x, weight):
             inner = _multiply(self._enter(x, torch.float32), weight, stack, routes, partial(_from_float32, narrow))
@@ -79,13 +79,16 @@ class ExpertsForward:
     def _down(self, inner: Tensor, routes: _Routes) -> Tensor:
         stack = self.spec.down
         weight = self._own(stack, stack.name, stack.input_dim)
-        if isinstance(weight, QuantizedStack):
+        if isinstance(weight, nn.Module):
             return weight(inner, *routes)
         narrow = narrow_dtype(inner, weight)
         return _multiply(inner, weight, stack, routes, partial(_to_float32, narrow) if narrow else functional.linear)
 
     def _own(self, stack: Stack, name: str, dim: int) -> Any:
-        """This rank's part of a stack or of its bias, which has the inner features along `dim`."""
+        """This rank's part of a stack or of its bias, which has the inner features along `dim`.
+
+        A module in place of a tensor is called like a `QuantizedStack`.
+        """
         return getattr(self.module, name)
 
     def _enter(self, x: Tensor, gradient_dtype: torch.dtype) -> Tensor:

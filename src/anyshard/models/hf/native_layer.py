@@ -14,7 +14,7 @@ from anyshard.models.heads import Heads
 from anyshard.models.hf.layer_code import ATTENTIONS
 from anyshard.models.hf.snapshot import Snapshot
 from anyshard.parallel.tensor import ColumnForward, is_harmless_hook, is_split
-from anyshard.quant import QuantizedLinear, QuantizedStack, native_format, packed_weight
+from anyshard.quant import PackedWeight, QuantizedLinear, QuantizedStack, native_format, packed_weight
 from anyshard.tensor import ShardedTensor, get_local, get_spec
 
 # By the name of the module's class.
@@ -169,8 +169,19 @@ def _stack(layer: nn.Module, name: str) -> Linear:
     stack = attrgetter(name)(layer)
     if type(stack) is not QuantizedStack or not (stack.codes.is_cpu and stack.scales.is_cpu):
         raise Unsupported(f"{name} is not quantized, or not on the CPU")
-    quant_format = native_format(stack.weights()[0].format)
-    return Linear(format=quant_format, codes=stack.codes, scales=stack.scales, bias=[], stacked=len(stack.codes))
+    return _native_linear(packed_weight(stack), bias=[], stacked=len(stack.codes))
+
+
+def _native_linear(weight: PackedWeight, bias: list[Tensor], stacked: int = 1) -> Linear:
+    quant_format, codes, scales, column_scales = weight
+    return Linear(
+        format=native_format(quant_format),
+        codes=codes,
+        scales=scales,
+        column_scales=column_scales,
+        bias=bias,
+        stacked=stacked,
+    )
 
 
 def _softcap(attention: Any, spec: DecoderLayerSpec) -> float:
@@ -196,12 +207,11 @@ def _projection(layer: nn.Module, names: tuple[str, ...]) -> list[Linear]:
         raise Unsupported(f"{' and '.join(names[-2:])} differ in width")
     linears = []
     for name in names:
-        quant_format, codes, scales = packed_weight(_quantized(layer, name))
-        if not (codes.is_cpu and scales.is_cpu):
+        weight = packed_weight(_quantized(layer, name))
+        if not all(tensor.is_cpu for tensor in weight.tensors):
             raise Unsupported(f"{name} is not on the CPU")
-        quant_format.check(codes, scales)
-        bias = _bias_pieces(layer.get_submodule(name), name)
-        linears.append(Linear(format=native_format(quant_format), codes=codes, scales=scales, bias=bias))
+        weight.check()
+        linears.append(_native_linear(weight, _bias_pieces(layer.get_submodule(name), name)))
     return linears
 
 

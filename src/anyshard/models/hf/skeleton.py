@@ -28,10 +28,19 @@ def build_skeleton(
         return _build(config, dtype, attn_implementation)
 
 
+def build_twin(
+    skeleton: PreTrainedModel, dtype: torch.dtype, attn_implementation: str | None = None
+) -> PreTrainedModel:
+    """Another skeleton of the same model, whose buffers have their values."""
+    config = copy.deepcopy(skeleton.config)
+    config._attn_implementation = attn_implementation
+    with register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
+        return _build(config, dtype, attn_implementation)
+
+
 def compute_buffers(skeleton: Any) -> None:
     """Gives a skeleton the tensors that a model makes itself and files leave out, such as the rotary tables."""
-    with register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
-        twin = _build(copy.deepcopy(skeleton.config), skeleton.config.dtype, skeleton.config._attn_implementation)
+    twin = build_twin(skeleton, skeleton.config.dtype, skeleton.config._attn_implementation)
     for module, source in zip(skeleton.modules(), twin.modules(), strict=True):
         for name, value in (*source.named_buffers(recurse=False), *vars(source).items()):
             if type(value) is torch.Tensor:

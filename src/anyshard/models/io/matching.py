@@ -64,7 +64,7 @@ def _with_prefix(source: WeightSource, model: PreTrainedModel) -> dict[str, str]
 
 
 def _warn_of_float_layers(matrices: dict[str, Matrix], weights: WeightReader, source_name: str) -> None:
-    """A loaded model has one format for all its linear layers, even if its source keeps some of them in floats."""
+    """A loaded model has all its linear layers quantized, even if its source keeps some of them in floats."""
     in_floats = [name for name, matrix in matrices.items() if not weights.info(matrix.parameter).is_quantized]
     if 0 < len(in_floats) < len(matrices):
         warnings.warn(

@@ -1,7 +1,8 @@
 """Reads parts of a model's weights from any source, in the dtype or the quantized format that the model needs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +11,17 @@ from anyshard._buffers import allocate, fingerprint
 from anyshard.layout import Box, Ranges, total, whole
 from anyshard.models.io.sources import WeightInfo, WeightSource
 from anyshard.models.matrices import Matrix
-from anyshard.quant import BLOCK, PANEL, PackedWeight, QuantFormat, QuantizedStack, check_scales, encode
-
-# Takes the work done so far, and all of it.
-Progress = Callable[[int, int], None]
+from anyshard.models.progress import Checklist, Progress, no_progress
+from anyshard.quant import BLOCK, PANEL, PackedWeight, QuantFormat, encode
 
 _SLAB_WEIGHTS = 1 << 21
+
+
+class Recipe(NamedTuple):
+    """How a whole matrix is quantized. Any part of it follows from this and from the stored weight."""
+
+    format: QuantFormat  # unsized
+    column_scales: Tensor | None = None  # as a `PackedWeight` of the whole matrix has them
 
 
 class WeightReader:
@@ -23,18 +29,15 @@ class WeightReader:
         """`names` gives the source's name for each of the model's. By default they are the same."""
         self._source = source
         self.names = {name: name for name in source.weights} if names is None else dict(names)
-        self._progress: Progress | None = None
-        self._unread: dict[str, int] = {}
-        self._done = self._all = 0
+        self._unread = Checklist(no_progress, "", {})
 
     def info(self, name: str) -> WeightInfo:
         return self._source.weights[self.names[name]]
 
-    def report_progress(self, skeleton: nn.Module, progress: Progress | None) -> None:
+    def report_progress(self, skeleton: nn.Module, progress: Progress, stage: str) -> None:
         """From now on, calls `progress` whenever one more of the skeleton's parameters has been read."""
-        self._progress = progress
-        self._unread = {self.names[name]: each.numel() for name, each in skeleton.named_parameters() if each.is_meta}
-        self._done, self._all = 0, sum(self._unread.values())
+        sizes = {self.names[name]: each.numel() for name, each in skeleton.named_parameters() if each.is_meta}
+        self._unread = Checklist(progress, stage, sizes)
 
     def floats(self, name: str, dtype: torch.dtype | None = None, wanted: Mapping[int, Ranges] | None = None) -> Tensor:
         """A copy of the `wanted` indices along some dims, and of all along the others."""
@@ -62,63 +65,74 @@ class WeightReader:
 
         return fingerprint(map(read, slabs([(0, info.shape[0])], slab_rows)))
 
-    def packed(self, matrix: Matrix, quant_format: QuantFormat, rows: Ranges, columns: range) -> PackedWeight:
-        """Some output channels and input columns of a linear layer, in an unsized format.
+    def matrix_floats(self, matrix: Matrix, expert: int | None, rows: Ranges, columns: range) -> Tensor:
+        """Some output channels and input columns of a float matrix, in that order and in the stored dtype."""
+        box = [rows, [(columns.start, columns.stop)]]
+        if matrix.is_transposed:
+            box.reverse()
+        name = matrix.parameter
+        floats = self._read(name, box) if expert is None else self._read(name, [[(expert, expert + 1)], *box])[0]
+        return floats.T if matrix.is_transposed else floats
 
-        Groups are those of the whole weight, so the values are the same on any number of ranks.
+    def stored_recipe(self, matrix: Matrix, quant_format: QuantFormat) -> Recipe:
+        """That of a matrix which a quantized source holds in this format."""
+        if not quant_format.rotated:
+            return Recipe(quant_format)
+        return Recipe(quant_format, self._source.read_column_scales(self.names[matrix.parameter]))
+
+    def packed(self, matrix: Matrix, recipe: Recipe, part: tuple[Ranges, range] | None = None) -> PackedWeight:
+        """A matrix, or some output channels and input columns of it. Of a stack, it gives that part of each expert.
+
+        Blocks and groups are those of the whole weight, so the values are the same on any number of ranks.
         """
-        whole_format = quant_format.sized(matrix.outputs, matrix.inputs)
-        result = PackedWeight.empty(whole_format.part(total(rows), columns))
-        self._fill(matrix, None, whole_format, rows, columns, result)
-        self._count(matrix.parameter)
-        return result
-
-    def stack(self, matrix: Matrix, quant_format: QuantFormat, rows: Ranges, columns: range) -> QuantizedStack:
-        """The same part of each expert of a stack."""
-        whole_format = quant_format.sized(matrix.outputs, matrix.inputs)
-        result = QuantizedStack(matrix.experts or 0, whole_format.part(total(rows), columns))
-        for expert, weight in enumerate(result.weights()):
-            self._fill(matrix, expert, whole_format, rows, columns, weight)
-        self._count(matrix.parameter)
-        return result
-
-    def _fill(
-        self,
-        matrix: Matrix,
-        expert: int | None,
-        whole_format: QuantFormat,
-        rows: Ranges,
-        columns: range,
-        out: PackedWeight,
-    ) -> None:
-        covered = whole_format.whole_groups(columns)
-        first_block = (columns.start - out.format.lead - covered.start) // BLOCK
-        slab_panels = max(1, _SLAB_WEIGHTS // (PANEL * max(1, whole_format.k)))
+        rows, columns = part or ([(0, matrix.outputs)], range(matrix.inputs))
+        whole_format = recipe.format.sized(matrix.outputs, matrix.inputs)
+        result = PackedWeight.empty(whole_format.part(total(rows), columns), matrix.stack_shape)
+        if recipe.column_scales is not None and result.column_scales is not None:
+            first_block = (columns.start - result.format.lead) // BLOCK
+            result.column_scales.copy_(recipe.column_scales.narrow(-2, first_block, result.format.blocks))
         try:
-            for index, slab in enumerate(slabs(rows, slab_panels * PANEL) if columns else ()):
-                panels = slice(index * slab_panels, (index + 1) * slab_panels)
-                codes, scales = out.codes[panels], out.scales[panels]
-                slab_format = whole_format.sized(total(slab), len(covered))
-                if slab_format.blocks == out.format.blocks:
-                    self._read_packed(matrix, expert, slab, covered, PackedWeight(slab_format, codes, scales))
-                else:  # the groups at the edges have blocks that belong to other ranks
-                    wider = PackedWeight(slab_format, allocate(slab_format.codes_shape, torch.int32), scales)
-                    self._read_packed(matrix, expert, slab, covered, wider)
-                    codes.copy_(wider.codes.narrow(1, first_block, out.format.blocks))
-            check_scales(out.scales)
+            for expert in matrix.expert_indices if columns else ():
+                out = result if expert is None else result.expert(expert)
+                self._fill(matrix, expert, recipe, rows, columns, out)
+                out.check_finite()
         except ValueError as error:
             raise type(error)(f"{matrix.parameter.removesuffix('.weight')}: {error}") from None
+        self._count(matrix.parameter)
+        return result
+
+    def packed_expert(self, matrix: Matrix, recipe: Recipe, expert: int) -> PackedWeight:
+        """All of one weight of a stack."""
+        result = PackedWeight.empty(recipe.format.sized(matrix.outputs, matrix.inputs))
+        self._fill(matrix, expert, recipe, [(0, matrix.outputs)], range(matrix.inputs), result)
+        return result._replace(column_scales=None if recipe.column_scales is None else recipe.column_scales[expert])
+
+    def _fill(
+        self, matrix: Matrix, expert: int | None, recipe: Recipe, rows: Ranges, columns: range, out: PackedWeight
+    ) -> None:
+        whole_format = recipe.format.sized(matrix.outputs, matrix.inputs)
+        covered = whole_format.whole_groups(columns)
+        column_scales = recipe.column_scales
+        if column_scales is not None:
+            column_scales = column_scales if expert is None else column_scales[expert]
+            column_scales = column_scales.narrow(0, covered.start // BLOCK, whole_format.sized(0, len(covered)).blocks)
+        first_block = (columns.start - out.format.lead - covered.start) // BLOCK
+        slab_panels = max(1, _SLAB_WEIGHTS // (PANEL * max(1, whole_format.k)))
+        for index, slab in enumerate(slabs(rows, slab_panels * PANEL)):
+            panels = slice(index * slab_panels, (index + 1) * slab_panels)
+            slab_format = whole_format.sized(total(slab), len(covered))
+            own = PackedWeight(slab_format, out.codes[panels], out.scales[panels], column_scales)
+            if slab_format.blocks == out.format.blocks:
+                self._read_packed(matrix, expert, slab, covered, own)
+            else:  # the groups at the edges have blocks that belong to other ranks
+                wider = own._replace(codes=allocate(slab_format.codes_shape, torch.int32))
+                self._read_packed(matrix, expert, slab, covered, wider)
+                own.codes.copy_(wider.codes.narrow(1, first_block, out.format.blocks))
 
     def _read_packed(self, matrix: Matrix, expert: int | None, rows: Ranges, columns: range, out: PackedWeight) -> None:
         name = matrix.parameter
         if not self.info(name).is_quantized:
-            box = (
-                [[(columns.start, columns.stop)], rows]
-                if matrix.is_transposed
-                else [rows, [(columns.start, columns.stop)]]
-            )
-            floats = self._read(name, box) if expert is None else self._read(name, [[(expert, expert + 1)], *box])[0]
-            encode(floats.T if matrix.is_transposed else floats, out)
+            encode(self.matrix_floats(matrix, expert, rows, columns), out)
         elif expert is None:
             self._source.read_codes(self.names[name], rows, columns, out)
         else:
@@ -137,10 +151,7 @@ class WeightReader:
         return result
 
     def _count(self, name: str) -> None:
-        size = self._unread.pop(self.names[name], 0)
-        if size and self._progress:
-            self._done += size
-            self._progress(self._done, self._all)
+        self._unread.tick(self.names[name])
 
 
 def _box_slabs(tensor: Tensor, box: Box, dim: int = 0) -> Iterator[tuple[Tensor, Box]]:

@@ -1,55 +1,39 @@
 """Writes a quantized model as a folder, one decoder layer at a time."""
 
-import re
 from collections import defaultdict
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from anyshard.checkpoint import save
-from anyshard.checkpoint.paths import refuse_url
 from anyshard.checkpoint.staging import STAGING_NAME, locked, publish, staging_in
-from anyshard.models.blocks import warn_of_floats
-from anyshard.models.io.folder import QUANTIZED_INDEX, ModelFolder
+from anyshard.models.io.folder import QUANTIZED_INDEX
 from anyshard.models.io.json_files import read_json
-from anyshard.models.io.matching import match_weights
-from anyshard.models.io.opening import skeleton_of
-from anyshard.models.io.reader import Progress, WeightReader
-from anyshard.models.io.sources import find_source
-from anyshard.models.io.sources.quantized_folder import write_index
-from anyshard.models.matrices import Matrix, matrices_to_quantize
-from anyshard.models.survey import parent_of
-from anyshard.quant import QuantFormat, linear_from_packed
+from anyshard.models.io.reader import WeightReader
+from anyshard.models.matrices import matrices_to_quantize
+from anyshard.models.progress import Progress
+from anyshard.models.survey import numbered_layer_of, parent_of
+from anyshard.quant import PackedWeight, QuantizedStack, linear_from_packed
+
+# The hidden folder in which an unfinished calibration keeps its work.
+CALIBRATION_NAME = ".anyshard-calibration"
 
 
-def write_quantized(folder: ModelFolder, quant_format: QuantFormat, output: Path, progress: Progress) -> None:
-    """Quantizes a float model into a new or empty folder. It loads only once all its files are complete."""
-    refuse_url(output)
-    _require_free(output)
-    model = skeleton_of(folder, "auto")
-    source = find_source(folder)
-    if source.quant_format():
-        raise ValueError(f"{folder.name} is quantized already: start from the float model")
-    generation_config = folder.generation_config()
-    tokenizer = folder.tokenizer() if folder.has_tokenizer() else None
+@contextmanager
+def new_folder(output: Path, may_resume: bool) -> Iterator[Path]:
+    """Yields a place for a quantized folder's files, and then moves them into `output`, with the index last."""
     with ExitStack() as stack:
-        source.open(model, stack)
-        weights = match_weights(model, source, folder.name)
         if output.exists():
             with locked(output):
                 _take_back(output)
         else:
             stack.callback(_remove_if_empty, output)
         staging = stack.enter_context(staging_in(output))
-        _require_free(output)  # another job may have come first
+        require_free(output, may_resume)  # another job may have come first
         stack.callback(_take_back, output)
-        files = _write_weights(model, weights, quant_format, staging, progress)
-        model.config.save_pretrained(staging)
-        generation_config.to_json_file(staging / "generation_config.json")
-        if tokenizer is not None:
-            tokenizer.save_pretrained(staging)
-        write_index(staging, quant_format, files)
+        yield staging
         publish(staging, QUANTIZED_INDEX)
 
 
@@ -71,24 +55,26 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _require_free(output: Path) -> None:
+def require_free(output: Path, may_resume: bool) -> None:
+    """Raises unless `output` is new, or holds only what a stopped run has left."""
     if not output.exists():
         return
-    if not output.is_dir() or set(output.iterdir()) - {output / STAGING_NAME} - _half_published(output):
+    leftovers = {output / STAGING_NAME, output / CALIBRATION_NAME}
+    if not output.is_dir() or set(output.iterdir()) - leftovers - _half_published(output):
         raise FileExistsError(f"{output} exists and is not an empty folder")
+    if (output / CALIBRATION_NAME).exists() and not may_resume:
+        raise FileExistsError(f"{output} holds an unfinished calibration: run its command again, or delete the folder")
 
 
-def _write_weights(
-    model: nn.Module, weights: WeightReader, quant_format: QuantFormat, staging: Path, progress: Progress
+def write_weights(
+    model: nn.Module, weights: WeightReader, packed_of: Callable[[str], PackedWeight], staging: Path, progress: Progress
 ) -> list[str]:
-    """Writes a file for each decoder layer and for each module outside them, and returns the files' names."""
+    """Writes a file for each decoder layer and each module outside them. Returns the files' names."""
     by_file: dict[str, dict[str, nn.Module]] = defaultdict(dict)
     for name, module in model.named_modules():
-        up_to_layer_number = re.sub(r"(\.\d+)\..*", r"\1", name)
-        by_file[up_to_layer_number][name] = module
+        by_file[numbered_layer_of(name) or name][name] = module
     matrices = matrices_to_quantize(model)
     quantized = {model.get_parameter(matrix.parameter) for matrix in matrices.values()}
-    warn_of_floats(model, dict.fromkeys(matrices, quant_format), stacklevel=1)
 
     files: list[str] = []
     for done, modules in enumerate(by_file.values(), 1):
@@ -98,16 +84,11 @@ def _write_weights(
             tensors |= {key: weights.floats(key) for key, x in own if x not in quantized and key in weights.names}
         for name, matrix in matrices.items():
             if parent_of(matrix.parameter) in modules:
-                tensors |= _quantized_module(weights, matrix, quant_format).state_dict(prefix=f"{name}.")
+                packed = packed_of(name)
+                layer = linear_from_packed(packed) if matrix.experts is None else QuantizedStack(packed)
+                tensors |= layer.state_dict(prefix=f"{name}.")
         if tensors:
             files.append(f"quantized-{len(files):05d}.safetensors")
             save(tensors, staging / files[-1])
-        progress(done, len(by_file))
+        progress("quantizing", done, len(by_file))
     return files
-
-
-def _quantized_module(weights: WeightReader, matrix: Matrix, quant_format: QuantFormat) -> nn.Module:
-    whole = [(0, matrix.outputs)], range(matrix.inputs)
-    if matrix.experts is None:
-        return linear_from_packed(weights.packed(matrix, quant_format, *whole))
-    return weights.stack(matrix, quant_format, *whole)

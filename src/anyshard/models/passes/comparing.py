@@ -10,12 +10,13 @@ from anyshard.comm import MeshContext
 from anyshard.models.io.reader import WeightReader
 from anyshard.models.io.sources import FolderSource
 from anyshard.models.matrices import Matrix, all_matrices
-from anyshard.quant import QuantFormat
+from anyshard.models.widths import Widths
 
 
 def require_same_request(
-    context: MeshContext, model: PreTrainedModel, quant_format: QuantFormat | None, shares: Sequence[float]
+    context: MeshContext, model: PreTrainedModel, widths: Widths, source: FolderSource, shares: Sequence[float]
 ) -> None:
+    quant_format = source.quant_format() or (widths if widths.quantizes else None)
     arguments = {"the format": repr(quant_format), "the shares": shares, "the dtype": str(model.dtype)}
     config = {name: repr(value) for name, value in model.config.to_diff_dict().items()}
     config.pop("transformers_version", None)
@@ -33,7 +34,7 @@ def require_same_weights(
     # The ranks that read one copy share the work of hashing it.
     colleagues = [rank for rank, copy in enumerate(copies) if copy == copies[context.rank]]
     with context.shared_errors():
-        hashers = sorted(_hashers(model, weights, source.quant_format()).items())
+        hashers = sorted(_hashers(model, weights, source).items())
         own = {name: f"{hasher():016x}" for name, hasher in hashers[colleagues.index(context.rank) :: len(colleagues)]}
     digests: dict[str, str] = {}
     for rank, found in enumerate(context.all_gather_json(own)):
@@ -44,21 +45,17 @@ def require_same_weights(
     )
 
 
-def _hashers(
-    model: PreTrainedModel, weights: WeightReader, stored_format: QuantFormat | None
-) -> dict[str, Callable[[], int]]:
+def _hashers(model: PreTrainedModel, weights: WeightReader, source: FolderSource) -> dict[str, Callable[[], int]]:
     """A function that hashes each of the model's stored tensors."""
     names = [name for name, _ in (*model.named_parameters(), *model.named_buffers()) if name in weights.names]
     hashers: dict[str, Callable[[], int]] = {
         name: partial(weights.digest, name) for name in names if not weights.info(name).is_quantized
     }
 
-    def hash_codes(matrix: Matrix, quant_format: QuantFormat) -> int:
-        read = weights.packed if matrix.experts is None else weights.stack
-        packed = read(matrix, quant_format, [(0, matrix.outputs)], range(matrix.inputs))
-        return fingerprint([packed.codes, packed.scales])
+    def hash_codes(name: str, matrix: Matrix) -> int:
+        return fingerprint(weights.packed(matrix, weights.stored_recipe(matrix, source.format_of(name))).tensors)
 
-    for matrix in all_matrices(model).values():
-        if stored_format and weights.info(matrix.parameter).is_quantized:
-            hashers[matrix.parameter] = partial(hash_codes, matrix, stored_format)
+    for name, matrix in all_matrices(model).items():
+        if weights.info(matrix.parameter).is_quantized:
+            hashers[matrix.parameter] = partial(hash_codes, name, matrix)
     return hashers

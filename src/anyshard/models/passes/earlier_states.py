@@ -10,8 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard.models.matrices import Matrix
 from anyshard.models.survey import join, parent_of
-from anyshard.quant import PackedWeight, QuantFormat, QuantizedLinear, QuantizedStack, linear_from_packed
+from anyshard.models.widths import output_layers
+from anyshard.quant import (
+    PackedWeight,
+    QuantFormat,
+    QuantizedLinear,
+    QuantizedStack,
+    accept_any_width,
+    linear_from_packed,
+)
 
 
 def accept_earlier_states(
@@ -25,6 +34,13 @@ def accept_earlier_states(
     for name, quant_format in skipped.items():
         hook = _FollowState(name.rpartition(".")[2], quant_format)
         model.get_submodule(parent_of(name)).register_load_state_dict_pre_hook(hook)
+
+
+def accept_any_output_width(model: nn.Module, matrices: Mapping[str, Matrix], layers: Mapping[str, nn.Module]) -> None:
+    """Loading widens the output layer, unlike `quantize` and the first release. Their states must fit each other."""
+    for name in output_layers(model, matrices):
+        if isinstance(layer := layers.get(name), QuantizedLinear):
+            accept_any_width(layer)
 
 
 class _FollowState:

@@ -7,18 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from anyshard.comm import MeshContext
-from anyshard.models.io.reader import WeightReader
+from anyshard.models.io.reader import Recipe, WeightReader
 from anyshard.models.matrices import Matrix
 from anyshard.models.plan import ModelPlan
 from anyshard.models.survey import Survey
 from anyshard.quant import (
-    QuantFormat,
     QuantizedEmbedding,
     QuantizedLinear,
+    QuantizedStack,
     is_plain_embedding,
     keep_embedding_scale,
     linear_from_packed,
     packed_weight,
+    tie,
 )
 
 
@@ -26,7 +27,7 @@ def restore_read_weights(
     model: nn.Module,
     weights: WeightReader,
     matrices: Mapping[str, Matrix],
-    quant_format: QuantFormat,
+    recipes: Mapping[str, Recipe],
     context: MeshContext | None,
 ) -> dict[str, Matrix]:
     """Gives floats to each layer that is stored quantized though the model's code reads its weight. Returns the rest.
@@ -36,9 +37,9 @@ def restore_read_weights(
     read_layers = Survey(model).read_layers
     for name in read_layers & matrices.keys():
         matrix, stub = matrices[name], model.get_parameter(matrices[name].parameter)
-        packed = weights.packed(matrix, quant_format, [(0, matrix.outputs)], range(matrix.inputs))
+        packed = weights.packed(matrix, recipes[name])
         values = linear_from_packed(packed).dequantize().to(_device_of(context), stub.dtype)
-        _assign(model, matrix.parameter, nn.Parameter(values.T.contiguous() if matrix.is_transposed else values))
+        assign(model, matrix.parameter, nn.Parameter(values.T.contiguous() if matrix.is_transposed else values))
     return {name: matrix for name, matrix in matrices.items() if name not in read_layers}
 
 
@@ -47,7 +48,7 @@ def read_quantized_layers(
     weights: WeightReader,
     matrices: Mapping[str, Matrix],
     plan: ModelPlan,
-    quant_format: QuantFormat,
+    recipes: Mapping[str, Recipe],
     context: MeshContext | None,
 ) -> dict[str, nn.Module]:
     """Makes this rank's part of each matrix, and of an embedding that is tied to one. The model is unchanged.
@@ -60,12 +61,14 @@ def read_quantized_layers(
     for name, matrix in matrices.items():
         part = plan.part_of(name, matrix.outputs, matrix.inputs, rank)
         if matrix.experts is not None:
-            layers[name] = weights.stack(matrix, quant_format, *part).to(device)
+            layers[name] = QuantizedStack(weights.packed(matrix, recipes[name], part)).to(device)
             continue
         linear = cast(nn.Linear, model.get_submodule(name))
         twin = by_weight.get(linear.weight)
-        packed = packed_weight(twin) if twin else weights.packed(matrix, quant_format, *part)
+        packed = packed_weight(twin) if twin else weights.packed(matrix, recipes[name], part)
         layer = linear_from_packed(packed, linear.weight.dtype).to(device)
+        if twin:
+            tie(layer, twin)
         if name not in plan.layers:
             layer.bias = linear.bias
         layers[name] = by_weight[linear.weight] = layer
@@ -89,13 +92,14 @@ def read_remaining(model: nn.Module, weights: WeightReader, context: MeshContext
             if parameter not in loaded:
                 values = weights.floats(name, parameter.dtype).to(device)
                 loaded[parameter] = nn.Parameter(values, parameter.requires_grad)
-            _assign(model, name, loaded[parameter])
+            assign(model, name, loaded[parameter])
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         values = weights.floats(name, buffer.dtype) if name in weights.names else buffer
-        _assign(model, name, values.to(device))
+        assign(model, name, values.to(device))
 
 
-def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
+def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Sets the parameter or buffer of this full name."""
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, tensor)
 

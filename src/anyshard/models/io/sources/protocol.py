@@ -12,9 +12,8 @@ from transformers import PreTrainedModel
 from anyshard.layout import Box, Ranges, Shape
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.matrices import Matrix, all_matrices, matrices_to_quantize
+from anyshard.models.widths import DEFAULT_GROUP_SIZE, Widths, bits_by_pattern
 from anyshard.quant import PackedWeight, QuantFormat
-
-_DEFAULT_GROUP_SIZE = 32
 
 
 class WeightInfo(NamedTuple):
@@ -54,6 +53,10 @@ class WeightSource(Protocol):
         """The same for one expert of a quantized stack."""
         raise TypeError(f"{type(self).__name__} holds no quantized experts")
 
+    def read_column_scales(self, name: str) -> Tensor:
+        """All those of a weight or a stack whose format is rotated, as a `PackedWeight` has them."""
+        raise TypeError(f"{type(self).__name__} holds no rotated weights")
+
 
 class FolderSource(WeightSource, ABC):
     """A source that reads a model's folder. Until it is opened, it touches no weight."""
@@ -80,6 +83,12 @@ class FolderSource(WeightSource, ABC):
         """
         return None
 
+    def format_of(self, matrix: str) -> QuantFormat:
+        """The unsized format of one matrix of a quantized source, for those whose layers differ."""
+        quant_format = self.quant_format()
+        assert quant_format is not None
+        return quant_format
+
     def quantized_matrices(self, model: PreTrainedModel) -> dict[str, Matrix]:
         """The weights to load quantized, if any are. It is asked for after `open`."""
         stored = {name for name, info in self.weights.items() if info.is_quantized}
@@ -90,14 +99,18 @@ class FolderSource(WeightSource, ABC):
         """Text that two open sources share only if they hold the same weights. Without it, ranks hash them all."""
         return None
 
-    def format_for(self, bits: int | None, group_size: int | None) -> QuantFormat | None:
-        """The format to load the model in: the stored one, or else the one that the caller asks for."""
-        asked = None if bits is None else QuantFormat.unsized(bits, group_size)
-        stored = self.quant_format()
+    def check_widths(self, widths: Widths, model: PreTrainedModel) -> None:
+        """Raises unless the source can give what is asked. A quantized one has only what it stores."""
+        stored, name = self.quant_format(), self.folder.name
         if stored is None:
-            return asked
-        if bits not in (None, stored.bits) or group_size not in (_DEFAULT_GROUP_SIZE, stored.group_size):
+            if widths.layer_bits and not widths.quantizes:
+                raise ValueError("widths by layer need bits for the other layers")
+            return
+        has_same_groups = widths.group_size in (DEFAULT_GROUP_SIZE, stored.group_size)
+        if widths.bits not in (None, stored.bits) or widths.size is not None or not has_same_groups:
             raise ValueError(
-                f"{self.folder.name} holds {stored.bits}-bit weights in groups of {stored.group_size}, and no others"
+                f"{name} holds {stored.bits}-bit weights in groups of {stored.group_size}, and keeps its widths"
             )
-        return stored
+        for matrix, bits in bits_by_pattern(all_matrices(model), widths.layer_bits).items():
+            if bits != self.format_of(matrix).bits:
+                raise ValueError(f"{name} holds {matrix} at {self.format_of(matrix).bits} bits, and not at {bits}")

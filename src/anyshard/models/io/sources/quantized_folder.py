@@ -2,7 +2,9 @@
 
 import json
 import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -24,18 +26,21 @@ from anyshard.quant import (
     PackedWeight,
     QuantFormat,
     count_panels,
+    stored_scales_shape,
     to_panels,
     to_rows,
 )
 
-VERSION = 1
+VERSION = 2
 
 
-def write_index(folder: Path, quant_format: QuantFormat, files: list[str]) -> None:
-    """`files` are those of the weights. The index also has a digest of every other file in the folder."""
+def write_index(folder: Path, quant_format: QuantFormat, formats: Mapping[str, QuantFormat], files: list[str]) -> None:
+    """`formats` are those of each matrix, and `files` hold the weights. The index has a digest of every other file."""
     digests = {str(path.relative_to(folder)): _digest_of(path) for path in sorted(folder.rglob("*")) if path.is_file()}
-    index = {"version": VERSION, "bits": quant_format.bits, "group_size": quant_format.group_size}
-    (folder / QUANTIZED_INDEX).write_text(json.dumps(index | {"files": files, "digests": digests}, indent=2) + "\n")
+    index: dict[str, object] = {"version": VERSION, "bits": quant_format.bits, "group_size": quant_format.group_size}
+    layers = {name: {"bits": each.bits, "rotated": each.rotated} for name, each in formats.items()}
+    index |= {"layers": layers, "files": files, "digests": digests}
+    (folder / QUANTIZED_INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _digest_of(path: Path) -> str:
@@ -54,6 +59,10 @@ class QuantizedFolderSource(SafetensorsSource):
             if index["version"] > VERSION:
                 raise CheckpointError(f"{folder.name} was written by a newer anyshard: upgrade it")
             self._format = QuantFormat.unsized(index["bits"], index["group_size"])
+            self._formats = {
+                name: replace(self._format, bits=layer["bits"], rotated=bool(layer["rotated"]))
+                for name, layer in index.get("layers", {}).items()  # version 1 has one format for all
+            }
             self._listed = [str(name) for name in index["files"]]
             self._digests = {str(name): str(digest) for name, digest in index.get("digests", {}).items()}
 
@@ -63,6 +72,9 @@ class QuantizedFolderSource(SafetensorsSource):
 
     def quant_format(self) -> QuantFormat:
         return self._format
+
+    def format_of(self, matrix: str) -> QuantFormat:
+        return self._formats.get(matrix, self._format)
 
     def files(self) -> list[Path]:
         return self.folder.find_listed(self._listed)
@@ -94,7 +106,7 @@ class QuantizedFolderSource(SafetensorsSource):
             raise CheckpointError(f"{unlisted[0]} of {self.folder.name} is missing from the files in {QUANTIZED_INDEX}")
 
     def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
-        """Lists each layer's stored `codes` and `scales` as one quantized `weight`."""
+        """Lists each layer's stored tensors as one quantized `weight`."""
         self._set_tensors(self._open_files(open_files))
         self._check_files(model)
         if changed := self.changed_settings():
@@ -104,11 +116,15 @@ class QuantizedFolderSource(SafetensorsSource):
         self._matrices = {name: each for name, each in matrices if each.parameter not in self._stored}
         weights = dict(self._stored)
         for name, matrix in self._matrices.items():
-            layer_format = self._format.sized(matrix.outputs, matrix.inputs)
-            stack_shape = () if matrix.experts is None else (matrix.experts,)
+            layer_format = self.format_of(name).sized(matrix.outputs, matrix.inputs)
+            stack_shape = matrix.stack_shape
             self._require(f"{name}.codes", WeightInfo(stack_shape + layer_format.codes_shape, torch.int32))
-            self._require(f"{name}.scales", WeightInfo(stack_shape + layer_format.scales_shape, torch.float16))
+            self._require(f"{name}.scales", WeightInfo(stack_shape + stored_scales_shape(layer_format), torch.float16))
             del weights[f"{name}.codes"], weights[f"{name}.scales"]
+            if layer_format.rotated:
+                expected = WeightInfo(stack_shape + layer_format.column_scales_shape, torch.bfloat16)
+                self._require(f"{name}.column_scales", expected)
+                del weights[f"{name}.column_scales"]
             shape = tuple(model.get_parameter(matrix.parameter).shape)
             weights[matrix.parameter] = WeightInfo(shape, torch.float32, is_quantized=True)
         self.weights = weights
@@ -132,11 +148,18 @@ class QuantizedFolderSource(SafetensorsSource):
     def read_expert_codes(self, name: str, expert: int, rows: Ranges, columns: range, out: PackedWeight) -> None:
         self._read_packed(name, expert, rows, columns, out)
 
+    def read_column_scales(self, name: str) -> Tensor:
+        key = f"{name.removesuffix('.weight')}.column_scales"
+        scales = torch.empty(self._stored[key].shape, dtype=torch.bfloat16)
+        self.read_floats(key, whole(self._stored[key].shape), scales)
+        return scales.view(torch.int16)
+
     def _read_packed(self, layer: str, expert: int | None, rows: Ranges, columns: range, out: PackedWeight) -> None:
         first_block = columns.start // BLOCK
         first_group = first_block // self._format.sized(0, self._matrices[layer].inputs).group_blocks
         self._read_channels(f"{layer}.codes", expert, rows, first_block, out.codes)
-        self._read_channels(f"{layer}.scales", expert, rows, first_group, out.scales.view(torch.float16))
+        scales = out.scales.view(torch.float16).view(stored_scales_shape(out.format))
+        self._read_channels(f"{layer}.scales", expert, rows, first_group, scales)
 
     def _read_channels(self, name: str, expert: int | None, rows: Ranges, first: int, out: Tensor) -> None:
         """Fills `out` with some channels of the stored codes or scales, from block or group number `first` on."""

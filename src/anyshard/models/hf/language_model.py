@@ -1,8 +1,9 @@
-"""What `generate` needs to know of a model: whether it continues text, how much of it, and where an answer ends."""
+"""Of a language model: whether it continues text, how much of it, and where an answer ends."""
 
 import sys
 from typing import Any
 
+_LENGTH_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")  # MPT and Whisper have their own
 # Their factor stretches the positions that the model was trained on. Other kinds count it in the config already.
 _STRETCHING_ROPES = ("yarn", "linear", "dynamic")
 
@@ -19,7 +20,7 @@ def require_causal(config: Any, name: str) -> None:
 def context_length(config: Any) -> int:
     """How many tokens a prompt and its answer may have together."""
     text_config = config.get_text_config(decoder=True)
-    length = getattr(text_config, "max_position_embeddings", None)
+    length = next((getattr(text_config, name) for name in _LENGTH_NAMES if hasattr(text_config, name)), None)
     if not length or length < 0:
         return sys.maxsize
     rope = getattr(text_config, "rope_parameters", None) or {}
@@ -27,6 +28,15 @@ def context_length(config: Any) -> int:
         return length
     trained = rope.get("original_max_position_embeddings") or length
     return max(length, int(trained * (rope.get("factor") or 1)))
+
+
+def window_length(config: Any, wanted: int) -> int:
+    """How many tokens to calibrate on at a time. Some models cannot use all the positions that their config counts."""
+    return max(2, min(wanted, context_length(config) // 2))
+
+
+def vocabulary_size(config: Any) -> int:
+    return config.get_text_config(decoder=True).vocab_size
 
 
 def end_tokens(model: Any, tokenizer: Any) -> list[int] | None:

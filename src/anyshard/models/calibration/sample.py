@@ -1,0 +1,35 @@
+"""The short text that ships with anyshard, as a model's ids."""
+
+import warnings
+from importlib.resources import files
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from anyshard.models.hf.language_model import vocabulary_size
+from anyshard.models.io.folder import ModelFolder
+
+_MOST_TOKENS = 512
+
+
+def sample_ids(folder: ModelFolder, model: PreTrainedModel) -> Tensor:
+    """Prose, code and several languages. A model whose tokenizer cannot give those gets seeded random ids."""
+    vocabulary = vocabulary_size(model.config)
+    ids = [each for each in _tokenize(folder) if each < vocabulary]
+    if len(ids) > 1:
+        return torch.tensor(ids[:_MOST_TOKENS])
+    return torch.randint(vocabulary, (_MOST_TOKENS,), generator=torch.Generator().manual_seed(0))
+
+
+def _tokenize(folder: ModelFolder) -> list[int]:
+    if folder.is_local and not folder.has_tokenizer():
+        return []
+    text = files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
+    try:
+        if not folder.has_tokenizer():
+            raise FileNotFoundError(f"{folder.name} has no tokenizer, or the hub is out of reach and it is not cached")
+        return folder.tokenizer()(text, verbose=False)["input_ids"]
+    except Exception as error:  # the weights are of use without it, and tokenizers raise plain Exceptions
+        warnings.warn(f"quantizing with random ids, which loses a little more than with text: {error}", stacklevel=1)
+        return []
