@@ -8,15 +8,40 @@
 namespace anyshard {
 namespace {
 
-// scale = max|x| / 127 and code = round(x / scale). A NaN or an infinity makes the scale NaN.
-inline void quantize_block(const float* x, float zero, ActivationBlock& out) {
+inline float widened(float value) { return value; }
+inline float widened(uint16_t bits) { return from_bfloat16(bits); }
+
+// The 32 values of a row from `column` on. Those outside the row are zeros.
+template <class Value>
+ANYSHARD_INLINE inline void read_block(const Value* row, int64_t column, int64_t k, float* values) {
+  if (column >= 0 && column + kBlock <= k) {
+    for (int i = 0; i < kBlock; ++i) values[i] = widened(row[column + i]);
+  } else {
+    for (int i = 0; i < kBlock; ++i) values[i] = column + i >= 0 && column + i < k ? widened(row[column + i]) : 0;
+  }
+}
+
+ANYSHARD_INLINE inline void scale_and_rotate(float* x, const uint16_t* column_scales) {
+  for (int i = 0; i < kBlock; ++i) x[i] *= widened(column_scales[i]);
+  Floats values[kBlockVectors];
+  for (int v = 0; v < kBlockVectors; ++v) values[v] = load<Floats>(x + v * kLanes);
+  rotate_along(values);
+  for (int v = 0; v < kBlockVectors; ++v) store(x + v * kLanes, values[v]);
+}
+
+// max|x| / 127. A NaN or an infinity makes it NaN.
+ANYSHARD_INLINE inline float scale_of(const float* x) {
   // Magnitudes order as their bits do, and NaN is then the largest.
   int32_t largest = 0;
   for (int i = 0; i < kBlock; ++i) {
     const int32_t bits = load<int32_t>(x + i) & 0x7fffffff;
     largest = bits > largest ? bits : largest;
   }
-  const float scale = largest < 0x7f800000 ? load<float>(&largest) / 127.0f : __builtin_nanf("");
+  return largest < 0x7f800000 ? load<float>(&largest) / 127.0f : __builtin_nanf("");
+}
+
+// code = round(x / scale)
+ANYSHARD_INLINE inline void round_block(const float* x, float scale, float zero, ActivationBlock& out) {
   const float divisor = scale == 0.0f ? 1.0f : scale;
   int32_t codes[kBlock];
   for (int i = 0; i < kBlock; i += kLanes) {
@@ -31,39 +56,27 @@ inline void quantize_block(const float* x, float zero, ActivationBlock& out) {
   out.offset = -zero * static_cast<float>(sum) * scale;
 }
 
-inline float widened(float value) { return value; }
-inline float widened(uint16_t bits) { return from_bfloat16(bits); }
-
-ANYSHARD_INLINE inline void scale_and_rotate(float* x, const float* column_scales) {
-  Floats values[kBlockVectors];
-  for (int v = 0; v < kBlockVectors; ++v) {
-    values[v] = load<Floats>(x + v * kLanes) * load<Floats>(column_scales + v * kLanes);
-  }
-  rotate_along(values);
-  for (int v = 0; v < kBlockVectors; ++v) store(x + v * kLanes, values[v]);
-}
+// A block's steps each wait for the one before. So each step runs for several blocks, which the CPU overlaps.
+constexpr int kBlocksAtOnce = 16;
 
 template <class Value>
-void quantize_rows(const Matmul& p, int64_t first, int64_t rows) {
+void quantize_rows(const Matmul& p, int64_t first_row, int64_t rows) {
   const Format& f = p.weight.format;
   const float zero = f.zero_point ? 1.0f : shared_zero(f.bits);
-  ActivationBlock* out = p.activations + first * f.blocks;
-  for (int64_t block = 0; block < f.blocks; ++block) {
-    const int64_t column = block * kBlock - f.lead;
-    float column_scales[kBlock];
-    if (p.weight.column_scales) {
-      for (int i = 0; i < kBlock; ++i) column_scales[i] = widened(p.weight.column_scales[block * kBlock + i]);
-    }
-    for (int64_t row = first; row < first + rows; ++row) {
-      const Value* x = static_cast<const Value*>(p.x) + (p.x_rows ? p.x_rows[row] : row) * f.k;
-      float values[kBlock];
-      if (column >= 0 && column + kBlock <= f.k) {
-        for (int i = 0; i < kBlock; ++i) values[i] = widened(x[column + i]);
-      } else {
-        for (int i = 0; i < kBlock; ++i) values[i] = column + i >= 0 && column + i < f.k ? widened(x[column + i]) : 0;
+  ActivationBlock* out = p.activations + first_row * f.blocks;
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t x_row = p.x_rows ? p.x_rows[first_row + row] : first_row + row;
+    const Value* x = static_cast<const Value*>(p.x) + x_row * f.k;
+    for (int64_t first = 0; first < f.blocks; first += kBlocksAtOnce) {
+      const int64_t count = least(kBlocksAtOnce, f.blocks - first);
+      alignas(64) float values[kBlocksAtOnce][kBlock];
+      float scales[kBlocksAtOnce];
+      for (int64_t i = 0; i < count; ++i) read_block(x, (first + i) * kBlock - f.lead, f.k, values[i]);
+      for (int64_t i = 0; p.weight.column_scales && i < count; ++i) {
+        scale_and_rotate(values[i], p.weight.column_scales + (first + i) * kBlock);
       }
-      if (p.weight.column_scales) scale_and_rotate(values, column_scales);
-      quantize_block(values, zero, *out++);
+      for (int64_t i = 0; i < count; ++i) scales[i] = scale_of(values[i]);
+      for (int64_t i = 0; i < count; ++i) round_block(values[i], scales[i], zero, out[(first + i) * rows + row]);
     }
   }
 }

@@ -77,7 +77,7 @@ class QuantFormat:
     def scales_shape(self) -> tuple[int, ...]:
         return (count_panels(self.n), self.groups, 2 if self.zero_point else 1, PANEL)
 
-    @property
+    @cached_property
     def column_scales_shape(self) -> tuple[int, ...]:
         return (self.blocks, BLOCK)
 

@@ -31,7 +31,8 @@ def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     quant_format, codes, scales, column_scales = weight
     n, dtype = quant_format.n, x.dtype
     check_input(x, quant_format.k)
-    weight.check()
+    if quant_format.rotated == (column_scales is None):  # the kernels see any other fault, and sooner
+        weight.check()
     if bias is not None:
         if bias.shape != (n,):
             raise ValueError(f"the layer has {n} outputs, but its bias has shape {tuple(bias.shape)}")
@@ -39,11 +40,16 @@ def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if not (x.is_cpu and codes.is_cpu and scales.is_cpu and (bias is None or bias.is_cpu)):
         if x.device != codes.device:
             raise RuntimeError(f"the input is on {x.device}, but the layer is on {codes.device}")
+        weight.check()
         return multiply_in_torch(x, weight, bias)
     has_kernel_dtype = dtype is torch.float32 or dtype is torch.bfloat16
     x = as_dense(x, dtype if has_kernel_dtype else torch.float32)
     out = x.new_empty(*x.shape[:-1], n)
-    kernel_set().multiply(native_format(quant_format), x, codes, scales, bias, out, column_scales)
+    try:
+        kernel_set().multiply(native_format(quant_format), x, codes, scales, bias, out, column_scales)
+    except (TypeError, ValueError):
+        weight.check()  # whose error, if any, says more
+        raise
     return out if has_kernel_dtype else out.to(dtype)
 
 
