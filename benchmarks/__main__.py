@@ -1,6 +1,6 @@
 """Runs the benchmarks, rewrites their tables in docs/benchmarks.md, and redraws the plots.
 
-python -m benchmarks [NAME ...]    all of them by default, which takes over an hour; "plots" only redraws
+python -m benchmarks [NAME ...]    all of them by default, which takes over two hours; "plots" only redraws
 """
 
 import re
@@ -12,6 +12,7 @@ import torch
 
 from anyshard._kernels import kernel_name
 from benchmarks import page, plots
+from benchmarks.quality import CASES
 
 NAMES = (
     "generate",
@@ -19,13 +20,15 @@ NAMES = (
     "loading",
     "mixture",
     "linear",
-    "quality",
+    "rotation",
     "dispatch",
     "data_parallel",
     "checkpoint",
     "endurance",
 )
 MODULES = {name: f"benchmarks.{name}" for name in NAMES} | {"sweep": "tests.opinfo.sweep"}
+# The page has a table for each of these models.
+MODULES |= {f"quality-{model}": f"benchmarks.quality {model}" for model in CASES}
 # These depend so much on the instruction set that the page keeps a table for each.
 PER_KERNEL = ("generate", "linear")
 
@@ -39,9 +42,12 @@ def main(names: list[str]) -> None:
     if unknown := set(names) - {*MODULES, "plots"}:
         sys.exit(f"there is no benchmark named {min(unknown)}: choose from {', '.join(MODULES)}")
     for name in [name for name in names or MODULES if name != "plots"]:
-        done = subprocess.run([sys.executable, "-m", MODULES[name]], stdout=subprocess.PIPE, text=True, check=True)
+        done = subprocess.run(
+            [sys.executable, "-m", *MODULES[name].split()], stdout=subprocess.PIPE, text=True, check=True
+        )
         print(done.stdout, flush=True)
-        page.write(name, kernel_name() if name in PER_KERNEL else "", f"{machine()}\n\n{done.stdout.strip()}")
+        section, _, variant = name.partition("-")
+        page.write(section, kernel_name() if name in PER_KERNEL else variant, f"{machine()}\n\n{done.stdout.strip()}")
     plots.draw()
 
 

@@ -1,19 +1,43 @@
-"""The KL divergence of a model from its float32 form, on the first 4,096 tokens of the prose in Python's help."""
+"""A model's KL divergence from transformers' float32 logits, on the text that `anyshard eval` uses."""
 
-import re
-from pydoc_data.topics import topics
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import anyshard as ash
+from anyshard.models.evaluation import Scores, default_texts, windows
+
+WINDOW = 512
+TOKENS = 2048  # of prose, and as many of code
 
 
-def sample_ids(model_name: str) -> torch.Tensor:
-    paragraphs = dict.fromkeys(p for name in sorted(topics) for p in topics[name].split("\n\n"))
-    text = "\n\n".join(" ".join(p.split()) for p in paragraphs if re.match(r"[A-Z][a-z ]", p) and len(p) > 200)
-    return torch.tensor(AutoTokenizer.from_pretrained(model_name)(text[:40_000]).input_ids[:4096]).view(8, 512)
+def work_folder(model_name: str) -> Path:
+    """Keeps what does not depend on anyshard: the float logits, and the peer's files and scores."""
+    folder = Path("build/quality", model_name.rpartition("/")[2])
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
-def divergence(model: Any, ids: torch.Tensor, expected: list[torch.Tensor]) -> float:
-    found = (model(row[None]).logits[0].log_softmax(-1) for row in ids)
-    return sum(float((b.exp() * (b - a)).sum()) for a, b in zip(found, expected)) / ids.numel()
+class Judge:
+    def __init__(self, model_name: str) -> None:
+        tokenizer, path = AutoTokenizer.from_pretrained(model_name), work_folder(model_name) / "logits.safetensors"
+        self._ids = {kind: windows(tokenizer, text, TOKENS, WINDOW) for kind, text in default_texts().items()}
+        if not path.exists():
+            logits = logits_of(AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32))
+            ash.save({kind: [logits(ids) for ids in each] for kind, each in self._ids.items()}, path)
+        self._expected = ash.load(path)
+
+    def divergences(self, logits: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, float]:
+        """For prose and for code."""
+        scores = {kind: Scores() for kind in self._ids}
+        for kind, each in scores.items():
+            for ids, expected in zip(self._ids[kind], self._expected[kind], strict=True):
+                each.add(ids, logits(ids), expected)
+        return {kind: each.kl for kind, each in scores.items()}
+
+
+def logits_of(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    return torch.no_grad()(lambda ids: model(ids[None], use_cache=False).logits[0])

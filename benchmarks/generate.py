@@ -17,9 +17,9 @@ from transformers import AutoModelForCausalLM
 
 import anyshard as ash
 from anyshard.comm.launch import Workers
+from anyshard.models.converting import write_quantized
 from anyshard.models.io.folder import ModelFolder
-from anyshard.models.io.save_quantized import write_quantized
-from anyshard.quant import QuantFormat
+from anyshard.models.widths import Widths
 from benchmarks.timing import print_table
 
 MODELS = Path("build/models")
@@ -52,9 +52,7 @@ def rates(model: Any, prompt: torch.Tensor, tokens: int) -> tuple[float, float]:
 
 def quantized_folder(size: str) -> Path:
     if not (folder := MODELS / size).exists():
-        write_quantized(
-            ModelFolder(f"HuggingFaceTB/SmolLM2-{size}-Instruct"), QuantFormat.unsized(4, 32), folder, lambda *_: None
-        )
+        write_quantized(ModelFolder(f"HuggingFaceTB/SmolLM2-{size}-Instruct"), Widths(4, 32), folder)
     return folder
 
 

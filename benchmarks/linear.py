@@ -18,19 +18,19 @@ NEAREST = {1: "Q2_K", 2: "Q2_K", 3: "Q3_K", 4: "Q4_0", 5: "Q5_0", 6: "Q6_K", 7: 
 
 
 def ours(bits: int, x: torch.Tensor, n: int, count: int) -> peers.Run:
-    layer = ash.QuantizedLinear.from_linear(torch.nn.Linear(x.shape[1], n, bias=False), bits, peers.GROUP)
+    model = torch.nn.Sequential(torch.nn.Linear(x.shape[1], n, bias=False))
+    (layer,) = ash.quantize(model, bits, peers.GROUP, example_inputs=x[:1])  # rotated, as a loaded model's layers are
     layers = [copy.deepcopy(layer) for _ in range(count)]
     return lambda: [layer(x) for layer in layers]
 
 
 @torch.inference_mode()
-def measure(n: int, k: int, rows: int, with_peers: bool = True) -> dict[str, float]:
+def measure(n: int, k: int, rows: int) -> dict[str, float]:
     """Seconds for one layer, and under "memory" for reading one byte."""
     makers = {str(bits): partial(ours, bits) for bits in WIDTHS}
-    if with_peers:
-        makers |= {"int4": peers.torch_int4, "bf16": peers.torch_bf16}
-        makers |= {f"onnx{bits}": partial(peers.onnxruntime, bits) for bits in (2, 4, 8)}
-        makers |= {kind: partial(peers.Ggml, kind) for kind in (*NEAREST.values(), "Q4_K")}
+    makers |= {"int4": peers.torch_int4, "bf16": peers.torch_bf16}
+    makers |= {f"onnx{bits}": partial(peers.onnxruntime, bits) for bits in (2, 4, 8)}
+    makers |= {kind: partial(peers.Ggml, kind) for kind in (*NEAREST.values(), "Q4_K")}
     x, count, memory = torch.randn(rows, k), max(1, (1 << (24 if rows > 8 else 27)) // (n * k)), torch.ones(1 << 25)
     seconds = interleaved(
         {name: make(x, n, count) for name, make in makers.items()} | {"memory": memory.sum}, 7 if rows > 8 else 21

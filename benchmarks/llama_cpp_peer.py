@@ -1,10 +1,13 @@
-"""The same model in llama.cpp, with every matrix in Q4_0."""
+"""The same model in llama.cpp: converted, quantized by its own quantizer, and run."""
 
+import ctypes
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import gguf
+import llama_cpp
 import numpy as np
 import torch
 from llama_cpp import Llama, llama_get_logits_ith
@@ -13,7 +16,8 @@ import anyshard as ash
 from anyshard.models.io.folder import ModelFolder
 
 
-def write_gguf(name: str, path: Path) -> None:
+def write_gguf(name: str, path: Path, kind: gguf.GGMLQuantizationType = gguf.GGMLQuantizationType.Q4_0) -> None:
+    """Writes a Llama with every matrix in one type."""
     folder = ModelFolder(name)
     config, writer = folder.config(), gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
@@ -29,10 +33,7 @@ def write_gguf(name: str, path: Path) -> None:
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get))
     writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in tokenizer["merges"]])
-    names, kind = (
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
-        gguf.GGMLQuantizationType.Q4_0,
-    )
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for key, tensor in ash.load(folder.find("model.safetensors")).items():
         if "q_proj" in key or "k_proj" in key:  # llama.cpp rotates neighbours, and transformers halves
             tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
@@ -46,6 +47,38 @@ def write_gguf(name: str, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def quantize_gguf(source: Path, path: Path, file_type: str, importance: dict[str, torch.Tensor], layers: int) -> None:
+    """Runs llama.cpp's quantizer. `importance` has the mean square of each input of transformers' layers."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    # A tied output layer is stored as the embedding, and is given its statistics.
+    rows = {names.get_name(name): each.float() for name, each in importance.items()}
+    rows["token_embd"] = rows.pop("output")
+    entries = (llama_cpp.llama_model_imatrix_data * (len(rows) + 1))()  # the last stays empty, to mark the end
+    for entry, (name, row) in zip(entries, rows.items()):
+        entry.name, entry.size = f"{name}.weight".encode(), len(row)
+        entry.data = ctypes.cast(row.data_ptr(), ctypes.POINTER(ctypes.c_float))
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype, settings.imatrix = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}"), entries
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp could not write {path}")
+
+
+def tensor_bytes(path: Path) -> int:
+    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
+
+
+def logits_function(path: Path, length: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Gives llama.cpp's logits for each token of a window."""
+    model = Llama(str(path), verbose=False, n_threads=2, n_threads_batch=2, n_ctx=length, logits_all=True)
+
+    def logits(ids: torch.Tensor) -> torch.Tensor:
+        model.reset()
+        model.eval(ids.tolist())
+        return torch.from_numpy(model.scores[: len(ids)])
+
+    return logits
 
 
 class LlamaCpp:

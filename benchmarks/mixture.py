@@ -1,4 +1,4 @@
-"""A real mixture of experts, Granite 3.1 1B-A400M: speed beside transformers on 2 cores, quality, and loading."""
+"""A real mixture of experts, Granite 3.1 1B-A400M: speed beside transformers on 2 cores, and loading."""
 
 import functools
 from typing import Any
@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM
 
 import anyshard as ash
 from anyshard.comm.launch import Workers
-from benchmarks.divergence import divergence, sample_ids
 from benchmarks.generate import Contender, best_rates, rates
 from benchmarks.loading import load
 from benchmarks.timing import print_table
@@ -51,14 +50,6 @@ def speed() -> None:
     print_table(["Tokens per second (to transformers' best)", "Prefill at 256", "Decode at 256"], rows)
 
 
-@torch.no_grad()
-def quality() -> None:
-    ids, dense = sample_ids(MODEL), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    expected = [dense(row[None]).logits[0].log_softmax(-1) for row in ids]
-    rows = [[bits, f"{divergence(ash.from_pretrained(MODEL, bits=bits), ids, expected):.3g}"] for bits in (8, 6, 4)]
-    print_table(["Bits", "KL"], rows)
-
-
 def loading() -> None:
     rows = []
     for ranks in (1, 2, 3):
@@ -73,4 +64,3 @@ if __name__ == "__main__":
     torch.set_num_threads(2)
     mixture.loading()  # first, as a new process starts with its parent's peak
     mixture.speed()
-    mixture.quality()

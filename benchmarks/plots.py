@@ -1,10 +1,20 @@
 """Draws the plots from the tables in docs/benchmarks.md, so that the two cannot differ."""
 
+import re
+
 import matplotlib.pyplot as plt
 
 from benchmarks import page
 
 COLOURS = {"anyshard": "tab:blue", "llama.cpp": "tab:orange", "transformers": "tab:gray"}
+# For each series: the rows that it has, and how it is drawn.
+QUALITY_SERIES = {
+    "llama.cpp": (r"llama.*", "s", "tab:orange"),
+    "--bits": (r"`--bits(?!.*calibrate).*", "o-", "tab:blue"),
+    "--bits --calibrate": (r"`--bits.*calibrate`", "o-", "tab:green"),
+    "--size": (r"`--size \S*", "^", "tab:blue"),
+    "--size --calibrate": (r"`--size.*calibrate`", "^", "tab:green"),
+}
 
 
 def generation() -> None:
@@ -30,20 +40,24 @@ def generation() -> None:
     figure.savefig(page.DOCS / "generation.png", dpi=100)
 
 
-def widths() -> None:
-    *rows, peer = page.tables("quality")[""]
-    stored, plain, with_zeros, times = ([float(row[name]) for row in rows] for name in list(peer)[1:])
-    figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3), layout="constrained")
-    left.semilogy(stored, plain, "o-", label="anyshard")
-    left.semilogy([bits + 0.5 for bits in stored], with_zeros, "o-", label="with zero points")
-    left.plot(float(peer["Bits stored"]), float(peer["KL"]), "kx", label="Q4_0")
-    left.set(xlabel="bits stored for each weight", ylabel="KL divergence from fp32")
-    left.legend()
-    right.plot(stored, times, "o-")
-    right.set(xlabel="bits stored for each weight", ylabel="ms for one row, 4096x4096", ylim=(0, 1.1 * max(times)))
-    figure.savefig(page.DOCS / "widths.png", dpi=100)
+def quality() -> None:
+    tables = page.tables("quality")
+    figure, axes = plt.subplots(1, 2, figsize=(9, 3.8), layout="constrained")
+    for plot, (variant, title) in zip(axes, {"135M": "SmolLM2-135M", "1700M": "SmolLM2-1.7B"}.items()):
+        points = {row["Quantized with"]: (float(row["MB"]), float(row["KL"])) for row in tables[variant]}
+        for label, (pattern, style, colour) in QUALITY_SERIES.items():
+            if series := sorted(point for name, point in points.items() if re.fullmatch(pattern, name)):
+                plot.semilogy(*zip(*series), style, color=colour, label=label, markersize=5)
+        for name, point in points.items():
+            if name.startswith("llama.cpp"):
+                plot.annotate(name.split()[1], point, (5, 4), textcoords="offset points", fontsize=8)
+        plot.set(title=title, xlabel="MB of weights", ylabel="KL divergence from float32")
+        plot.margins(0.12)
+        plot.grid(alpha=0.3)
+    axes[0].legend(fontsize=9)
+    figure.savefig(page.DOCS / "quality.png", dpi=100)
 
 
 def draw() -> None:
     generation()
-    widths()
+    quality()

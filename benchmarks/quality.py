@@ -1,54 +1,97 @@
-"""What each width costs in quality: KL divergence from fp32, on SmolLM2-135M-Instruct.
+"""What quantizing loses, for its bytes, beside llama.cpp's types.
 
-As with `--bits`, every linear layer is quantized, and with the output layer the embedding that is tied to it.
-The text is the first 4,096 tokens of the prose in Python's own help topics.
+python -m benchmarks.quality 135M | 1700M | gpt2 | granite
 """
 
-import copy
-from typing import Any
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
-import gguf
 import torch
-from transformers import AutoModelForCausalLM
 
-import anyshard as ash
-from benchmarks.divergence import divergence, sample_ids
-from benchmarks.linear import WIDTHS, measure
+from anyshard.models.io.folder import ModelFolder
+from anyshard.models.loading import load_model
+from anyshard.models.widths import Widths
+from benchmarks.divergence import Judge, logits_of
 from benchmarks.timing import print_table
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+class Case(NamedTuple):
+    model: str
+    ours: list[str]  # options of `anyshard quantize`. A peer's type after --size stands for its bytes.
+    peers: tuple[str, ...] = ()
 
 
-def with_q4_0(model: Any) -> Any:
-    kind = gguf.GGMLQuantizationType.Q4_0
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(layer.weight.numpy(), kind), kind))
-    return model
+CASES = {
+    "135M": Case(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        [
+            *(f"--bits {bits}" for bits in (2, 3, 4, 5, 6, 8)),
+            "--size IQ4_NL",
+            *(f"--bits {bits} --calibrate" for bits in (2, 3, 4)),
+            "--size IQ4_NL --calibrate",
+        ],
+        ("Q4_0", "IQ4_NL", "Q5_0", "Q8_0"),
+    ),
+    "1700M": Case(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        [
+            "--bits 3",
+            "--bits 4 --group-size 64",
+            "--bits 4",
+            "--size Q4_K_M",
+            "--bits 4 --group-size 64 --calibrate",
+            "--size Q4_K_M --calibrate",
+        ],
+        ("Q3_K_M", "IQ4_XS", "Q4_K_M"),
+    ),
+    "gpt2": Case("openai-community/gpt2", ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
+    "granite": Case("ibm-granite/granite-3.1-1b-a400m-instruct", ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
+}
 
 
-@torch.no_grad()
-def main() -> None:
+def run_quantize(arguments: list[str]) -> tuple[float, int]:
+    """The command's seconds and its peak memory in bytes, both with its imports."""
+    start, peak = time.perf_counter(), 0
+    with subprocess.Popen([sys.executable, "-m", "anyshard", "quantize", *arguments]) as process:
+        while process.poll() is None:
+            # What `wait4` reports would start from this process's own peak.
+            found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
+            peak = 1024 * int(found[1]) if found else peak
+            time.sleep(0.2)
+    if process.returncode:
+        raise RuntimeError(f"anyshard quantize {' '.join(arguments)} failed")
+    return time.perf_counter() - start, peak
+
+
+def cells(nbytes: int, divergences: dict[str, float]) -> list[str]:
+    mean = sum(divergences.values()) / len(divergences)
+    return [f"{nbytes / 1e6:.1f}", *(f"{each:.3g}" for each in (mean, *divergences.values()))]
+
+
+def main(case: Case) -> None:
     torch.set_num_threads(2)
-    ids = sample_ids(MODEL)
-    dense = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
-    expected = [dense(row[None]).logits[0].log_softmax(-1) for row in ids]
+    judge, peers, rows = Judge(case.model), {}, []
+    if case.peers:
+        from benchmarks.quality_peer import peer_result
 
-    def loss(bits: int, zero_point: bool) -> float:
-        model = ash.quantize(copy.deepcopy(dense), bits, 32, zero_point)
-        return divergence(model, ids, expected)
-
-    losses = {zero_point: [loss(bits, zero_point) for bits in WIDTHS] for zero_point in (False, True)}
-    peer, seconds = divergence(with_q4_0(copy.deepcopy(dense)), ids, expected), measure(4096, 4096, 1, with_peers=False)
-    times = [seconds[str(bits)] * 1e3 for bits in WIDTHS]
-    rows = [
-        [bits, bits + 0.5, f"{a:.3g}", f"{b:.3g}", f"{t:.2f}"] for bits, a, b, t in zip(WIDTHS, *losses.values(), times)
-    ]
-    print_table(
-        ["Bits", "Bits stored", "KL", "KL with zero points (0.5 bit more)", "ms for one row"],
-        [*rows, ["Q4_0", 4.5, f"{peer:.3g}", "", ""]],
-    )
+        peers = {file_type: peer_result(case.model, file_type, judge) for file_type in case.peers}
+    for options in case.ours:
+        arguments = [str(peers[word][0]) if word in peers else word for word in options.split()]
+        with tempfile.TemporaryDirectory() as folder:
+            seconds, peak = run_quantize([case.model, *arguments, "-o", folder])
+            loaded = load_model(partial(ModelFolder, folder), None, Widths(), None, None)
+        quality = cells(loaded.stored_bytes, judge.divergences(logits_of(loaded.model)))
+        rows.append([f"`{options}`", *quality, f"{seconds:.0f}", f"{peak / 1e6:.0f}"])
+        print(rows[-1], file=sys.stderr)
+    rows += [[f"llama.cpp {file_type}", *cells(*result), "", ""] for file_type, result in peers.items()]
+    print_table(["Quantized with", "MB", "KL", "On prose", "On code", "Seconds", "Peak MB"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    main(CASES[sys.argv[1]])
