@@ -106,6 +106,7 @@ def test_a_killed_calibration_resumes_and_gives_the_same_files(run, folder, tmp_
     with mock.patch.object(Workspace, "save_weight", side_effect=KeyboardInterrupt):
         assert run(*command, output)[0] == 130
     assert "unfinished calibration" in run("quantize", folder, "-o", output)[2]
+    assert "unfinished calibration" in run("generate", output, "--prompt", "hello")[2]
     assert "differs in the number of tokens" in run(*command, output, "--tokens", 99)[2]
     other = save_with_tokenizer(tmp_path / "other", family="qwen2", seed=1)
     assert "differs in the model's weights" in run("quantize", other, *CALIBRATE, "-o", output)[2]

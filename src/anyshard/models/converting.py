@@ -18,11 +18,11 @@ from anyshard.models.calibration.sample import sample_ids
 from anyshard.models.calibration.streaming import StreamedModel
 from anyshard.models.calibration.text import ids_from_model, ids_from_text
 from anyshard.models.calibration.workspace import Workspace
-from anyshard.models.io.folder import ModelFolder
+from anyshard.models.io.folder import CALIBRATION_NAME, ModelFolder
 from anyshard.models.io.matching import match_weights
 from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.reader import Recipe, WeightReader
-from anyshard.models.io.save_quantized import CALIBRATION_NAME, new_folder, require_free, write_weights
+from anyshard.models.io.save_quantized import new_folder, require_free, write_weights
 from anyshard.models.io.sources import find_source
 from anyshard.models.io.sources.quantized_folder import write_index
 from anyshard.models.loading import load_model

@@ -22,6 +22,8 @@ from anyshard.models.io.json_files import blaming, check_counts, read_json
 
 # Not a name that transformers knows, or it would load such a folder with random linear layers.
 QUANTIZED_INDEX = "anyshard.json"
+# The hidden folder in which an unfinished calibration keeps its work.
+CALIBRATION_NAME = ".anyshard-calibration"
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_JSON_FILES = (
@@ -65,6 +67,8 @@ class ModelFolder:
     @cached_property
     def config_path(self) -> Path:
         path = self.find("config.json")
+        if path is None and Path(self.name, CALIBRATION_NAME).exists():
+            raise FileNotFoundError(f"{self.name} holds an unfinished calibration: run its command again to resume it")
         if path is None:
             raise FileNotFoundError(f"{self.name} has no config.json, so it is not a transformers model")
         return path

@@ -9,16 +9,13 @@ from torch import Tensor, nn
 
 from anyshard.checkpoint import save
 from anyshard.checkpoint.staging import STAGING_NAME, locked, publish, staging_in
-from anyshard.models.io.folder import QUANTIZED_INDEX
+from anyshard.models.io.folder import CALIBRATION_NAME, QUANTIZED_INDEX
 from anyshard.models.io.json_files import read_json
 from anyshard.models.io.reader import WeightReader
 from anyshard.models.matrices import matrices_to_quantize
 from anyshard.models.progress import Progress
 from anyshard.models.survey import numbered_layer_of, parent_of
 from anyshard.quant import PackedWeight, QuantizedStack, linear_from_packed
-
-# The hidden folder in which an unfinished calibration keeps its work.
-CALIBRATION_NAME = ".anyshard-calibration"
 
 
 @contextmanager
