@@ -52,9 +52,9 @@ def quality() -> None:
             if name.startswith("llama.cpp"):
                 plot.annotate(name.split()[1], point, (5, 4), textcoords="offset points", fontsize=8)
         plot.set(title=title, xlabel="MB of weights", ylabel="KL divergence from float32")
-        plot.margins(0.12)
+        plot.margins(0.18, 0.12)
         plot.grid(alpha=0.3)
-    axes[0].legend(fontsize=9)
+    axes[0].legend(fontsize=8, loc="lower left")
     figure.savefig(page.DOCS / "quality.png", dpi=100)
 
 
