@@ -15,21 +15,25 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 option(ANYSHARD_MODULE "Build the Python module" ON)
 option(ANYSHARD_CHECKS "Build the program that checks the kernels without Python" OFF)
+option(ANYSHARD_EMULATED_KERNELS "Let that program check AVX-512's vector width on any CPU" OFF)
 
 # Every target of this project gets these.
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc)
 target_compile_options(settings INTERFACE -Wall -Wextra)
 
-add_library(kernels OBJECT csrc/kernels/kernel_set.cpp csrc/kernels/isa/portable.cpp)
-target_link_libraries(kernels PUBLIC settings)
-set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
-# Without contraction every CPU picks the same codes for the same weights.
-target_compile_options(kernels PRIVATE -ffp-contract=off)
+add_library(core OBJECT csrc/kernels/kernel_set.cpp csrc/kernels/team.cpp csrc/kernels/isa/portable.cpp)
+foreach(name attention cache gather model model_checks router sampler step)
+  target_sources(core PRIVATE csrc/decoder/${name}.cpp)
+endforeach()
+target_link_libraries(core PUBLIC settings)
+set_target_properties(core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+# Without contraction every CPU gets the same bits.
+target_compile_options(core PRIVATE -ffp-contract=off -fno-math-errno)
 
 # Only an instruction set's own file is built with its flags, so the library loads on any CPU.
 function(add_isa name)
-  target_sources(kernels PRIVATE csrc/kernels/isa/${name}.cpp)
+  target_sources(core PRIVATE csrc/kernels/isa/${name}.cpp)
   set_source_files_properties(csrc/kernels/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
@@ -45,15 +49,20 @@ if(ANYSHARD_MODULE)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings/module.cpp csrc/bindings/buffer.cpp
-                      csrc/bindings/kernels.cpp csrc/bindings/decoder.cpp csrc/decoder/layer.cpp csrc/decoder/router.cpp)
+                      csrc/bindings/kernels.cpp csrc/bindings/model.cpp csrc/bindings/decoder.cpp)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     target_sources(_native PRIVATE csrc/bindings/comm.cpp csrc/comm/channel.cpp)
   endif()
-  target_link_libraries(_native PRIVATE kernels ${CMAKE_DL_LIBS})
+  target_link_libraries(_native PRIVATE core ${CMAKE_DL_LIBS})
   install(TARGETS _native LIBRARY DESTINATION anyshard)
 endif()
 
 if(ANYSHARD_CHECKS)
-  add_executable(check_kernels tests/native/check_kernels.cpp)
-  target_link_libraries(check_kernels PRIVATE kernels)
+  add_executable(check_kernels tests/native/check_kernels.cpp tests/native/decoder_digest.cpp)
+  target_link_libraries(check_kernels PRIVATE core)
+  if(ANYSHARD_EMULATED_KERNELS)
+    target_sources(core PRIVATE tests/native/emulated_kernels.cpp)
+    set_source_files_properties(tests/native/emulated_kernels.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
+    target_compile_definitions(check_kernels PRIVATE ANYSHARD_EMULATED_KERNELS)
+  endif()
 endif()

@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 from unittest import mock
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from anyshard.comm.launch import Workers
+from tests.decoder.models import save_variant
 from tests.native import builds
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -58,3 +60,9 @@ def pytest_runtestloop(session):
 def pytest_sessionfinish():
     builds.stop()
     _close_pools()
+
+
+@pytest.fixture(scope="session")
+def variant(tmp_path_factory):
+    """`variant(name)` is the folder of a tiny model that the native decoder covers."""
+    return functools.cache(lambda name: save_variant(name, tmp_path_factory.mktemp(name)))

@@ -12,7 +12,7 @@ FAMILIES = {
     "gemma2": {"sliding_window": 4},
     "phi3": {},
     "gpt2": {"n_inner": 100, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
-    "granite": {"logits_scaling": 2.0},  # not in anyshard's own table
+    "granite": {"logits_scaling": 2.0},
 }
 
 

@@ -10,5 +10,6 @@ namespace nb = nanobind;
 void bind_comm(nb::module_& m);
 void bind_decoder(nb::module_& m);
 void bind_kernels(nb::module_& m);
+void bind_model(nb::module_& m);
 
 }  // namespace anyshard

@@ -19,7 +19,6 @@ struct Torch {
   nb::object data_ptr = tensor_type.attr("data_ptr");
   nb::object is_contiguous = tensor_type.attr("is_contiguous");
   nb::object is_neg = tensor_type.attr("is_neg");
-  nb::object stride = tensor_type.attr("stride");
   nb::object untyped_storage = tensor_type.attr("untyped_storage");
   nb::object storage_data_ptr = module.attr("UntypedStorage").attr("data_ptr");
   nb::object storage_nbytes = module.attr("UntypedStorage").attr("nbytes");
@@ -74,21 +73,6 @@ std::span<char> Buffer::bytes() const {
   if (!nb::cast<bool>(torch->is_contiguous(tensor_))) fail("is not contiguous");
   const auto nbytes = nb::cast<int64_t>(tensor_.attr(torch->nbytes));
   return {checked_start(nbytes), static_cast<size_t>(nbytes)};
-}
-
-StridedFloats Buffer::strided_floats() const {
-  require_dtype(DType::kFloat32);
-  StridedFloats result{nullptr, shape(), nb::cast<std::vector<int64_t>>(torch->stride(tensor_))};
-  if (result.shape.empty() || result.shape.size() != result.strides.size()) fail("has no dims");
-  if (result.shape.back() > 1 && result.strides.back() != 1) fail("is not dense in its last dim");
-  int64_t reach = 1;
-  for (size_t dim = 0; dim < result.shape.size(); ++dim) {
-    if (result.shape[dim] < 1) fail("is empty");
-    reach += checked_product({result.shape[dim] - 1, result.strides[dim]});
-    if (!is_size(reach)) fail("is too large");
-  }
-  result.data = reinterpret_cast<float*>(checked_start(reach * sizeof(float)));
-  return result;
 }
 
 void Buffer::require_unmoved() const {

@@ -14,12 +14,6 @@ enum class DType { kFloat32, kFloat64, kBfloat16, kInt16, kInt32, kInt64, kBool,
 // Looks up what `Buffer` needs from torch. The module calls it once.
 void import_torch();
 
-// Elements whose last dim is dense, at strides that are counted in elements.
-struct StridedFloats {
-  float* data;
-  std::vector<int64_t> shape, strides;
-};
-
 // A CPU tensor's memory. Every pointer that it gives out has been checked against the tensor's storage, which it
 // keeps alive. Use and destroy it with the GIL held.
 class Buffer {
@@ -51,7 +45,6 @@ class Buffer {
 
   std::span<float> floats() const { return elements<float>(DType::kFloat32); }
   float* floats(int64_t count) const { return elements<float>(DType::kFloat32, count); }
-  StridedFloats strided_floats() const;
 
   // Throws if the storage has been freed or resized. For pointers that are kept from one call to the next.
   void require_unmoved() const;

@@ -1,259 +1,195 @@
-#include <nanobind/stl/optional.h>
+// The decoder's step, its cache and its sampler.
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "checks.h"
-#include "decoder/layer.h"
-#include "packed.h"
+#include "decoder/sampler.h"
+#include "decoder/step.h"
+#include "owning.h"
+
+#if defined(__linux__)
+#include "comm/channel.h"
+#endif
 
 namespace anyshard {
 namespace {
 
 using namespace nb::literals;
 
-// A struct that points into tensors, together with the buffers of those tensors.
-template <class Part>
-struct Owning {
-  Part part;
-  std::vector<Buffer> buffers;
+constexpr int64_t kMaxThreads = 4096;
+
+// A Segment, with the numbers of its pages.
+struct PagedSegment {
+  std::vector<int64_t> pages;
+  int64_t first_slot, count, outputs;
+  std::vector<uint64_t> unmasked;
 };
 
-using Linears = std::vector<Owning<Linear>>;
-using OptionalNorm = std::optional<Owning<Norm>>;
-using OptionalRouter = std::optional<Owning<Router>>;
+std::vector<char*> pages_for(Cache& cache, const std::vector<int64_t>& numbers, int64_t first_slot, int64_t count) {
+  require(is_size(first_slot) && is_size(count) && first_slot + count <= std::ssize(numbers) * kTileTokens,
+          "the tokens do not fit their pages");
+  std::vector<char*> pages;
+  for (const int64_t number : numbers) pages.push_back(cache.page(number));
+  return pages;
+}
 
-// The buffers of the weights that one step reads.
-struct StepWeights {
-  std::vector<Buffer> buffers;
+Segment checked_segment(Cache& cache, const PagedSegment& given) {
+  require(0 <= given.outputs && given.outputs <= given.count, "a segment has more outputs than tokens");
+  require(given.unmasked.empty() || given.unmasked.size() == given.pages.size(), "a mask needs a word for each page");
+  return {pages_for(cache, given.pages, given.first_slot, given.count), given.unmasked, given.first_slot, given.count,
+          given.outputs};
+}
 
-  template <class Part>
-  void add(const Owning<Part>& part) {
-    buffers.insert(buffers.end(), part.buffers.begin(), part.buffers.end());
+void require_in_table(const std::vector<int64_t>& ids, const Embedding& table, const char* what) {
+  const int64_t size = total_of(table.rows);
+  for (const int64_t id : ids) {
+    if (0 <= id && id < size) continue;
+    throw std::out_of_range(std::string(what) + " " + std::to_string(id) + " is outside the table of " +
+                            std::to_string(size));
   }
-  template <class Part>
-  void add(const std::optional<Part>& part) {
-    if (part) add(*part);
+}
+
+// `peers` is a Channel, or a function that takes a rank's bytes and each rank's count of floats.
+AllGather all_gather_through(nb::handle peers, const std::function<void()>& check_buffers) {
+#if defined(__linux__)
+  if (nb::isinstance<Channel>(peers)) {
+    Channel& channel = nb::cast<Channel&>(peers);
+    return [&channel](std::span<const float> own, const Counts& counts, std::span<float> all) {
+      std::vector<Route> routes;
+      for (const int64_t count : counts) routes.push_back({0, std::ssize(own) * 4, count * 4});
+      channel.all_to_all("a step of the decoder", {reinterpret_cast<const char*>(own.data()), own.size_bytes()},
+                         {reinterpret_cast<char*>(all.data()), all.size_bytes()}, routes);
+    };
   }
-  void add(const Linears& linears) {
-    for (const auto& linear : linears) add(linear);
-  }
-  void require_unmoved() const {
-    for (const Buffer& buffer : buffers) buffer.require_unmoved();
-  }
-};
-
-template <class... Parts>
-StepWeights weights_of(const Parts&... parts) {
-  StepWeights weights;
-  (weights.add(parts), ...);
-  return weights;
-}
-
-// Python code runs between the steps and may free any storage, so each step first checks its own weights.
-struct Layer {
-  DecoderLayer layer;
-  StepWeights project, attend, feed_forward, finish;
-};
-
-Owning<Norm> make_norm(nb::handle weight, nb::handle bias, float epsilon, float weight_offset, bool subtracts_mean) {
-  std::vector<Buffer> buffers{Buffer(weight, "a norm's weight")};
-  Norm norm{buffers[0].floats(), nullptr, epsilon, weight_offset, subtracts_mean};
-  if (!bias.is_none()) norm.bias = buffers.emplace_back(bias, "a norm's bias").floats(norm.weight.size());
-  return {norm, std::move(buffers)};
-}
-
-Owning<Linear> make_linear(const Format& format, nb::handle codes, nb::handle scales, nb::handle column_scales,
-                           nb::list bias, int64_t stacked) {
-  PackedBuffers packed(codes, scales, column_scales);
-  Linear linear{packed.weight(format, stacked), {}, stacked};
-  std::vector<Buffer> buffers = std::move(packed.all);
-  for (const nb::handle piece : bias) linear.bias.push_back(buffers.emplace_back(piece, "the bias").floats());
-  return {std::move(linear), std::move(buffers)};
-}
-
-Owning<Router> make_router(nb::handle weight, int64_t experts, int64_t top_k, bool renormalizes) {
-  std::vector<Buffer> buffers{Buffer(weight, "the router's weight")};
-  const Router router{buffers[0].floats(), experts, top_k, renormalizes};
-  return {router, std::move(buffers)};
-}
-
-Projection projection_of(const Linears& linears) {
-  Projection projection;
-  for (const auto& linear : linears) projection.layers.push_back(linear.part);
-  return projection;
-}
-
-template <class Part>
-std::optional<Part> part_of(const std::optional<Owning<Part>>& owning) {
-  return owning ? std::optional(owning->part) : std::nullopt;
-}
-
-Layer make_layer(const KernelSet& kernel_set, const HeadCounts& heads, float scaling, ActivationFunction activation,
-                 bool is_gated, const Linears& qkv_proj, const Linears& o_proj, const Linears& up_proj,
-                 const Linears& down_proj, const Owning<Norm>& before_attention, const Owning<Norm>& before_mlp,
-                 const OptionalNorm& after_attention, const OptionalNorm& after_mlp, const OptionalNorm& query_norm,
-                 const OptionalNorm& key_norm, float sublayer_scale, const OptionalRouter& router) {
-  DecoderLayer layer{.kernel_set = kernel_set,
-                     .heads = heads,
-                     .scaling = scaling,
-                     .activation = activation,
-                     .is_gated = is_gated,
-                     .qkv_proj = projection_of(qkv_proj),
-                     .o_proj = projection_of(o_proj),
-                     .up_proj = projection_of(up_proj),
-                     .down_proj = projection_of(down_proj),
-                     .before_attention = before_attention.part,
-                     .before_mlp = before_mlp.part,
-                     .after_attention = part_of(after_attention),
-                     .after_mlp = part_of(after_mlp),
-                     .query_norm = part_of(query_norm),
-                     .key_norm = part_of(key_norm),
-                     .sublayer_scale = sublayer_scale,
-                     .router = part_of(router)};
-  layer.check();
-  return {.layer = std::move(layer),
-          .project = weights_of(before_attention, qkv_proj, query_norm, key_norm),
-          .attend = weights_of(o_proj),
-          .feed_forward = weights_of(o_proj, after_attention, before_mlp, router, up_proj, down_proj),
-          .finish = weights_of(down_proj, after_mlp)};
-}
-
-struct Rows {
-  float* data;
-  int64_t count;
-};
-
-Rows rows_of(const Buffer& buffer, int64_t width) {
-  const std::span<float> values = buffer.floats();
-  if (std::ssize(values) % width != 0) buffer.fail("does not have the layer's width");
-  return {values.data(), std::ssize(values) / width};
-}
-
-// A table has a row for each sequence, or one row that serves them all.
-int64_t table_stride(const Buffer& table, int64_t count, int64_t rows, int64_t width) {
-  if (count == width) return 0;
-  if (count != checked_product({rows, width})) table.fail("does not fit the sequences and their tokens");
-  return width;
-}
-
-Rotary rotary_of(const Buffer& cos, const Buffer& sin, int64_t rows, int64_t head_dim) {
-  const std::vector<int64_t> shape = cos.shape();
-  if (shape.empty() || shape.back() < 0 || shape.back() > head_dim) cos.fail("is wider than a head");
-  const std::span<float> cosines = cos.floats();
-  return {.cos = cosines.data(),
-          .sin = sin.floats(cosines.size()),
-          .width = shape.back(),
-          .row_stride = table_stride(cos, cosines.size(), rows, shape.back())};
-}
-
-Mask mask_of(const Buffer& mask, int64_t rows, int64_t tokens) {
-  if (mask.dtype() == DType::kBool) {
-    const std::span<uint8_t> allowed = mask.elements<uint8_t>(DType::kBool);
-    return {.allowed = allowed.data(), .row_stride = table_stride(mask, allowed.size(), rows, tokens)};
-  }
-  const std::span<float> added = mask.floats();
-  return {.added = added.data(), .row_stride = table_stride(mask, added.size(), rows, tokens)};
-}
-
-KvCache cache_of(const Buffer& key_buffer, const Buffer& value_buffer, int64_t rows, const HeadCounts& heads,
-                 bool stores_last) {
-  const StridedFloats keys = key_buffer.strided_floats(), values = value_buffer.strided_floats();
-  const std::vector<int64_t>& shape = keys.shape;
-  if (shape.size() != 4 || shape[0] != rows || shape[1] != heads.kv_count || shape[3] != heads.head_dim) {
-    key_buffer.fail("must have the shape (rows, KV heads, tokens, head dim)");
-  }
-  if (values.shape != shape) value_buffer.fail("must have the shape of the keys");
-  require(is_size(shape[2]), "the cache has too many tokens");
-  const auto cached = [](const StridedFloats& x) {
-    return CachedHeads{x.data, x.strides[0], x.strides[1], x.strides[2]};
+#endif
+  return [peers, check_buffers](std::span<const float> own, const Counts& counts, std::span<float> all) {
+    nb::gil_scoped_acquire gil;
+    if (!gil.is_valid()) throw std::runtime_error("Python is shutting down");
+    const Buffer gathered(peers(nb::bytearray(own.data(), own.size_bytes()), counts), "the gathered tensor");
+    std::copy_n(gathered.floats(std::ssize(all)), all.size(), all.data());
+    check_buffers();
   };
-  return {.keys = cached(keys), .values = cached(values), .tokens = shape[2], .stores_last = stores_last};
 }
 
-template <class Step>
-void run_step(const StepWeights& weights, const Step& step) {
-  weights.require_unmoved();
-  nb::gil_scoped_release unlocked;
-  step();
-}
+// Returns how many floats this rank sent in each collective.
+Counts step(const KernelSet& kernel_set, const Owning<Model>& owning, Cache& cache,
+            const std::vector<PagedSegment>& segments, nb::handle inputs, std::vector<int64_t> positions,
+            nb::handle out_tensor, int64_t threads, nb::handle peers) {
+  const Model& model = owning.part;
+  const CacheShape& shape = cache.shape();
+  require(shape.layers == std::ssize(model.layers) && shape.kv_heads == model.heads().kv_count &&
+              shape.head_dim == model.heads().head_dim,
+          "the cache was made for another model");
+  require(1 <= threads && threads <= kMaxThreads, "the number of threads is impossible");
+  require(model.ranks() == 1 || !peers.is_none(), "a split model needs its other ranks");
 
-void project(const Layer& self, nb::handle x_tensor, nb::handle qkv_tensor, nb::handle cos_tensor,
-             nb::handle sin_tensor) {
-  const DecoderLayer& layer = self.layer;
-  const Buffer x(x_tensor, "the input"), qkv(qkv_tensor, "the tensor of queries, keys and values");
-  const Rows input = rows_of(x, layer.hidden_size());
-  float* output = qkv.floats(checked_product({input.count, layer.qkv_size()}));
-  std::optional<Buffer> cos, sin;
-  Rotary rotary;
-  if (!cos_tensor.is_none()) {
-    cos.emplace(cos_tensor, "the table of cosines");
-    sin.emplace(sin_tensor, "the table of sines");
-    rotary = rotary_of(*cos, *sin, input.count, layer.heads.head_dim);
+  Batch batch{shape, {}, std::move(positions), {}, nullptr};
+  int64_t rows = 0, outputs = 0;
+  for (const PagedSegment& segment : segments) {
+    batch.segments.push_back(checked_segment(cache, segment));
+    rows += segment.count, outputs += segment.outputs;
   }
-  run_step(self.project, [&] { layer.project(input.count, input.data, rotary, output); });
-}
+  require(rows > 0 && rows == batch.rows(), "a step needs tokens, and a position for each");
+  if (model.positions) require_in_table(batch.positions, *model.positions, "position");
+  std::optional<Buffer> embeddings;
+  if (nb::isinstance<nb::list>(inputs)) {
+    require(nb::try_cast(inputs, batch.tokens) && std::ssize(batch.tokens) == rows, "the ids do not fit the segments");
+    require_in_table(batch.tokens, model.tokens, "id");
+  } else {
+    batch.embeddings = embeddings.emplace(inputs, "the input").floats(checked_product({rows, model.hidden_size()}));
+  }
+  const Buffer out(out_tensor, "the output");
+  const int64_t width = model.output ? total_of(model.output->vocabulary) : model.hidden_size();
+  float* result = out.floats(checked_product({outputs, width}));
 
-// Runs the three steps after `project` in one call, as each return to Python costs a small model's token dearly.
-// `all_reduce`, unless it is None, sums `out` over the ranks in place.
-void complete(const Layer& self, nb::handle x_tensor, nb::handle qkv_tensor, nb::handle out_tensor,
-              nb::handle keys_tensor, nb::handle values_tensor, bool stores_last, nb::handle mask_tensor, float softcap,
-              nb::handle all_reduce) {
-  const DecoderLayer& layer = self.layer;
-  const Buffer x(x_tensor, "the input"), out(out_tensor, "the output");
-  const Buffer qkv(qkv_tensor, "the tensor of queries, keys and values");
-  const Buffer keys(keys_tensor, "the cache of keys"), values(values_tensor, "the cache of values");
-  const Rows input = rows_of(x, layer.hidden_size());
-  const int64_t rows = input.count, count = rows * layer.hidden_size();
-  const float* projected = qkv.floats(checked_product({rows, layer.qkv_size()}));
-  float* output = out.floats(count);
-  const KvCache cache = cache_of(keys, values, rows, layer.heads, stores_last);
-  std::optional<Buffer> mask_buffer;
-  Mask mask;
-  if (!mask_tensor.is_none())
-    mask = mask_of(mask_buffer.emplace(mask_tensor, "the attention mask"), rows, cache.tokens);
-
-  const auto sum_output = [&] {
-    if (all_reduce.is_none()) return;
-    all_reduce(out_tensor);
-    x.require_unmoved();
+  // Python code may have freed any storage since the model was made, or may do so in a collective.
+  const auto check_buffers = [&] {
+    for (const Buffer& buffer : owning.buffers) buffer.require_unmoved();
     out.require_unmoved();
   };
-  run_step(self.attend, [&] { layer.attend(rows, projected, cache, mask, softcap, output); });
-  sum_output();
-  std::vector<float> residual(output, output + count);
-  run_step(self.feed_forward, [&] { layer.feed_forward(rows, input.data, residual.data(), output); });
-  sum_output();
-  run_step(self.finish, [&] { layer.finish(rows, residual.data(), output); });
+  check_buffers();
+  if (embeddings) embeddings->require_unmoved();
+  Counts sent;
+  const AllGather all_gather = all_gather_through(peers, check_buffers);
+  const auto counted = [&](std::span<const float> own, const Counts& counts, std::span<float> all) {
+    sent.push_back(std::ssize(own));
+    all_gather(own, counts, all);
+  };
+  nb::gil_scoped_release unlocked;
+  run_step(kernel_set, threads, model, batch, counted, result);
+  return sent;
+}
+
+void copy_page(Cache& cache, int64_t source, int64_t target) {
+  if (source != target) std::copy_n(cache.page(source), cache.shape().page_bytes(), cache.page(target));
+}
+
+// Reads or writes one sequence's keys and values in one layer. The tensors have the shape (KV heads, tokens, head dim).
+template <auto Access>
+void access_slots(Cache& cache, int64_t layer, const std::vector<int64_t>& page_numbers, int64_t first_slot,
+                  nb::handle keys_tensor, nb::handle values_tensor) {
+  const CacheShape& shape = cache.shape();
+  require(0 <= layer && layer < shape.layers, "the cache has no such layer");
+  const Buffer key_buffer(keys_tensor, "the tensor of keys"), value_buffer(values_tensor, "the tensor of values");
+  const std::vector<int64_t> sizes = key_buffer.shape();
+  if (sizes.size() != 3) key_buffer.fail("must have the shape (KV heads, tokens, head dim)");
+  const int64_t tokens = sizes[1], count = checked_product({shape.kv_heads, tokens, shape.head_dim});
+  float *keys = key_buffer.floats(count), *values = value_buffer.floats(count);
+  const std::vector<char*> pages = pages_for(cache, page_numbers, first_slot, tokens);
+  for (int64_t head = 0, at = 0; head < shape.kv_heads; ++head) {
+    for (int64_t slot = first_slot; slot < first_slot + tokens; ++slot, at += shape.head_dim) {
+      const Slot place{shape, pages[slot / kTileTokens] + shape.tile_offset(layer, head), slot % kTileTokens};
+      (place.*Access)(keys + at, values + at);
+    }
+  }
+}
+
+std::span<const float> logits_of(const Buffer& buffer) {
+  const std::span<const float> logits = buffer.floats();
+  if (logits.empty() || logits.size() > INT32_MAX) buffer.fail("is empty, or too long");
+  return logits;
+}
+
+int64_t sample_token(const KernelSet& kernel_set, nb::handle logits, float temperature, int64_t top_k, float top_p,
+                     float min_p, double draw) {
+  require(temperature == 0 || (1e-6f <= temperature && temperature <= 1e31f), "the temperature is impossible");
+  const Buffer buffer(logits, "the tensor of logits");
+  return sample(*kernel_set.kernels, logits_of(buffer), {temperature, top_k, top_p, min_p}, draw);
+}
+
+float token_log_probability(const KernelSet& kernel_set, nb::handle logits, int64_t token) {
+  const Buffer buffer(logits, "the tensor of logits");
+  const std::span<const float> values = logits_of(buffer);
+  require(0 <= token && token < std::ssize(values), "the token has no logit");
+  return log_probability(*kernel_set.kernels, values, token);
 }
 
 }  // namespace
 
 void bind_decoder(nb::module_& m) {
-  nb::enum_<ActivationFunction>(m, "ActivationFunction")
-      .value("SILU", ActivationFunction::kSilu)
-      .value("GELU_TANH", ActivationFunction::kGeluTanh);
+  nb::class_<Cache>(m, "Cache")
+      .def(
+          "__init__",
+          [](Cache* self, int64_t layers, int64_t kv_heads, int64_t head_dim, int bits) {
+            new (self) Cache({layers, kv_heads, head_dim, bits});
+          },
+          nb::kw_only(), "layers"_a, "kv_heads"_a, "head_dim"_a, "bits"_a)
+      .def_ro_static("PAGE_TOKENS", &kTileTokens)
+      .def_prop_ro("page_bytes", [](const Cache& self) { return self.shape().page_bytes(); })
+      .def("copy_page", copy_page, "source"_a, "target"_a)
+      .def("read", access_slots<&Slot::read>, "layer"_a, "pages"_a, "first_slot"_a, "keys"_a, "values"_a)
+      .def("write", access_slots<&Slot::write>, "layer"_a, "pages"_a, "first_slot"_a, "keys"_a, "values"_a);
 
-  nb::class_<HeadCounts>(m, "HeadCounts")
-      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t>(), nb::kw_only(), "head_dim"_a, "query_count"_a,
-           "kv_count"_a, "queries_per_kv"_a, "first"_a);
+  nb::class_<PagedSegment>(m, "Segment")
+      .def(nb::init<std::vector<int64_t>, int64_t, int64_t, int64_t, std::vector<uint64_t>>(), nb::kw_only(), "pages"_a,
+           "first_slot"_a, "count"_a, "outputs"_a, "unmasked"_a = std::vector<uint64_t>());
 
-  nb::class_<Owning<Norm>>(m, "Norm").def(nb::new_(&make_norm), nb::kw_only(), "weight"_a, "bias"_a.none(), "epsilon"_a,
-                                          "weight_offset"_a, "subtracts_mean"_a);
-
-  nb::class_<Owning<Linear>>(m, "Linear")
-      .def(nb::new_(&make_linear), nb::kw_only(), "format"_a, "codes"_a, "scales"_a, "column_scales"_a = nb::none(),
-           "bias"_a, "stacked"_a = 1);
-
-  nb::class_<Owning<Router>>(m, "Router")
-      .def(nb::new_(&make_router), nb::kw_only(), "weight"_a, "experts"_a, "top_k"_a, "renormalizes"_a);
-
-  nb::class_<Layer>(m, "DecoderLayer")
-      .def(nb::new_(&make_layer), "kernel_set"_a, nb::kw_only(), "heads"_a, "scaling"_a, "activation"_a, "is_gated"_a,
-           "qkv_proj"_a, "o_proj"_a, "up_proj"_a, "down_proj"_a, "before_attention"_a, "before_mlp"_a,
-           "after_attention"_a.none(), "after_mlp"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(),
-           "sublayer_scale"_a = 1.0f, "router"_a = nb::none())
-      .def("project", project, "x"_a, "qkv"_a, nb::kw_only(), "cos"_a.none(), "sin"_a.none())
-      .def("complete", complete, "x"_a, "qkv"_a, "out"_a, nb::kw_only(), "keys"_a, "values"_a, "stores_last"_a,
-           "mask"_a.none(), "softcap"_a, "all_reduce"_a.none());
+  m.def("step", step, "kernel_set"_a, "model"_a, "cache"_a, nb::kw_only(), "segments"_a, "inputs"_a, "positions"_a,
+        "out"_a, "threads"_a, "peers"_a.none());
+  m.def("sample", sample_token, "kernel_set"_a, "logits"_a, nb::kw_only(), "temperature"_a, "top_k"_a, "top_p"_a,
+        "min_p"_a, "draw"_a);
+  m.def("log_probability", token_log_probability, "kernel_set"_a, "logits"_a, "token"_a);
 }
 
 }  // namespace anyshard

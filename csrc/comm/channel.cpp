@@ -19,6 +19,7 @@
 
 #include "bfloat16.h"
 #include "checks.h"
+#include "relax.h"
 
 namespace anyshard {
 namespace {
@@ -30,14 +31,6 @@ constexpr double kSpinSeconds = 1e-3;
 constexpr timespec kNap{0, 50'000'000};
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 // A rank holds a lock on one byte of the file. It is not inherited by a fork, and ends with the process.
 struct flock liveness_lock(int rank) {

@@ -9,13 +9,8 @@
 namespace anyshard {
 namespace {
 
-struct Choice {
-  int64_t row, expert;
-  float weight;
-};
-
 // Moves the experts with the highest scores to the front. The standard sorts are undefined if a score is NaN.
-void select_best(std::vector<int64_t>& experts, const std::vector<float>& scores, int64_t count) {
+void select_best(std::span<int64_t> experts, const float* scores, int64_t count) {
   for (int64_t place = 0; place < count; ++place) {
     int64_t best = place;
     for (int64_t i = place + 1; i < std::ssize(experts); ++i) {
@@ -25,30 +20,57 @@ void select_best(std::vector<int64_t>& experts, const std::vector<float>& scores
   }
 }
 
+Rows scores_of(const KernelSet& kernel_set, const Router& router, const Rows& x) {
+  Rows scores;
+  scores.resize(x.count(), router.experts);
+  kernel_set.run(x.count() * router.experts, row_batch(x.width()), [&](int64_t task) {
+    const int64_t row = task / router.experts, expert = task % router.experts;
+    const float *own = router.weight.data() + expert * x.width(), *input = x[row];
+    scores[row][expert] = sum_of(x.width(), [&](int64_t i) { return own[i] * input[i]; });
+    if (router.bias) scores[row][expert] += router.bias[expert];
+  });
+  return scores;
+}
+
 }  // namespace
 
-Routes Router::route(const float* x, int64_t rows) const {
-  const int64_t width = std::ssize(weight) / experts;
-  std::vector<float> scores(experts);
-  std::vector<int64_t> order(experts);
-  std::vector<Choice> choices;
-  for (int64_t row = 0; row < rows; ++row, x += width) {
-    for (int64_t expert = 0; expert < experts; ++expert) {
-      const float* own = weight.data() + expert * width;
-      scores[expert] = sum_of(width, [&](int64_t i) { return own[i] * x[i]; });
-    }
+Routes route(const KernelSet& kernel_set, const Router& router, const Rows& x) {
+  const Rows scores = scores_of(kernel_set, router, x);
+  Matrix<int64_t> best;
+  best.resize(x.count(), router.experts);
+  Rows weights;
+  weights.resize(x.count(), router.top_k);
+  kernel_set.run(x.count(), 16, [&](int64_t row) {
+    const std::span order(best[row], router.experts);
     std::iota(order.begin(), order.end(), 0);
-    select_best(order, scores, top_k);
-    const auto odds = [&](int64_t place) { return std::exp(scores[order[place]] - scores[order[0]]); };
-    const float total = sum_of(renormalizes ? top_k : experts, odds);
-    for (int64_t place = 0; place < top_k; ++place) choices.push_back({row, order[place], odds(place) / total});
+    select_best(order, scores[row], router.top_k);
+    const auto odds = [&](int64_t place) {
+      return std::exp(double{scores[row][order[place]] - scores[row][order[0]]});
+    };
+    double total = 0;
+    for (int64_t place = 0; place < (router.renormalizes ? router.top_k : router.experts); ++place)
+      total += odds(place);
+    for (int64_t place = 0; place < router.top_k; ++place) weights[row][place] = odds(place) / total;
+  });
+
+  // A counting sort by expert.
+  std::vector<int64_t> next_pair(router.experts);
+  for (int64_t row = 0; row < x.count(); ++row) {
+    for (int64_t place = 0; place < router.top_k; ++place) ++next_pair[best[row][place]];
   }
-  std::ranges::stable_sort(choices, {}, &Choice::expert);
+  std::exclusive_scan(next_pair.begin(), next_pair.end(), next_pair.begin(), int64_t{0});
   Routes routes;
-  for (const Choice& choice : choices) {
-    routes.rows.push_back(choice.row);
-    routes.experts.push_back(choice.expert);
-    routes.weights.push_back(choice.weight);
+  routes.rows.resize(x.count() * router.top_k);
+  routes.experts.resize(routes.rows.size());
+  routes.weights.resize(routes.rows.size());
+  for (int64_t row = 0; row < x.count(); ++row) {
+    for (int64_t place = 0; place < router.top_k; ++place) {
+      const int64_t expert = best[row][place], pair = next_pair[expert]++;
+      routes.rows[pair] = row;
+      routes.experts[pair] = expert;
+      routes.weights[pair] = weights[row][place];
+      routes.pairs_of_rows.push_back(pair);
+    }
   }
   return routes;
 }

@@ -1,9 +1,8 @@
 // Chooses each token's experts in a mixture.
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <vector>
+#include "model.h"
+#include "rows.h"
 
 namespace anyshard {
 
@@ -11,16 +10,9 @@ namespace anyshard {
 struct Routes {
   std::vector<int64_t> rows, experts;
   std::vector<float> weights;
+  std::vector<int64_t> pairs_of_rows;  // [row][top_k], with the best expert first
 };
 
-// Takes the experts with the highest scores, and weighs them by the softmax of the scores.
-struct Router {
-  std::span<const float> weight;  // a row for each expert
-  int64_t experts;
-  int64_t top_k;
-  bool renormalizes;  // then the chosen experts' weights add up to 1
-
-  Routes route(const float* x, int64_t rows) const;
-};
+Routes route(const KernelSet& kernel_set, const Router& router, const Rows& x);
 
 }  // namespace anyshard

@@ -36,7 +36,10 @@ int64_t owner_of(int64_t task, const std::vector<int64_t>& first_tasks) {
 
 // Short rows make short tasks, so a thread claims more of them at a time.
 int64_t tile_batch(int64_t blocks) { return ceil_div(256, blocks + 1); }
-int64_t strip_batch(int64_t blocks) { return ceil_div(128, blocks + 1); }
+int64_t strip_batch(const Matmul& p, int64_t tasks_per_band) {
+  const int64_t panels = ceil_div(p.weight.format.n, kPanel * (tasks_per_band + 1));
+  return ceil_div(128, p.weight.format.blocks * panels * least(p.m, 8) + 1);
+}
 
 }  // namespace
 
@@ -63,10 +66,9 @@ void KernelSet::multiply(std::span<Matmul> matmuls) const {
   first_tile.reserve(matmuls.size() + 1);
   first_strip.reserve(matmuls.size() + 1);
   int64_t all_blocks = 0;
-  const auto strips_of = [&](const Matmul& each) { return ceil_div(each.weight.format.n, kernels->strip_channels); };
   for (const Matmul& each : matmuls) {
     first_tile.push_back(first_tile.back() + ceil_div(each.m, kernels->tile_rows));
-    first_strip.push_back(first_strip.back() + ceil_div(each.m, kernels->band_rows) * strips_of(each));
+    first_strip.push_back(first_strip.back() + ceil_div(each.m, kernels->band_rows) * kernels->tasks_per_band(each));
     all_blocks += checked_product({each.m, each.weight.format.blocks});
   }
   if (first_strip.back() == 0) return;
@@ -78,12 +80,12 @@ void KernelSet::multiply(std::span<Matmul> matmuls) const {
     unused += each.m * each.weight.format.blocks;
   }
   const int64_t blocks = matmuls.front().weight.format.blocks;
-  run_tasks(parallel_for, first_tile.back(), tile_batch(blocks), [&](int64_t task) {
+  run(first_tile.back(), tile_batch(blocks), [&](int64_t task) {
     const int64_t index = owner_of(task, first_tile);
     kernels->quantize_tile(matmuls[index], task - first_tile[index]);
   });
-  run_tasks(parallel_for, first_strip.back(), strip_batch(blocks), [&](int64_t task) {
-    const int64_t index = owner_of(task, first_strip), strips = strips_of(matmuls[index]);
+  run(first_strip.back(), strip_batch(matmuls.front(), kernels->tasks_per_band(matmuls.front())), [&](int64_t task) {
+    const int64_t index = owner_of(task, first_strip), strips = kernels->tasks_per_band(matmuls[index]);
     const int64_t own_task = task - first_strip[index];
     kernels->multiply(matmuls[index], own_task / strips, own_task % strips);
   });
@@ -114,23 +116,23 @@ void KernelSet::multiply_grouped(const GroupedMatmul& p) const {
 
 void KernelSet::multiply_wide(const WideProduct& p) const {
   const int64_t batch = ceil_div(1 << 15, p.k + 1);
-  run_tasks(parallel_for, p.n, batch, [&](int64_t channel) { kernels->multiply_wide(p, channel); });
+  run(p.n, batch, [&](int64_t channel) { kernels->multiply_wide(p, channel); });
 }
 
 void KernelSet::rotate(const Rotation& r, int64_t panels) const {
-  run_tasks(parallel_for, panels, 1, [&](int64_t i) { kernels->rotate_panel(r, i); });
+  run(panels, 1, [&](int64_t i) { kernels->rotate_panel(r, i); });
 }
 
 void KernelSet::fit(const Encoding& e) const {
-  run_tasks(parallel_for, ceil_div(e.format.n, kPanel), 1, [&](int64_t i) { kernels->fit_panel(e, i); });
+  run(ceil_div(e.format.n, kPanel), 1, [&](int64_t i) { kernels->fit_panel(e, i); });
 }
 
 void KernelSet::encode(const Encoding& e) const {
-  run_tasks(parallel_for, ceil_div(e.format.n, kPanel), 1, [&](int64_t i) { kernels->encode_panel(e, i); });
+  run(ceil_div(e.format.n, kPanel), 1, [&](int64_t i) { kernels->encode_panel(e, i); });
 }
 
 void KernelSet::feed_back(const Feedback& p) const {
-  run_tasks(parallel_for, ceil_div(p.format.n, kPanel), 1, [&](int64_t i) { kernels->feed_back_panel(p, i); });
+  run(ceil_div(p.format.n, kPanel), 1, [&](int64_t i) { kernels->feed_back_panel(p, i); });
 }
 
 std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {

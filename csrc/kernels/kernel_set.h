@@ -9,12 +9,9 @@
 #include <vector>
 
 #include "kernels.h"
+#include "team.h"
 
 namespace anyshard {
-
-// The signature of libtorch's torch_parallel_for.
-using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
-                                void (*body)(int64_t begin, int64_t end, void* context), void* context);
 
 // Runs task(0) ... task(count - 1). Each thread claims a part of what is left, and at least `batch` tasks: long
 // runs of memory at first, and short ones at the end, so that a slow core holds up nobody.
@@ -62,6 +59,12 @@ struct GroupedMatmul {
 struct KernelSet {
   const Kernels* kernels;
   ParallelFor parallel_for;
+  Team* team = nullptr;  // if it has the pool's threads
+
+  template <class Task>
+  void run(int64_t count, int64_t batch, const Task& task) const {
+    team ? team->run(count, batch, task) : run_tasks(parallel_for, count, batch, task);
+  }
 
   // The threads share the work of all the matmuls, and so are woken no more often than for one.
   void multiply(std::span<Matmul> matmuls) const;

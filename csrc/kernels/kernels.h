@@ -1,6 +1,7 @@
 // What each instruction set provides: a table of kernels, and the structs that describe their work.
 #pragma once
 
+#include "attention/format.h"
 #include "matmul/format.h"
 
 namespace anyshard {
@@ -54,37 +55,71 @@ struct Feedback {
   float* scales;         // [panel][16], which are exact in fp16
 };
 
-// The attention kernel needs room for its scores up to a multiple of this.
-constexpr int kScorePadding = 16;
+// Attention takes this many tiles of the cache at a time, for up to this many queries.
+constexpr int kSpanTiles = 4;
+constexpr int kMaxQueries = 24;
 
-// One query against the cached tokens of one KV head.
-struct Attention {
-  const float *query, *keys, *values;
-  int64_t head_dim, tokens, key_stride, value_stride;
-  float scaling;
-  float softcap;           // 0 for none
-  const uint8_t* allowed;  // a mask that hides the tokens where it is 0, or null
-  const float* added;      // a mask that is added to the scores, or null
-  float* scores;           // workspace
-  float* out;
+struct Query {
+  float scale;         // turns a dot product with its codes into a score, which is an exponent of 2
+  int64_t begin, end;  // the slots of the sequence that it sees
 };
 
-enum class ActivationFunction { kSilu, kGeluTanh };
+// The sum of 2^(score - largest) over some tokens.
+struct WeightTotal {
+  float largest = -__builtin_inff();
+  float total = 0;
+};
+
+// Attention to some of the tokens. `sums` are of their values' codes times their scales and weights.
+struct PartialAttention {
+  WeightTotal* weights;
+  float* sums;
+};
+
+// Queries that read the same KV head of the same sequence.
+struct Attention {
+  TileFormat format;
+  const char* const* pages;  // one for each 64 slots
+  int64_t page_count;
+  int64_t tile_offset;       // of the head's tile in each page
+  const uint64_t* unmasked;  // a bit for each slot, or null if none is masked
+  float softcap;             // 0 for none
+  int64_t count;
+  const Query* queries;
+  const int16_t* query_codes;  // [query][width]
+  PartialAttention result;     // an array of each, into which the kernel merges its span
+};
+
+// The last is gpt-oss's: it clamps both inputs to `limit`, and adds 1 to the factor.
+enum class ActivationFunction { kSilu, kGeluTanh, kClampedSwiglu };
+
+struct Activation {
+  ActivationFunction function;
+  float slope = 1;  // of the sigmoid, but for GELU
+  float limit = 0;
+};
 
 // Each function does one independent piece of work. None checks its arguments, allocates or starts a thread.
 struct Kernels {
   int tile_rows;
   int band_rows;
-  int strip_channels;
+  int64_t (*tasks_per_band)(const Matmul&);
   void (*quantize_tile)(const Matmul&, int64_t tile);
-  void (*multiply)(const Matmul&, int64_t band, int64_t strip);
+  void (*multiply)(const Matmul&, int64_t band, int64_t task);
   void (*rotate_panel)(const Rotation&, int64_t panel);
   void (*fit_panel)(const Encoding&, int64_t panel);
   void (*encode_panel)(const Encoding&, int64_t panel);
   void (*feed_back_panel)(const Feedback&, int64_t panel);
-  void (*attend)(const Attention&);
-  // x = function(x) * factors. Null factors count as ones.
-  void (*activate)(ActivationFunction, float* x, const float* factors, int64_t count);
+  void (*attend)(const Attention&, int64_t span);
+  void (*merge)(const PartialAttention& into, const PartialAttention& next, int64_t width);
+  // out = activation(x) * factors. Null factors count as ones.
+  void (*activate)(const Activation&, const float* x, const float* factors, float* out, int64_t count);
+  // x = cap * tanh(x / cap)
+  void (*soft_cap)(float* x, int64_t count, float cap);
+  // out = e^((x - shift) * factor)
+  void (*exponentiate)(const float* x, float shift, float factor, float* out, int64_t count);
+  // The first index of the largest value, or -1 if that is infinite or any is NaN.
+  int64_t (*find_largest)(const float* x, int64_t count);
   void (*multiply_wide)(const WideProduct&, int64_t channel);
 };
 

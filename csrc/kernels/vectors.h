@@ -4,12 +4,18 @@
 
 #include "kernels.h"
 
+#if defined(__SANITIZE_ADDRESS__)
+#define ANYSHARD_INLINE  // which halves the time that a sanitized build takes
+#else
 #define ANYSHARD_INLINE __attribute__((always_inline))
+#endif
 
 namespace anyshard {
 namespace {
 
 constexpr int kLanes = ANYSHARD_LANES;
+
+constexpr float kInfinity = __builtin_inff();
 
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -32,13 +38,42 @@ ANYSHARD_INLINE inline Floats to_floats(Ints x) { return __builtin_convertvector
 ANYSHARD_INLINE inline Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
 ANYSHARD_INLINE inline Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
-ANYSHARD_INLINE inline float lane_sum(Floats v) {
+// Combines each lane with the one half a vector away, until one is left.
+template <class Combine>
+ANYSHARD_INLINE inline float fold(Floats v, const Combine& combine) {
   using Four = float __attribute__((vector_size(16)));
   Four parts[kLanes / 4];
   store(parts, v);
-  for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
-  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+  for (int half = kLanes / 8; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) parts[i] = combine(parts[i], parts[i + half]);
+  }
+  const Four two = combine(parts[0], Four{parts[0][2], parts[0][3], parts[0][0], parts[0][1]});
+  return combine(two, Four{two[1], two[0], two[3], two[2]})[0];
 }
+
+ANYSHARD_INLINE inline float lane_sum(Floats v) {
+  return fold(v, [](auto a, auto b) ANYSHARD_INLINE { return a + b; });
+}
+
+ANYSHARD_INLINE inline float lane_max(Floats v) {
+  return fold(v, [](auto a, auto b) ANYSHARD_INLINE { return a > b ? a : b; });
+}
+
+// Adds up an array in 16 running sums, whatever the vectors' width, so that all CPUs get the same bits.
+struct OrderedSum {
+  static constexpr int kVectors = 16 / kLanes;
+  Floats sums[kVectors] = {};
+
+  // Takes the vector with this index in the array.
+  ANYSHARD_INLINE void add(int index, Floats v) { sums[index % kVectors] += v; }
+
+  ANYSHARD_INLINE float result() {
+    for (int half = kVectors / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+    }
+    return lane_sum(sums[0]);
+  }
+};
 
 constexpr int kPrefetchBytes = 4096;
 
@@ -46,9 +81,13 @@ ANYSHARD_INLINE inline void prefetch(const void* address, int64_t ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + ahead));
 }
 
+// The same, for more than the first level of the cache would hold.
+ANYSHARD_INLINE inline void prefetch_far(const void* address, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + ahead), 0, 2);
+}
+
 // The nearest whole number within [low, high], ties to even. NaN gives low.
 ANYSHARD_INLINE inline Floats round_within(Floats x, Floats low, Floats high) {
-  constexpr float kNoFraction = 12582912.0f;  // 1.5 * 2^23
   x = x > low ? x : low;
   x = x < high ? x : high;
   return (x + kNoFraction) - kNoFraction;

@@ -76,11 +76,20 @@ class Channel:
     def all_reduce(self, label: str, data: Tensor) -> None: ...
     def all_to_all(self, label: str, data: Tensor, result: Tensor, routes: Sequence[Route]) -> None: ...
 
-# The decoder layer: see csrc/decoder/layer.h
+# A rank's part of a model: see csrc/decoder/model.h
 
 class ActivationFunction(Enum):
     SILU = 0
     GELU_TANH = 1
+    CLAMPED_SWIGLU = 2
+
+class Gates(Enum):
+    NONE = 0
+    HALVES = 1
+    PAIRS = 2
+
+class Activation:
+    def __init__(self, function: ActivationFunction, *, slope: float = 1.0, limit: float = 0.0) -> None: ...
 
 class HeadCounts:
     def __init__(self, *, head_dim: int, query_count: int, kv_count: int, queries_per_kv: int, first: int) -> None: ...
@@ -102,42 +111,108 @@ class Linear:
         stacked: int = 1,
     ) -> None: ...
 
-class Router:
-    def __init__(self, *, weight: Tensor, experts: int, top_k: int, renormalizes: bool) -> None: ...
+class Embedding:
+    def __init__(self, *, table: Tensor | Linear, rows: Sequence[int], scale: float = 1.0) -> None: ...
 
-class DecoderLayer:
+class Rotary:
+    def __init__(self, *, frequencies: Tensor, scale: float) -> None: ...
+
+class Router:
+    def __init__(
+        self, *, weight: Tensor, bias: Tensor | None = None, experts: int, top_k: int, renormalizes: bool
+    ) -> None: ...
+
+class Attention:
     def __init__(
         self,
-        kernel_set: KernelSet,
         *,
         heads: HeadCounts,
-        scaling: float,
-        activation: ActivationFunction,
-        is_gated: bool,
         qkv_proj: Sequence[Linear],
-        o_proj: Sequence[Linear],
+        o_proj: Linear,
+        inner: Sequence[int],
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+        rotary: int | None = None,
+        window: int | None = None,
+        scaling: float,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+    ) -> None: ...
+
+class Mlp:
+    def __init__(
+        self,
+        *,
         up_proj: Sequence[Linear],
-        down_proj: Sequence[Linear],
-        before_attention: Norm,
-        before_mlp: Norm,
-        after_attention: Norm | None,
-        after_mlp: Norm | None,
-        query_norm: Norm | None,
-        key_norm: Norm | None,
-        sublayer_scale: float = 1.0,
+        down_proj: Linear,
+        inner: Sequence[int],
+        activation: Activation,
+        gates: Gates,
         router: Router | None = None,
     ) -> None: ...
-    def project(self, x: Tensor, qkv: Tensor, *, cos: Tensor | None, sin: Tensor | None) -> None: ...
-    def complete(
+
+class Layer:
+    def __init__(
         self,
-        x: Tensor,
-        qkv: Tensor,
-        out: Tensor,
         *,
-        keys: Tensor,
-        values: Tensor,
-        stores_last: bool,
-        mask: Tensor | None,
-        softcap: float,
-        all_reduce: Callable[[Tensor], None] | None,
+        attention: Attention,
+        mlp: Mlp,
+        before_attention: Norm,
+        before_mlp: Norm,
+        after_attention: Norm | None = None,
+        after_mlp: Norm | None = None,
+        scale: float = 1.0,
     ) -> None: ...
+
+class OutputLayer:
+    def __init__(
+        self, *, linear: Linear, vocabulary: Sequence[int], divisor: float = 1.0, softcap: float = 0.0
+    ) -> None: ...
+
+class Model:
+    def __init__(
+        self,
+        *,
+        rank: int,
+        hidden: Sequence[int],
+        tokens: Embedding,
+        positions: Embedding | None = None,
+        input_scale: float = 1.0,
+        rotaries: Sequence[Rotary],
+        layers: Sequence[Layer],
+        final_norm: Norm,
+        output: OutputLayer | None = None,
+    ) -> None: ...
+
+# The decoder: see csrc/bindings/decoder.cpp
+
+class Cache:
+    PAGE_TOKENS: int
+    def __init__(self, *, layers: int, kv_heads: int, head_dim: int, bits: int) -> None: ...
+    @property
+    def page_bytes(self) -> int: ...
+    def copy_page(self, source: int, target: int) -> None: ...
+    def read(self, layer: int, pages: Sequence[int], first_slot: int, keys: Tensor, values: Tensor) -> None: ...
+    def write(self, layer: int, pages: Sequence[int], first_slot: int, keys: Tensor, values: Tensor) -> None: ...
+
+class Segment:
+    def __init__(
+        self, *, pages: Sequence[int], first_slot: int, count: int, outputs: int, unmasked: Sequence[int] = ()
+    ) -> None: ...
+
+def step(
+    kernel_set: KernelSet,
+    model: Model,
+    cache: Cache,
+    *,
+    segments: Sequence[Segment],
+    inputs: list[int] | Tensor,
+    positions: Sequence[int],
+    out: Tensor,
+    threads: int,
+    peers: Channel | Callable[[bytearray, list[int]], Tensor] | None,
+) -> list[int]: ...
+def sample(
+    kernel_set: KernelSet, logits: Tensor, *, temperature: float, top_k: int, top_p: float, min_p: float, draw: float
+) -> int: ...
+def log_probability(kernel_set: KernelSet, logits: Tensor, token: int) -> float: ...

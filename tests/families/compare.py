@@ -11,6 +11,8 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import anyshard as ash
+from anyshard.models.hf.language_model import cached_bytes_per_token, vocabulary_size
+from anyshard.models.hf.stepping import Continuation
 from anyshard.models.plan import make_plan
 from anyshard.quant import PackedModule
 from tests.families.configs import VOCABULARY, tiny_config
@@ -160,6 +162,21 @@ def check_floats(model, oracle):
     assert found["gradients"].keys() >= expected["gradients"].keys() & names, "some gradients are missing"
 
 
+@torch.no_grad()
+def check_stepping(model, oracle):
+    """The engine's loop around a model's own forward must give the logits of `generate`."""
+    ids = torch.arange(5, 5 + _PROMPT)[None]
+    options = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "eos_token_id": None, "forced_eos_token_id": None}
+    expected = oracle.generate(
+        ids, attention_mask=torch.ones_like(ids), output_logits=True, return_dict_in_generate=True, **options
+    )
+    continuation = Continuation(model, ids[0].tolist())
+    for token, logits in zip(expected.sequences[0, _PROMPT:].tolist(), expected.logits):
+        assert _relative_error(continuation.logits, logits[0]) <= _FLOAT_ERROR, "the engine's steps are off"
+        continuation.append(token)
+    assert cached_bytes_per_token(model) > 0 and vocabulary_size(model.config) >= len(continuation.logits)
+
+
 def check(folder, shares=SHARES):
     """Runs on every rank. Raises unless the split model is right, in float32 and at 8 bits."""
     transformers.logging.set_verbosity_error()
@@ -169,6 +186,7 @@ def check(folder, shares=SHARES):
     mesh = ash.init()
     model = ash.from_pretrained(folder, mesh, shares=shares)
     check_floats(model, _oracle(folder))
+    check_stepping(model, _oracle(folder))
 
     held = sum((each.to_local() if hasattr(each, "to_local") else each).numel() for each in model.parameters())
     count = sum(each.numel() for each in model.parameters())

@@ -2,8 +2,6 @@
 
 import copy
 import json
-import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +13,6 @@ from transformers import AutoModelForCausalLM
 import anyshard as ash
 from anyshard.models.converting import write_quantized
 from anyshard.models.families import all_families
-from anyshard.models.hf import decoding
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.widths import Widths
 from anyshard.quant import QuantizedStack
@@ -143,31 +140,12 @@ def test_a_hook_between_the_stacks_warns():
         model(IDS)
 
 
-NATIVE_MIXTURES = [name for name, each in all_families().items() if each.decoder_layer and each.decoder_layer.mixture]
-NATIVE_OPTIONS = [
-    ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [0]}),
-    ("granitemoe", {"residual_multiplier": 0.22, "attention_bias": True, "num_experts_per_tok": 6}),
-]
+NATIVE_MIXTURES = [name for name, each in all_families().items() if each.decoder and each.decoder.mixture]
 
 
 @torch.no_grad()
 def next_output(model, **options):
     return model(IDS[:, -1:], cache=model(IDS[:, :-1]).cache, **options)
-
-
-@pytest.mark.parametrize(("model_type", "changes"), [(name, {}) for name in NATIVE_MIXTURES] + NATIVE_OPTIONS)
-@on(1, 3)
-def test_the_fast_path_equals_the_ordinary_one(model_type, changes, tmp_path):
-    mixture(model_type, **changes).save_pretrained(tmp_path)
-    dist.barrier()
-    mesh = ash.init()
-    model = ash.from_pretrained(tmp_path, *((mesh, 8, 32, (2, 0, 1)) if mesh.size() > 1 else (None, 8)))
-    with warnings.catch_warnings(action="error"):  # as a layer would warn if it left the fast path
-        found = next_output(model).logits
-    with mock.patch.object(decoding, "_decode", return_value=None) as ordinary:
-        errors = sorted(map(error, found, next_output(model).logits))
-    # A last-bit difference now and then moves an activation to the next int8 value.
-    assert ordinary.called and errors[1] < 1e-5 and errors[2] < 0.03
 
 
 @pytest.mark.parametrize("model_type", NATIVE_MIXTURES)

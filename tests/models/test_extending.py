@@ -47,11 +47,13 @@ FAMILY = Family(
 '''
 
 STABLELM = """
-from anyshard.models.families.spec import DecoderLayerSpec, Family
+from anyshard.models.families.spec import DecoderSpec, Family
 
 FAMILY = Family(
     model_type="stablelm",
-    decoder_layer=DecoderLayerSpec(class_name="StableLmDecoderLayer", applies_to=lambda each: not each.use_qkv_bias),
+    decoder=DecoderSpec(
+        base_class="StableLmModel", causal_class="StableLmForCausalLM", applies_to=lambda each: not each.use_qkv_bias
+    ),
 )
 """
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.models.glm import modeling_glm
 from transformers.models.llama import modeling_llama
 
 import anyshard as ash
-from anyshard.models.families import all_families
+from tests.families.configs import tiny_config
 from tests.ranks import on
 from tests.tiny import FAMILIES, tiny_model
 
@@ -38,17 +38,7 @@ def quantized(inputs, outputs):
     return ash.QuantizedLinear.from_linear(nn.Linear(inputs, outputs), 8)
 
 
-# Mixtures are compared in tests/families/test_experts.py.
-FAST_FAMILIES = [
-    name for name, family in all_families().items() if family.decoder_layer and not family.decoder_layer.mixture
-]
-
-
-def test_every_family_is_compared_with_transformers():
-    assert set(FAST_FAMILIES) <= FAMILIES.keys(), "add the family to tests/tiny.py"
-
-
-@pytest.mark.parametrize("family", FAST_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_no_family_warns_by_default(family, tmp_path):
     tiny_model(family).save_pretrained(tmp_path)
     model = ash.from_pretrained(tmp_path, bits=8)
@@ -73,7 +63,7 @@ def test_a_changed_layer_is_named(folder):
     model = ash.from_pretrained(folder, bits=8)
     model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
     (message,) = warnings_of(model)
-    assert message.startswith("model.layers.1 ") and "hook" in message
+    assert "layers.1.mlp has a hook" in message
 
 
 @on(1, 2)
@@ -86,8 +76,8 @@ def test_a_change_to_the_config_is_noticed(folder):
 
 
 def test_a_family_with_no_spec_warns_as_it_loads(tmp_path):
-    tiny_model("granite").save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="GraniteForCausalLM has no fast path") as caught:
+    AutoModelForCausalLM.from_config(tiny_config("olmo")).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="OlmoForCausalLM has no fast path") as caught:
         ash.from_pretrained(tmp_path, bits=8)
     assert caught[0].filename == __file__
 

@@ -11,6 +11,7 @@ from anyshard.models.converting import write_quantized
 from anyshard.models.hf import decoding
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.widths import Widths
+from tests.decoder.models import ordinary
 from tests.paths import DATA
 from tests.ranks import on
 from tests.tiny import FAMILIES, padded_batch, tiny_model
@@ -41,14 +42,13 @@ def test_loading_equals_transformers_and_quantizing_equals_one_process(family, f
         split = ash.from_pretrained(folders / family, mesh, bits=4, group_size=group_size)
         for name, layer in split.named_modules():
             if isinstance(getattr(layer, "kernel", None), ash.QuantizedLinear):
-                weight, used = (
+                weight, cut = (
                     one.get_submodule(name).dequantize(),
-                    [i for span in layer.forward.used for i in range(*span)],
+                    getattr(layer.forward, "outputs", layer.forward.split),
                 )
-                assert layer.kernel.dequantize().equal(
-                    weight[:, used] if "Row" in type(layer.forward).__name__ else weight[used]
-                )
-        # A sum in another order can round an activation to the next int8 value.
+                used = [i for span in cut.used[mesh.get_rank()] for i in range(*span)]
+                assert layer.kernel.dequantize().equal(weight[used])
+        # torch's attention may round otherwise on fewer heads, which can move an activation to the next int8 value.
         assert (split(ids).logits - one(ids).logits).norm() < 0.02 * one(ids).logits.norm()
 
 
@@ -79,19 +79,14 @@ def test_a_version_1_folder_with_a_layer_that_the_model_needs_in_floats():
 
 
 def counting_native_calls():
-    """A list that gains an entry whenever a layer takes the fast path."""
+    """A list that gains an entry whenever a call takes the fast path."""
     taken, decode = [], decoding._decode
 
     def counted(*args):
-        result = decode(*args)
-        taken.extend([True] * (result is not None))
-        return result
+        taken.append(True)
+        return decode(*args)
 
     return taken, mock.patch.object(decoding, "_decode", counted)
-
-
-def ordinary():
-    return mock.patch.object(decoding, "_decode", lambda *args: None)
 
 
 def decoded_logits(model, batch, steps=6):
@@ -110,23 +105,6 @@ def assert_equal_but_for_rounding(found, expected):
     """A last-bit difference now and then moves an activation to the next int8 value, and all that follows."""
     errors = ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten()
     assert errors.min() < 1e-5 and errors.max() < 0.03, errors
-
-
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "granite"])
-@on(1, 2, 4)
-def test_the_fast_path_equals_the_ordinary_one(family, folders):
-    mesh, batch = ash.init(), padded_batch()
-    shares = {1: None, 2: None, 4: [1, 0, 5, 3]}[mesh.size()]
-    for attention, rows in ((None, 1), (None, 3), ("eager", 3)):
-        model = ash.from_pretrained(
-            folders / family, mesh if mesh.size() > 1 else None, 8, shares=shares, attn_implementation=attention
-        )
-        inputs, (taken, counting) = {name: x[:rows] for name, x in batch.items()}, counting_native_calls()
-        with counting:
-            found = decoded_logits(model, inputs)
-        with ordinary():
-            assert_equal_but_for_rounding(found, decoded_logits(model, inputs))
-        assert len(taken) == 2 * 6
 
 
 @pytest.mark.parametrize(
@@ -151,37 +129,29 @@ def test_generation_options_work_as_before(options, folders):
         assert found.equal(generate())
 
 
-def test_a_growing_cache_keeps_its_tokens_and_copies_stay_apart(folders):
-    model, token = ash.from_pretrained(folders / "llama", bits=8), torch.tensor([[9]])
-    with torch.no_grad():
-        cache, history = model(torch.tensor([[5, 6]])).cache, []
-        for _ in range(100):
-            history.append(model(token, cache=cache).cache.layers[1].keys[:, :, -1].clone())
-        twin = copy.deepcopy(cache)
-        model(token + 1, cache=twin)
-        before = twin.layers[1].keys.clone()
-        model(token + 2, cache=cache)
-    assert cache.layers[1].keys[:, :, 2:-1].equal(torch.stack(history, 2)) and twin.layers[1].keys.equal(before)
-
-
-def test_changes_to_the_model_are_noticed(folders):
-    model, batch = copy.deepcopy(ash.from_pretrained(folders / "llama", bits=8)), padded_batch()
+def test_changes_to_the_model_are_noticed(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    model, batch = copy.deepcopy(ash.from_pretrained(tmp_path, bits=8)), padded_batch()
     layer, handles = model.model.layers[0], []
+    model.model.layers[1].self_attn.o_proj.scales.zero_()  # or one token's rounding would reach all later ones
     patched = mock.patch.object(type(layer.mlp), "forward", lambda self, x: x)
-    for change, native_layers in (
-        (lambda: None, 2),
-        (lambda: setattr(layer.input_layernorm.weight, "data", layer.input_layernorm.weight * 2), 2),
-        (lambda: handles.append(layer.mlp.up_proj.register_forward_hook(lambda *args: args[2] * 2)), 1),
-        (lambda: handles.pop().remove(), 2),
-        (lambda: setattr(layer.self_attn, "scaling", 1.0), 2),
-        (patched.start, 0),
-        (patched.stop, 2),
-        (lambda: setattr(layer.mlp, "down_proj", torch.nn.Sequential(layer.mlp.down_proj, torch.nn.Tanh())), 1),
+    for change, is_native in (
+        (lambda: None, True),
+        (lambda: setattr(layer.input_layernorm.weight, "data", layer.input_layernorm.weight * 2), True),
+        (lambda: handles.append(layer.mlp.up_proj.register_forward_hook(lambda *args: args[2] * 2)), False),
+        (lambda: handles.pop().remove(), True),
+        (lambda: handles.append(layer.register_forward_hook(lambda *args: args[2] * 2)), False),
+        (lambda: handles.pop().remove(), True),
+        (lambda: setattr(layer.self_attn, "scaling", 0.1), True),
+        (lambda: setattr(model.lm_head, "scales", model.lm_head.scales + 1024), True),
+        (patched.start, False),
+        (patched.stop, True),
+        (lambda: setattr(layer.mlp, "down_proj", torch.nn.Sequential(layer.mlp.down_proj, torch.nn.Tanh())), False),
     ):
         change()
         taken, counting = counting_native_calls()
         with counting:
-            found = decoded_logits(model, batch, 2)
+            found = decoded_logits(model, batch)
         with ordinary():
-            assert_equal_but_for_rounding(found, decoded_logits(model, batch, 2))
-        assert len(taken) == 2 * native_layers
+            assert_equal_but_for_rounding(found, decoded_logits(model, batch))
+        assert len(taken) == (6 if is_native else 0)

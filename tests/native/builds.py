@@ -15,10 +15,12 @@ from tests.paths import ROOT
 
 OTHER = "aarch64" if platform.machine() == "x86_64" else "x86_64"
 _SANITIZERS = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
+_SANITIZERS += " --param asan-instrumentation-with-call-threshold=0"
 _MODULE = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind.cmake_dir()}"]
 _OPTIONS = {
     "sanitized": [f"-DCMAKE_CXX_FLAGS={_SANITIZERS}", *_MODULE],
     "clang": ["-DCMAKE_CXX_COMPILER=clang++", "-DCMAKE_CXX_FLAGS=-O0", *_MODULE],
+    "emulated": ["-DANYSHARD_MODULE=OFF", "-DANYSHARD_EMULATED_KERNELS=ON", "-DCMAKE_CXX_FLAGS=-Og"],
     "other": [
         "-DANYSHARD_MODULE=OFF",
         "-DCMAKE_SYSTEM_NAME=Linux",

@@ -8,6 +8,8 @@
 #include <random>
 #include <vector>
 
+#include "decoder/cache.h"
+#include "decoder_digest.h"
 #include "kernels/kernel_set.h"
 
 using namespace anyshard;
@@ -214,39 +216,98 @@ bool wide_product_is_right(const KernelSet& kernel_set, int64_t m, int64_t n, in
   return true;
 }
 
-bool floats_are_right(const Kernels& kernels, int64_t width, int64_t tokens, std::mt19937& random) {
-  std::vector<float> query(width), keys(tokens * width), values(keys), scores(ceil_div(tokens, 16) * 16), out(width);
-  std::normal_distribution<float> normal(0, 3);
-  for (auto* each : {&query, &keys, &values}) {
-    for (auto& value : *each) value = normal(random);
+// Against doubles, on the keys and values as the cache holds them. Slots that no query sees hold NaN.
+bool attention_is_right(const Kernels& kernels, int64_t head_dim, int64_t count, int bits, std::mt19937& random) {
+  const CacheShape shape{1, 1, head_dim, bits};
+  const int64_t width = shape.format().width, tokens = count + random() % 300, pages = ceil_div(tokens, kTileTokens);
+  std::vector<std::vector<char>> tiles(pages, std::vector<char>(shape.page_bytes(), -1));
+  std::vector<const char*> addresses;
+  for (const auto& tile : tiles) addresses.push_back(tile.data());
+  // Equal features of equal signs give the largest sums that the codes allow.
+  const bool is_extreme = random() % 4 == 0;
+  std::normal_distribution<float> normal;
+  std::vector<float> keys(tokens * head_dim), values(keys), queries(count * head_dim);
+  for (auto* each : {&queries, &keys, &values}) {
+    for (auto& value : *each) value = is_extreme ? 1 : normal(random);
   }
-  kernels.attend({query.data(), keys.data(), values.data(), width, tokens, width, width, 0.02f, 0, nullptr, nullptr,
-                  scores.data(), out.data()});
-  std::vector<double> sums(width);
-  double total = 0;
   for (int64_t token = 0; token < tokens; ++token) {
-    const double weight = std::exp(0.02 * std::inner_product(query.begin(), query.end(), &keys[token * width], 0.0));
-    for (int64_t i = 0; i < width; ++i) sums[i] += weight * values[token * width + i];
-    total += weight;
+    const Slot slot{shape, tiles[token / kTileTokens].data(), token % kTileTokens};
+    slot.write(&keys[token * head_dim], &values[token * head_dim]);
+    slot.read(&keys[token * head_dim], &values[token * head_dim]);
   }
-  std::vector<float> silu = query, gelu = query;
-  kernels.activate(ActivationFunction::kSilu, silu.data(), values.data(), width);
-  kernels.activate(ActivationFunction::kGeluTanh, gelu.data(), nullptr, width);
-  for (int64_t i = 0; i < width; ++i) {
-    const double x = query[i], inner = std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x);
-    const double errors[] = {out[i] - sums[i] / total, silu[i] - x / (1 + std::exp(-x)) * values[i],
-                             gelu[i] - x / 2 * (1 + std::tanh(inner))};
-    for (const double error : errors) {
-      if (!(std::abs(error) < 3e-5)) return false;
+  std::vector<int16_t> codes(count * width);
+  std::vector<Query> ranges;
+  const int64_t window = 1 + random() % 400;
+  for (int64_t q = 0, end = tokens - count + 1; q < count; ++q, ++end) {
+    const float scale = round_to_length(&queries[q * head_dim], head_dim, &codes[q * width]) / 4;
+    ranges.push_back({scale, std::max<int64_t>(0, end - window), end});
+  }
+  std::vector<WeightTotal> totals(count);
+  std::vector<float> sums(count * width);
+  const Attention attention{shape.format(), addresses.data(),
+                            pages,          0,
+                            nullptr,        0,
+                            count,          ranges.data(),
+                            codes.data(),   {totals.data(), sums.data()}};
+  for (int64_t span = 0; span * kSpanTiles < pages; ++span) kernels.attend(attention, span);
+
+  for (int64_t q = 0; q < count; ++q) {
+    std::vector<double> expected(head_dim);
+    double total = 0;
+    for (int64_t token = ranges[q].begin; token < ranges[q].end; ++token) {
+      const float* key = &keys[token * head_dim];
+      const double weight = std::exp2(std::inner_product(key, key + head_dim, &queries[q * head_dim], 0.0) / 4);
+      for (int64_t i = 0; i < head_dim; ++i) expected[i] += weight * values[token * head_dim + i];
+      total += weight;
+    }
+    for (int64_t i = 0; i < head_dim; ++i) {
+      const double found = sums[q * width + i] / totals[q].total / largest_value_code(bits);
+      if (!(std::abs(found - expected[i] / total) < 1e-3)) return false;
     }
   }
   return true;
 }
 
+bool floats_are_right(const Kernels& kernels, int64_t width, std::mt19937& random) {
+  std::vector<float> inputs(width), factors(width), silu(width), gelu(width), clamped(width), powers(width);
+  std::normal_distribution<float> normal(0, 3);
+  for (auto* each : {&inputs, &factors}) {
+    for (auto& value : *each) value = normal(random);
+  }
+  std::vector<float> capped = inputs;
+  const auto largest = std::ranges::max_element(inputs);
+  kernels.activate({ActivationFunction::kSilu}, inputs.data(), factors.data(), silu.data(), width);
+  kernels.activate({ActivationFunction::kGeluTanh}, inputs.data(), nullptr, gelu.data(), width);
+  kernels.activate({ActivationFunction::kClampedSwiglu, 1.5, 2}, inputs.data(), factors.data(), clamped.data(), width);
+  kernels.soft_cap(capped.data(), width, 5);
+  kernels.exponentiate(inputs.data(), *largest, 2, powers.data(), width);
+  for (int64_t i = 0; i < width; ++i) {
+    const double x = inputs[i], inner = std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x), gate = std::min(x, 2.0);
+    const double errors[] = {silu[i] - x / (1 + std::exp(-x)) * factors[i], gelu[i] - x / 2 * (1 + std::tanh(inner)),
+                             clamped[i] - gate / (1 + std::exp(-1.5 * gate)) * (std::clamp(factors[i], -2.f, 2.f) + 1),
+                             capped[i] - 5 * std::tanh(x / 5), powers[i] - std::exp(2 * (x - *largest))};
+    for (const double error : errors) {
+      if (!(std::abs(error) < 3e-5)) return false;
+    }
+  }
+  return kernels.find_largest(inputs.data(), width) == largest - inputs.begin();
+}
+
 }  // namespace
 
+#if defined(ANYSHARD_EMULATED_KERNELS)
+namespace anyshard {
+extern const Kernels kEmulated;
+}
+#endif
+
+// Prints the name of each kernel set that is right, with a digest of a decoder's results on it.
 int main() {
-  for (const auto& [name, kernels] : supported_kernels()) {
+  auto all_kernels = supported_kernels();
+#if defined(ANYSHARD_EMULATED_KERNELS)
+  all_kernels.emplace_back("emulated", &kEmulated);
+#endif
+  for (const auto& [name, kernels] : all_kernels) {
     const KernelSet kernel_set{kernels, in_this_thread};
     std::mt19937 random(0);
     const auto one_of = [&](std::initializer_list<int64_t> values) { return values.begin()[random() % values.size()]; };
@@ -259,11 +320,18 @@ int main() {
           !rotation_is_right(kernel_set, f, m % 9, random) || !feedback_is_right(kernel_set, n % 20, f.bits, random) ||
           !grouped_product_is_right(kernel_set, f, m, random) ||
           !wide_product_is_right(kernel_set, m % 4, n, k, random) ||
-          !floats_are_right(*kernels, one_of({2, 8, 64, 80, 150}), m + 1, random)) {
+          !floats_are_right(*kernels, one_of({2, 8, 64, 80, 600}), random) ||
+          (trial % 16 == 0 &&
+           !attention_is_right(*kernels, one_of({2, 8, 64, 80, 150}), 1 + m % kMaxQueries, one_of({8, 16}), random))) {
         std::printf("%s is wrong in trial %d, at %d bits\n", name.c_str(), trial, f.bits);
         return 1;
       }
     }
-    std::printf("%s\n", name.c_str());
+    const uint64_t digest = decoder_digest(*kernels, 1, 300);
+    if (digest != decoder_digest(*kernels, 3, 7)) {
+      std::printf("%s gives other bits on more threads, or in smaller steps\n", name.c_str());
+      return 1;
+    }
+    std::printf("%s %llx\n", name.c_str(), static_cast<unsigned long long>(digest));
   }
 }

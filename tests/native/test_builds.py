@@ -13,10 +13,15 @@ from tests.paths import ROOT
 pytestmark = pytest.mark.timeout(900)
 
 
-def kernels_that_pass(*command):
+def digests_of(*command):
+    """For each kernel set that passes its checks, a digest of a decoder's results."""
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout.split()
+    return dict(map(str.split, done.stdout.splitlines()))
+
+
+def kernels_that_pass(*command):
+    return list(digests_of(*command))
 
 
 @pytest.mark.build("sanitized")
@@ -50,10 +55,24 @@ def test_the_bindings_the_decoder_and_the_channel_under_sanitizers():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def assert_same_bits(digests):
+    """The portable kernels have no fused multiply-add, and so round twice where the others round once."""
+    assert len({digest for name, digest in digests.items() if name != "portable"}) == 1, digests
+
+
+@pytest.mark.slow
+@pytest.mark.build("emulated")
+def test_the_widest_vectors_give_the_same_bits():
+    assert_same_bits(digests_of(program("emulated")))
+
+
+@pytest.mark.build("clang")
 @pytest.mark.build("other")
 def test_on_the_other_architecture():
     newer, older, kernel = ("max", "cortex-a53", "neon_dot") if OTHER == "aarch64" else ("Haswell", "Nehalem", "avx2")
-    assert kernels_that_pass(f"qemu-{OTHER}", "-cpu", newer, program("other")) == [kernel, "portable"]
+    theirs = digests_of(f"qemu-{OTHER}", "-cpu", newer, program("other"))
+    assert list(theirs) == [kernel, "portable"]
+    assert_same_bits(theirs | digests_of(program("clang")))
     assert kernels_that_pass(f"qemu-{OTHER}", "-cpu", older, program("other")) == ["portable"]
 
 

@@ -8,6 +8,7 @@ namespace anyshard {
 namespace {
 
 constexpr int kTileRows = 4, kTileVectors = 2;
+constexpr int kStreams = 3;
 constexpr int kSumLimit = INT16_MAX, kDotBits = 7;
 
 ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
@@ -17,6 +18,14 @@ ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
 }
 
 ANYSHARD_INLINE inline Ints widen(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+
+ANYSHARD_INLINE inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  __m256i total = _mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+  asm("" : "+x"(total));
+  return (Ints)total;
+}
+
+ANYSHARD_INLINE inline Ints widen_bytes(const int8_t* from) { return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
 
 ANYSHARD_INLINE inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 

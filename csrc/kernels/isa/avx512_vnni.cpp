@@ -8,6 +8,7 @@ namespace anyshard {
 namespace {
 
 constexpr int kTileRows = 6, kTileVectors = 2;
+constexpr int kStreams = 1;
 constexpr int kSumLimit = INT32_MAX, kDotBits = 8;
 
 ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
@@ -15,6 +16,12 @@ ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
 }
 
 ANYSHARD_INLINE inline Ints widen(Ints sum) { return sum; }
+
+ANYSHARD_INLINE inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+
+ANYSHARD_INLINE inline Ints widen_bytes(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(from)); }
 
 ANYSHARD_INLINE inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 

@@ -6,6 +6,7 @@ namespace anyshard {
 namespace {
 
 constexpr int kTileRows = 2, kTileVectors = 4;
+constexpr int kStreams = 1;
 constexpr int kSumLimit = INT16_MAX, kDotBits = 7;
 
 using Shorts = int16_t __attribute__((vector_size(16)));
@@ -17,6 +18,16 @@ ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
 }
 
 ANYSHARD_INLINE inline Ints widen(Ints sum) { return ((Ints)((Words)sum << 16) >> 16) + (sum >> 16); }
+
+ANYSHARD_INLINE inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  const auto low = [](Ints pairs) { return (Ints)((Words)pairs << 16) >> 16; };
+  return (Ints)((Words)sum + (Words)(low(a) * low(b)) + (Words)((a >> 16) * (b >> 16)));
+}
+
+ANYSHARD_INLINE inline Ints widen_bytes(const int8_t* from) {
+  using Bytes = int8_t __attribute__((vector_size(8)));
+  return (Ints) __builtin_convertvector(load<Bytes>(from), Shorts);
+}
 
 ANYSHARD_INLINE inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 

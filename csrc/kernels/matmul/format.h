@@ -20,6 +20,9 @@ constexpr int kPanel = 16;
 constexpr int kBlock = 32;
 constexpr int kQuads = kBlock / 4;
 
+// Adding it to a float rounds that to a whole number, ties to even.
+constexpr float kNoFraction = 12582912.0f;  // 1.5 * 2^23
+
 // Make one with `make_format`, which checks it.
 struct Format {
   int64_t n, k;  // output channels and input columns

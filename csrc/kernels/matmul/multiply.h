@@ -16,6 +16,8 @@ constexpr int kStrip = kTileVectors * kLanes;
 constexpr int kBandRows = 16 * kTileRows;
 constexpr int kChunkBlocks = 16384 / (kStrip * kBlock);  // unpacked, a chunk fills half of a small L1 cache
 constexpr int kPanelVectors = kPanel / kLanes;
+// Few rows wait on memory. Their task takes one strip from each of kStreams parts of the weight, block by block.
+constexpr int kStreamBytes = kStreams == 1 ? kPrefetchBytes : 1024;  // how far ahead each is fetched
 
 // Where a strip's vectors start. They may lie in different panels.
 struct Strip {
@@ -52,7 +54,7 @@ struct Packed {
   ANYSHARD_INLINE void fetch_ahead(int64_t block, int vectors) const {
     for (int v = 0; v < vectors; v += kPanelVectors) {
       unroll<Bits>([&](auto line)
-                       ANYSHARD_INLINE { prefetch(strip.codes[v] + (block * Bits + line) * kPanel, kPrefetchBytes); });
+                       ANYSHARD_INLINE { prefetch(strip.codes[v] + (block * Bits + line) * kPanel, kStreamBytes); });
     }
   }
 };
@@ -61,12 +63,15 @@ struct Packed {
 struct Unpacked {
   int64_t first;
   Words codes[kChunkBlocks][kQuads][kTileVectors];
+  // While the band's first rows run, they fetch the next chunk. Otherwise its memory would be read with no work to do.
+  const Strip* next_chunk_of = nullptr;
+  int64_t block_bytes, chunk_bytes;
 
   template <int Bits>
   void fill(const Packed<Bits>& packed, int64_t begin, int64_t end) {
     first = begin;
+    block_bytes = Bits * kPanel * sizeof(uint32_t), chunk_bytes = (end - begin) * block_bytes;
     for (int64_t block = begin; block < end; ++block) {
-      packed.fetch_ahead(block, kTileVectors);
       unroll<kQuads>([&](auto q) ANYSHARD_INLINE {
         for (int v = 0; v < kTileVectors; ++v) codes[block - begin][q][v] = packed.template quad<q>(block, v);
       });
@@ -78,7 +83,13 @@ struct Unpacked {
     return codes[block - first][Quad][vector];
   }
 
-  ANYSHARD_INLINE void fetch_ahead(int64_t, int) const {}
+  ANYSHARD_INLINE void fetch_ahead(int64_t block, int vectors) const {
+    for (int v = 0; next_chunk_of && v < vectors; v += kPanelVectors) {
+      for (int64_t line = 0; line < block_bytes; line += 64) {
+        prefetch(next_chunk_of->codes[v], block * block_bytes + chunk_bytes + line);
+      }
+    }
+  }
 };
 
 // The exact dot products of one block. Codes too wide for `dot` go in as two nibbles, and a narrow sum
@@ -108,6 +119,27 @@ ANYSHARD_INLINE inline void dot_block(const Weights& weights, int64_t block, con
   });
 }
 
+// Adds one block of one register tile to `totals`.
+template <int Bits, bool ZeroPoint, int Rows, int Vectors, class Weights>
+ANYSHARD_INLINE inline void add_block(const Weights& weights, const Strip& strip, int64_t block, int64_t group,
+                                      const ActivationBlock* rows, Floats* __restrict totals) {
+  weights.fetch_ahead(block, Vectors);
+  Ints dots[Rows][Vectors] = {};
+  dot_block<Bits>(weights, block, rows, dots);
+  unroll<Vectors>([&](auto v) ANYSHARD_INLINE {
+    const uint16_t* halves = strip.scales[v] + group * group_stride(ZeroPoint);
+    if constexpr (v * kLanes % kPanel == 0) prefetch(halves, kStreamBytes / 4);
+    const Floats scale = load_halves(halves);
+    unroll<Rows>([&](auto r) ANYSHARD_INLINE {
+      Floats offset = splat(rows[r].offset);
+      if constexpr (ZeroPoint) offset *= load_halves(halves + kPanel);
+      const Floats product = multiply_add(to_floats(dots[r][v]), splat(rows[r].scale), offset);
+      Floats& total = totals[r * kTileVectors + v];
+      total = multiply_add(product, scale, total);
+    });
+  });
+}
+
 // Adds blocks [begin, end) of one register tile to `totals`.
 template <int Bits, bool ZeroPoint, int Rows, int Vectors, class Weights>
 __attribute__((noinline)) void add_tile(const Weights& weights, const Strip& strip, int64_t group_blocks,
@@ -115,82 +147,85 @@ __attribute__((noinline)) void add_tile(const Weights& weights, const Strip& str
                                         Floats* __restrict totals) {
   int64_t group = begin / group_blocks, group_end = (group + 1) * group_blocks;
   for (int64_t block = begin; block < end; ++block) {
-    weights.fetch_ahead(block, Vectors);
-    const ActivationBlock* rows = x + block * Rows;
-    Ints dots[Rows][Vectors] = {};
-    dot_block<Bits>(weights, block, rows, dots);
-    unroll<Vectors>([&](auto v) ANYSHARD_INLINE {
-      const uint16_t* halves = strip.scales[v] + group * group_stride(ZeroPoint);
-      if constexpr (v * kLanes % kPanel == 0) prefetch(halves, kPrefetchBytes / 4);
-      const Floats scale = load_halves(halves);
-      unroll<Rows>([&](auto r) ANYSHARD_INLINE {
-        Floats offset = splat(rows[r].offset);
-        if constexpr (ZeroPoint) offset *= load_halves(halves + kPanel);
-        const Floats product = multiply_add(to_floats(dots[r][v]), splat(rows[r].scale), offset);
-        Floats& total = totals[r * kTileVectors + v];
-        total = multiply_add(product, scale, total);
-      });
-    });
+    add_block<Bits, ZeroPoint, Rows, Vectors>(weights, strip, block, group, x + block * Rows, totals);
     if (block + 1 == group_end) ++group, group_end += group_blocks;
   }
 }
 
+using Totals = Floats[kTileVectors];  // of one row
+
+// Adds all blocks of a register tile in each of several strips, whose totals follow each other.
+template <int Bits, bool ZeroPoint, int Rows>
+__attribute__((noinline)) void add_streams(const Format& f, const Strip* strips, int count, const ActivationBlock* x,
+                                           Totals* __restrict totals) {
+  for (int64_t block = 0, group = 0, group_end = f.group_blocks; block < f.blocks; ++block) {
+#pragma GCC unroll 1
+    for (int s = 0; s < (kStreams == 1 ? 1 : count); ++s) {
+      add_block<Bits, ZeroPoint, Rows, kTileVectors>(Packed<Bits>{strips[s]}, strips[s], block, group, x + block * Rows,
+                                                     totals[s * Rows]);
+    }
+    if (block + 1 == group_end) ++group, group_end += f.group_blocks;
+  }
+}
+
 template <int Bits, bool ZeroPoint>
-void add_band(const Format& f, const Strip& strip, const ActivationBlock* x, int64_t rows,
-              Floats (*totals)[kTileVectors]) {
-  // One row waits on memory, which serves one sequential stream best: so a panel at a time.
-  for (int v = 0; rows == 1 && v < kTileVectors; v += kPanelVectors) {
+void add_few_rows(const Format& f, const Strip* strips, int count, const ActivationBlock* x, int64_t rows,
+                  Totals* totals) {
+  if (kStreams > 1 || rows > 1) {
+    return specialize<kTileRows>(
+        rows, [&](auto known_rows) { add_streams<Bits, ZeroPoint, known_rows>(f, strips, count, x, totals); });
+  }
+  // A CPU that is served best by one sequential stream gets a panel at a time.
+  for (int v = 0; v < kTileVectors; v += kPanelVectors) {
     Strip panel;
-    for (int i = 0; i < kPanelVectors; ++i) panel.codes[i] = strip.codes[v + i], panel.scales[i] = strip.scales[v + i];
+    for (int i = 0; i < kPanelVectors; ++i)
+      panel.codes[i] = strips->codes[v + i], panel.scales[i] = strips->scales[v + i];
     add_tile<Bits, ZeroPoint, 1, kPanelVectors>(Packed<Bits>{panel}, panel, f.group_blocks, x, 0, f.blocks,
                                                 *totals + v);
   }
-  if (rows == 1) return;
+}
 
-  const Packed<Bits> packed{strip};
-  const bool unpacks = rows > kTileRows;
+template <int Bits, bool ZeroPoint>
+void add_band(const Format& f, const Strip* strips, int count, const ActivationBlock* x, int64_t rows, Totals* totals) {
+  if (rows <= kTileRows) return add_few_rows<Bits, ZeroPoint>(f, strips, count, x, rows, totals);
   // Up to 4 bits the arithmetic on unpacked codes is the same, and so it is for all that `dot` takes whole.
   constexpr int kUnpackedBits = kSumLimit == INT32_MAX && Bits <= kDotBits ? kDotBits : Bits < 4 ? 4 : Bits;
-  for (int64_t begin = 0; unpacks && begin < f.blocks; begin += kChunkBlocks) {
+  for (int64_t begin = 0; begin < f.blocks; begin += kChunkBlocks) {
     const int64_t end = least(begin + kChunkBlocks, f.blocks);
     Unpacked unpacked;
-    unpacked.fill(packed, begin, end);
+    unpacked.fill(Packed<Bits>{*strips}, begin, end);
     for (int64_t row = 0; row < rows; row += kTileRows) {
-      specialize<kTileRows>(least(kTileRows, rows - row), [&](auto count) {
-        add_tile<kUnpackedBits, ZeroPoint, count, kTileVectors>(unpacked, strip, f.group_blocks, x + row * f.blocks,
-                                                                begin, end, totals[row]);
+      unpacked.next_chunk_of = row == 0 ? strips : nullptr;
+      specialize<kTileRows>(least(kTileRows, rows - row), [&](auto known_rows) {
+        add_tile<kUnpackedBits, ZeroPoint, known_rows, kTileVectors>(unpacked, *strips, f.group_blocks,
+                                                                     x + row * f.blocks, begin, end, totals[row]);
       });
     }
   }
-  specialize<kTileRows - 1>(unpacks ? 0 : rows - 1, [&](auto more) {
-    add_tile<Bits, ZeroPoint, more + 1, kTileVectors>(packed, strip, f.group_blocks, x, 0, f.blocks, *totals);
-  });
 }
 
-void multiply(const Matmul& p, int64_t band, int64_t strip_index) {
-  const Format& f = p.weight.format;
-  const int64_t first_row = band * kBandRows, rows = least(kBandRows, p.m - first_row);
-  const int64_t first_channel = strip_index * kStrip, channels = least(kStrip, f.n - first_channel);
-
+Strip strip_at(const PackedWeight& weight, int64_t first_channel) {
+  const Format& f = weight.format;
   Strip strip;
   for (int v = 0; v < kTileVectors; ++v) {
     // A vector past the last channel repeats the first one, and its result is dropped.
-    const int64_t channel = first_channel + (v * kLanes < channels ? v * kLanes : 0);
+    const int64_t channel = first_channel + (first_channel + v * kLanes < f.n ? v * kLanes : 0);
     const int64_t panel = channel / kPanel, lane = channel % kPanel;
-    strip.codes[v] = p.weight.codes + panel * f.blocks * f.bits * kPanel + lane;
-    strip.scales[v] = p.weight.scales + panel * group_count(f) * group_stride(f.zero_point) + lane;
+    strip.codes[v] = weight.codes + panel * f.blocks * f.bits * kPanel + lane;
+    strip.scales[v] = weight.scales + panel * group_count(f) * group_stride(f.zero_point) + lane;
   }
+  return strip;
+}
 
-  Floats totals[kBandRows][kTileVectors];
+void start_totals(const Matmul& p, int64_t first_channel, int64_t rows, Totals* totals) {
   float bias[kStrip] = {};
+  const int64_t channels = least(kStrip, p.weight.format.n - first_channel);
   if (p.bias) __builtin_memcpy(bias, p.bias + first_channel, channels * sizeof(float));
   for (int64_t row = 0; row < rows; ++row) __builtin_memcpy(totals[row], bias, sizeof bias);
+}
 
-  const ActivationBlock* x = p.activations + first_row * f.blocks;
-  specialize<8>(f.bits, [&](auto bits) {
-    (f.zero_point ? add_band<bits, true> : add_band<bits, false>)(f, strip, x, rows, totals);
-  });
-
+void store_totals(const Matmul& p, int64_t first_row, int64_t first_channel, int64_t rows, const Totals* totals) {
+  const int64_t channels = least(kStrip, p.weight.format.n - first_channel);
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t at = (first_row + row) * p.out_stride + first_channel;
     if (p.is_bfloat16) {
@@ -203,6 +238,28 @@ void multiply(const Matmul& p, int64_t band, int64_t strip_index) {
       __builtin_memcpy(out, totals[row], channels * sizeof(float));
     }
   }
+}
+
+int64_t tasks_per_band(const Matmul& p) {
+  return ceil_div(p.weight.format.n, p.m <= kTileRows ? kStreams * kStrip : kStrip);
+}
+
+void multiply(const Matmul& p, int64_t band, int64_t task) {
+  const Format& f = p.weight.format;
+  const int64_t first_row = band * kBandRows, rows = least(kBandRows, p.m - first_row);
+  const int64_t stride = tasks_per_band(p) * kStrip;  // in channels, from one of the task's strips to the next
+  Strip strips[kStreams];
+  Totals totals[kBandRows];
+  int count = 0;
+  for (int64_t channel = task * kStrip; count < kStreams && channel < f.n; channel += stride, ++count) {
+    strips[count] = strip_at(p.weight, channel);
+    start_totals(p, channel, rows, totals + count * rows);
+  }
+  const ActivationBlock* x = p.activations + first_row * f.blocks;
+  specialize<8>(f.bits, [&](auto bits) {
+    (f.zero_point ? add_band<bits, true> : add_band<bits, false>)(f, strips, count, x, rows, totals);
+  });
+  for (int s = 0; s < count; ++s) store_totals(p, first_row, task * kStrip + s * stride, rows, totals + s * rows);
 }
 
 }  // namespace

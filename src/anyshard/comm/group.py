@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,7 +17,7 @@ from anyshard.comm.board import Board
 from anyshard.comm.c10d import C10d
 from anyshard.comm.failures import Failures
 from anyshard.comm.reductions import REDUCE_OPS
-from anyshard.comm.tracing import record
+from anyshard.comm.tracing import is_tracing, record
 from anyshard.comm.transport import Transport
 from anyshard.comm.turns import Turn
 
@@ -92,6 +93,22 @@ class Group:
             return flat.clone()
         with self._turn:
             return self._record_and_route("all_gather", tensor, tensor.nbytes).all_gather(flat, counts)
+
+    def run_native(self, run: Callable[[Any], list[int]]) -> None:
+        """Runs native code that makes all-gathers of floats, and that returns how many floats it sent in each.
+
+        It is given the shared-memory channel, or else a function that gathers.
+        """
+        with self._turn:
+            try:
+                sent = run(self.shared_memory.channel if self.shared_memory else self._gather_floats)
+            except MemoryError:  # between two of its collectives, where no other rank could tell
+                self.failures.give_up(f"rank {dist.get_rank()} ran out of memory")
+        for count in sent if is_tracing() else ():
+            record("all_gather", self.size, count * torch.float32.itemsize)
+
+    def _gather_floats(self, own: bytearray, counts: list[int]) -> Tensor:
+        return self._c10d.all_gather(torch.from_numpy(np.frombuffer(own, np.float32)), counts)
 
     def reduce_scatter(self, tensor: Tensor, counts: Sequence[int], op: str = "sum") -> Tensor:
         flat = _flat(tensor)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
@@ -39,15 +39,21 @@ def launch(fn: Callable[..., Result], *args: Any, ranks: int, timeout: float | N
         return workers.run(fn, *args, timeout=timeout, last=True)
 
 
+def check_local_ranks(ranks: int) -> None:
+    if type(ranks) is not int or ranks < 1:
+        raise ValueError(f"ranks must be a whole number of at least 1, not {ranks!r}")
+    if ranks > MAX_LOCAL_RANKS:
+        raise ValueError(f"cannot start {ranks} ranks on one host: the limit is {MAX_LOCAL_RANKS}")
+
+
 class Workers(ExitStack):
     """A pool of local ranks in one process group, which runs one function after another. After an error, close it."""
 
-    def __init__(self, ranks: int) -> None:
-        if type(ranks) is not int or ranks < 1:
-            raise ValueError(f"ranks must be a whole number of at least 1, not {ranks!r}")
-        if ranks > MAX_LOCAL_RANKS:
-            raise ValueError(f"cannot start {ranks} ranks on one host: the limit is {MAX_LOCAL_RANKS}")
+    def __init__(self, ranks: int, first_rank_descriptors: Sequence[int] = ()) -> None:
+        """The first rank inherits these open files, under the same numbers."""
+        check_local_ranks(ranks)
         super().__init__()
+        self._first_rank_descriptors = first_rank_descriptors
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
         try:
@@ -63,7 +69,7 @@ class Workers(ExitStack):
         lifeline, lifeline_writer = os.pipe()
         self.callback(os.close, lifeline_writer)
         self.callback(os.close, lifeline)
-        self.callback(self._kill)
+        self.callback(self.kill)
         cores = usable_threads()
         # The ranks inherit the mask, so Ctrl-C cannot reach one before it is ready to ignore it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
@@ -83,18 +89,19 @@ class Workers(ExitStack):
                 [sys.executable, "-c", _BOOT, folder, *map(str, descriptors), *map(str, sys.path)],
                 env=environment,
                 stdin=None if rank == 0 else subprocess.DEVNULL,
-                pass_fds=descriptors,
+                pass_fds=(*descriptors, *(self._first_rank_descriptors if rank == 0 else ())),
             )
         self._processes.append(process)
 
-    def _kill(self) -> None:
+    def kill(self) -> None:
+        """Ends the ranks at once. Any thread may call it."""
         for process in self._processes:
             process.kill()
         for process in self._processes:
             process.wait()
 
     def __exit__(self, *exception: Any) -> bool | None:
-        self._kill()  # before their connections close, which they would report
+        self.kill()  # before their connections close, which they would report
         return super().__exit__(*exception)
 
     def run(

@@ -39,20 +39,20 @@ class SharedMemory(Transport):
         channel: "Channel",
         background: "Channel | None" = None,
     ) -> None:
-        self.rank, self.size, self._channel = rank, size, channel
+        self.rank, self.size, self.channel = rank, size, channel
         self._background = SharedMemory(rank, size, cores_per_rank, background) if background else None
         self._thread = ThreadPoolExecutor(1, "anyshard")
         self._cores_per_rank = cores_per_rank
         self._last: Future[None] | None = None
 
     def has_lost_a_rank(self) -> bool:
-        return any(map(self._channel.has_ended, range(self.size)))
+        return any(map(self.channel.has_ended, range(self.size)))
 
     def sum_directly(self, tensor: Tensor) -> bool:
         """All-reduces a contiguous tensor of any shape. Returns False if the channel cannot sum its dtype."""
         if tensor.dtype not in _SUM_LABELS:
             return False
-        self._channel.all_reduce(_SUM_LABELS[tensor.dtype], tensor)
+        self.channel.all_reduce(_SUM_LABELS[tensor.dtype], tensor)
         return True
 
     def all_reduce(self, data: Tensor, op: str) -> None:
@@ -77,7 +77,7 @@ class SharedMemory(Transport):
                     routes[peer] = Route(start=0, sent=data.nbytes, received=0)
         else:
             routes[source] = Route(start=0, sent=0, received=data.nbytes)
-        self._channel.all_to_all(f"broadcast from rank {source} of {data.dtype}", data, data, routes)
+        self.channel.all_to_all(f"broadcast from rank {source} of {data.dtype}", data, data, routes)
 
     def all_gather(self, data: Tensor, counts: Sequence[int], purpose: str = "all_gather") -> Tensor:
         return self._exchange(purpose, data, [0] * self.size, [len(data)] * self.size, counts)
@@ -98,7 +98,7 @@ class SharedMemory(Transport):
             Route(start=start * width, sent=outgoing * width, received=incoming * width)
             for start, outgoing, incoming in zip(starts, sent, received)
         ]
-        self._channel.all_to_all(f"{purpose} of {data.dtype}", data, result, routes)
+        self.channel.all_to_all(f"{purpose} of {data.dtype}", data, result, routes)
         return result
 
 

@@ -63,6 +63,10 @@ def on_behalf_of(op: object) -> Iterator[None]:
         _op.reset(token)
 
 
+def is_tracing() -> bool:
+    return bool(_open_traces)
+
+
 def record(kind: str, ranks: int, bytes_sent: int) -> None:
     for log in _open_traces:
         log.collectives.append(Collective(kind, str(_op.get()), ranks, bytes_sent))

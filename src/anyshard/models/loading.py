@@ -15,6 +15,7 @@ from anyshard.comm import single_axis_context
 from anyshard.layout import check_shares
 from anyshard.models.blocks import warn_of_floats
 from anyshard.models.calibration.recipes import choose_recipes, first_ranks_recipes, stored_bytes
+from anyshard.models.hf.decoding import install_fast_path
 from anyshard.models.hf.parameters import count_packed_parameters
 from anyshard.models.hf.skeleton import compute_buffers, mark_as_initialized
 from anyshard.models.io.folder import ModelFolder
@@ -28,7 +29,7 @@ from anyshard.models.passes.earlier_states import accept_any_output_width
 from anyshard.models.passes.reading import read_quantized_layers, read_remaining, restore_read_weights
 from anyshard.models.passes.replacing import replace_layers
 from anyshard.models.passes.splitting import split_layers
-from anyshard.models.plan import ModelPlan, make_plan
+from anyshard.models.plan import ModelPlan, make_plan, plan_for_decoder
 from anyshard.models.progress import Progress, no_progress
 from anyshard.models.widths import Widths
 from anyshard.parallel.tensor import Calls
@@ -67,6 +68,7 @@ class Loaded(NamedTuple):
     model: PreTrainedModel
     formats: dict[str, QuantFormat]  # of the matrices that are quantized
     stored_bytes: int  # of all ranks' weights, as a quantized folder would hold them
+    plan: ModelPlan
 
 
 def load_model(
@@ -120,6 +122,8 @@ def load_model(
             quantized: dict[str, nn.Module] = {}
             if recipes:
                 matrices = restore_read_weights(model, weights, matrices, recipes, context)
+                if context and context.device.type == "cpu":
+                    plan = plan_for_decoder(plan, model, shares, matrices)
                 quantized = read_quantized_layers(model, weights, matrices, plan, recipes, context)
                 warn_of_floats(model, {name: formats[name] for name in matrices}, stacklevel=3)
                 count_packed_parameters(model, matrices)
@@ -132,8 +136,10 @@ def load_model(
             mark_as_initialized(model)
 
     # Adapt the model's own code to its new layers.
+    if recipes:
+        install_fast_path(model, plan, context)
     if calls:
         adapt_to_split(model, calls, plan)
     if recipes:
-        adapt_to_quantization(model, plan, context)
-    return Loaded(model, formats, size)
+        adapt_to_quantization(model)
+    return Loaded(model, formats, size, plan)

@@ -1,15 +1,17 @@
 """Decides which rank holds which features of each layer, from a model's structure alone."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from anyshard._torch import has_gradient_hooks, has_own_forward
 from anyshard.layout import Ranges, apportion, total
 from anyshard.models.experts import ExpertsSpec
+from anyshard.models.families import decoder_spec
 from anyshard.models.sublayers import SublayerPlan, plan_known_sublayers, plan_named_sublayers, split_between_blocks
 from anyshard.models.survey import LARGE_TABLE, Survey, join, parent_of
 from anyshard.parallel.tensor import Split, is_split
@@ -40,6 +42,8 @@ class ModelPlan:
     # The general way: linear layers whose outputs are divided and then gathered, and embeddings by rows.
     gathered: dict[str, Split] = field(default_factory=dict)
     embeddings: dict[str, Split] = field(default_factory=dict)
+    # Row layers and last stacks that gather their inputs and divide their outputs, as the native decoder needs.
+    row_outputs: dict[str, Split] = field(default_factory=dict)
 
     @cached_property
     def layers(self) -> dict[str, LayerSplit]:
@@ -50,7 +54,7 @@ class ModelPlan:
         for name, (spec, inner) in self.experts.items():
             layers[join(name, spec.up.name)] = LayerSplit(spec.up_split(inner), divides_inputs=False)
             layers[join(name, spec.down.name)] = LayerSplit(inner, divides_inputs=True)
-        return layers
+        return layers | {name: LayerSplit(split, False) for name, split in self.row_outputs.items()}
 
     def part_of(self, name: str, outputs: int, inputs: int, rank: int) -> tuple[Ranges, range]:
         """The output channels and the input columns that a rank uses of a linear layer, or of each in a stack."""
@@ -73,6 +77,19 @@ def make_plan(model: nn.Module, shares: Sequence[float], user_styles: Mapping[st
     except ValueError as reason:
         raise ValueError(f"{type(model).__name__} cannot be split: {reason}") from None
     return plan
+
+
+def plan_for_decoder(
+    plan: ModelPlan, model: nn.Module, shares: Sequence[float], quantized: Collection[str]
+) -> ModelPlan:
+    """Changes a plan so that the native decoder need not sum across ranks, in the parts of a model that it can run."""
+    if getattr(model, "dtype", None) is not torch.float32:
+        return plan
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if decoder_spec(module))
+    outputs = {each.row_layer: linear_shape(model.get_submodule(each.row_layer))[0] for each in plan.sublayers}
+    outputs |= {join(name, spec.down.name): spec.down.outputs for name, (spec, _) in plan.experts.items()}
+    chosen = [name for name in outputs if name.startswith(prefixes) and name in quantized]
+    return replace(plan, row_outputs={name: split_between_blocks(outputs[name], shares) for name in chosen})
 
 
 def _require_float(modules: Mapping[str, nn.Module]) -> None:

@@ -11,7 +11,7 @@ from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.sources import find_source
 from anyshard.models.matrices import matrices_to_quantize
-from anyshard.models.plan import ModelPlan, make_plan
+from anyshard.models.plan import ModelPlan, make_plan, plan_for_decoder
 from anyshard.models.survey import Survey, join, parent_of
 from anyshard.models.widths import Widths
 
@@ -62,6 +62,7 @@ def summarize(
     elif widths.bits:
         formats = widths.formats(model, matrices)
     plan, survey = make_plan(model, check_shares(shares, len(shares))), Survey(model)
+    plan = plan_for_decoder(plan, model, shares, formats)
     weights = list_weights(model, formats)
     blocks: Counter[Block] = Counter()
     for weight in sorted(weights, key=lambda each: each.parameter.ndim < 2):
@@ -77,7 +78,7 @@ def _layer_of(weight: Weight, plan: ModelPlan) -> str | None:
     owner, _, member = weight.name.rpartition(".")
     is_bias = member.endswith("bias")
     layer = join(owner, member.removesuffix("_bias")) if owner in plan.experts else owner
-    if layer not in plan.layers or (is_bias and plan.layers[layer].divides_inputs):
+    if layer not in plan.layers or (is_bias and (plan.layers[layer].divides_inputs or layer in plan.row_outputs)):
         return None
     return layer
 
@@ -92,6 +93,8 @@ def _block_of(weight: Weight, plan: ModelPlan, survey: Survey) -> Block:
         return Block(weight.block, GENERAL, "by rows", bits)
     if layer in plan.gathered:
         return Block(weight.block, GENERAL, "by output channels", bits)
+    if layer in plan.row_outputs:
+        return Block(weight.block, STYLE, "by output channels", bits)
     if parent_of(layer) in plan.experts:
         return Block(weight.block, STYLE, "by the columns of each expert", bits)
     has_heads = any(each.heads for each in plan.sublayers if each.name == parent_of(layer))

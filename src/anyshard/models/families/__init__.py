@@ -5,15 +5,15 @@ import functools
 from torch import nn
 
 from anyshard.models.discovery import collect
-from anyshard.models.families.spec import AttentionAttributes, DecoderLayerSpec, Family, MixtureSpec
+from anyshard.models.families.spec import AttentionAttributes, DecoderSpec, Family, MixtureSpec
 
 __all__ = [
     "AttentionAttributes",
-    "DecoderLayerSpec",
+    "DecoderSpec",
     "Family",
     "MixtureSpec",
     "all_families",
-    "decoder_layer_spec",
+    "decoder_spec",
     "family_of",
 ]
 
@@ -30,7 +30,7 @@ def family_of(model: nn.Module) -> Family:
     return all_families().get(model_type) or Family(model_type=model_type)
 
 
-def decoder_layer_spec(module: nn.Module) -> DecoderLayerSpec | None:
-    """The spec of a decoder layer. It goes by the class, as one family's model may contain another's layers."""
-    specs = (family.decoder_layer for family in all_families().values())
-    return next((spec for spec in specs if spec and spec.class_name == type(module).__name__), None)
+def decoder_spec(module: nn.Module) -> DecoderSpec | None:
+    """The spec of a base model. It goes by the class, as one family's model may contain another's."""
+    specs = (family.decoder for family in all_families().values())
+    return next((spec for spec in specs if spec and spec.base_class == type(module).__name__), None)

@@ -1,6 +1,6 @@
 """GPT-2, which has no `tp_plan` of its own."""
 
-from anyshard.models.families.spec import DecoderLayerSpec, Family
+from anyshard.models.families.spec import DecoderSpec, Family
 from anyshard.models.styles import COLUMN, FUSED_QKV, ROW
 
 FAMILY = Family(
@@ -11,8 +11,15 @@ FAMILY = Family(
         "h.*.mlp.c_fc": COLUMN,
         "h.*.mlp.c_proj": ROW,
     },
-    decoder_layer=DecoderLayerSpec(
-        class_name="GPT2Block",
+    decoder=DecoderSpec(
+        base_class="GPT2Model",
+        causal_class="GPT2LMHeadModel",
+        output_class="BaseModelOutputWithPastAndCrossAttentions",
+        tokens="wte",
+        positions="wpe",
+        layers="h",
+        final_norm="ln_f",
+        rotary=None,
         attention="attn",
         qkv_proj=("attn.c_attn",),
         o_proj="attn.c_proj",
@@ -20,7 +27,6 @@ FAMILY = Family(
         down_proj="mlp.c_proj",
         activation="mlp.act",
         is_gated=False,
-        has_rotary=False,
         before_attention="ln_1",
         before_mlp="ln_2",
     ),

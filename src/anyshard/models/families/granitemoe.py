@@ -1,11 +1,15 @@
 """Granite's mixture of experts, which scales what each sublayer adds to the residual stream."""
 
-from anyshard.models.families.spec import DecoderLayerSpec, Family, MixtureSpec
+from anyshard.models.families.spec import DecoderSpec, Family, MixtureSpec
 
 FAMILY = Family(
     model_type="granitemoe",
-    decoder_layer=DecoderLayerSpec(
-        class_name="GraniteMoeDecoderLayer",
+    decoder=DecoderSpec(
+        base_class="GraniteMoeModel",
+        causal_class="GraniteMoeForCausalLM",
+        output_class="MoeModelOutputWithPast",
+        logit_divisor="logits_scaling",
+        input_scale="embedding_multiplier",
         sublayer_scale="residual_multiplier",
         mixture=MixtureSpec(router="block_sparse_moe.router", experts="block_sparse_moe.experts"),
     ),

@@ -1,5 +1,11 @@
 """Llama, and models with its architecture, such as SmolLM2."""
 
-from anyshard.models.families.spec import DecoderLayerSpec, Family
+from anyshard.models.families.spec import DecoderSpec, Family
 
-FAMILY = Family(model_type="llama", decoder_layer=DecoderLayerSpec(class_name="LlamaDecoderLayer"))
+FAMILY = Family(
+    model_type="llama",
+    decoder=DecoderSpec(
+        base_class="LlamaModel",
+        causal_class="LlamaForCausalLM",
+    ),
+)

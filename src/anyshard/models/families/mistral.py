@@ -1,5 +1,12 @@
-"""Mistral, whose sliding window needs nothing here: the mask and the cache carry it."""
+"""Mistral: Llama with a sliding window."""
 
-from anyshard.models.families.spec import DecoderLayerSpec, Family
+from anyshard.models.families.spec import DecoderSpec, Family, window_of_all_layers
 
-FAMILY = Family(model_type="mistral", decoder_layer=DecoderLayerSpec(class_name="MistralDecoderLayer"))
+FAMILY = Family(
+    model_type="mistral",
+    decoder=DecoderSpec(
+        base_class="MistralModel",
+        causal_class="MistralForCausalLM",
+        window=window_of_all_layers,
+    ),
+)

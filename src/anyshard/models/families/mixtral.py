@@ -1,7 +1,14 @@
 """Mixtral: Mistral's attention, and a mixture of experts."""
 
-from anyshard.models.families.spec import DecoderLayerSpec, Family, MixtureSpec
+from anyshard.models.families.spec import DecoderSpec, Family, MixtureSpec, window_of_all_layers
 
 FAMILY = Family(
-    model_type="mixtral", decoder_layer=DecoderLayerSpec(class_name="MixtralDecoderLayer", mixture=MixtureSpec())
+    model_type="mixtral",
+    decoder=DecoderSpec(
+        base_class="MixtralModel",
+        causal_class="MixtralForCausalLM",
+        output_class="MoeModelOutputWithPast",
+        window=window_of_all_layers,
+        mixture=MixtureSpec(),
+    ),
 )

@@ -1,6 +1,6 @@
 """Phi-3. Its own `tp_plan` would gather around its fused layers."""
 
-from anyshard.models.families.spec import DecoderLayerSpec, Family
+from anyshard.models.families.spec import DecoderSpec, Family, window_of_all_layers
 from anyshard.models.styles import FUSED_PAIR, FUSED_QKV, ROW
 
 FAMILY = Family(
@@ -11,8 +11,10 @@ FAMILY = Family(
         "layers.*.mlp.gate_up_proj": FUSED_PAIR,
         "layers.*.mlp.down_proj": ROW,
     },
-    decoder_layer=DecoderLayerSpec(
-        class_name="Phi3DecoderLayer",
+    decoder=DecoderSpec(
+        base_class="Phi3Model",
+        causal_class="Phi3ForCausalLM",
+        window=window_of_all_layers,
         qkv_proj=("self_attn.qkv_proj",),
         up_proj=("mlp.gate_up_proj",),
         activation="mlp.activation_fn",

@@ -1,5 +1,12 @@
 """Qwen2 and Qwen2.5."""
 
-from anyshard.models.families.spec import DecoderLayerSpec, Family
+from anyshard.models.families.spec import DecoderSpec, Family, window_by_layer_type
 
-FAMILY = Family(model_type="qwen2", decoder_layer=DecoderLayerSpec(class_name="Qwen2DecoderLayer"))
+FAMILY = Family(
+    model_type="qwen2",
+    decoder=DecoderSpec(
+        base_class="Qwen2Model",
+        causal_class="Qwen2ForCausalLM",
+        window=window_by_layer_type,
+    ),
+)

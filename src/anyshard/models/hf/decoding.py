@@ -1,210 +1,210 @@
-"""The fast path: runs a quantized decoder layer natively when each sequence has one new token.
+"""The fast path: a quantized model runs on the native decoder whenever it is given a cache, as by `generate`.
 
-Masks, rotary tables, embeddings and the generation loop stay transformers' own. So do prompts. Any other call that
-the native code cannot serve takes the layer's own forward, with a warning. Both make the same collectives.
+The output layer and the generation loop stay transformers' own. A call that the decoder cannot serve takes the
+model's own forward, on all ranks if on any.
 """
 
 import inspect
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, DynamicCache
+from transformers import modeling_outputs
+from transformers.cache_utils import Cache
 
 from anyshard import _torch
-from anyshard._buffers import check_storage
 from anyshard.comm import MeshContext
-from anyshard.models.families import DecoderLayerSpec, decoder_layer_spec
-from anyshard.models.heads import Heads
-from anyshard.models.hf.kv_cache import can_lengthen, lengthen
+from anyshard.decoder import Decoder
+from anyshard.models.families import decoder_spec
+from anyshard.models.hf.kv_cache import follow_pages, require_pageable, to_pages
 from anyshard.models.hf.layer_code import LayerCode
-from anyshard.models.hf.native_layer import NativeLayer, Unsupported, code_of_modules, describe, require_unpatched
+from anyshard.models.hf.native_model import BaseModel, describe
+from anyshard.models.hf.native_parts import Unsupported
+from anyshard.models.hf.patches import code_of_submodules, require_unpatched
+from anyshard.models.hf.rotary import update_frequencies
 from anyshard.models.hf.snapshot import Snapshot
 from anyshard.models.plan import ModelPlan
 
-Arguments = dict[str, Any]
+_STEP_TOKENS = 512  # which bounds the memory of a step's activations
+_KNOWN_ARGUMENTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position")
+_EXTRA_OUTPUTS = {
+    "output_attentions": "attention weights",
+    "output_hidden_states": "hidden states",
+    "output_router_logits": "router logits",
+}
+
+
+def base_models(model: nn.Module, plan: ModelPlan, context: MeshContext | None) -> list[BaseModel]:
+    """The parts of a model that have a spec for the native decoder."""
+    heads = {each.name: each.heads[context.rank] for each in plan.sublayers if each.heads and context}
+    return [
+        BaseModel(module, spec, {key.removeprefix(f"{name}."): own for key, own in heads.items()}, context)
+        for name, module in model.named_modules()
+        if (spec := decoder_spec(module))
+    ]
 
 
 def install_fast_path(model: nn.Module, plan: ModelPlan, context: MeshContext | None) -> None:
-    """Replaces the `forward` of each decoder layer that has a spec. Warns if none has."""
-    heads = {each.name: each.heads[context.rank] for each in plan.sublayers if each.heads and context}
-    layers = {name: (layer, spec) for name, layer in model.named_modules() if (spec := decoder_layer_spec(layer))}
-    if not layers:
+    """Replaces the `forward` of each base model that has a spec. Warns if none has."""
+    bases = base_models(model, plan, context)
+    if not bases:
         warnings.warn(
-            f"{type(model).__name__} has no fast path, so it decodes through transformers' slower code", stacklevel=5
+            f"{type(model).__name__} has no fast path, so it decodes through transformers' slower code", stacklevel=4
         )
-    reported: set[str] = set()
-    code = LayerCode(type(module) for layer, _ in layers.values() for module in layer.modules())
-    for name, (layer, spec) in layers.items():
-        layer.forward = _FastForward(name, layer, spec, heads.get(f"{name}.{spec.attention}"), context, code, reported)
+    for base in bases:
+        base.module.forward = _FastForward(base)
+
+
+class _Call(NamedTuple):
+    """The arguments of a call that the decoder can serve. Each tensor has a row for each sequence."""
+
+    decoder: Decoder
+    inputs: Tensor  # ids or embeddings
+    positions: Tensor
+    mask: Tensor | None  # of the cached tokens and the new ones
 
 
 class _FastForward:
-    """Stands in for one decoder layer's `forward`."""
+    """Stands in for a base model's `forward`."""
 
-    def __init__(
-        self,
-        name: str,
-        layer: nn.Module,
-        spec: DecoderLayerSpec,
-        heads: Heads | None,
-        context: MeshContext | None,
-        code: LayerCode,
-        reported: set[str],
-    ) -> None:
-        """`reported` holds the reasons that the model's layers have warned of."""
-        self.name, self.layer, self.spec, self.context = name, layer, spec, context
-        self._heads, self._reported = heads, reported
-        self._loaded_modules, self._code = code_of_modules(layer), code
-        self.__signature__ = inspect.signature(layer.forward)
-        self._argument_names = list(self.__signature__.parameters)[1:]
+    def __init__(self, base: BaseModel) -> None:
+        self._base = base
+        self._loaded_modules = code_of_submodules(base.module)
+        self._code = LayerCode(map(type, base.module.modules()))
+        self.__name__, self.__signature__ = "forward", inspect.signature(base.module.forward)
+        self._argument_names = list(self.__signature__.parameters)
         self._snapshot: Snapshot | None = None
-        self._native: NativeLayer | None = None
-        self._unsupported = ""  # why there is no native layer
-        self.attention: Any = None
+        self._decoder: Decoder | None = None
+        self._unsupported = ""  # why there is no decoder
+        self._reported: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_snapshot": None, "_native": None}
+        return vars(self) | {"_snapshot": None, "_decoder": None}
 
-    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if hidden_states.shape[1:-1] == (1,):
-            arguments = dict(zip(self._argument_names, args), **kwargs) if args else kwargs
-            result = _decode(self, hidden_states, arguments)
-            if result is not None:
-                return result
-        return type(self.layer).forward(self.layer, hidden_states, *args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self._argument_names, args), **kwargs)
+        # It goes by the type, as transformers has renamed this argument.
+        cache = next((value for value in arguments.values() if isinstance(value, Cache)), None)
+        if cache is not None and (call := self._agreed_call(cache, arguments)):
+            output_class = getattr(modeling_outputs, self._base.spec.output_class)
+            return output_class(_decode(call, cache), cache)
+        return type(self._base.module).forward(self._base.module, *args, **kwargs)
 
-    def native_layer(self) -> NativeLayer:
-        """The native form of the layer as it is now. Raises Unsupported if there is none."""
+    def _agreed_call(self, cache: Cache, arguments: dict[str, Any]) -> _Call | None:
+        """The call, unless some rank's decoder cannot serve it."""
+        call, context = None, self._base.context
+        try:
+            call = self._checked_call(cache, arguments)
+        except Unsupported as reason:
+            self._warn(str(reason), cache)
+        if context is None or context.size == 1:
+            return call
+        refusals = torch.tensor([call is None], dtype=torch.int32, device=context.device)
+        context.all_reduce(refusals)
+        return None if refusals.item() else call
+
+    def _checked_call(self, cache: Cache, arguments: dict[str, Any]) -> _Call:
+        _require_inference(self._base.module)
+        _require_known_arguments(arguments, self._base.module.config)
+        inputs = _inputs(arguments)
+        (rows, count), past = inputs.shape[:2], int(cache.get_seq_length())
+        positions = _positions(arguments.get("position_ids"), rows, past, count)
+        update_frequencies(self._base, positions)
+        decoder = self._current_decoder()
+        if inputs.ndim == 3 and inputs.shape[2] != decoder.sizes.hidden_size:
+            raise Unsupported("its input has the wrong width")
+        require_pageable(cache, decoder, rows)
+        return _Call(decoder, inputs, positions, _mask(arguments.get("attention_mask"), rows, past + count))
+
+    def _current_decoder(self) -> Decoder:
+        """The native form of the model as it is now."""
         if name := self._code.patched_name():
             raise Unsupported(f"a function named {name} that it calls has been patched")
         if self._snapshot is None or not self._snapshot.is_current():
-            snapshot = Snapshot(self.layer)
-            self._snapshot = self._native = None
+            snapshot = Snapshot(self._base.module)
+            self._snapshot = self._decoder = None
             try:
-                require_unpatched(self.layer, snapshot, self._loaded_modules)
-                self._native = describe(self.layer, self.spec, self._heads)
-                self.attention = self.layer.get_submodule(self.spec.attention)
+                require_unpatched(self._base.module, self._loaded_modules)
+                self._decoder = describe(self._base)
             except Unsupported as reason:
                 self._unsupported = str(reason)
             self._snapshot = snapshot
-        if self._native is None:
+        if self._decoder is None:
             raise Unsupported(self._unsupported)
-        return self._native
+        return self._decoder
 
-    def warn(self, reason: str, cache: Cache) -> None:
-        """Warns once for each model and reason. With an empty cache the token is a prompt, which needs no warning."""
-        if reason in self._reported:
-            return
-        index = getattr(getattr(self.layer, self.spec.attention, None), "layer_idx", 0)
-        if cache.get_seq_length(index) > 0:
+    def _warn(self, reason: str, cache: Cache) -> None:
+        """Warns once for each reason. A prompt alone needs no warning, as it is hardly slower."""
+        if reason not in self._reported and cache.get_seq_length() > 0:
             self._reported.add(reason)
-            warnings.warn(f"{self.name} decodes without the fast path, and so more slowly: {reason}", stacklevel=1)
+            name = type(self._base.module).__name__
+            warnings.warn(f"{name} decodes without the fast path, and so more slowly: {reason}", stacklevel=1)
 
 
-def _decode(forward: _FastForward, x: Tensor, arguments: Arguments) -> Tensor | None:
-    """The layer's output, or None, with nothing changed, if the call is not one for the native code."""
-    cache = _find_cache(arguments)
-    if cache is None:
-        return None
-    try:
-        _require_inference(forward.layer, x)
-        native = forward.native_layer()
-        _require_known_call(native, forward.attention, x, cache, arguments)
-        cos, sin = _rotary_tables(native, x.shape[0], arguments) if forward.spec.has_rotary else (None, None)
-    except Unsupported as reason:
-        forward.warn(str(reason), cache)
-        return None
-
-    rows, attention, context = x.shape[0], forward.attention, forward.context
-    x = x.contiguous()
-    qkv, out = x.new_empty(rows, native.qkv_size), torch.empty_like(x)
-    native.steps.project(x, qkv, cos=cos, sin=sin)
-
-    cache_layer: Any = cache.layers[attention.layer_idx]
-    grows_in_place = can_lengthen(cache_layer)
-    if grows_in_place:
-        keys, values = lengthen(cache_layer)
-    else:
-        check_storage(cache_layer.keys)
-        check_storage(cache_layer.values)
-        new_keys, new_values = qkv.view(rows, -1, 1, native.head_dim)[:, -2 * native.kv_heads :].chunk(2, 1)
-        keys, values = (each.contiguous() for each in cache.update(new_keys, new_values, attention.layer_idx))
-    mask = arguments.get("attention_mask")
-    if mask is not None:
-        if mask.shape[-1] != keys.shape[2]:
-            raise RuntimeError(
-                f"the attention mask covers {mask.shape[-1]} tokens, and the cache holds {keys.shape[2]}"
-            )
-        mask = mask.contiguous()
-    native.steps.complete(
-        x,
-        qkv,
-        out,
-        keys=keys,
-        values=values,
-        stores_last=grows_in_place,
-        mask=mask,
-        softcap=native.softcap,
-        all_reduce=context.all_reduce if context else None,
-    )
-    return out
+def _decode(call: _Call, cache: Cache) -> Tensor:
+    """Adds the call's tokens to the cache, and returns their last hidden states."""
+    rows = len(call.inputs)
+    paddings = [0] * rows if call.mask is None else call.mask.byte().argmax(1).tolist()
+    batch, states = to_pages(cache, call.decoder, paddings), []
+    columns = max(1, _STEP_TOKENS // rows)
+    batch.make_room(call.inputs.shape[1])
+    for inputs, positions in zip(call.inputs.split(columns, 1), call.positions.split(columns, 1)):
+        count = inputs.shape[1]
+        flat = inputs.flatten().tolist() if inputs.ndim == 2 else inputs.contiguous()
+        segments, threads = batch.segments(count, call.mask), torch.get_num_threads()
+        out = call.decoder.step(batch.pages, segments, flat, positions.flatten().tolist(), rows * count, threads)
+        states.append(out.view(rows, count, -1))
+        batch.length += count
+    follow_pages(cache)
+    return states[0] if len(states) == 1 else torch.cat(states, 1)
 
 
-def _find_cache(arguments: Arguments) -> Cache | None:
-    """Goes by the type, as transformers has renamed this argument."""
-    for value in arguments.values():
-        if isinstance(value, Cache):
-            return value
-    return None
+def _is_plain(tensor: object, *dtypes: torch.dtype) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.dtype in dtypes
 
 
-def _is_plain(tensor: object) -> bool:
-    return type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.is_cpu
-
-
-def _require_inference(layer: nn.Module, x: Tensor) -> None:
-    if layer.training or torch.is_grad_enabled():
+def _require_inference(module: nn.Module) -> None:
+    if module.training or torch.is_grad_enabled():
         raise Unsupported("it is in training mode, or gradients are enabled")
     if _torch.is_intercepted() or torch.is_autocast_enabled("cpu"):
         raise Unsupported("it runs under a compiler, a tracer, a dispatch mode or autocast")
-    if not _is_plain(x):
-        raise Unsupported(f"it needs plain float32 activations on the CPU, not {x.dtype} on {x.device}")
 
 
-def _require_known_call(native: NativeLayer, attention: Any, x: Tensor, cache: Cache, arguments: Arguments) -> None:
-    """Raises Unsupported unless the native code knows the call's settings, cache and mask."""
-    rows, _, hidden_size = x.shape
-    index = attention.layer_idx
-    if not rows or hidden_size != native.hidden_size:
-        raise Unsupported("its input is empty, or has the wrong width")
-    if arguments.get("output_attentions"):
-        raise Unsupported("attention weights are asked for")
-    if arguments.get("output_router_logits"):
-        raise Unsupported("router logits are asked for")
-    if type(cache) is not DynamicCache or cache.offloading:
-        raise Unsupported(f"its cache is a {type(cache).__name__}, and not a DynamicCache without offloading")
-
-    cache_layer: Any = cache.layers[index] if index < len(cache.layers) else None
-    if cache_layer is None or not cache_layer.is_initialized:
-        raise Unsupported("its cache is empty")
-    shape = cache_layer.keys.shape
-    fits = shape[:2] + shape[3:] == (rows, native.kv_heads, native.head_dim) and cache_layer.values.shape == shape
-    if not fits or cache_layer.keys.dtype is not torch.float32:
-        raise Unsupported("its cache is not float32, or does not fit its heads and rows")
-
-    mask = arguments.get("attention_mask")
-    if mask is not None:
-        tokens, _ = cache.get_mask_sizes(1, index)
-        is_known = type(mask) is Tensor and mask.is_cpu and mask.dtype in (torch.bool, torch.float32)
-        if not is_known or mask.shape not in ((rows, 1, 1, tokens), (1, 1, 1, tokens)):
-            raise Unsupported("its attention mask is not one row of bool or float32 for each sequence")
+def _require_known_arguments(arguments: dict[str, Any], config: Any) -> None:
+    for name, outputs in _EXTRA_OUTPUTS.items():
+        if arguments.get(name) or getattr(config, name, False):
+            raise Unsupported(f"{outputs} are asked for")
+    for name in ("use_cache", "return_dict"):
+        if not (getattr(config, name, True) if arguments.get(name) is None else arguments[name]):
+            raise Unsupported(f"{name} is off")
+    known = {*_KNOWN_ARGUMENTS, *_EXTRA_OUTPUTS, "use_cache", "return_dict"}
+    for name, value in arguments.items():
+        if name not in known and value is not None and not isinstance(value, Cache):
+            raise Unsupported(f"it is given {name}")
 
 
-def _rotary_tables(native: NativeLayer, rows: int, arguments: Arguments) -> tuple[Tensor, Tensor]:
-    cos, sin = arguments["position_embeddings"]
-    fits = cos.shape == sin.shape and cos.shape[:-1] in ((1, 1), (rows, 1)) and cos.shape[-1] <= native.head_dim
-    if not (fits and _is_plain(cos) and _is_plain(sin)):
-        raise Unsupported("its rotary tables are not float32, or do not fit its heads and rows")
-    return cos.contiguous(), sin.contiguous()
+def _inputs(arguments: dict[str, Any]) -> Tensor:
+    ids: Any = arguments.get("input_ids")
+    embeddings: Any = arguments.get("inputs_embeds")
+    if embeddings is None and _is_plain(ids, torch.int64, torch.int32) and ids.ndim == 2 and ids.numel():
+        return ids
+    if ids is None and _is_plain(embeddings, torch.float32) and embeddings.ndim == 3 and embeddings.numel():
+        return embeddings
+    raise Unsupported("its input is not a plain batch of ids, or of float32 embeddings, on the CPU")
+
+
+def _positions(given: Any, rows: int, past: int, count: int) -> Tensor:
+    if given is None:
+        given = torch.arange(past, past + count, device="cpu")[None]
+    if not _is_plain(given, torch.int64, torch.int32) or given.shape not in ((1, count), (rows, count)):
+        raise Unsupported("its positions do not fit its input")
+    return given.expand(rows, count)
+
+
+def _mask(given: Any, rows: int, tokens: int) -> Tensor | None:
+    if given is None:
+        return None
+    if type(given) is not Tensor or not given.is_cpu or given.shape != (rows, tokens):
+        raise Unsupported("its attention mask is not one row for each sequence, with a value for each token")
+    return None if given.all() else given.bool()

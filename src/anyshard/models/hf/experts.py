@@ -9,7 +9,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from anyshard.models.experts import ExpertsSpec, Stack
-from anyshard.parallel.tensor import OwnFeatures, Region, Split, linear_from_float32, linear_to_float32, narrow_dtype
+from anyshard.parallel.tensor import (
+    OwnFeatures,
+    Region,
+    Split,
+    copy_to_region,
+    gather_from_region,
+    linear_from_float32,
+    linear_to_float32,
+    narrow_dtype,
+)
 from anyshard.quant import QuantizedStack
 
 Linear = Callable[[Tensor, Tensor], Tensor]
@@ -124,6 +133,22 @@ class SplitExpertsForward(ExpertsForward):
 
     def _sum_over_ranks(self, addend: Tensor) -> Tensor:
         return self._region.reduce(addend)
+
+
+class GatheringExpertsForward(SplitExpertsForward):
+    """The same where the last stack is quantized and divided by its outputs. A rank adds zeros to the others'."""
+
+    def __init__(self, module: nn.Module, spec: ExpertsSpec, region: Region, inner: Split, outputs: Split) -> None:
+        super().__init__(module, spec, region, inner)
+        self.inner = inner
+        used = outputs.used[region.context.rank]
+        self.own_outputs = slice(*used[0]) if used else slice(0, 0)
+
+    def _down(self, inner: Tensor, routes: _Routes) -> Tensor:
+        context, own = self._region.context, self.own_outputs
+        assert self.inner.runs is not None
+        whole = copy_to_region(gather_from_region(inner.float(), context, -1, self.inner.runs), context)
+        return functional.pad(super()._down(whole, routes), (own.start, self.spec.down.outputs - own.stop))
 
 
 def _multiply(x: Tensor, weight: Tensor, stack: Stack, routes: _Routes, linear: Linear) -> Tensor:

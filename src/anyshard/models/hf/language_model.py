@@ -1,7 +1,8 @@
 """Of a language model: whether it continues text, how much of it, and where an answer ends."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 _LENGTH_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")  # MPT and Whisper have their own
 # Their factor stretches the positions that the model was trained on. Other kinds count it in the config already.
@@ -39,20 +40,53 @@ def vocabulary_size(config: Any) -> int:
     return config.get_text_config(decoder=True).vocab_size
 
 
-def end_tokens(model: Any, tokenizer: Any) -> list[int] | None:
-    """Those that the generation config names, and the tokenizer's own."""
-    named = model.generation_config.eos_token_id
-    tokens = {*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id}
-    return sorted(token for token in tokens if token is not None) or None
+def cached_bytes_per_token(model: Any) -> int:
+    """An estimate for a model's own cache, as if every layer kept keys and values for every token."""
+    config = model.config.get_text_config(decoder=True)
+    if getattr(config, "is_heterogeneous", False):
+        features = sum(map(_cached_features, config.per_layer_config))
+    else:
+        features = _size(config, "num_hidden_layers", 1) * _cached_features(config)
+    return features * model.dtype.itemsize
 
 
-class MidTextDecoder:
-    """Decodes tokens as they read after other text. A SentencePiece tokenizer drops the space that starts a text."""
+def _cached_features(config: Any) -> int:
+    heads = _size(config, "num_attention_heads", 1)
+    head_dim = _size(config, "head_dim", max(1, _size(config, "hidden_size", 1) // heads))
+    return 2 * _size(config, "num_key_value_heads", heads) * head_dim
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._earlier = tokenizer.encode("a", add_special_tokens=False)
 
-    def decode(self, tokens: list[int], **options: Any) -> str:
-        earlier_text = self._tokenizer.decode(self._earlier, **options)
-        return self._tokenizer.decode([*self._earlier, *tokens], **options).removeprefix(earlier_text)
+def _size(config: Any, name: str, default: int) -> int:
+    value = getattr(config, name, None)
+    return value if isinstance(value, int) and value > 0 else default
+
+
+class GenerationRules(NamedTuple):
+    """What a model's generation config and tokenizer ask of every answer, however it is sampled."""
+
+    end_tokens: frozenset[int]
+    stop_strings: tuple[str, ...]
+    repetition_penalty: float
+    processors: list[Callable[[Any, Any], Any]]  # each takes a batch of ids and of logits, and returns new logits
+
+
+def generation_rules(model: Any, tokenizer: Any) -> GenerationRules:
+    """The tokenizer may be None."""
+    import transformers
+
+    config = model.generation_config
+    named = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    end_tokens = [*named, getattr(tokenizer, "eos_token_id", None)]
+    stop_strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
+    processors = {
+        transformers.SequenceBiasLogitsProcessor: config.sequence_bias,
+        transformers.NoRepeatNGramLogitsProcessor: config.no_repeat_ngram_size,
+        transformers.NoBadWordsLogitsProcessor: config.bad_words_ids,
+        transformers.SuppressTokensLogitsProcessor: config.suppress_tokens,
+    }
+    return GenerationRules(
+        frozenset(token for token in end_tokens if token is not None),
+        tuple(stop_strings),
+        config.repetition_penalty or 1.0,
+        [make(setting) for make, setting in processors.items() if setting],
+    )

@@ -1,4 +1,4 @@
-"""Finds the Python code that a decoder layer runs. The native layer stands for it only as long as it is unpatched."""
+"""Finds the Python code that a model's layers run. The native decoder stands for it only as long as it is unpatched."""
 
 import inspect
 import os
@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-ATTENTIONS = ("sdpa", "eager")  # those that the native layer computes
+ATTENTIONS = ("sdpa", "eager")  # those that the native decoder computes
 
 # transformers wraps its own functions with those of `kernels`.
 _LIBRARIES = ("anyshard", "kernels", "torch", "transformers")
@@ -67,7 +67,7 @@ class LayerCode:
         if not isinstance(function, FunctionType) or (function, owner) in self._visited:
             return
         self._visited.add((function, owner))
-        if function.__module__.startswith("anyshard."):  # which multiplies with the native layer's own kernels
+        if function.__module__.startswith("anyshard."):  # which multiplies with the native decoder's own kernels
             return
         for cell in function.__closure__ or ():  # where a decorator keeps what it wraps
             with suppress(ValueError):

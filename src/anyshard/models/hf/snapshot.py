@@ -1,4 +1,4 @@
-"""Notices changes to a decoder layer, after which its native form must be made again."""
+"""Notices changes to a model, after which its native form must be made again."""
 
 from operator import is_
 from typing import Any
@@ -7,17 +7,19 @@ from torch import Tensor, nn
 
 from anyshard import _torch
 from anyshard.models.hf.attention import config_of
+from anyshard.quant import QuantizedEmbedding
 from anyshard.tensor import ShardedTensor, get_local
 
 
 class Snapshot:
-    """A layer's submodules, tensors, attributes, config and hooks, as they are now.
+    """A model's submodules, tensors, attributes, config and hooks, as they are now.
 
-    `is_current` runs for each layer and token, so it compares flat lists with no Python loop.
+    `is_current` runs for each token, so it compares flat lists with no Python loop.
     """
 
-    def __init__(self, layer: nn.Module) -> None:
-        modules = list(layer.modules())
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        modules += [each.table for each in modules if isinstance(each, QuantizedEmbedding)]
         submodules = modules[1:]
         # Each entry is a dict and a key in it.
         entries = [(table, key) for each in modules for table in _torch.member_tables(each) for key in table]
@@ -32,7 +34,7 @@ class Snapshot:
         tensors = [value for value in self._values if isinstance(value, Tensor)]
         self._sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
         self._plain = [tensor for tensor in tensors if not isinstance(tensor, ShardedTensor)]
-        self.hook_tables = list(
+        self._hook_tables = list(
             {id(table): table for each in submodules for table in _torch.hook_tables(each)}.values()
         )
         self._marks = self._current_marks()
@@ -42,9 +44,9 @@ class Snapshot:
         return all(map(is_, values, self._values)) and self._marks == self._current_marks()
 
     def _current_marks(self) -> list[object]:
-        # The native layer keeps the storages that it reads alive, so no other tensor can take one of their addresses.
+        # The native decoder keeps the storages that it reads alive, so no other tensor can take one of their addresses.
         return [
-            *map(len, self.hook_tables),
+            *map(len, self._hook_tables),
             *map(len, self._attributes),
             *map(type, self._watched),
             *map(Tensor.data_ptr, self._plain),

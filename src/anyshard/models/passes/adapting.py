@@ -4,9 +4,7 @@ from functools import partial
 
 from torch import nn
 
-from anyshard.comm import MeshContext
 from anyshard.models.hf.attention import use_local_heads
-from anyshard.models.hf.decoding import install_fast_path
 from anyshard.models.hf.generation import generate_in_step, is_next_token
 from anyshard.models.hf.parameters import keep_dtype_known
 from anyshard.models.hf.saving import forbid_save_pretrained, replace_save_pretrained, transformers_models_in
@@ -29,7 +27,6 @@ def adapt_to_split(model: nn.Module, calls: Calls, plan: ModelPlan) -> None:
         replace_save_pretrained(module, partial(save_pretrained, module, context))
 
 
-def adapt_to_quantization(model: nn.Module, plan: ModelPlan, context: MeshContext | None) -> None:
+def adapt_to_quantization(model: nn.Module) -> None:
     forbid_save_pretrained(model)
     keep_dtype_known(model)
-    install_fast_path(model, plan, context)

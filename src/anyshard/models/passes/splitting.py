@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from anyshard.comm import MeshContext
 from anyshard.layout import ResolvedShard
-from anyshard.models.hf.experts import SplitExpertsForward
+from anyshard.models.hf.experts import GatheringExpertsForward, SplitExpertsForward
 from anyshard.models.io.reader import WeightReader
 from anyshard.models.plan import ExpertsPlan, ModelPlan
 from anyshard.models.styles import OUTSIDE, REPLICATED, ColumnStyle, Scattered, Sliced
@@ -19,6 +19,7 @@ from anyshard.parallel.tensor import (
     ColumnForward,
     EmbeddingForward,
     GatheringForward,
+    GatheringRowForward,
     LayerGuard,
     Region,
     RegionGuard,
@@ -44,13 +45,13 @@ def split_layers(
         for name, style in sublayer.styles.items():
             if isinstance(style, ColumnStyle):
                 splitter.column(name, sublayer.splits[name], region, style)
-        splitter.row(sublayer.row_layer, sublayer.row_split, region)
+        splitter.row(sublayer.row_layer, sublayer.row_split, region, plan.row_outputs.get(sublayer.row_layer))
         _bring_in_replicas(model, sublayer, calls.context)
         _guard_sublayer(model, sublayer, region)
         if not all(padded.size for padded in sublayer.row_split.padded):
             calls.randomness.has_idle_rank = True
     for name, experts in plan.experts.items():
-        splitter.experts(name, experts)
+        splitter.experts(name, experts, plan.row_outputs.get(join(name, experts.spec.down.name)))
     for name, split in plan.gathered.items():
         splitter.gathered(name, split)
     for name, split in plan.embeddings.items():
@@ -109,7 +110,7 @@ class _Splitter:
         if layer.bias is not None and self._owners[layer.bias] == 1:  # a tied one stays whole, for its other owner
             layer.bias = self._shard(join(name, "bias"), layer.bias, forward.split, dim=0)
 
-    def experts(self, name: str, plan: ExpertsPlan) -> None:
+    def experts(self, name: str, plan: ExpertsPlan, outputs: Split | None) -> None:
         module, (spec, inner) = self._model.get_submodule(name), plan
         outer = spec.up_split(inner)
         cuts = {spec.up.name: (outer, spec.up.output_dim), spec.down.name: (inner, spec.down.input_dim)}
@@ -122,13 +123,19 @@ class _Splitter:
             else:
                 setattr(module, member, self._shard(full_name, getattr(module, member), split, dim))
         region = Region(self._calls, name)
-        module.forward = SplitExpertsForward(module, spec, region, inner)
+        if outputs is None:
+            module.forward = SplitExpertsForward(module, spec, region, inner)
+        else:
+            module.forward = GatheringExpertsForward(module, spec, region, inner, outputs)
         for child_name, child in module.named_children():
             child.register_forward_pre_hook(RegionGuard(region, join(name, child_name), needs_style=False))
 
-    def row(self, name: str, split: Split, region: Region) -> None:
+    def row(self, name: str, split: Split, region: Region, outputs: Split | None) -> None:
         layer = self._model.get_submodule(name)
-        forward = RowForward(layer, region, split, transposed=is_transposed(layer))
+        if outputs is None:
+            forward = RowForward(layer, region, split, transposed=is_transposed(layer))
+        else:
+            forward = GatheringRowForward(layer, region, split, outputs)
         self._install(name, forward, dim=0 if forward.transposed else 1)
 
     def embedding(self, name: str, split: Split) -> None:

@@ -7,11 +7,12 @@ from anyshard.parallel.tensor.layers import (
     ColumnForward,
     EmbeddingForward,
     GatheringForward,
+    GatheringRowForward,
     RowForward,
     SplitForward,
     is_split,
 )
-from anyshard.parallel.tensor.mappings import gather_from_region
+from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region
 from anyshard.parallel.tensor.parts import OwnFeatures, install_kernel
 from anyshard.parallel.tensor.products import linear_from_float32, linear_to_float32, narrow_dtype
 from anyshard.parallel.tensor.region import Region
@@ -23,6 +24,7 @@ __all__ = [
     "ColumnForward",
     "EmbeddingForward",
     "GatheringForward",
+    "GatheringRowForward",
     "LayerGuard",
     "OwnFeatures",
     "Padded",
@@ -31,6 +33,7 @@ __all__ = [
     "RowForward",
     "Split",
     "SplitForward",
+    "copy_to_region",
     "gather_from_region",
     "install_kernel",
     "is_harmless_hook",

@@ -13,7 +13,7 @@ from torch.nn import functional
 from anyshard.comm import MeshContext
 from anyshard.parallel.tensor.calls import Calls
 from anyshard.parallel.tensor.gradients import require_equal_gradients
-from anyshard.parallel.tensor.mappings import gather_from_region, reduce_from_region
+from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region, reduce_from_region
 from anyshard.parallel.tensor.parts import OwnFeatures, install_kernel
 from anyshard.parallel.tensor.products import linear_from_float32, linear_to_float32, narrow_dtype
 from anyshard.parallel.tensor.region import Region
@@ -117,6 +117,23 @@ class RowForward(_LinearForward):
         if bias is not None:
             y = y + bias.to(narrow or y.dtype)
         return y.to(narrow) if narrow else y
+
+
+class GatheringRowForward(RowForward):
+    """A row layer whose kernel has all the inputs of some outputs. It gathers both, so no sum crosses ranks."""
+
+    def __init__(self, layer: nn.Module, region: Region, split: Split, outputs: Split) -> None:
+        super().__init__(layer, region, split, transposed=False)
+        self.outputs = outputs
+
+    def __call__(self, input: Tensor) -> Tensor:
+        assert self.split.runs is not None and self.outputs.runs is not None
+        x = take(input, -1, self.padded.real) if self.is_padded else input
+        whole = self.region.gather(x.float(), self.split.runs)
+        own = self.layer.kernel(copy_to_region(whole, self.context))
+        y = gather_from_region(own, self.context, -1, self.outputs.runs)
+        require_equal_gradients(y, self.context)
+        return (y if self.layer.bias is None else y + self.layer.bias).to(input.dtype)
 
 
 class EmbeddingForward(SplitForward):

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from anyshard.layout import Runs
 from anyshard.parallel.tensor.calls import Calls
 from anyshard.parallel.tensor.gradients import require_equal_gradients, require_summed_gradients
-from anyshard.parallel.tensor.mappings import copy_to_region, reduce_from_region
+from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region, reduce_from_region
 from anyshard.parallel.tensor.randomness import States
 
 
@@ -59,10 +60,20 @@ class Region:
         self.close()
         total = reduce_from_region(x, self.context)
         require_equal_gradients(total, self.context)
-        if total.grad_fn is not None and self.context.size > 1:
-            model = self._calls.running_module
-            total.grad_fn.register_prehook(partial(require_summed_gradients, x.grad_fn, self._name, model))
+        self._check_gradients_of(x, total)
         return total
+
+    def gather(self, x: Tensor, runs: Runs) -> Tensor:
+        """Ends the region before its row layer: takes this rank's inner features, and returns all of them."""
+        self.close()
+        whole = gather_from_region(x, self.context, -1, runs)
+        self._check_gradients_of(x, whole)
+        return whole
+
+    def _check_gradients_of(self, own: Tensor, joined: Tensor) -> None:
+        if joined.grad_fn is not None and self.context.size > 1:
+            model = self._calls.running_module
+            joined.grad_fn.register_prehook(partial(require_summed_gradients, own.grad_fn, self._name, model))
 
     def close(self) -> None:
         if self._shared_random_states is not None:

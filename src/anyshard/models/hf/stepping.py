@@ -1,0 +1,56 @@
+"""Runs any causal model a token at a time, with whatever cache and inputs its own `generate` would use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+
+class Continuation:
+    """One sequence. `logits` are those of the token that comes next."""
+
+    def __init__(self, model: Any, prompt: list[int]) -> None:
+        self._model, self._ids = model, torch.tensor([prompt], device="cpu")
+        # `generate` prepares the cache and the other arguments, and hands them to this in place of its own loop.
+        with _plain_generation_config(model):
+            config, self._arguments = type(model).generate(
+                model, self._ids, attention_mask=torch.ones_like(self._ids), custom_generate=_prepared_arguments
+            )
+        self._take(model._prefill(self._ids, config, self._arguments))
+
+    def append(self, token: int) -> None:
+        self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], dim=1)
+        new_tokens = 1 if self._arguments["use_cache"] else None
+        inputs = self._model.prepare_inputs_for_generation(
+            self._ids, next_sequence_length=new_tokens, **self._arguments
+        )
+        self._take(self._model(**inputs, return_dict=True))
+
+    def _take(self, outputs: Any) -> None:
+        self._arguments = self._model._update_model_kwargs_for_generation(outputs, self._arguments)
+        self.logits: Tensor = outputs.logits[0, -1].to(torch.float32, copy=True)
+
+
+@contextmanager
+def _plain_generation_config(model: Any) -> Iterator[None]:
+    """The model's own could ask for beams, a static cache, or stop strings that need a tokenizer."""
+    own = model.generation_config
+    model.generation_config = GenerationConfig(max_new_tokens=1, use_cache=own.use_cache, pad_token_id=own.pad_token_id)
+    try:
+        yield
+    finally:
+        model.generation_config = own
+
+
+def _prepared_arguments(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: object,
+    stopping_criteria: object,
+    generation_config: GenerationConfig,
+    **arguments: Any,
+) -> tuple[GenerationConfig, dict[str, Any]]:
+    return generation_config, arguments

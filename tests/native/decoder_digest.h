@@ -1,0 +1,9 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/kernels.h"
+
+// A hash of the logits, the samples and the log-probabilities of a fixed model, which takes a fixed text in steps of
+// this many tokens.
+uint64_t decoder_digest(const anyshard::Kernels& kernels, int64_t threads, int64_t step_tokens);
