@@ -12,10 +12,12 @@ from anyshard.quant import QuantizedLinear
 from anyshard.tensor import ShardedTensor, distribute, from_dtensor, register_rule, strict
 
 if TYPE_CHECKING:
+    from anyshard.engine.llm import LLM
     from anyshard.models.loading import from_pretrained
     from anyshard.models.parallelize import parallelize
 
 __all__ = [
+    "LLM",
     "CheckpointError",
     "DataParallel",
     "Partial",
@@ -43,7 +45,11 @@ __all__ = [
 ]
 
 # transformers takes seconds to import, and only these need it.
-_LAZY = {"from_pretrained": "anyshard.models.loading", "parallelize": "anyshard.models.parallelize"}
+_LAZY = {
+    "LLM": "anyshard.engine.llm",
+    "from_pretrained": "anyshard.models.loading",
+    "parallelize": "anyshard.models.parallelize",
+}
 
 
 def __dir__() -> list[str]:

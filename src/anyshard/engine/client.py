@@ -1,0 +1,151 @@
+"""The side of an engine that its callers see. Any thread may use it."""
+
+import itertools
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from queue import SimpleQueue
+from typing import Self
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from anyshard.engine.hosts import Host, ProcessHost, ThreadHost
+from anyshard.engine.messages import Answer, Cancel, Command, Prompt, Timing, Update
+from anyshard.engine.options import Options
+from anyshard.engine.prompts import PromptEncoder
+from anyshard.engine.settings import Settings
+from anyshard.models.progress import Progress, no_progress
+
+
+class _Mailboxes:
+    """A queue of updates for each request that has not ended. It takes no lock, so a finalizer may use it."""
+
+    def __init__(self) -> None:
+        self._queues: dict[int, SimpleQueue[Update]] = {}
+        self._ending: str | None = None
+
+    def open(self, request: int) -> SimpleQueue[Update]:
+        queue = self._queues[request] = SimpleQueue()
+        if self._ending is not None:  # only now, or the engine could end in between and leave the queue empty forever
+            self._queues.pop(request, None)
+            raise RuntimeError(self._ending)
+        return queue
+
+    def on_updates(self, updates: list[Update]) -> None:
+        for update in updates:
+            queue = self._queues.get(update.id) if update.outcome is None else self._queues.pop(update.id, None)
+            if queue is not None:
+                queue.put(update)
+
+    def on_failure(self, error: BaseException) -> None:
+        self.end(f"the model can answer no more: {error}")
+
+    def end(self, reason: str) -> None:
+        self._ending = self._ending or reason
+        self.on_updates([Update(request, "", RuntimeError(self._ending)) for request in list(self._queues)])
+
+
+class Stream:
+    """An answer that is on its way. Iterating gives its text in pieces. Closing or dropping it cancels the rest."""
+
+    def __init__(
+        self, client: "Client", request: int, updates: SimpleQueue[Update], commands: SimpleQueue[Command]
+    ) -> None:
+        self._client = client  # which would close if nothing else held it
+        self._updates = updates
+        self._last: Update | None = None
+        self._cancel = weakref.finalize(self, commands.put, Cancel(request))
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        while self._last is None:
+            update = self._updates.get()
+            if update.outcome is not None:
+                self._last = update
+                self._cancel.detach()
+                self._updates.put(update._replace(text=""))  # for any other thread that waits here
+            if update.text:
+                return update.text
+        if isinstance(self._last.outcome, Exception):
+            raise self._last.outcome
+        raise StopIteration
+
+    def answer(self) -> Answer:
+        """Waits for the end, and returns the whole answer."""
+        for _ in self:
+            pass
+        assert self._last is not None and isinstance(self._last.outcome, Answer)
+        return self._last.outcome
+
+    def close(self) -> None:
+        """Cancels the rest of the answer. Any thread may call it."""
+        self._cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Client:
+    """Loads a model on its ranks, and hands it prompts. With a mesh, this process is the first of the mesh's ranks."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        encoder: PromptEncoder,
+        mesh: DeviceMesh | None = None,
+        progress: Progress = no_progress,
+    ) -> None:
+        self.encoder, self._mailboxes = encoder, _Mailboxes()
+        self._ids, self._process = itertools.count(), os.getpid()
+        self._host: Host
+        if mesh is None and len(settings.shares) > 1:
+            self._host = ProcessHost(settings, self._mailboxes, progress)
+        else:
+            self._host = ThreadHost(settings, encoder.tokenizer, mesh, self._mailboxes, progress)
+        self.info = self._host.info
+        self.close = weakref.finalize(self, _close, self._host, self._mailboxes, self._process)
+
+    def start(self, prompts: Sequence[list[int]], options: Options, *, streams: bool) -> list[Stream]:
+        """Starts all of these encoded prompts, or none."""
+        if os.getpid() != self._process:
+            raise RuntimeError("a model that was loaded before a fork can be used only by the process that loaded it")
+        if options.stop:
+            self.encoder.require_tokenizer()
+        for tokens in prompts:
+            self._require_room(len(tokens))
+        requests = [Prompt(next(self._ids), tokens, options, streams) for tokens in prompts]
+        result = [Stream(self, each.id, self._mailboxes.open(each.id), self._host.commands) for each in requests]
+        self._host.commands.put(requests)
+        return result
+
+    @staticmethod
+    def timing_of(stream: Stream) -> Timing:
+        """That of an answer which has ended."""
+        assert stream._last is not None and stream._last.timing is not None
+        return stream._last.timing
+
+    def _require_room(self, tokens: int) -> None:
+        for limit, holder in (self.info.context_length, "context"), (self.info.cache_tokens, "cache's budget"):
+            if tokens >= limit:
+                raise ValueError(f"the prompt has {tokens} tokens, and the {holder} holds {limit} with the answer")
+
+
+def _close(host: Host, mailboxes: _Mailboxes, process: int) -> None:
+    if os.getpid() == process:
+        mailboxes.end("the model has been closed")
+        host.close()
+
+
+def encoder_for(settings: Settings) -> PromptEncoder:
+    """The encoder of the settings' model. It raises if any draft model has other tokens."""
+    encoder = PromptEncoder(settings.folder)
+    if settings.draft_folder is not None:
+        tokenizers = encoder.tokenizer, PromptEncoder(settings.draft_folder).tokenizer
+        if None not in tokenizers and tokenizers[0].get_vocab().items() - tokenizers[1].get_vocab().items():
+            raise ValueError(f"the draft model {settings.draft_model} has another tokenizer than {settings.model}")
+    return encoder

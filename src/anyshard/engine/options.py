@@ -1,0 +1,74 @@
+"""How one prompt is answered."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+MAX_STOP_STRINGS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keyword arguments of `LLM.generate`. They are checked as they are made."""
+
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    repetition_penalty: float | None = None  # None takes that of the model's generation config
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logprobs: bool = False
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        self._require_integer("max_new_tokens", 1)
+        self._require_integer("top_k", 0)
+        if self.seed is not None:
+            self._require_integer("seed", -(2**63))
+        self._require_number("temperature", 0, 1e30)
+        self._require_number("top_p", 0, 1)
+        self._require_number("min_p", 0, 1)
+        if self.repetition_penalty is not None:
+            self._require_number("repetition_penalty", 1e-3, 1e3)
+        self._require_number("presence_penalty", -1e3, 1e3)
+        self._require_number("frequency_penalty", -1e3, 1e3)
+        for name in ("logprobs", "ignore_eos"):
+            if getattr(self, name) not in (False, True):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        vars(self)["stop"] = _checked_stop_strings(self.stop)
+
+    @staticmethod
+    def from_keywords(keywords: dict[str, Any]) -> "Options":
+        names = [each.name for each in fields(Options)]
+        if unknown := [name for name in keywords if name not in names]:
+            raise TypeError(f"there is no option named {unknown[0]!r}: choose from {', '.join(names)}")
+        return Options(**keywords)
+
+    def _require_integer(self, name: str, least: int) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < 2**63:
+            limits = f"of at least {least}" if least >= 0 else "that fits 64 bits"
+            raise ValueError(f"{name} must be a whole number {limits}, not {value!r}")
+        vars(self)[name] = int(value)
+
+    def _require_number(self, name: str, least: float, most: float) -> None:
+        value: Any = getattr(self, name)
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not least <= (value if is_number else math.nan) <= most:
+            raise ValueError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
+        vars(self)[name] = float(value)
+
+
+def _checked_stop_strings(stop: object) -> tuple[str, ...]:
+    strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(strings, (list, tuple)) or not all(isinstance(each, str) and each for each in strings):
+        raise ValueError(f"stop must be a string that is not empty, or a list of such strings, not {stop!r}")
+    if len(strings) > MAX_STOP_STRINGS:
+        raise ValueError(f"stop has {len(strings)} strings, and the limit is {MAX_STOP_STRINGS}")
+    return tuple(strings)

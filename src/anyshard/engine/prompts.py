@@ -1,0 +1,99 @@
+"""Turns text, ids and conversations into prompts that a model can take."""
+
+import numbers
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from anyshard.models.hf.language_model import context_length, require_causal, vocabulary_size
+from anyshard.models.io.folder import ModelFolder
+
+Messages = Sequence[Mapping[str, Any]]
+_FIRST_PREFIX = 1 << 16
+
+
+def is_conversation(value: object) -> bool:
+    return isinstance(value, (list, tuple)) and len(value) > 0 and isinstance(value[0], Mapping)
+
+
+class PromptEncoder:
+    """Needs no weights, so a bad prompt can be refused before they are loaded. Any thread may use it."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        config = folder.config()
+        require_causal(config, folder.name)
+        self._name, self._context_length, self._vocabulary = (
+            folder.name,
+            context_length(config),
+            vocabulary_size(config),
+        )
+        self._lock = threading.Lock()
+        self.tokenizer: Any = folder.tokenizer() if folder.has_tokenizer() else None
+        if self.tokenizer is not None:
+            self.tokenizer("")  # its first call may change its settings, which fails while another thread decodes
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.tokenizer is not None and self.tokenizer.chat_template)
+
+    def require_tokenizer(self) -> None:
+        if self.tokenizer is None:
+            raise FileNotFoundError(f"{self._name} has no tokenizer files, so it can take only ids, and gives no text")
+
+    def encode(self, prompt: Any) -> list[int]:
+        """Takes a string or ids, and raises ValueError or TypeError if the model cannot answer it."""
+        if isinstance(prompt, str):
+            return self._checked(self._tokenize(prompt, add_special_tokens=True))
+        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(ids, (list, tuple, range)) or not all(map(_is_id, ids)):
+            raise TypeError(f"a prompt must be a string or a list of ids, not {prompt!r:.80}")
+        return self._checked([int(each) for each in ids])
+
+    def encode_chat(self, messages: Messages, system: str | None = None) -> list[int]:
+        """`system` is put first, unless the messages start with a system message."""
+        self.require_tokenizer()
+        if not self.has_chat_template:
+            raise ValueError(f"{self._name} has no chat template: give it a plain prompt")
+        if not is_conversation(messages) or not all(map(_is_message, messages)):
+            raise TypeError('a conversation must be a list of messages such as {"role": "user", "content": "Hello"}')
+        if system is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        try:
+            text = self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"the model's chat template refuses these messages: {error}") from None
+        return self._checked(self._tokenize(text, add_special_tokens=False))
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        self.require_tokenizer()
+        text.encode()  # which names a lone surrogate, where the tokenizer would only call the input invalid
+        with self._lock:
+            # Tokenizing all of a text that is far too long could take gigabytes.
+            length = _FIRST_PREFIX
+            while 2 * length < len(text):
+                if len(self.tokenizer.encode(text[:length], verbose=False)) > self._context_length:
+                    raise ValueError(
+                        f"the prompt has far more tokens than the {self._context_length} that the model's context holds"
+                    )
+                length *= 2
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _checked(self, ids: list[int]) -> list[int]:
+        if not ids:
+            raise ValueError("the prompt is empty, or the model's tokenizer has no token for anything in it")
+        if len(ids) >= self._context_length:
+            raise ValueError(
+                f"the prompt has {len(ids)} tokens, "
+                f"and the model's context holds {self._context_length} with the answer"
+            )
+        if outside := [each for each in ids if not 0 <= each < self._vocabulary]:
+            raise ValueError(f"the prompt has the id {outside[0]}, outside the vocabulary of {self._vocabulary}")
+        return ids
+
+
+def _is_id(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and isinstance(message.get("role"), str)

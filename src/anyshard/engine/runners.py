@@ -1,0 +1,77 @@
+"""Runs one rank's part of a step: on the native decoder, or through a model's own forward."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from anyshard.decoder import Segment
+from anyshard.models.hf.serving import NativeDecoders
+from anyshard.models.hf.stepping import Continuation
+
+
+class Piece(NamedTuple):
+    """New tokens of one request."""
+
+    request: int
+    tokens: list[int]
+    start: int  # how many are cached before them
+    pages: list[int]
+    outputs: int  # how many of the last tokens give logits
+    is_long: bool
+
+
+class Runner(Protocol):
+    def run(self, pieces: Sequence[Piece]) -> Tensor:
+        """Returns a row of float32 logits for each of the pieces' outputs."""
+
+    def tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
+        """Copies pages, in order, and forgets requests."""
+
+
+class NativeRunner:
+    """Takes all pieces in one pass over the weights."""
+
+    def __init__(self, decoders: NativeDecoders, cache_bits: int, threads: int) -> None:
+        self.decoders, self._threads = decoders, threads
+        self.cache = decoders.short.sizes.new_cache(cache_bits)
+
+    def run(self, pieces: Sequence[Piece]) -> Tensor:
+        """The pieces must all be long, or all not."""
+        decoder = self.decoders.long if pieces[0].is_long else self.decoders.short
+        segments = [
+            Segment(pages=piece.pages, first_slot=piece.start, count=len(piece.tokens), outputs=piece.outputs)
+            for piece in pieces
+        ]
+        tokens = [token for piece in pieces for token in piece.tokens]
+        positions = [piece.start + index for piece in pieces for index in range(len(piece.tokens))]
+        outputs = sum(piece.outputs for piece in pieces)
+        return decoder.step(self.cache, segments, tokens, positions, outputs, self._threads)
+
+    def tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
+        for source, target in copies:
+            self.cache.copy_page(source, target)
+
+
+class TransformersRunner:
+    """Takes one request at a time, each with a cache of the model's own kind."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._continuations: dict[int, Continuation] = {}
+
+    @torch.no_grad()
+    def run(self, pieces: Sequence[Piece]) -> Tensor:
+        return torch.stack([self._logits(piece) for piece in pieces])
+
+    def _logits(self, piece: Piece) -> Tensor:
+        if piece.start == 0:
+            self._continuations[piece.request] = Continuation(self._model, piece.tokens)
+        else:
+            self._continuations[piece.request].append(*piece.tokens)
+        return self._continuations[piece.request].logits
+
+    def tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
+        for request in dropped:
+            self._continuations.pop(request, None)
