@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from anyshard.cli import evaluate, generate, inspect, plan, quantize
+from anyshard.cli import chat, evaluate, generate, inspect, plan, quantize
 
 _INTERRUPTED = 130  # the status that typer gives Ctrl-C
 
@@ -21,6 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(generate.generate)
+app.command()(chat.chat)
 app.command()(plan.plan)
 app.command()(quantize.quantize)
 app.command("eval")(evaluate.evaluate)

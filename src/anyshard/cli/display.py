@@ -1,6 +1,8 @@
 """Progress and tables."""
 
 import math
+import re
+import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from anyshard.models.summary import RankSummary, Summary
 
 _SECONDS_BETWEEN_LINES = 30
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 0) -> None:
@@ -43,6 +46,11 @@ def plain_warnings(console: Console) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: console.print(f"warning: {message}")
         yield
+
+
+def printable(text: str) -> str:
+    """On a terminal, control characters are shown and not obeyed, as a model's text could hold any."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text) if sys.stdout.isatty() else text
 
 
 def size_text(nbytes: int) -> str:

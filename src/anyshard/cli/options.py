@@ -35,6 +35,20 @@ Ranks = Annotated[
 Shares = Annotated[str | None, typer.Option(metavar="3,1", help="Each rank's part of the work.")]
 Dtype = Annotated[str, typer.Option(help="Of activations and float weights: float32, bfloat16 or float16.")]
 
+System = Annotated[str | None, typer.Option(help="A system message, which comes before the user's.")]
+MaxNewTokens = Annotated[int, typer.Option(min=1)]
+Temperature = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]
+TopP = Annotated[float, typer.Option(min=0, max=1, help="With --temperature: sample from this much probability.")]
+TopK = Annotated[int, typer.Option(min=0, help="With --temperature: sample from this many tokens. 0 means all.")]
+Seed = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End the answer before this text. It may be repeated.")]
+CacheSize = Annotated[str, typer.Option(metavar="SIZE", help="The most memory for keys and values, on all ranks.")]
+CacheBits = Annotated[int, typer.Option(metavar="16|8", help="The bits of each cached number.")]
+Speculation = Annotated[bool, typer.Option(help="Guess tokens ahead. It changes the speed, and never the answer.")]
+DraftModel = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A small model with the same tokenizer, which makes the guesses.")
+]
+
 
 def parse_widths(bits: int | None, group_size: int | None, layer_bits: list[str] | None, size: str | None) -> Widths:
     if bits is not None and size is not None:
@@ -48,13 +62,13 @@ def parse_widths(bits: int | None, group_size: int | None, layer_bits: list[str]
     if group_size is None:
         group_size = DEFAULT_GROUP_SIZE if size is None else _GROUP_SIZE_FOR_A_SIZE
     QuantFormat.unsized(8, group_size)
-    return Widths(bits, group_size, by_pattern, None if size is None else _parse_size(size))
+    return Widths(bits, group_size, by_pattern, None if size is None else parse_size(size, "--size"))
 
 
-def _parse_size(text: str) -> int:
+def parse_size(text: str, option: str) -> int:
     found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
     if not found:
-        raise ValueError(f"--size takes a number and a unit, such as 700MB or 1.5GiB, not {text!r}")
+        raise ValueError(f"{option} takes a number and a unit, such as 700MB or 1.5GiB, not {text!r}")
     number, prefix, is_binary = found.groups("")
     return round(float(number) * (1024 if is_binary else 1000) ** _PREFIXES.index(prefix))
 

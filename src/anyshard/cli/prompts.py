@@ -3,13 +3,36 @@
 import codecs
 import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, cast
+
+if TYPE_CHECKING:
+    from anyshard.engine.prompts import PromptEncoder
 
 MAX_PROMPT_BYTES = 16 << 20
-_FIRST_PREFIX = 1 << 16
+
+
+class Template(NamedTuple):
+    """How a prompt is put to the model: as a user's message, if it has a chat template and that applies."""
+
+    applies: bool
+    system: str | None
+
+    def check(self, encoder: "PromptEncoder") -> None:
+        if self.system is not None and not (self.applies and encoder.has_chat_template):
+            raise ValueError("--system needs a model with a chat template, and cannot go with --no-chat")
+
+    def encode(self, encoder: "PromptEncoder", prompt: Any) -> list[int]:
+        self.check(encoder)
+        if isinstance(prompt, str) and not prompt.strip():
+            raise ValueError("the prompt is empty")
+        if self.applies and encoder.has_chat_template and isinstance(prompt, str):
+            return self.encode_messages(encoder, [{"role": "user", "content": prompt}])
+        return encoder.encode(prompt)
+
+    def encode_messages(self, encoder: "PromptEncoder", messages: Any) -> list[int]:
+        """Messages that start with a system message keep their own."""
+        return encoder.encode_chat(messages, self.system)
 
 
 def read_prompt(prompt: str | None, path: Path | None, may_use_stdin: bool) -> str:
@@ -17,9 +40,13 @@ def read_prompt(prompt: str | None, path: Path | None, may_use_stdin: bool) -> s
     if prompt is not None and path is not None:
         raise ValueError("give --prompt or --prompt-file, not both")
     if prompt is not None:
-        return _decode(os.fsencode(prompt), "the prompt")  # the argument's original bytes, which may not be valid text
-    with _pipe(may_use_stdin) if path is None else path.open("rb") as source:
+        return checked_argument(prompt, "the prompt")
+    with open_input(path, may_use_stdin) as source:
         return _read(source, "the prompt", path).rstrip("\n")
+
+
+def checked_argument(text: str, what: str) -> str:
+    return _decode(os.fsencode(text), what)  # the argument's original bytes, which may not be valid text
 
 
 def read_text_file(path: Path) -> str:
@@ -34,22 +61,17 @@ def _read(source: BinaryIO, what: str, path: Path | None) -> str:
     return _decode(data, what).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def refuse_long_prompt(prompt: str, count_tokens: Callable[[str], int], context_length: int) -> None:
-    """Raises if a mere start of the prompt is far too long. Tokenizing all of it could take gigabytes."""
-    length = _FIRST_PREFIX
-    while 2 * length < len(prompt):
-        if count_tokens(prompt[:length]) > context_length:
-            raise ValueError(f"the prompt has far more tokens than the {context_length} that the model's context holds")
-        length *= 2
-
-
-def _pipe(may_use_stdin: bool) -> AbstractContextManager[BinaryIO]:
+def open_input(path: Path | None, may_use_stdin: bool) -> BinaryIO:
+    """The file, or else a pipe on standard input."""
+    if path is not None:
+        return path.open("rb")
     advice = "give a prompt with --prompt or --prompt-file"
     if not may_use_stdin:
         raise ValueError(advice)
     if sys.stdin is None or sys.stdin.isatty():
         raise ValueError(f"{advice}, or through a pipe")
-    return nullcontext(sys.stdin.buffer)
+    # Python would close its own reader as it exits, and abort if a thread were still waiting in it.
+    return cast(Any, sys.stdin).detach()
 
 
 def _decode(data: bytes, what: str) -> str:

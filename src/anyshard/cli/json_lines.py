@@ -1,0 +1,95 @@
+"""Answers many prompts at once, from JSON Lines to JSON Lines."""
+
+import json
+import threading
+from collections.abc import Iterator
+from dataclasses import asdict
+from queue import Queue
+from typing import Any, BinaryIO, NamedTuple
+
+from anyshard.cli.prompts import MAX_PROMPT_BYTES, Template
+from anyshard.engine.client import Client, Stream
+from anyshard.engine.options import Options
+from anyshard.engine.scheduler import MAX_RUNNING
+
+
+class _Line(NamedTuple):
+    names: dict[str, Any]  # what the output repeats to identify it
+    outcome: Stream | Exception
+
+
+def answer_lines(client: Client, source: BinaryIO, template: Template, defaults: Options) -> int:
+    """Prints a line for each that is not blank, in their order. Returns how many have an error for an answer."""
+    # A thread reads, so that an answer is printed even while the next line is yet to come.
+    started: Queue[_Line | Exception | None] = Queue(2 * MAX_RUNNING)
+
+    def read() -> None:
+        try:
+            for number, text in enumerate(_lines_of(source), start=1):
+                if text.strip():
+                    started.put(_start(client, number, text, template, defaults))
+            source.close()
+            started.put(None)
+        except Exception as error:
+            started.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    failures = 0
+    for line in iter(started.get, None):
+        if isinstance(line, Exception):
+            raise line
+        result = _result_of(line.outcome)
+        failures += "error" in result
+        print(json.dumps(line.names | result), flush=True)
+    return failures
+
+
+def _lines_of(source: BinaryIO) -> Iterator[bytes]:
+    """A line that is too long is cut, just past the limit."""
+    while line := source.readline(MAX_PROMPT_BYTES + 1):
+        yield line
+        while line and not line.endswith(b"\n"):
+            line = source.readline(MAX_PROMPT_BYTES)
+
+
+def _start(client: Client, number: int, text: bytes, template: Template, defaults: Options) -> _Line:
+    names: dict[str, Any] = {"line": number}
+    try:
+        fields = _parse(text)
+        if "id" in fields:
+            json.dumps(fields["id"], allow_nan=False)  # which raises if the output would not be JSON
+            names["id"] = fields.pop("id")
+        if ("prompt" in fields) == ("messages" in fields):
+            raise ValueError('a line needs either "prompt" or "messages"')
+        if "prompt" in fields:
+            tokens = template.encode(client.encoder, fields.pop("prompt"))
+        else:
+            tokens = template.encode_messages(client.encoder, fields.pop("messages"))
+        options = Options.from_keywords(asdict(defaults) | fields)
+        return _Line(names, client.start([tokens], options, streams=False)[0])
+    except (TypeError, ValueError) as error:
+        return _Line(names, error)
+
+
+def _parse(text: bytes) -> dict[str, Any]:
+    if len(text) > MAX_PROMPT_BYTES:
+        raise ValueError(f"the line has more than {MAX_PROMPT_BYTES:,} bytes")
+    try:
+        value = json.loads(text.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the line is not JSON in UTF-8: {error}") from None
+    if isinstance(value, str):
+        return {"prompt": value}
+    if not isinstance(value, dict):
+        raise ValueError('a line must be a string, or an object such as {"prompt": "Hello"}')
+    return value
+
+
+def _result_of(outcome: Stream | Exception) -> dict[str, Any]:
+    if isinstance(outcome, Exception):
+        return {"error": str(outcome)}
+    try:
+        answer = outcome.answer()
+    except RuntimeError as error:
+        return {"error": str(error)}
+    return {name: value for name, value in asdict(answer).items() if value is not None}
