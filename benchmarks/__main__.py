@@ -1,6 +1,6 @@
 """Runs the benchmarks, rewrites their tables in docs/benchmarks.md, and redraws the plots.
 
-python -m benchmarks [NAME ...]    all of them by default, which takes over two hours; "plots" only redraws
+python -m benchmarks [NAME ...]    all of them by default, which takes over three hours; "plots" only redraws
 """
 
 import re
@@ -16,7 +16,9 @@ from benchmarks.quality import CASES
 
 NAMES = (
     "generate",
-    "compiled",
+    "engine",
+    "speculation",
+    "cache",
     "loading",
     "mixture",
     "linear",

@@ -2,9 +2,9 @@
 
 import ctypes
 import json
-import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gguf
 import llama_cpp
@@ -17,9 +17,38 @@ from anyshard.models.io.folder import ModelFolder
 
 
 def write_gguf(name: str, path: Path, kind: gguf.GGMLQuantizationType = gguf.GGMLQuantizationType.Q4_0) -> None:
-    """Writes a Llama with every matrix in one type."""
+    """Writes a Llama or a Granite mixture, with every matrix but the routers in one type."""
     folder = ModelFolder(name)
-    config, writer = folder.config(), gguf.GGUFWriter(path, "llama")
+    config = folder.config()
+    writer = gguf.GGUFWriter(path, config.model_type)
+    _add_config(writer, config)
+    _add_tokenizer(writer, folder)
+    architecture = gguf.MODEL_ARCH.LLAMA if config.model_type == "llama" else gguf.MODEL_ARCH.GRANITE_MOE
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for key, tensor in ash.load(folder.find("model.safetensors")).items():
+        if "q_proj" in key or "k_proj" in key:  # llama.cpp rotates neighbours, and transformers halves
+            tensor = tensor.unflatten(0, (-1, 2, _head_dim(config) // 2)).transpose(1, 2).flatten(0, 2)
+        parts = {names.get_name(key, try_suffixes=[".weight"]): tensor}
+        if "input_linear" in key:
+            targets = (f"blk.{key.split('.')[2]}.ffn_{part}_exps.weight" for part in ("gate", "up"))
+            parts = dict(zip(targets, tensor.chunk(2, dim=1)))
+        for target, part in parts.items():
+            values = part.float().contiguous().numpy()
+            if part.ndim > 1 and "router" not in key:
+                writer.add_tensor(target, gguf.quantize(values, kind), raw_dtype=kind)
+            else:
+                writer.add_tensor(target, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _head_dim(config: Any) -> int:
+    return config.hidden_size // config.num_attention_heads
+
+
+def _add_config(writer: gguf.GGUFWriter, config: Any) -> None:
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -28,25 +57,31 @@ def write_gguf(name: str, path: Path, kind: gguf.GGMLQuantizationType = gguf.GGM
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    tokenizer = json.loads(folder.find("tokenizer.json").read_text())["model"]
+    writer.add_rope_dimension_count(_head_dim(config))
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
+    if config.model_type == "granitemoe":
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, folder: ModelFolder) -> None:
+    tokenizer, merges = folder.tokenizer(), json.loads(folder.find("tokenizer.json").read_text())["model"]["merges"]
+    vocabulary, added = tokenizer.get_vocab(), tokenizer.get_added_vocab()
+    tokens = sorted(vocabulary, key=vocabulary.get)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get))
-    writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in tokenizer["merges"]])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for key, tensor in ash.load(folder.find("model.safetensors")).items():
-        if "q_proj" in key or "k_proj" in key:  # llama.cpp rotates neighbours, and transformers halves
-            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        values, target = tensor.float().numpy(), names.get_name(key, try_suffixes=[".weight"])
-        writer.add_tensor(
-            target,
-            gguf.quantize(values, kind) if tensor.ndim == 2 else values,
-            raw_dtype=kind if tensor.ndim == 2 else None,
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.CONTROL if each in added else gguf.TokenType.NORMAL for each in tokens])
+    writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in merges])
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_pad_token_id(tokenizer.pad_token_id)
+    writer.add_unk_token_id(tokenizer.unk_token_id)
+    writer.add_chat_template(tokenizer.chat_template)
 
 
 def quantize_gguf(source: Path, path: Path, file_type: str, importance: dict[str, torch.Tensor], layers: int) -> None:
@@ -82,19 +117,49 @@ def logits_function(path: Path, length: int) -> Callable[[torch.Tensor], torch.T
 
 
 class LlamaCpp:
-    def __init__(self, path: Path, flash_attention: bool) -> None:
-        options = {"n_threads": 2, "n_threads_batch": 2, "n_ctx": 2304, "flash_attn": flash_attention}
-        self._model = Llama(str(path), verbose=False, **options)
+    """A contender for `benchmarks.contenders`, on llama.cpp's C interface, with a sequence for each request."""
 
-    def _next(self, ids: list[int]) -> int:
-        self._model.eval(ids)
-        return int(np.ctypeslib.as_array(llama_get_logits_ith(self._model.ctx, -1), [self._model.n_vocab()]).argmax())
+    _BATCH = 2048
 
-    def rates(self, prompt: torch.Tensor, tokens: int) -> tuple[float, float]:
-        self._model.reset()
-        start = time.perf_counter()
-        token = self._next(prompt.tolist())
-        middle = time.perf_counter()
-        for _ in range(tokens):
-            token = self._next([token])
-        return len(prompt) / (middle - start), tokens / (time.perf_counter() - middle)
+    def __init__(self, path: Path, flash_attention: bool, threads: int = 2) -> None:
+        self._owner = Llama(str(path), verbose=False, n_ctx=32)
+        self._flash_attention, self._threads, self._context = flash_attention, threads, None
+        self._batch = llama_cpp.llama_batch_init(self._BATCH, 0, 1)
+
+    def prepare(self, requests: int, tokens: int) -> None:
+        self.release()
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_threads = settings.n_threads_batch = self._threads
+        settings.n_seq_max, settings.n_ctx = requests, requests * -(-tokens // 256) * 256
+        settings.flash_attn_type = int(self._flash_attention)
+        self._context = llama_cpp.llama_init_from_model(self._owner.model, settings)
+
+    def release(self) -> None:
+        if self._context:
+            llama_cpp.llama_free(self._context)
+        self._context = None
+
+    def read_prompts(self, prompts: list[list[int]]) -> None:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        self._length = len(prompts[0])
+        entries = [(row, *each) for row, prompt in enumerate(prompts) for each in enumerate(prompt)]
+        chunks = (entries[first : first + self._BATCH] for first in range(0, len(entries), self._BATCH))
+        self.last_tokens = [token for chunk in chunks for token in self._run(chunk)]
+
+    def decode(self, steps: int) -> None:
+        for _ in range(steps):
+            self._length += 1
+            self.last_tokens = self._run([(row, self._length - 1, token) for row, token in enumerate(self.last_tokens)])
+
+    def _run(self, entries: list[tuple[int, int, int]]) -> list[int]:
+        """Takes the sequence, the position and the id of each token. Returns what follows each sequence's last."""
+        batch = self._batch
+        batch.n_tokens = len(entries)
+        for index, (row, position, token) in enumerate(entries):
+            batch.token[index], batch.pos[index] = token, position
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, row
+            batch.logits[index] = position == self._length - 1
+        if llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError("llama.cpp could not decode")
+        outputs = [llama_get_logits_ith(self._context, i) for i in range(len(entries)) if batch.logits[i]]
+        return [int(np.ctypeslib.as_array(logits, [self._owner.n_vocab()]).argmax()) for logits in outputs]

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 import anyshard as ash
-from benchmarks.generate import quantized_folder
+from benchmarks.contenders import quantized_folder
 from benchmarks.timing import print_table
 
 

@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 
 from benchmarks import page
 
-COLOURS = {"anyshard": "tab:blue", "llama.cpp": "tab:orange", "transformers": "tab:gray"}
+COLOURS = {"anyshard": "tab:blue", "llama.cpp": "tab:orange", "OpenVINO": "tab:gray"}
 # For each series: the rows that it has, and how it is drawn.
 QUALITY_SERIES = {
     "llama.cpp": (r"llama.*", "s", "tab:orange"),
@@ -20,8 +20,8 @@ QUALITY_SERIES = {
 def generation() -> None:
     """A row of plots for each machine and length of prompt."""
     tables = page.tables("generate")
-    settings = [(kernel, length) for kernel in tables for length in (256, 2048)]
-    jobs = [(size, phase) for size in ("1.7B", "135M") for phase in ("decode", "prefill")]
+    settings = [(kernel, length) for kernel in tables for length in ("256", "7900", "32 x 128")]
+    jobs = [(size, phase) for size in ("1.7B", "135M") for phase in ("decoding", "prompt")]
     figure, axes = plt.subplots(len(settings), 4, figsize=(9, 0.5 + 1.15 * len(settings)), layout="constrained")
     for (kernel, length), plots in zip(settings, axes):
         plots[0].set_ylabel(f"{kernel}\n{length} tokens", fontweight="bold", fontsize=9)
@@ -36,7 +36,7 @@ def generation() -> None:
             plot.tick_params(left=False, labelleft=plot is plots[0])
             plot.spines[["top", "right", "bottom"]].set_visible(False)
     figure.align_ylabels()
-    figure.suptitle("Tokens per second on 2 cores, by kernel and length of prompt: SmolLM2 at 4 bits", fontsize=11)
+    figure.suptitle("Tokens per second on 2 cores, by kernel and prompts: SmolLM2 at 4 bits", fontsize=11)
     figure.savefig(page.DOCS / "generation.png", dpi=100)
 
 

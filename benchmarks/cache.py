@@ -1,0 +1,37 @@
+"""What the native decoder's cache loses: KL divergence from float32, beside the same weights with a float cache."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+
+import anyshard as ash
+from anyshard.decoder import Decoder, Segment, count_pages
+from anyshard.models.hf.serving import native_decoders
+from anyshard.models.plan import ModelPlan
+from benchmarks.contenders import MODELS
+from benchmarks.divergence import Judge, logits_of
+from benchmarks.timing import print_table
+
+
+def native_logits(decoder: Decoder, bits: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    def logits(ids: torch.Tensor) -> torch.Tensor:
+        count = len(ids)
+        segment = Segment(pages=range(count_pages(count)), first_slot=0, count=count, outputs=count)
+        return decoder.step(decoder.sizes.new_cache(bits), [segment], ids.tolist(), range(count), count, threads=2)
+
+    return logits
+
+
+def row(name: str, bits: int) -> list[str]:
+    judge, model = Judge(MODELS[name]), ash.from_pretrained(MODELS[name], bits=bits)
+    decoder = native_decoders(model, ModelPlan(), None).short
+    ways = logits_of(model), native_logits(decoder, 16), native_logits(decoder, 8)
+    floats, *rounded = (statistics.mean(judge.divergences(way).values()) for way in ways)
+    return [f"{name}, {bits} bits", f"{floats:.4f}", *(f"{each - floats:+.4f}" for each in rounded)]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(2)
+    rows = [row("135M", 4), row("135M", 8), row("1.7B", 4), row("Granite", 4)]
+    print_table(["KL", "With a float32 cache", "Added by 16 bits", "Added by 8 bits"], rows)
