@@ -37,8 +37,9 @@ def run(examples, folder):
 @pytest.mark.parametrize("page", pages_with(lambda page: blocks(page, "python")))
 def test_python_examples(page, on_ranks, tmp_path):
     examples = blocks(page, "python")
-    run([each for each in examples if "ash.launch(" in each], tmp_path)
-    if for_each_rank := [each for each in examples if "ash.launch(" not in each]:
+    starts_own_ranks = re.compile(r"ash\.(launch|LLM)\(").search
+    run(filter(starts_own_ranks, examples), tmp_path)
+    if for_each_rank := [each for each in examples if not starts_own_ranks(each)]:
         on_ranks(3, run, for_each_rank, tmp_path)
 
 
