@@ -65,3 +65,23 @@ def test_a_real_mixture_answers(ranks, bits):
     command = [sys.executable, "-m", "anyshard", "generate", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=250)
     assert done.returncode == 0 and "Paris" in done.stdout, done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:left in floats")
+@pytest.mark.parametrize("name", [*CASES, pytest.param(MIXTURE, marks=pytest.mark.slow)])
+def test_the_engine_follows_transformers_with_the_same_bits_on_any_split(name):
+    """Real weights have outliers, which the cache's 16 bits must hold."""
+    prompt = AutoTokenizer.from_pretrained(name)(
+        "The river rose in the night, and the town woke to water. " * 7
+    ).input_ids
+    options = {"max_new_tokens": 40, "temperature": 1.0, "seed": 0, "logprobs": True, "ignore_eos": True}
+    with ash.LLM(name, bits=8, speculation=False) as llm:
+        (plain,) = llm.generate([prompt], **options)
+    with ash.LLM(name, bits=8, shares=(3, 1, 2)) as llm:
+        _, split = llm.generate([prompt[:70], prompt], **options)
+    assert (split.tokens, split.logprobs) == (plain.tokens, plain.logprobs)
+
+    dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    logits = dense(torch.tensor([prompt + plain.tokens])).logits[0, len(prompt) - 1 : -1]
+    expected = logits.log_softmax(-1)[range(len(plain.tokens)), plain.tokens]
+    assert (torch.tensor(plain.logprobs) - expected).abs().mean() < 0.05
