@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 import anyshard as ash
 from anyshard.models.converting import write_quantized
@@ -108,25 +108,26 @@ def assert_equal_but_for_rounding(found, expected):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [
-        {"num_beams": 2},
-        {"prompt_lookup_num_tokens": 2},
-        {"cache_implementation": "static"},
-        {"use_cache": False},
-        {"do_sample": True, "repetition_penalty": 1.5},
-    ],
+    "options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 2}, {"do_sample": True, "repetition_penalty": 1.5}]
 )
-def test_generation_options_work_as_before(options, folders):
+def test_generation_options_get_the_logits_of_one_plain_pass(options, folders):
     model, ids = ash.from_pretrained(folders / "llama", bits=8), torch.tensor([[5, 6, 7, 5, 6]])
+    torch.manual_seed(0)
+    found = model.generate(ids, max_new_tokens=8, output_logits=True, return_dict_in_generate=True, **options)
+    with torch.no_grad():
+        expected = model(found.sequences, cache=DynamicCache()).logits[0, 4:-1]
+        with ordinary():
+            assert (model(found.sequences).logits[0, 4:-1] - expected).norm() < 0.03 * expected.norm()
+    beams = found.beam_indices[0] if "num_beams" in options else [0] * len(expected)
+    assert torch.stack([logits[beam] for logits, beam in zip(found.logits, beams)]).equal(expected)
 
-    def generate():
-        torch.manual_seed(0)
-        return model.generate(ids, max_new_tokens=8, **options)
 
-    found = generate()
+@pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"use_cache": False}])
+def test_generation_options_that_the_decoder_cannot_serve(options, folders):
+    model, ids = ash.from_pretrained(folders / "llama", bits=8), torch.tensor([[5, 6, 7, 5, 6]])
+    found = model.generate(ids, max_new_tokens=8, **options)
     with ordinary():
-        assert found.equal(generate())
+        assert found.equal(model.generate(ids, max_new_tokens=8, **options))
 
 
 def test_changes_to_the_model_are_noticed(tmp_path):
