@@ -24,7 +24,7 @@ def generation() -> None:
     jobs = [(size, phase) for size in ("1.7B", "135M") for phase in ("decoding", "prompt")]
     figure, axes = plt.subplots(len(settings), 4, figsize=(9, 0.5 + 1.15 * len(settings)), layout="constrained")
     for (kernel, length), plots in zip(settings, axes):
-        plots[0].set_ylabel(f"{kernel}\n{length} tokens", fontweight="bold", fontsize=9)
+        plots[0].set_ylabel(f"{kernel}\n{length}", fontweight="bold", fontsize=9)
         by_job = {row["Tokens per second"]: row for row in tables[kernel]}
         for (size, phase), plot in zip(jobs, plots):
             row = by_job[f"{size}, {phase} at {length}"]
@@ -36,7 +36,7 @@ def generation() -> None:
             plot.tick_params(left=False, labelleft=plot is plots[0])
             plot.spines[["top", "right", "bottom"]].set_visible(False)
     figure.align_ylabels()
-    figure.suptitle("Tokens per second on 2 cores, by kernel and prompts: SmolLM2 at 4 bits", fontsize=11)
+    figure.suptitle("Tokens per second on 2 cores, by kernel and tokens of prompts: SmolLM2 at 4 bits", fontsize=11)
     figure.savefig(page.DOCS / "generation.png", dpi=100)
 
 
