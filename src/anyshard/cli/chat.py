@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from anyshard.cli import display, options, serving
-from anyshard.cli.prompts import Template, checked_argument
+from anyshard.cli.prompts import Template
 from anyshard.engine.options import Options
 from anyshard.engine.settings import Settings
 
@@ -57,7 +57,7 @@ def chat(
     sampling = Options(
         max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
     )
-    template = Template(applies=True, system=None if system is None else checked_argument(system, "--system"))
+    template = Template.from_flags(applies=True, system=system)
     log = display.console(stderr=True)
 
     def check(encoder: "PromptEncoder") -> None:

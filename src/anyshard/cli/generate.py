@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 from anyshard.cli import display, options, serving
-from anyshard.cli.prompts import Template, checked_argument, open_input, read_prompt
+from anyshard.cli.prompts import Template, open_input, read_prompt
 from anyshard.engine.options import Options
 from anyshard.engine.settings import Settings
 
@@ -59,14 +59,14 @@ def generate(
     sampling = Options(
         max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
     )
-    template = Template(chat, None if system is None else checked_argument(system, "--system"))
-    log, may_use_stdin = display.console(stderr=True), not serving.torchrun_ranks()
+    template = Template.from_flags(applies=chat, system=system)
+    log = display.console(stderr=True)
     if jsonl:
         if prompt is not None:
             raise ValueError("--jsonl reads --prompt-file or standard input, not --prompt")
         _answer_file(settings, template, sampling, prompt_file, log)
         return
-    text = read_prompt(prompt, prompt_file, may_use_stdin)
+    text = read_prompt(prompt, prompt_file, may_use_stdin=not serving.torchrun_ranks())
     with serving.loaded_model(settings, log, lambda encoder: template.encode(encoder, text)) as client:
         if client:
             _answer(client, template.encode(client.encoder, text), sampling, log)

@@ -18,6 +18,10 @@ class Template(NamedTuple):
     applies: bool
     system: str | None
 
+    @staticmethod
+    def from_flags(applies: bool, system: str | None) -> "Template":
+        return Template(applies, None if system is None else _checked_argument(system, "--system"))
+
     def check(self, encoder: "PromptEncoder") -> None:
         if self.system is not None and not (self.applies and encoder.has_chat_template):
             raise ValueError("--system needs a model with a chat template, and cannot go with --no-chat")
@@ -40,12 +44,12 @@ def read_prompt(prompt: str | None, path: Path | None, may_use_stdin: bool) -> s
     if prompt is not None and path is not None:
         raise ValueError("give --prompt or --prompt-file, not both")
     if prompt is not None:
-        return checked_argument(prompt, "the prompt")
+        return _checked_argument(prompt, "the prompt")
     with open_input(path, may_use_stdin) as source:
         return _read(source, "the prompt", path).rstrip("\n")
 
 
-def checked_argument(text: str, what: str) -> str:
+def _checked_argument(text: str, what: str) -> str:
     return _decode(os.fsencode(text), what)  # the argument's original bytes, which may not be valid text
 
 

@@ -22,11 +22,9 @@ class PromptEncoder:
     def __init__(self, folder: ModelFolder) -> None:
         config = folder.config()
         require_causal(config, folder.name)
-        self._name, self._context_length, self._vocabulary = (
-            folder.name,
-            context_length(config),
-            vocabulary_size(config),
-        )
+        self._name = folder.name
+        self._context_length = context_length(config)
+        self._vocabulary = vocabulary_size(config)
         self._lock = threading.Lock()
         self.tokenizer: Any = folder.tokenizer() if folder.has_tokenizer() else None
         if self.tokenizer is not None:

@@ -41,8 +41,7 @@ class Ranks:
 
     def tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
         self._broadcast({"copies": copies, "dropped": dropped})
-        for runner in self._runners:
-            runner.tidy(copies, dropped)
+        self._tidy(copies, dropped)
 
     def keep_alive(self) -> None:
         """Shows that all ranks are there, and starts the others' timeout anew."""
@@ -58,8 +57,11 @@ class Ranks:
                 with suppress(Exception):  # the first rank has it too, or else the next broadcast raises it
                     self._run(order["runner"], list(map(Piece._make, order["pieces"])))
             else:
-                for runner in self._runners:
-                    runner.tidy(order["copies"], order["dropped"])
+                self._tidy(order["copies"], order["dropped"])
+
+    def _tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
+        for runner in self._runners:
+            runner.tidy(copies, dropped)
 
     def _run(self, runner: int, pieces: Sequence[Piece]) -> Tensor:
         with self._context.reporting_failure() if self._context else nullcontext():

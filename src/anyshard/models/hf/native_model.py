@@ -63,8 +63,8 @@ def describe(base: BaseModel, causal_model: nn.Module | None = None) -> Decoder:
 
 class _Describer:
     def __init__(self, base: BaseModel) -> None:
-        self._base, self._spec, self._heads, self._context = base
-        self._config = self._base.config
+        self._module, self._spec, self._heads, self._context = base
+        self._config = self._module.config
         self._rank = self._context.rank if self._context else 0
         self._described: list[str] = []  # the names of the modules and parameters that have a place
         self._rotaries: dict[str, int] = {}  # an index for each prefix of the rotary embedding's attributes
@@ -77,7 +77,7 @@ class _Describer:
             raise Unsupported("its family's spec does not cover its config")
         if config._attn_implementation not in ATTENTIONS:
             raise Unsupported(f"its attention is {config._attn_implementation}")
-        count = len(self._base.get_submodule(spec.layers))
+        count = len(self._module.get_submodule(spec.layers))
         if not 0 < count == config.num_hidden_layers:
             raise Unsupported("it has no layers, or not as many as its config says")
         windows = [spec.window(config, index) for index in range(count)]
@@ -93,7 +93,7 @@ class _Describer:
                 hidden=self._hidden,
                 tokens=tokens,
                 positions=positions,
-                input_scale=getattr(self._base, spec.input_scale) if spec.input_scale else 1.0,
+                input_scale=getattr(self._module, spec.input_scale) if spec.input_scale else 1.0,
                 rotaries=rotaries,
                 layers=layers,
                 final_norm=final_norm,
@@ -107,13 +107,13 @@ class _Describer:
     def _part(self, name: str) -> tuple[Any, str]:
         self._described.append(name)
         owner, _, member = name.rpartition(".")
-        if (part := getattr(self._base.get_submodule(owner), member)) is None:
+        if (part := getattr(self._module.get_submodule(owner), member)) is None:
             raise Unsupported(f"it lacks {name}, which its family's spec needs")
         return part, name
 
     def _require_all_described(self) -> None:
         described = set(self._described)
-        for name in self._base.state_dict(keep_vars=True):
+        for name in self._module.state_dict(keep_vars=True):
             parts = name.split(".")
             if described.isdisjoint(".".join(parts[: count + 1]) for count in range(len(parts))):
                 raise Unsupported(f"its family's spec has no place for {name}")
@@ -126,7 +126,7 @@ class _Describer:
 
     def _layer(self, index: int, window: int | None) -> Layer:
         spec, name = self._spec, f"{self._spec.layers}.{index}"
-        layer = self._base.get_submodule(name)
+        layer = self._module.get_submodule(name)
         has_experts = spec.mixture is not None and spec.mixture.experts in dict(layer.named_modules())
         return Layer(
             attention=self._attention(name, index, window),
@@ -140,7 +140,7 @@ class _Describer:
 
     def _attention(self, layer: str, index: int, window: int | None) -> Attention:
         spec, name = self._spec, f"{layer}.{self._spec.attention}"
-        attention = self._base.get_submodule(name)
+        attention = self._module.get_submodule(name)
         if attention.layer_idx != index or not attention.is_causal:
             raise Unsupported(f"{name} is not causal, or uses another layer's cache")
         qkv_proj, features = self._projection(layer, spec.qkv_proj)
@@ -208,7 +208,7 @@ class _Describer:
             up_proj=self._projection(layer, spec.up_proj)[0],
             down_proj=down_proj,
             inner=inner,
-            activation=describe_activation(self._base.get_submodule(f"{layer}.{spec.activation}")),
+            activation=describe_activation(self._module.get_submodule(f"{layer}.{spec.activation}")),
             gates=Gates.HALVES if spec.is_gated else Gates.NONE,
         )
 

@@ -44,7 +44,7 @@ def floats(tensor: Tensor, name: str, ndim: int = 1) -> Tensor:
 
 
 def own_part(parameter: Tensor, name: str, split: Split | None, dim: int = 0) -> Tensor:
-    """The local tensor of a parameter that is sharded along its last dim, or else its first, as `split` says."""
+    """This rank's shard of a parameter that `split` shards along `dim`, or the whole if there is no split."""
     if split is None:
         return parameter
     if not isinstance(parameter, ShardedTensor) or get_spec(parameter).layout != (split.placement(dim),):

@@ -49,6 +49,7 @@ def _decoder_for(length: int, base: BaseModel, model: Any) -> Decoder:
         for name, buffer in list(rotary.named_buffers()):
             setattr(rotary, name, buffer.clone())  # an earlier decoder keeps the old one
         update_frequencies(base, torch.tensor([length - 1], device="cpu"))
-        for buffer in rotary.buffers() if base.context else ():
-            base.context.broadcast(buffer)  # type: ignore[union-attr]
+        if base.context:
+            for buffer in rotary.buffers():
+                base.context.broadcast(buffer)
     return describe(base, model)
