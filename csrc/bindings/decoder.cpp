@@ -158,11 +158,12 @@ int64_t sample_token(const KernelSet& kernel_set, nb::handle logits, float tempe
   return sample(*kernel_set.kernels, logits_of(buffer), {temperature, top_k, top_p, min_p}, draw);
 }
 
-float token_log_probability(const KernelSet& kernel_set, nb::handle logits, int64_t token) {
+std::vector<float> token_log_probabilities(const KernelSet& kernel_set, nb::handle logits,
+                                           const std::vector<int64_t>& tokens) {
   const Buffer buffer(logits, "the tensor of logits");
   const std::span<const float> values = logits_of(buffer);
-  require(0 <= token && token < std::ssize(values), "the token has no logit");
-  return log_probability(*kernel_set.kernels, values, token);
+  for (int64_t token : tokens) require(0 <= token && token < std::ssize(values), "the token has no logit");
+  return log_probabilities(*kernel_set.kernels, values, tokens);
 }
 
 }  // namespace
@@ -189,7 +190,7 @@ void bind_decoder(nb::module_& m) {
         "out"_a, "threads"_a, "peers"_a.none());
   m.def("sample", sample_token, "kernel_set"_a, "logits"_a, nb::kw_only(), "temperature"_a, "top_k"_a, "top_p"_a,
         "min_p"_a, "draw"_a);
-  m.def("log_probability", token_log_probability, "kernel_set"_a, "logits"_a, "token"_a);
+  m.def("log_probabilities", token_log_probabilities, "kernel_set"_a, "logits"_a, "tokens"_a);
 }
 
 }  // namespace anyshard

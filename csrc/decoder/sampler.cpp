@@ -78,10 +78,14 @@ int64_t sample(const Kernels& kernels, std::span<const float> logits, const Samp
   return candidates.back().token;
 }
 
-float log_probability(const Kernels& kernels, std::span<const float> logits, int64_t token) {
+std::vector<float> log_probabilities(const Kernels& kernels, std::span<const float> logits,
+                                     std::span<const int64_t> tokens) {
+  std::vector<float> result(tokens.size(), NAN);
   const int64_t best = kernels.find_largest(logits.data(), std::ssize(logits));
-  if (best < 0) return NAN;
-  return double{logits[token]} - logits[best] - std::log(total_of(weights_of(kernels, logits, logits[best], 1)));
+  if (best < 0) return result;
+  const double log_total = std::log(total_of(weights_of(kernels, logits, logits[best], 1)));
+  for (size_t i = 0; i < tokens.size(); ++i) result[i] = double{logits[tokens[i]]} - logits[best] - log_total;
+  return result;
 }
 
 }  // namespace anyshard

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "kernels/kernels.h"
 
@@ -19,7 +20,8 @@ struct Sampling {
 // `draw` is a random number in [0, 1). Returns -1 if a logit is NaN, or if the largest is infinite.
 int64_t sample(const Kernels& kernels, std::span<const float> logits, const Sampling& sampling, double draw);
 
-// The logarithm of the token's probability under the softmax of the logits.
-float log_probability(const Kernels& kernels, std::span<const float> logits, int64_t token);
+// The logarithm of each token's probability under the softmax of the logits.
+std::vector<float> log_probabilities(const Kernels& kernels, std::span<const float> logits,
+                                     std::span<const int64_t> tokens);
 
 }  // namespace anyshard

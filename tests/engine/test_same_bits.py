@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -25,11 +26,13 @@ def random_requests(rng, count):
         if rng.random() < 0.5:
             options |= {"temperature": rng.choice([0.2, 1.0]), "seed": rng.randrange(3), "top_k": rng.choice([0, 3])}
             options |= {"top_p": rng.choice([0.7, 1.0]), "frequency_penalty": rng.choice([0.0, 0.3])}
+        if len(prompt) % 3 == 0:
+            options |= {"prompt_logprobs": True, "top_logprobs": 2, "logit_bias": {7: 1.5}}
         yield prompt, options
 
 
 def outcome(answer):
-    return answer.tokens, answer.logprobs, answer.finish_reason
+    return replace(answer, reused_tokens=0)
 
 
 def plain_outcomes(folder, requests, **settings):

@@ -123,7 +123,7 @@ uint64_t decoder_digest(const Kernels& kernels, int64_t threads, int64_t step_to
     const int64_t token = sample(kernels, own, {2.0f, 20, 0.9f, 0.01f}, row / 512.0);
     if (token < 0) return threads;  // which no other run gives
     for (const float logit : own) add(std::bit_cast<uint32_t>(logit));
-    add(token), add(std::bit_cast<uint32_t>(log_probability(kernels, own, token)));
+    add(token), add(std::bit_cast<uint32_t>(log_probabilities(kernels, own, {&token, 1})[0]));
   }
   return digest;
 }

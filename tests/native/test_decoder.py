@@ -203,7 +203,8 @@ def test_sampling_has_transformers_distribution(temperature, top_k, top_p, min_p
         scores = warper(None, scores)
     tokens = torch.tensor([sample(logits, (i + 0.5) / draws, temperature, top_k, top_p, min_p) for i in range(draws)])
     assert (tokens.bincount(minlength=301) - draws * scores[0].softmax(0)).abs().max() < 1.01
-    assert _native.log_probability(kernel_set(), logits, 7) == pytest.approx(logits.log_softmax(0)[7].item(), abs=2e-6)
+    expected = logits.log_softmax(0)[[7, 0]].tolist()
+    assert _native.log_probabilities(kernel_set(), logits, [7, 0]) == pytest.approx(expected, abs=2e-6)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])

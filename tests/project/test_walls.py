@@ -57,7 +57,8 @@ def test_the_dependencies_are_what_the_source_imports():
             imported.update(each.name.partition(".")[0] for each in node.names)
         elif isinstance(node, ast.ImportFrom):
             imported.add(node.module.partition(".")[0])
-    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = project["dependencies"] + project["optional-dependencies"]["serve"]
     assert {re.match(r"\w+", each)[0] for each in requirements} == imported - sys.stdlib_module_names - {"anyshard"}
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from anyshard.cli import chat, evaluate, generate, inspect, plan, quantize
+from anyshard.cli import chat, evaluate, generate, inspect, plan, quantize, serve
 
 _INTERRUPTED = 130  # the status that typer gives Ctrl-C
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(plan.plan)
 app.command()(quantize.quantize)
 app.command("eval")(evaluate.evaluate)

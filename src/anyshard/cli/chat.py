@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from anyshard.cli import display, options, serving
+from anyshard.cli import display, loading, options
 from anyshard.cli.prompts import Template
 from anyshard.engine.options import Options
 from anyshard.engine.settings import Settings
@@ -20,52 +20,19 @@ if TYPE_CHECKING:
 _HELP = "Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends. A line that ends in \\ goes on."
 
 
-def chat(
-    model: options.Model,
-    system: options.System = None,
-    ranks: options.Ranks = None,
-    shares: options.Shares = None,
-    bits: options.Bits = None,
-    layer_bits: options.LayerBits = None,
-    size: options.Size = None,
-    group_size: options.GroupSize = None,
-    dtype: options.Dtype = "float32",
-    max_new_tokens: options.MaxNewTokens = 1024,
-    temperature: options.Temperature = 0.0,
-    top_p: options.TopP = 1.0,
-    top_k: options.TopK = 0,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    cache_size: options.CacheSize = "4GB",
-    cache_bits: options.CacheBits = 16,
-    speculation: options.Speculation = True,
-    draft_model: options.DraftModel = None,
-    revision: options.Revision = None,
-) -> None:
+@options.with_flags("settings", loading.model_flags)
+@options.with_flags("sampling", options.sampling_flags(default_length=1024))
+def chat(settings: Settings, sampling: Options, system: options.System = None) -> None:
     """Hold a conversation in the terminal."""
-    settings = Settings(
-        model=model,
-        revision=revision,
-        widths=options.parse_widths(bits, group_size, layer_bits, size),
-        shares=serving.shares_of(shares, ranks),
-        dtype=dtype,
-        cache_bytes=options.parse_size(cache_size, "--cache-size"),
-        cache_bits=cache_bits,
-        speculation=speculation,
-        draft_model=draft_model,
-    )
-    sampling = Options(
-        max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
-    )
     template = Template.from_flags(applies=True, system=system)
     log = display.console(stderr=True)
 
     def check(encoder: "PromptEncoder") -> None:
         if not encoder.has_chat_template:
-            raise ValueError(f"{model} has no chat template: use `anyshard generate` to continue a text")
+            raise ValueError(f"{settings.model} has no chat template: use `anyshard generate` to continue a text")
         template.check(encoder)
 
-    with serving.loaded_model(settings, log, check) as client:
+    with loading.loaded_model(settings, log, check) as client:
         if client:
             _Conversation(client, template, sampling, log).run()
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from anyshard.cli import display, options, serving
+from anyshard.cli import display, loading, options
 from anyshard.cli.prompts import Template, open_input, read_prompt
 from anyshard.engine.options import Options
 from anyshard.engine.settings import Settings
@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from anyshard.engine.client import Client
 
 
+@options.with_flags("settings", loading.model_flags)
+@options.with_flags("sampling", options.sampling_flags(default_length=256))
 def generate(
-    model: options.Model,
+    settings: Settings,
+    sampling: Options,
     prompt: Annotated[str | None, typer.Option(help="The text to answer. By default, standard input.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="A text file that holds the prompt.")] = None,
     jsonl: Annotated[
@@ -25,40 +28,8 @@ def generate(
     ] = False,
     system: options.System = None,
     chat: Annotated[bool, typer.Option(help="Apply the model's chat template, if it has one.")] = True,
-    ranks: options.Ranks = None,
-    shares: options.Shares = None,
-    bits: options.Bits = None,
-    layer_bits: options.LayerBits = None,
-    size: options.Size = None,
-    group_size: options.GroupSize = None,
-    dtype: options.Dtype = "float32",
-    max_new_tokens: options.MaxNewTokens = 256,
-    temperature: options.Temperature = 0.0,
-    top_p: options.TopP = 1.0,
-    top_k: options.TopK = 0,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    cache_size: options.CacheSize = "4GB",
-    cache_bits: options.CacheBits = 16,
-    speculation: options.Speculation = True,
-    draft_model: options.DraftModel = None,
-    revision: options.Revision = None,
 ) -> None:
     """Answer a prompt. The text goes to standard output, and all else to standard error."""
-    settings = Settings(
-        model=model,
-        revision=revision,
-        widths=options.parse_widths(bits, group_size, layer_bits, size),
-        shares=serving.shares_of(shares, ranks),
-        dtype=dtype,
-        cache_bytes=options.parse_size(cache_size, "--cache-size"),
-        cache_bits=cache_bits,
-        speculation=speculation,
-        draft_model=draft_model,
-    )
-    sampling = Options(
-        max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
-    )
     template = Template.from_flags(applies=chat, system=system)
     log = display.console(stderr=True)
     if jsonl:
@@ -66,8 +37,8 @@ def generate(
             raise ValueError("--jsonl reads --prompt-file or standard input, not --prompt")
         _answer_file(settings, template, sampling, prompt_file, log)
         return
-    text = read_prompt(prompt, prompt_file, may_use_stdin=not serving.torchrun_ranks())
-    with serving.loaded_model(settings, log, lambda encoder: template.encode(encoder, text)) as client:
+    text = read_prompt(prompt, prompt_file, may_use_stdin=not loading.torchrun_ranks())
+    with loading.loaded_model(settings, log, lambda encoder: template.encode(encoder, text)) as client:
         if client:
             _answer(client, template.encode(client.encoder, text), sampling, log)
 
@@ -91,7 +62,7 @@ def _answer(client: "Client", tokens: list[int], sampling: Options, log: Console
 def _answer_file(settings: Settings, template: Template, sampling: Options, path: Path | None, log: Console) -> None:
     from anyshard.cli.json_lines import answer_lines
 
-    source = open_input(path, may_use_stdin=not serving.torchrun_ranks()) if serving.is_first_rank() else None
-    with serving.loaded_model(settings, log, template.check) as client:
+    source = open_input(path, may_use_stdin=not loading.torchrun_ranks()) if loading.is_first_rank() else None
+    with loading.loaded_model(settings, log, template.check) as client:
         if client and source and (failures := answer_lines(client, source, template, sampling)):
             raise ValueError(f'{failures} line(s) could not be answered: see "error" in the output')

@@ -1,10 +1,14 @@
 """Arguments that several commands take."""
 
+import functools
+import inspect
 import re
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
+from anyshard.engine.options import Options
 from anyshard.models.widths import DEFAULT_GROUP_SIZE, Widths
 from anyshard.quant import QuantFormat
 
@@ -48,6 +52,44 @@ Speculation = Annotated[bool, typer.Option(help="Guess tokens ahead. It changes 
 DraftModel = Annotated[
     str | None, typer.Option(metavar="MODEL", help="A small model with the same tokenizer, which makes the guesses.")
 ]
+
+
+Command = Callable[..., None]
+
+
+def with_flags(name: str, build: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Lets commands share flags. A command gets those of `build`, whose result becomes its parameter `name`."""
+    flags = inspect.signature(build).parameters
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_result(**arguments: Any) -> None:
+            result = build(**{flag: arguments.pop(flag) for flag in flags})
+            command(**arguments, **{name: result})
+
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *flags.values())]
+        with_result.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_result.__annotations__ = {each.name: each.annotation for each in parameters}
+        return with_result
+
+    return decorate
+
+
+def sampling_flags(default_length: int) -> Callable[..., Options]:
+    def build(
+        max_new_tokens: MaxNewTokens = default_length,
+        temperature: Temperature = 0.0,
+        top_p: TopP = 1.0,
+        top_k: TopK = 0,
+        seed: Seed = None,
+        stop: Stop = None,
+    ) -> Options:
+        return Options(
+            max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
+        )
+
+    return build
 
 
 def parse_widths(bits: int | None, group_size: int | None, layer_bits: list[str] | None, size: str | None) -> Widths:

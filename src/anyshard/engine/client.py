@@ -3,46 +3,49 @@
 import itertools
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Self
 
 from torch.distributed.device_mesh import DeviceMesh
 
+from anyshard.engine.grammars import Grammars, grammar_of
 from anyshard.engine.hosts import Host, ProcessHost, ThreadHost
 from anyshard.engine.messages import Answer, Cancel, Command, Prompt, Timing, Update
 from anyshard.engine.options import Options
-from anyshard.engine.prompts import PromptEncoder
+from anyshard.engine.prompts import PromptEncoder, PromptTooLong
 from anyshard.engine.settings import Settings
 from anyshard.models.progress import Progress, no_progress
 
+Receiver = Callable[[Update], None]  # it runs on one of the engine's threads, and must not wait
+
 
 class _Mailboxes:
-    """A queue of updates for each request that has not ended. It takes no lock, so a finalizer may use it."""
+    """The receiver of each request that has not ended. It takes no lock, so a finalizer may use it."""
 
     def __init__(self) -> None:
-        self._queues: dict[int, SimpleQueue[Update]] = {}
-        self._ending: str | None = None
+        self._receivers: dict[int, Receiver] = {}
+        self.ending: str | None = None
 
-    def open(self, request: int) -> SimpleQueue[Update]:
-        queue = self._queues[request] = SimpleQueue()
-        if self._ending is not None:  # only now, or the engine could end in between and leave the queue empty forever
-            self._queues.pop(request, None)
-            raise RuntimeError(self._ending)
-        return queue
+    def open(self, request: int, receiver: Receiver) -> None:
+        self._receivers[request] = receiver
+        if self.ending is not None:  # only now, or the engine could end in between and leave it waiting forever
+            self._receivers.pop(request, None)
+            raise RuntimeError(self.ending)
 
     def on_updates(self, updates: list[Update]) -> None:
         for update in updates:
-            queue = self._queues.get(update.id) if update.outcome is None else self._queues.pop(update.id, None)
-            if queue is not None:
-                queue.put(update)
+            is_last = update.outcome is not None
+            receiver = self._receivers.pop(update.id, None) if is_last else self._receivers.get(update.id)
+            if receiver is not None:
+                receiver(update)
 
     def on_failure(self, error: BaseException) -> None:
         self.end(f"the model can answer no more: {error}")
 
     def end(self, reason: str) -> None:
-        self._ending = self._ending or reason
-        self.on_updates([Update(request, "", RuntimeError(self._ending)) for request in list(self._queues)])
+        self.ending = self.ending or reason
+        self.on_updates([Update(request, "", RuntimeError(self.ending)) for request in list(self._receivers)])
 
 
 class Stream:
@@ -108,20 +111,52 @@ class Client:
         else:
             self._host = ThreadHost(settings, encoder.tokenizer, mesh, self._mailboxes, progress)
         self.info = self._host.info
+        self.grammars = Grammars(encoder.tokenizer, self.info.vocabulary, self.info.end_tokens)
         self.close = weakref.finalize(self, _close, self._host, self._mailboxes, self._process)
+
+    @property
+    def ending(self) -> str | None:
+        """Why the model can answer no more, if that is so."""
+        return self._mailboxes.ending
 
     def start(self, prompts: Sequence[list[int]], options: Options, *, streams: bool) -> list[Stream]:
         """Starts all of these encoded prompts, or none."""
+        prepared = [self.prepare(tokens, options, streams=streams) for tokens in prompts]
+        queues: list[SimpleQueue[Update]] = [SimpleQueue() for _ in prompts]
+        result = [Stream(self, each.id, queue, self._host.commands) for each, queue in zip(prepared, queues)]
+        self.submit(prepared, [queue.put for queue in queues])
+        return result
+
+    def prepare(
+        self,
+        tokens: list[int],
+        options: Options,
+        *,
+        streams: bool,
+        grammar: str | None = None,
+        shows_special_tokens: bool = False,
+    ) -> Prompt:
+        """Raises unless the engine can take this prompt. A `grammar` counts in place of the options' format."""
         if os.getpid() != self._process:
             raise RuntimeError("a model that was loaded before a fork can be used only by the process that loaded it")
-        if options.stop:
+        self._require_room(len(tokens), options)
+        if (largest := max(options.logit_bias or [0])) >= self.info.vocabulary:
+            raise ValueError(f"logit_bias has the id {largest}, outside the vocabulary of {self.info.vocabulary}")
+        grammar = grammar or grammar_of(options.response_format)
+        if options.stop or grammar:
             self.encoder.require_tokenizer()
-        for tokens in prompts:
-            self._require_room(len(tokens))
-        requests = [Prompt(next(self._ids), tokens, options, streams) for tokens in prompts]
-        result = [Stream(self, each.id, self._mailboxes.open(each.id), self._host.commands) for each in requests]
-        self._host.commands.put(requests)
-        return result
+        if grammar:
+            self.grammars.constraint(grammar)
+        return Prompt(next(self._ids), tokens, options, streams, grammar, shows_special_tokens)
+
+    def submit(self, prompts: list[Prompt], receivers: Sequence[Receiver]) -> None:
+        """Starts prepared prompts, and does not wait. Each one's receiver gets updates until one has an outcome."""
+        for prompt, receiver in zip(prompts, receivers):
+            self._mailboxes.open(prompt.id, receiver)
+        self._host.commands.put(prompts)
+
+    def cancel(self, prompt: Prompt) -> None:
+        self._host.commands.put(Cancel(prompt.id))
 
     @staticmethod
     def timing_of(stream: Stream) -> Timing:
@@ -129,10 +164,15 @@ class Client:
         assert stream._last is not None and stream._last.timing is not None
         return stream._last.timing
 
-    def _require_room(self, tokens: int) -> None:
+    def _require_room(self, tokens: int, options: Options) -> None:
         for limit, holder in (self.info.context_length, "context"), (self.info.cache_tokens, "cache's budget"):
             if tokens >= limit:
-                raise ValueError(f"the prompt has {tokens} tokens, and the {holder} holds {limit} with the answer")
+                raise PromptTooLong(f"the prompt has {tokens} tokens, and the {holder} holds {limit} with the answer")
+        if options.prompt_logprobs and tokens > self.info.most_scored_tokens:
+            raise ValueError(
+                f"the prompt has {tokens} tokens, and outside the native decoder "
+                f"at most {self.info.most_scored_tokens} can have their log-probabilities"
+            )
 
 
 def _close(host: Host, mailboxes: _Mailboxes, process: int) -> None:

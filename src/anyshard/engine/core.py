@@ -7,6 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from anyshard.comm import settings
+from anyshard.engine.grammars import Grammars
 from anyshard.engine.messages import Cancel, Command, EngineInfo, Prompt, Update
 from anyshard.engine.ranks import Ranks, StepFailed
 from anyshard.engine.request import Request
@@ -27,6 +28,7 @@ class Engine:
     guesser: Guesser
     rules: GenerationRules
     tokenizer: Any  # None if the model has none
+    grammars: Grammars
     batches: bool  # whether requests can share a pass through the model
     _requests: dict[int, Request] = field(default_factory=dict)
 
@@ -59,7 +61,7 @@ class Engine:
     def _add(self, prompts: Sequence[Prompt]) -> list[Request]:
         longest = min(self.info.context_length, self.info.cache_tokens)
         for prompt in prompts:
-            request = self._requests[prompt.id] = Request(prompt, self.rules, self.tokenizer, longest)
+            request = self._requests[prompt.id] = Request(prompt, self.rules, self.tokenizer, self.grammars, longest)
             self.scheduler.add(request)
         return []
 
@@ -88,7 +90,7 @@ class Engine:
                 continue
             first = 0
             for work in group:
-                outputs = _count_outputs(work)
+                outputs = work.outputs
                 self._advance(work, logits[first : first + outputs])
                 first += outputs
         for work in batch:
@@ -121,12 +123,8 @@ class Engine:
         self.scheduler.keep_full_pages(request)
 
 
-def _count_outputs(work: Work) -> int:
-    return 1 + len(work.guesses) if work.gives_token else 0
-
-
 def _piece_of(work: Work) -> Piece:
     request = work.request
     tokens = request.tokens[request.cached : request.cached + work.count] + work.guesses
     pages = [page.number for page in request.pages]
-    return Piece(request.id, tokens, request.cached, pages, _count_outputs(work), request.is_long)
+    return Piece(request.id, tokens, request.cached, pages, work.outputs, request.is_long)

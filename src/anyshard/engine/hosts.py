@@ -1,6 +1,7 @@
 """Where an engine runs: on a thread of this process, or on ranks that this process starts."""
 
 import os
+import signal
 import threading
 import warnings
 from collections.abc import Callable
@@ -133,6 +134,8 @@ def _run_rank(settings: Settings, descriptor: int) -> None:
     """What each process of a `ProcessHost` does."""
     import transformers
 
+    # A service manager sends this to every process. The caller may want to finish its requests, and ranks end with it.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     transformers.logging.set_verbosity_error()
     mesh = init()
     if context_of(mesh).rank > 0:

@@ -75,6 +75,10 @@ class LLM:
         repetition_penalty: float | None = None,
         presence_penalty: float = 0.0,
         frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        prompt_logprobs: bool = False,
+        top_logprobs: int = 0,
     ) -> list[Answer]:
         """Continues each prompt, a string or a list of ids, with no chat template. If one is bad, none is started."""
         options = Options(
@@ -90,6 +94,10 @@ class LLM:
             repetition_penalty=repetition_penalty,
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
+            logit_bias=logit_bias,
+            response_format=response_format,
+            prompt_logprobs=prompt_logprobs,
+            top_logprobs=top_logprobs,
         )
         if isinstance(prompts, Mapping):
             raise TypeError('prompts must be a list. Give a tokenizer\'s "input_ids", or give messages to chat()')

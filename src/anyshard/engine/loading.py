@@ -11,6 +11,7 @@ from anyshard.comm import MeshContext, context_of
 from anyshard.comm.cores import usable_threads
 from anyshard.decoder import PAGE_TOKENS
 from anyshard.engine.core import Engine
+from anyshard.engine.grammars import Grammars
 from anyshard.engine.messages import EngineInfo
 from anyshard.engine.ranks import Ranks
 from anyshard.engine.runners import NativeRunner, TransformersRunner
@@ -24,8 +25,11 @@ from anyshard.models.io.sources import find_source
 from anyshard.models.loading import Loaded, load_model
 from anyshard.models.progress import Progress
 from anyshard.models.widths import Widths, describe_widths
+from anyshard.tensor import ShardedTensor
 
 _DRAFT_BITS = 4
+# Outside the native decoder, all logits of a prompt come at once. This many take 1 GiB.
+_MOST_LOGITS = 1 << 28
 
 
 def load_engine(settings: Settings, tokenizer: Any, mesh: DeviceMesh | None, progress: Progress) -> Engine:
@@ -51,19 +55,22 @@ def load_engine(settings: Settings, tokenizer: Any, mesh: DeviceMesh | None, pro
         chunks_prompts=bool(runners),
         long_after=runners[0].decoders.long_after if runners else sys.maxsize,
     )
+    rules, vocabulary = generation_rules(model, tokenizer), vocabulary_size(model.config)
     info = EngineInfo(
-        vocabulary=vocabulary_size(model.config),
+        vocabulary=vocabulary,
         context_length=min(context_length(each.model.config) for each in (loaded, draft) if each),
         cache_tokens=limits.pages * PAGE_TOKENS,
-        weight_bytes=sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
+        most_scored_tokens=sys.maxsize if runners else _MOST_LOGITS // vocabulary,
+        end_tokens=rules.end_tokens,
+        weight_bytes=context.all_gather_json(_own_bytes(model)) if context else [_own_bytes(model)],
         kernel=_describe_kernel(loaded),
     )
     guesser = NgramGuesser() if runners and settings.speculation else Guesser()
     if draft:
         cost = draft.stored_bytes / loaded.stored_bytes
         guesser = DraftGuesser(ranks, info.vocabulary, vocabulary_size(draft.model.config), cost)
-    rules = generation_rules(model, tokenizer)
-    return Engine(info, ranks, Scheduler(limits), guesser, rules, tokenizer, batches=bool(runners))
+    grammars = Grammars(tokenizer, vocabulary, rules.end_tokens)
+    return Engine(info, ranks, Scheduler(limits), guesser, rules, tokenizer, grammars, batches=bool(runners))
 
 
 def _load_draft(settings: Settings, mesh: DeviceMesh | None, progress: Progress) -> Loaded | None:
@@ -88,6 +95,11 @@ def _native_runners(settings: Settings, models: list[Loaded], context: MeshConte
             wish = "a draft model" if len(models) > 1 else "an 8-bit cache"
             raise ValueError(f"{wish} needs the native decoder, which cannot run the model: {reason}") from None
         return []
+
+
+def _own_bytes(model: Any) -> int:
+    tensors = (*model.parameters(), *model.buffers())
+    return sum(each.to_local().nbytes if isinstance(each, ShardedTensor) else each.nbytes for each in tensors)
 
 
 def _describe_kernel(loaded: Loaded) -> str:

@@ -1,9 +1,11 @@
 """What a client and an engine say to each other. They may be in different processes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from anyshard.engine.options import Options
+from anyshard.engine.scores import Score
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -18,6 +20,10 @@ class Answer:
     finish_reason: FinishReason
     prompt_tokens: int
     reused_tokens: int  # of the prompt's, how many were in the cache already
+    # These too are None unless they were asked for. The prompt's start at its second token.
+    top_logprobs: list[dict[int, float]] | None = None
+    prompt_logprobs: list[float] | None = None
+    prompt_top_logprobs: list[dict[int, float]] | None = None
 
 
 class EngineInfo(NamedTuple):
@@ -26,7 +32,9 @@ class EngineInfo(NamedTuple):
     vocabulary: int
     context_length: int
     cache_tokens: int  # how many fit the cache's budget
-    weight_bytes: int  # of the first rank
+    most_scored_tokens: int  # of a prompt whose log-probabilities are wanted
+    end_tokens: frozenset[int]
+    weight_bytes: list[int]  # of each rank
     kernel: str  # for people to read
 
 
@@ -35,6 +43,8 @@ class Prompt(NamedTuple):
     tokens: list[int]
     options: Options
     streams: bool  # whether its text is wanted as it comes
+    grammar: str | None = None  # in llguidance's Lark syntax
+    shows_special_tokens: bool = False  # in its text, for a parser that looks for them
 
 
 class Cancel(NamedTuple):
@@ -59,3 +69,6 @@ class Update(NamedTuple):
     text: str
     outcome: Answer | Exception | None = None
     timing: Timing | None = None
+    length: int = 0  # how many tokens the answer has so far
+    scores: Sequence[Score] = ()  # of its tokens since the last update
+    prompt_scores: Sequence[Score] = ()  # all of them, in the first update

@@ -1,12 +1,15 @@
 """How one prompt is answered."""
 
+import json
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 MAX_STOP_STRINGS = 256
+MAX_TOP_LOGPROBS = 20
+_MAX_BIAS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +26,18 @@ class Options:
     repetition_penalty: float | None = None  # None takes that of the model's generation config
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    response_format: Mapping[str, Any] | None = None
     logprobs: bool = False
+    prompt_logprobs: bool = False
+    top_logprobs: int = 0
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
-        self._require_integer("max_new_tokens", 1)
+        for name in ("logprobs", "prompt_logprobs", "ignore_eos"):
+            if getattr(self, name) not in (False, True):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        self._require_integer("max_new_tokens", 0 if self.prompt_logprobs else 1)
         self._require_integer("top_k", 0)
         if self.seed is not None:
             self._require_integer("seed", -(2**63))
@@ -38,10 +48,16 @@ class Options:
             self._require_number("repetition_penalty", 1e-3, 1e3)
         self._require_number("presence_penalty", -1e3, 1e3)
         self._require_number("frequency_penalty", -1e3, 1e3)
-        for name in ("logprobs", "ignore_eos"):
-            if getattr(self, name) not in (False, True):
-                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        self._require_integer("top_logprobs", 0)
+        if self.top_logprobs > MAX_TOP_LOGPROBS:
+            raise ValueError(f"top_logprobs is {self.top_logprobs}, and the limit is {MAX_TOP_LOGPROBS}")
+        if self.top_logprobs and not (self.logprobs or self.prompt_logprobs):
+            raise ValueError("top_logprobs needs logprobs to be true")
         vars(self)["stop"] = _checked_stop_strings(self.stop)
+        if self.logit_bias is not None:
+            vars(self)["logit_bias"] = _checked_biases(self.logit_bias)
+        if self.response_format is not None:
+            vars(self)["response_format"] = _checked_format(self.response_format)
 
     @staticmethod
     def from_keywords(keywords: dict[str, Any]) -> "Options":
@@ -58,11 +74,14 @@ class Options:
         vars(self)[name] = int(value)
 
     def _require_number(self, name: str, least: float, most: float) -> None:
-        value: Any = getattr(self, name)
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not least <= (value if is_number else math.nan) <= most:
-            raise ValueError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
-        vars(self)[name] = float(value)
+        vars(self)[name] = _checked_number(name, getattr(self, name), least, most)
+
+
+def _checked_number(name: str, value: Any, least: float, most: float) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not least <= (value if is_number else math.nan) <= most:
+        raise ValueError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
+    return float(value)
 
 
 def _checked_stop_strings(stop: object) -> tuple[str, ...]:
@@ -72,3 +91,26 @@ def _checked_stop_strings(stop: object) -> tuple[str, ...]:
     if len(strings) > MAX_STOP_STRINGS:
         raise ValueError(f"stop has {len(strings)} strings, and the limit is {MAX_STOP_STRINGS}")
     return tuple(strings)
+
+
+def _checked_biases(biases: object) -> dict[int, float]:
+    """In JSON, a key can only be a string."""
+    if not isinstance(biases, Mapping) or not all(str(token).isdecimal() for token in biases):
+        raise ValueError(f"logit_bias must map ids of tokens to numbers, not {biases!r:.80}")
+    return {int(token): _checked_number("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS) for token, bias in biases.items()}
+
+
+def _checked_format(response_format: object) -> dict[str, Any]:
+    try:
+        copy = json.loads(json.dumps(response_format, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"response_format is not JSON: {error}") from None
+    match copy:
+        case {"type": "text" | "json_object", **rest} if not rest:
+            return copy
+        case {"type": "json_schema", "json_schema": {"schema": dict()}}:
+            return copy
+    raise ValueError(
+        'response_format must be {"type": "text"}, {"type": "json_object"}, '
+        'or {"type": "json_schema", "json_schema": {"schema": {...}}}'
+    )

@@ -6,10 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anyshard.models.hf.language_model import context_length, require_causal, vocabulary_size
+from anyshard.models.hf.responses import response_template
 from anyshard.models.io.folder import ModelFolder
 
 Messages = Sequence[Mapping[str, Any]]
 _FIRST_PREFIX = 1 << 16
+
+
+class PromptTooLong(ValueError):
+    """The context, or the cache's budget, has no room for a prompt and its answer."""
 
 
 def is_conversation(value: object) -> bool:
@@ -22,7 +27,7 @@ class PromptEncoder:
     def __init__(self, folder: ModelFolder) -> None:
         config = folder.config()
         require_causal(config, folder.name)
-        self._name = folder.name
+        self._name, self._config = folder.name, config
         self._context_length = context_length(config)
         self._vocabulary = vocabulary_size(config)
         self._lock = threading.Lock()
@@ -47,8 +52,12 @@ class PromptEncoder:
             raise TypeError(f"a prompt must be a string or a list of ids, not {prompt!r:.80}")
         return self._checked([int(each) for each in ids])
 
-    def encode_chat(self, messages: Messages, system: str | None = None) -> list[int]:
+    def encode_chat(self, messages: Messages, system: str | None = None, **variables: Any) -> list[int]:
         """`system` is put first, unless the messages start with a system message."""
+        return self._checked(self._tokenize(self.render_chat(messages, system, **variables), add_special_tokens=False))
+
+    def render_chat(self, messages: Messages, system: str | None = None, **variables: Any) -> str:
+        """The text of `encode_chat`. The chat template gets the variables, such as `tools`."""
         self.require_tokenizer()
         if not self.has_chat_template:
             raise ValueError(f"{self._name} has no chat template: give it a plain prompt")
@@ -57,10 +66,25 @@ class PromptEncoder:
         if system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         try:
-            text = self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+            return self.tokenizer.apply_chat_template(
+                list(messages), add_generation_prompt=True, tokenize=False, **variables
+            )
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the model's chat template refuses these messages: {error}") from None
-        return self._checked(self._tokenize(text, add_special_tokens=False))
+
+    def find_response_template(self) -> dict[str, Any] | None:
+        """What `tokenizer.get_response_parser` needs to tell an answer's reasoning and tool calls from its content."""
+        return response_template(self.tokenizer, self._config) if self.has_chat_template else None
+
+    def token_offsets(self, text: str) -> list[int]:
+        """The character at which each token of `encode(text)` starts."""
+        with self._lock:
+            spans = self.tokenizer(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+        offsets, covered = [], 0
+        for start, end in spans:
+            offsets.append(min(start, covered) if end else covered)  # a span may leave out its token's space
+            covered = max(covered, end)
+        return offsets
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         self.require_tokenizer()
@@ -70,7 +94,7 @@ class PromptEncoder:
             length = _FIRST_PREFIX
             while 2 * length < len(text):
                 if len(self.tokenizer.encode(text[:length], verbose=False)) > self._context_length:
-                    raise ValueError(
+                    raise PromptTooLong(
                         f"the prompt has far more tokens than the {self._context_length} that the model's context holds"
                     )
                 length *= 2
@@ -80,7 +104,7 @@ class PromptEncoder:
         if not ids:
             raise ValueError("the prompt is empty, or the model's tokenizer has no token for anything in it")
         if len(ids) >= self._context_length:
-            raise ValueError(
+            raise PromptTooLong(
                 f"the prompt has {len(ids)} tokens, "
                 f"and the model's context holds {self._context_length} with the answer"
             )

@@ -2,21 +2,26 @@
 
 import time
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
+from anyshard.engine.grammars import Constraint, Grammars
 from anyshard.engine.messages import Answer, FinishReason, Prompt, Timing, Update
 from anyshard.engine.pages import Page
-from anyshard.engine.sampler import Sampler, logprob_of
+from anyshard.engine.sampler import Sampler
+from anyshard.engine.scores import Score, score_of
 from anyshard.engine.text import AnswerText
 from anyshard.models.hf.language_model import GenerationRules
 
 
 class Request:
-    def __init__(self, prompt: Prompt, rules: GenerationRules, tokenizer: Any, longest: int) -> None:
+    def __init__(
+        self, prompt: Prompt, rules: GenerationRules, tokenizer: Any, grammars: Grammars, longest: int
+    ) -> None:
         """`longest` is the most tokens that a prompt and its answer can have."""
-        options = prompt.options
+        options = self._options = prompt.options
         self.id, self.streams = prompt.id, prompt.streams
         self.tokens, self.prompt_length = list(prompt.tokens), len(prompt.tokens)
         self.max_length = min(longest, self.prompt_length + options.max_new_tokens)
@@ -32,13 +37,31 @@ class Request:
         self.reused: int | None = None
 
         self._end_tokens = frozenset() if options.ignore_eos else rules.end_tokens
-        self._text = AnswerText(tokenizer, options.stop or (), () if options.ignore_eos else rules.stop_strings)
-        self._logprobs: list[float] | None = [] if options.logprobs else None
+        endings = () if options.ignore_eos else rules.stop_strings
+        self._text = AnswerText(tokenizer, options.stop or (), endings, prompt.shows_special_tokens)
+        self._grammar, self._grammars = prompt.grammar, grammars
+        self._prompt_scores: list[Score] = []
+        self._scores: list[Score] = []
+        self._reported_scores: int | None = None  # None until the first update
         self._arrived = self._first_token_time = time.perf_counter()
+
+    @cached_property
+    def _constraint(self) -> Constraint | None:
+        """It is made for the first token, so that a request that waits holds none."""
+        return None if self._grammar is None else self._grammars.constraint(self._grammar)
 
     @property
     def is_decoding(self) -> bool:
         return self.cached == len(self.tokens) - 1
+
+    @property
+    def is_scoring_prompt(self) -> bool:
+        return self._options.prompt_logprobs and len(self._prompt_scores) < self.prompt_length - 1
+
+    @property
+    def first_output(self) -> int:
+        """The place of the first token whose logits are still wanted. Only those before it can be reused."""
+        return len(self._prompt_scores) if self.is_scoring_prompt else len(self.tokens) - 1
 
     @property
     def complete(self) -> int:
@@ -46,29 +69,42 @@ class Request:
         return self.cached - self.draft_lag
 
     def advance(self, logits: Sequence[Tensor], guesses: Sequence[int]) -> int:
-        """Chooses tokens for as long as those are the guesses, after which the later logits were computed.
+        """Takes the logits from `first_output` on. It chooses tokens for as long as those are the guesses.
 
         Returns how many guesses were right.
         """
-        for index, row in enumerate(logits):
+        right = 0
+        for row in logits:
+            if self.is_scoring_prompt:
+                following = self.tokens[self.first_output + 1]
+                self._prompt_scores.append(score_of(following, row, self._options.top_logprobs))
+                continue
             self._append(row)
-            if self.outcome or index == len(guesses) or self.tokens[-1] != guesses[index]:
-                return index
-        return 0
+            if self.outcome or right == len(guesses) or self.tokens[-1] != guesses[right]:
+                break
+            right += 1
+        return right
 
     def _append(self, logits: Tensor) -> None:
-        token = self.sampler.choose(logits, self.tokens)
-        if token is None:
-            self.outcome = RuntimeError(f"the model's logits after {len(self.tokens)} tokens are not finite numbers")
-            return
         if len(self.tokens) == self.prompt_length:
             self._first_token_time = time.perf_counter()
+        if len(self.tokens) == self.max_length:  # only the prompt's scores were wanted
+            self.outcome = "length"
+            return
+        constraint = self._constraint
+        token = self.sampler.choose(constraint.mask(logits) if constraint else logits, self.tokens)
+        if token is None:
+            fault = "leave no token that is allowed" if logits.isfinite().all() else "are not finite numbers"
+            self.outcome = RuntimeError(f"the model's logits after {len(self.tokens)} tokens {fault}")
+            return
         self.tokens.append(token)
-        if self._logprobs is not None:
-            self._logprobs.append(logprob_of(token, logits))
+        if self._options.logprobs:
+            self._scores.append(score_of(token, logits, self._options.top_logprobs))
+        if constraint:
+            constraint.add(token)
         if token not in self._end_tokens:
             self._text.add(token)
-        if token in self._end_tokens or self._text.has_stopped:
+        if token in self._end_tokens or self._text.has_stopped or (constraint and constraint.is_complete):
             self.outcome = "stop"
         elif len(self.tokens) == self.max_length:
             self.outcome = "length"
@@ -79,10 +115,36 @@ class Request:
             return Update(self.id, "", self.outcome)
         if self.outcome is None:
             piece = self._text.take() if self.streams else ""
-            return Update(self.id, piece) if piece else None
+            return self._update_with(piece) if piece else None
         self._text.finish()
-        reason = "stop" if self._text.has_stopped else self.outcome
-        new_tokens = self.tokens[self.prompt_length :]
-        answer = Answer(self._text.text, new_tokens, self._logprobs, reason, self.prompt_length, self.reused or 0)
+        answer = self._answer("stop" if self._text.has_stopped else self.outcome)
         timing = Timing(self._first_token_time - self._arrived, time.perf_counter() - self._first_token_time)
-        return Update(self.id, self._text.take(), answer, timing)
+        return self._update_with(self._text.take())._replace(outcome=answer, timing=timing)
+
+    def _update_with(self, text: str) -> Update:
+        prompt_scores = self._prompt_scores if self._reported_scores is None else ()
+        scores, self._reported_scores = self._scores[self._reported_scores :], len(self._scores)
+        length = len(self.tokens) - self.prompt_length
+        return Update(self.id, text, length=length, scores=scores, prompt_scores=prompt_scores)
+
+    def _answer(self, reason: FinishReason) -> Answer:
+        logprobs, top_logprobs = self._columns(self._scores, self._options.logprobs)
+        prompt_logprobs, prompt_top_logprobs = self._columns(self._prompt_scores, self._options.prompt_logprobs)
+        return Answer(
+            text=self._text.text,
+            tokens=self.tokens[self.prompt_length :],
+            logprobs=logprobs,
+            finish_reason=reason,
+            prompt_tokens=self.prompt_length,
+            reused_tokens=self.reused or 0,
+            top_logprobs=top_logprobs,
+            prompt_logprobs=prompt_logprobs,
+            prompt_top_logprobs=prompt_top_logprobs,
+        )
+
+    def _columns(
+        self, scores: list[Score], is_wanted: bool
+    ) -> tuple[list[float] | None, list[dict[int, float]] | None]:
+        if not is_wanted:
+            return None, None
+        return [each.logprob for each in scores], [each.top for each in scores] if self._options.top_logprobs else None

@@ -63,14 +63,14 @@ class TransformersRunner:
 
     @torch.no_grad()
     def run(self, pieces: Sequence[Piece]) -> Tensor:
-        return torch.stack([self._logits(piece) for piece in pieces])
+        return torch.cat([self._logits(piece) for piece in pieces])
 
     def _logits(self, piece: Piece) -> Tensor:
         if piece.start == 0:
-            self._continuations[piece.request] = Continuation(self._model, piece.tokens)
+            self._continuations[piece.request] = Continuation(self._model, piece.tokens, piece.outputs)
         else:
             self._continuations[piece.request].append(*piece.tokens)
-        return self._continuations[piece.request].logits
+        return self._continuations[piece.request].take_logits()
 
     def tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
         for request in dropped:

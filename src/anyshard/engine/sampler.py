@@ -1,14 +1,14 @@
 """Chooses a request's tokens. Its random numbers depend on its seed and the token's position alone."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import xxhash
 from torch import Tensor
 
 from anyshard._kernels import kernel_set
-from anyshard._native import log_probability, sample
+from anyshard._native import sample
 from anyshard.engine.options import Options
 from anyshard.models.hf.language_model import GenerationRules
 
@@ -20,6 +20,7 @@ class Sampler:
         self._options, self._rules, self._prompt_length = options, rules, prompt_length
         self._seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self._repetition_penalty = options.repetition_penalty or rules.repetition_penalty
+        self._biases: Tensor | None = None
 
     def choose(self, logits: Tensor, tokens: Sequence[int]) -> int | None:
         """The token that follows these, or None if the logits allow none."""
@@ -40,8 +41,10 @@ class Sampler:
         return (bits >> 11) / 2**53
 
     def _adjusted(self, logits: Tensor, tokens: Sequence[int]) -> Tensor:
-        """Applies the penalties. Each operation on floats here has the same result on every CPU."""
+        """Applies the biases and penalties. Each operation on floats here has the same result on every CPU."""
         options, penalty = self._options, self._repetition_penalty
+        if options.logit_bias:
+            logits = logits + self._biases_like(logits, options.logit_bias)
         if penalty != 1:
             seen = _ids(tokens, logits).unique()
             scores = logits[seen]
@@ -54,9 +57,12 @@ class Sampler:
             logits = processor(_ids(tokens, logits)[None], logits[None])[0]
         return logits
 
-
-def logprob_of(token: int, logits: Tensor) -> float:
-    return log_probability(kernel_set(), logits, token)
+    def _biases_like(self, logits: Tensor, biases: Mapping[int, float]) -> Tensor:
+        if self._biases is None or len(self._biases) != len(logits):
+            tokens = [token for token in biases if token < len(logits)]
+            self._biases = torch.zeros_like(logits)
+            self._biases[tokens] = logits.new_tensor([biases[token] for token in tokens])
+        return self._biases
 
 
 def _ids(tokens: Sequence[int], logits: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ MAX_RUNNING = 256
 # How many tokens of prompts one step takes. A step holds up the answers that are being read, so those get short ones.
 _STEP_TOKENS = 512
 _STEP_TOKENS_WHILE_STREAMING = 128
+# What a token counts for if its logits are wanted. For a whole step, those could take half a gigabyte.
+_SCORED_TOKEN_COST = 4
 
 
 class Limits(NamedTuple):
@@ -37,8 +39,9 @@ class Work:
     guesses: list[int] = field(default_factory=list)
 
     @property
-    def gives_token(self) -> bool:
-        return self.request.cached + self.count == len(self.request.tokens)
+    def outputs(self) -> int:
+        """How many of its last tokens and guesses must give logits."""
+        return max(0, self.request.cached + self.count - self.request.first_output) + len(self.guesses)
 
 
 class Scheduler:
@@ -75,8 +78,10 @@ class Scheduler:
             in_prompt.appendleft(short)
         while budget > 0 and (request := in_prompt.popleft() if in_prompt else self._admit()):
             count = len(request.tokens) - request.cached
-            batch.append(Work(request, min(count, budget) if self._limits.chunks_prompts else count))
-            budget -= count
+            cost = _SCORED_TOKEN_COST if request.is_scoring_prompt else 1
+            chunk = min(count, math.ceil(budget / cost))
+            batch.append(Work(request, chunk if self._limits.chunks_prompts else count))
+            budget -= count * cost
         return batch
 
     def room_for_guesses(self, request: Request, wanted: int) -> int:
@@ -114,8 +119,7 @@ class Scheduler:
             return None
         request = self._waiting[0]
         request.is_long = self._is_long(request)
-        # The last token must be computed in any case, for its logits.
-        prefix = find_prefix(self._roots[request.is_long], request.tokens[:-1])
+        prefix = find_prefix(self._roots[request.is_long], request.tokens[: request.first_output])
         if len(request.tokens) - prefix.tokens > most_new_tokens:
             return None
         needed = count_pages(len(request.tokens)) - sum(page.users > 0 for page in prefix.pages)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-_INCOMPLETE_CHARACTER = "\ufffd"
+INCOMPLETE_CHARACTER = "\ufffd"
 
 
 class Detokenizer:
     """Decodes each token after those before it. Its text can depend on them, and a character can span several."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, shows_special_tokens: bool) -> None:
+        self._tokenizer, self._skips_special_tokens = tokenizer, not shows_special_tokens
         # An answer follows other text. A SentencePiece tokenizer would drop the space that starts a text.
         self._earlier: list[int] = tokenizer.encode("a", add_special_tokens=False)
         self._pending: list[int] = []
@@ -19,7 +19,7 @@ class Detokenizer:
         """Returns the text that this token completes."""
         self._pending.append(token)
         text = self.rest()
-        if not text or text.endswith(_INCOMPLETE_CHARACTER):
+        if not text or text.endswith(INCOMPLETE_CHARACTER):
             return ""
         self._earlier, self._pending = self._pending, []
         return text
@@ -31,14 +31,18 @@ class Detokenizer:
         return text[len(earlier_text) :] if text.startswith(earlier_text) else self._decode(self._pending)
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._tokenizer.decode(
+            tokens, skip_special_tokens=self._skips_special_tokens, clean_up_tokenization_spaces=False
+        )
 
 
 class AnswerText:
     """The text of one answer. It ends before the first of `stop`, or after the first of `endings`."""
 
-    def __init__(self, tokenizer: Any, stop: Sequence[str], endings: Sequence[str]) -> None:
-        self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer)
+    def __init__(
+        self, tokenizer: Any, stop: Sequence[str], endings: Sequence[str], shows_special_tokens: bool = False
+    ) -> None:
+        self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer, shows_special_tokens)
         self._stop, self._endings = stop, endings
         self._taken = 0
         self.text = ""

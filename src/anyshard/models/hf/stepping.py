@@ -10,16 +10,18 @@ from transformers import GenerationConfig
 
 
 class Continuation:
-    """One sequence. `logits` are those of the token that comes next."""
+    """One sequence, and the logits of its latest tokens."""
 
-    def __init__(self, model: Any, prompt: list[int]) -> None:
+    def __init__(self, model: Any, prompt: list[int], outputs: int) -> None:
+        """`outputs` is how many of the prompt's last tokens give logits."""
         self._model, self._ids = model, torch.tensor([prompt], device="cpu")
         # `generate` prepares the cache and the other arguments, and hands them to this in place of its own loop.
         with _plain_generation_config(model):
             config, self._arguments = type(model).generate(
                 model, self._ids, attention_mask=torch.ones_like(self._ids), custom_generate=_prepared_arguments
             )
-        self._take(model._prefill(self._ids, config, self._arguments))
+        kept = {"logits_to_keep": outputs} if "logits_to_keep" in self._arguments else {}
+        self._take(model._prefill(self._ids, config, self._arguments | kept), outputs)
 
     def append(self, token: int) -> None:
         self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], dim=1)
@@ -27,11 +29,19 @@ class Continuation:
         inputs = self._model.prepare_inputs_for_generation(
             self._ids, next_sequence_length=new_tokens, **self._arguments
         )
-        self._take(self._model(**inputs, return_dict=True))
+        self._take(self._model(**inputs, return_dict=True), 1)
 
-    def _take(self, outputs: Any) -> None:
-        self._arguments = self._model._update_model_kwargs_for_generation(outputs, self._arguments)
-        self.logits: Tensor = outputs.logits[0, -1].to(torch.float32, copy=True)
+    def take_logits(self) -> Tensor:
+        """Hands them over, as those of a whole prompt are large."""
+        logits = self._logits
+        del self._logits
+        return logits
+
+    def _take(self, result: Any, outputs: int) -> None:
+        self._arguments = self._model._update_model_kwargs_for_generation(result, self._arguments)
+        self._logits: Tensor = result.logits[0, -outputs:].to(torch.float32, copy=True)
+        if len(self._logits) != outputs:
+            raise RuntimeError("this model gives the logits of a prompt's last token alone")
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from anyshard.engine.settings import Settings
 if TYPE_CHECKING:
     from anyshard.engine.client import Client
     from anyshard.engine.prompts import PromptEncoder
+    from anyshard.models.summary import RankSummary
 
 
 def torchrun_ranks() -> int | None:
@@ -30,11 +31,35 @@ def is_first_rank() -> bool:
     return not torchrun_ranks() or os.environ["RANK"] == "0"
 
 
-def shares_of(shares: str | None, ranks: int | None) -> list[float]:
+def model_flags(
+    model: options.Model,
+    ranks: options.Ranks = None,
+    shares: options.Shares = None,
+    bits: options.Bits = None,
+    layer_bits: options.LayerBits = None,
+    size: options.Size = None,
+    group_size: options.GroupSize = None,
+    dtype: options.Dtype = "float32",
+    cache_size: options.CacheSize = "4GB",
+    cache_bits: options.CacheBits = 16,
+    speculation: options.Speculation = True,
+    draft_model: options.DraftModel = None,
+    revision: options.Revision = None,
+) -> Settings:
     world = torchrun_ranks()
     if world and ranks not in (None, world):
         raise ValueError(f"--ranks is {ranks}, but torchrun started {world}")
-    return options.parse_shares(shares, world or ranks)
+    return Settings(
+        model=model,
+        revision=revision,
+        widths=options.parse_widths(bits, group_size, layer_bits, size),
+        shares=options.parse_shares(shares, world or ranks),
+        dtype=dtype,
+        cache_bytes=options.parse_size(cache_size, "--cache-size"),
+        cache_bits=cache_bits,
+        speculation=speculation,
+        draft_model=draft_model,
+    )
 
 
 @contextmanager
@@ -75,7 +100,8 @@ def loaded_model(
         started = time.perf_counter()
         with display.progress_bar(log) as progress:
             client = Client(settings, encoder, mesh, progress)
-        held = "" if len(settings.shares) > 1 else f"one rank holds all {display.size_text(client.info.weight_bytes)}, "
+        weight_bytes, *others = client.info.weight_bytes
+        held = "" if others else f"one rank holds all {display.size_text(weight_bytes)}, "
         log.print(f"loaded in {time.perf_counter() - started:.1f} s, {held}kernel: {client.info.kernel}")
         if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale has no code for
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -85,9 +111,12 @@ def loaded_model(
             client.close()
 
 
-def _print_plan(settings: Settings, log: Console) -> None:
+def summarize_ranks(settings: Settings) -> list["RankSummary"]:
     from anyshard.models.summary import summarize
 
+    return summarize(settings.folder, settings.shares, settings.widths, str(settings.dtype), reads_weights=True).ranks
+
+
+def _print_plan(settings: Settings, log: Console) -> None:
     if len(settings.shares) > 1 and settings.widths.size is None:  # what a size gives each rank depends on the weights
-        summary = summarize(settings.folder, settings.shares, settings.widths, str(settings.dtype), reads_weights=True)
-        display.print_summaries(log, summary.ranks)
+        display.print_summaries(log, summarize_ranks(settings))

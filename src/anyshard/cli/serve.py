@@ -1,0 +1,73 @@
+"""anyshard serve"""
+
+import importlib.util
+import os
+import signal
+import socket
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from anyshard.cli import display, loading, options
+from anyshard.engine.settings import Settings
+
+if TYPE_CHECKING:
+    from anyshard.engine.client import Client
+
+_PACKAGES = ("fastapi", "prometheus_client", "uvicorn")
+
+
+@options.with_flags("settings", loading.model_flags)
+def serve(
+    settings: Settings,
+    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other hosts in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(help="What clients must send as a bearer token.  [default: $ANYSHARD_API_KEY]")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="What clients call the model.  [default: MODEL]")
+    ] = None,
+    max_queue: Annotated[int, typer.Option(min=1, help="How many answers may wait or run at once.")] = 512,
+) -> None:
+    """Serve a model behind the OpenAI API, with a chat page."""
+    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
+        raise RuntimeError(f"serving needs {', '.join(missing)}: run `pip install '.[serve]'` in anyshard's folder")
+    if api_key is None:  # typer would take an empty variable for none, and leave the server open
+        api_key = os.environ.get("ANYSHARD_API_KEY")
+    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
+        raise ValueError("an API key must be printable ASCII with no spaces, and not empty")
+    from anyshard.server import running
+    from anyshard.server.access import Access, is_loopback
+    from anyshard.server.app import create_app
+    from anyshard.server.model import ServedModel
+
+    log = display.console(stderr=True)
+    if not loading.is_first_rank():  # torchrun signals all ranks, and the first needs the others to finish its requests
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+    with ExitStack() as stack:
+        listener: socket.socket | None = None
+
+        def take_port(encoder: object) -> None:
+            nonlocal listener
+            listener = stack.enter_context(running.listen(host, port))
+
+        client = stack.enter_context(loading.loaded_model(settings, log, take_port))
+        if client and listener:
+            access = Access(api_key, is_on_loopback=is_loopback(listener.getsockname()[0]))
+            if not access.is_on_loopback and api_key is None:
+                log.print(f"warning: anyone who can reach {host} can use the model. Set --api-key or ANYSHARD_API_KEY")
+            model = ServedModel(served_model_name or settings.model, client, _describe_ranks(settings, client))
+            running.run(create_app(model, access, max_queue), client, listener)
+
+
+def _describe_ranks(settings: Settings, client: "Client") -> list[dict[str, int]]:
+    descriptions = []
+    for summary, weight_bytes in zip(loading.summarize_ranks(settings), client.info.weight_bytes):
+        description = asdict(summary) | {"weight_bytes": weight_bytes}
+        del description["nbytes"]  # which the plan only expects
+        descriptions.append(description)
+    return descriptions

@@ -1,0 +1,61 @@
+"""Errors, in the shape that OpenAI's clients read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from anyshard.engine.prompts import PromptTooLong
+
+HUNG_UP = 499  # nginx's status for a client that has left. Only the log sees it.
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_LONGEST_TEXT = 1000  # a message may quote the request
+
+
+class ApiError(HTTPException):
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(status, message[:_LONGEST_TEXT], _HEADERS.get(status))
+        self.param, self.code = param and param[:_LONGEST_TEXT], code
+
+
+def body_of(error: HTTPException) -> dict[str, Any]:
+    kind = "server_error" if error.status_code >= 500 else _TYPES.get(error.status_code, "invalid_request_error")
+    param, code = (error.param, error.code) if isinstance(error, ApiError) else (None, None)
+    return {"error": {"message": error.detail, "type": kind, "param": param, "code": code}}
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> JSONResponse:
+        if not isinstance(error, HTTPException):
+            error = ApiError(500, "the server failed on this request: its log has the cause")
+        return JSONResponse(body_of(error), error.status_code, error.headers)
+
+    app.add_exception_handler(HTTPException, respond)
+    app.add_exception_handler(Exception, respond)
+
+
+@contextmanager
+def refusing_bad_input() -> Iterator[None]:
+    """Turns what pydantic and the engine raise for a bad request into status 400."""
+    try:
+        yield
+    except ValidationError as error:
+        raise _first_fault(error) from None
+    except PromptTooLong as error:
+        raise ApiError(400, str(error), code="context_length_exceeded") from None
+    except (TypeError, ValueError) as error:
+        raise ApiError(400, str(error)) from None
+
+
+def _first_fault(error: ValidationError) -> ApiError:
+    fault = error.errors(include_url=False, include_input=False)[0]
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).removeprefix(".")
+    if fault["type"] == "extra_forbidden":
+        return ApiError(400, f"{param} is not supported", param=param, code="unsupported_parameter")
+    message = fault["msg"].removeprefix("Value error, ")
+    return ApiError(400, f"{param or 'the body'}: {message}", param=param or None)

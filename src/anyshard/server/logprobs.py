@@ -1,0 +1,82 @@
+"""Log-probabilities, in the two shapes that OpenAI has for them."""
+
+import codecs
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from anyshard.engine.grammars import Grammars
+from anyshard.engine.scores import Score
+from anyshard.engine.text import INCOMPLETE_CHARACTER, Detokenizer
+
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, as JSON has no infinity
+
+
+class Spellings:
+    """What each token is in a text."""
+
+    def __init__(self, tokenizer: Any, grammars: Grammars) -> None:
+        self._tokenizer, self._grammars = tokenizer, grammars
+        self.special_tokens = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self.bytes_of = functools.cache(self._find_bytes)
+
+    def _find_bytes(self, token: int) -> bytes:
+        detokenizer = Detokenizer(self._tokenizer, shows_special_tokens=True)
+        text = detokenizer.add(token) or detokenizer.rest()
+        return self._grammars.bytes_of(token) if INCOMPLETE_CHARACTER in text else text.encode()
+
+    def name_of(self, token: int) -> str:
+        """Its text, or escapes if it has only a part of a character."""
+        data = self.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class Offsets:
+    """Counts the characters of a text, token by token."""
+
+    def __init__(self, start: int) -> None:
+        self._characters, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def advance(self, data: bytes) -> int:
+        """Returns the character at which these bytes start."""
+        start = self._characters
+        self._characters += len(self._decoder.decode(data))
+        return start
+
+
+def for_chat(scores: Sequence[Score], spellings: Spellings) -> dict[str, Any]:
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        data = list(spellings.bytes_of(token))
+        return {"token": spellings.name_of(token), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": data}
+
+    content = [
+        entry(score.token, score.logprob) | {"top_logprobs": list(itertools.starmap(entry, score.top.items()))}
+        for score in scores
+        if score.token not in spellings.special_tokens
+    ]
+    return {"content": content, "refusal": None}
+
+
+def for_completion(
+    first_token: int | None, scores: Sequence[Score], offsets: list[int], spellings: Spellings
+) -> dict[str, Any]:
+    """`first_token` starts an echoed prompt. It follows nothing, and so has no score."""
+    unscored = [] if first_token is None else [first_token]
+    blanks: list[Any] = [None] * len(unscored)
+    return {
+        "tokens": [spellings.name_of(token) for token in unscored + [score.token for score in scores]],
+        "token_logprobs": blanks + [max(score.logprob, _LEAST_LOGPROB) for score in scores],
+        "top_logprobs": blanks + [_top_by_name(score, spellings) for score in scores],
+        "text_offset": offsets,
+    }
+
+
+def _top_by_name(score: Score, spellings: Spellings) -> dict[str, float]:
+    by_name: dict[str, float] = {}
+    for token, logprob in (*score.top.items(), (score.token, score.logprob)):
+        by_name.setdefault(spellings.name_of(token), max(logprob, _LEAST_LOGPROB))  # of two spelt alike, the likelier
+    return by_name

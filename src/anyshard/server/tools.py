@@ -1,0 +1,50 @@
+"""Which tools a request offers, and the grammar of calls that it forces."""
+
+import json
+from typing import Any, NamedTuple
+
+from anyshard.engine.grammars import json_rule
+from anyshard.server.bodies import ChatBody, Function
+from anyshard.server.errors import ApiError
+
+MAX_FORCED_CALLS = 16  # a small model may go on calling without end
+
+
+class Tools(NamedTuple):
+    offered: list[Function]  # to the model, in its prompt
+    forced: list[Function]  # one of which it must call. With none, it may choose.
+    allows_several: bool
+
+    def for_template(self) -> list[dict[str, Any]]:
+        return [{"type": "function", "function": each.model_dump(exclude={"strict"})} for each in self.offered]
+
+    def grammar(self) -> str | None:
+        """Forced calls are a JSON list of names and arguments, whatever the model's own syntax."""
+        if not self.forced:
+            return None
+        more = f'(", " call){{0,{MAX_FORCED_CALLS - 1}}}' if self.allows_several else ""
+        calls = "\n  | ".join(map(_call_rule, self.forced))
+        return f'start: "[" call {more} "]"\ncall: {calls}'
+
+
+def _call_rule(function: Function) -> str:
+    """Its schema is a rule of its own, so that its references keep their root."""
+    opening = f'{{"name": {json.dumps(function.name)}, "arguments": '
+    return f'{json.dumps(opening)} {json_rule({"type": "object"} | function.parameters)} "}}"'
+
+
+def tools_of(body: ChatBody) -> Tools:
+    functions = [tool.function for tool in body.tools]
+    if len({each.name for each in functions}) < len(functions):
+        raise ApiError(400, "two tools have the same name", param="tools")
+    match body.tool_choice:
+        case "none":
+            return Tools([], [], allows_several=False)
+        case "auto":
+            return Tools(functions, [], body.parallel_tool_calls)
+        case "required" if functions:
+            return Tools(functions, functions, body.parallel_tool_calls)
+        case {"type": "function", "function": {"name": name}} if named := [f for f in functions if f.name == name]:
+            return Tools(functions, named, allows_several=False)
+    message = 'tool_choice must be "none" or "auto", or else "required" or a named function, which need it in tools'
+    raise ApiError(400, message, param="tool_choice")
