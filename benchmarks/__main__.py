@@ -19,6 +19,8 @@ NAMES = (
     "engine",
     "speculation",
     "cache",
+    "serving",
+    "soak",
     "loading",
     "mixture",
     "linear",

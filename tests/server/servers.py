@@ -1,5 +1,6 @@
 """Real servers for the tests, and a tiny model for them."""
 
+import itertools
 import json
 import os
 import re
@@ -47,7 +48,7 @@ def save_model(path, family="qwen3"):
     """Its table has a few more tokens than its tokenizer."""
     model = tiny_model(family, vocab_size=270, max_position_embeddings=CONTEXT, eos_token_id=SCRIPT_IDS[-1])
     unasked = [[[token], -50.0] for token in range(256, 270)]
-    in_order = [[list(pair), 300.0] for pair in zip(SCRIPT_IDS, SCRIPT_IDS[1:])]
+    in_order = [[list(pair), 300.0] for pair in itertools.pairwise(SCRIPT_IDS)]
     model.generation_config.sequence_bias = unasked + in_order
     model.generation_config.suppress_tokens = byte_tokenizer().encode(NEVER_SAID)
     model.save_pretrained(path)
