@@ -18,7 +18,7 @@ SCHEMA = {
     "properties": {
         "names": {"type": "array", "items": {"enum": ["Köln", "東京"]}, "minItems": 4, "maxItems": 6},
         "code": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
-        "size": {"type": "integer", "minimum": -5, "maximum": 300},
+        "size": {"type": "integer", "minimum": -5, "maximum": 2**53 - 1},
     },
     "required": ["names", "code", "size"],
     "additionalProperties": False,

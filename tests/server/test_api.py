@@ -13,7 +13,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import anyshard as ash
-from tests.server.servers import CONTEXT, NEVER_SAID, SCRIPT_IDS, byte_tokenizer
+from tests.server.servers import CALL, CONTEXT, NEVER_SAID, SCRIPT_IDS, byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
 # With these, the bytes of a few wide characters come in any order, and some make whole ones.
@@ -199,7 +199,8 @@ def test_the_model_reasons_calls_a_tool_and_reads_the_result(server):
         for each in (message, {"role": "assistant", "content": "Wait."})
     )
     assert with_call == without + 1  # the call's text is one token
-    assert server.chat(tools=TOOLS, tool_choice="none", **SCRIPTED).choices[0].message.tool_calls is None
+    unwanted = server.chat(tools=TOOLS, tool_choice="none", **SCRIPTED)
+    assert gist(unwanted)[1] == [(f"Wait.<tool_call>{CALL}</tool_call>", "hmm", [], None, "stop")]
 
 
 def formatted(schema):
@@ -207,8 +208,8 @@ def formatted(schema):
 
 
 def chain_of_references(length):
-    links = {f"{i:x}": {"$ref": f"#/$defs/{i + 1:x}"} for i in range(length)}
-    return {"$ref": "#/$defs/0", "$defs": links | {f"{length:x}": False}}
+    links = {f"{i:x}": {"items": {"$ref": f"#/$defs/{i + 1:x}"}} for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {f"{length:x}": True}}
 
 
 @pytest.mark.parametrize(
@@ -240,7 +241,13 @@ def chain_of_references(length):
         (formatted({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (formatted({"$ref": "other.json"}), "schema cannot be used"),
         (formatted({"enum": list(range(20_000))}), "65,536 bytes"),
-        (formatted(chain_of_references(2000)), "schema"),
+        (formatted(chain_of_references(1500)), "too deep"),
+        (formatted({"patternProperties": {f"^a{i}x.*$": {"type": "null"} for i in range(1500)}}), "more than 1 s"),
+        (formatted({"$ref": "#"}), "no JSON fits"),
+        (formatted({"enum": [2**53 + 1]}), "2**53"),
+        ({"max_tokens": 2, "max_completion_tokens": 3}, "differ"),
+        ({"messages": HELLO * 10_001}, "at most 10000"),
+        ({"tools": [tool("a", {"type": "string"})], "tool_choice": "required"}, "type object"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "tool_choice"),
         ({"tools": TOOLS * 2}, "same name"),

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -56,6 +57,11 @@ def test_the_page_can_load_nothing(server):
 def test_every_error_has_openais_shape(server, method, path, content, status):
     response = server.http.request(method, path, content=content)
     assert response.status_code == status and response.json()["error"]["message"]
+
+
+def test_a_client_that_sends_all_of_a_large_body_first_learns_why_it_is_refused(server):
+    with pytest.raises(urllib.error.HTTPError, match="413"):
+        urllib.request.urlopen(f"{server.url}/v1/completions", b" " * (50 << 20))
 
 
 @pytest.mark.parametrize("stream", [False, True])

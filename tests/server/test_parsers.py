@@ -12,7 +12,7 @@ from anyshard.models.hf.responses import response_template
 from anyshard.models.io.folder import ModelFolder
 from anyshard.server.bodies import ChatBody, Function
 from anyshard.server.conversations import ChatTemplate
-from anyshard.server.parsers import Call, TemplateParser
+from anyshard.server.parsers import Call, ForcedCallParser, TemplateParser
 from anyshard.server.tools import Tools, tools_of
 from tests.server.servers import CALL, byte_tokenizer, save_model
 
@@ -39,8 +39,10 @@ def test_the_result_does_not_depend_on_the_pieces(pieces):
 def test_calls_and_what_only_looks_like_one():
     twice = [f"Hi\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>"]
     assert parse(twice) == ("", "Hi", [ADD, ADD]) and parse(twice, allows_several=False)[2] == [ADD]
-    assert parse(["Hi <tool_call>{oops}</tool_call> there"]) == ("", "Hi{oops} there", [])
-    assert parse(['<tool_call>{"name": "ad']) == ("", '{"name": "ad', [])
+    assert parse(["Hi <tool_call>{oops}</tool_call> there"]) == ("", "Hi <tool_call>{oops}</tool_call> there", [])
+    assert parse(['<think>so</think><tool_call>{"name": "ad']) == ("so", '<tool_call>{"name": "ad', [])
+    infinite = '<tool_call>{"name": "add", "arguments": {"a": 1e999}}</tool_call>'
+    assert parse([infinite]) == ("", infinite, [])
     assert parse(["so</think>\n\nyes"], prefix="<|im_start|>assistant\n<think>\n") == ("so", "yes", [])
 
 
@@ -50,6 +52,14 @@ def test_a_response_template_counts_only_if_it_fits_the_chat_template():
     assert response_template(tokenizer, AutoConfig.for_model("qwen3")) is None
     granite = response_template(tokenizer, AutoConfig.for_model("granitemoe"))
     assert parse([f"<|tool_call|>[{CALL}, {CALL}]"], granite) == ("", "", [ADD, ADD])
+    for text in "<a>\n<tool_call>\n<b>", "<tool_call>[]":
+        assert parse([text], granite) == ("", text, [])
+
+
+def test_a_forced_calls_arguments_are_the_models_own_text():
+    first, second = '{"a": 1e999, "b": {"name": 0.12345678901234567890123}}', "{}"
+    text = f'[{{"name": "f", "arguments": {first}}}, {{"name": "g", "arguments": {second}}}]'
+    assert list(ForcedCallParser().feed(text, is_last=True)) == [Call("f", first), Call("g", second)]
 
 
 @pytest.mark.parametrize("knows_tools", [False, True])

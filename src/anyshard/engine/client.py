@@ -146,7 +146,7 @@ class Client:
         if options.stop or grammar:
             self.encoder.require_tokenizer()
         if grammar:
-            self.grammars.constraint(grammar)
+            self.grammars.check(grammar)
         return Prompt(next(self._ids), tokens, options, streams, grammar, shows_special_tokens)
 
     def submit(self, prompts: list[Prompt], receivers: Sequence[Receiver]) -> None:

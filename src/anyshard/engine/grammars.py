@@ -3,26 +3,32 @@
 import functools
 import json
 import math
-import threading
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
-MAX_SCHEMA_BYTES = 64 << 10
+from anyshard.engine.grammar_trial import LIMITS, try_grammar
+
 # Given free whitespace, a small model can write nothing else until its tokens run out.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LIMITS = LLParserLimits(verbose_errors=False)
 _KEPT_GRAMMARS = 16
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The JSON that fits a schema, as an expression of a Lark grammar."""
     text = json.dumps({**schema, "x-guidance": _JSON_STYLE}, ensure_ascii=False, separators=(",", ":"))
+    json.loads(text, parse_int=_require_exact)
     return f"%json {text}"
+
+
+def _require_exact(digits: str) -> None:
+    """llguidance keeps numbers as floats, and would hold an answer to the rounded one."""
+    if abs(int(digits)) > 2**53:
+        raise ValueError(f"a schema's integers may be up to 2**53 in size, and {digits:.40} is larger")
 
 
 def grammar_of(response_format: Mapping[str, Any] | None) -> str | None:
@@ -56,33 +62,32 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RuntimeError(f"the answer cannot be held to its schema: {self._matcher.get_error()}")
+            cause = self._matcher.get_error().partition("\n")[0]
+            raise RuntimeError(f"the schema is too complex here, or nothing fits it: {cause}")
 
 
 class Grammars:
-    """Compiles grammars for one tokenizer, and keeps the latest. Any thread may use it."""
+    """Compiles grammars for one tokenizer, and keeps the latest."""
 
     def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: Collection[int]) -> None:
         self._tokenizer, self._vocabulary, self._end_tokens = tokenizer, vocabulary, sorted(end_tokens)
         self._compile = functools.lru_cache(_KEPT_GRAMMARS)(self._compile_anew)
-        self._lock = threading.Lock()
+
+    def check(self, grammar: str) -> None:
+        """Raises ValueError if answers cannot be held to this grammar."""
+        try_grammar(grammar)
+        self.bytes_of(0)  # which raises for a tokenizer that llguidance cannot read
 
     def constraint(self, grammar: str) -> Constraint:
-        """Raises ValueError if answers cannot be held to this grammar."""
-        if len(grammar.encode()) > MAX_SCHEMA_BYTES:
-            raise ValueError(f"a request's schemas may have {MAX_SCHEMA_BYTES:,} bytes, and these have more")
-        with self._lock:
-            return Constraint(self._compile(grammar).deep_copy())
+        """The grammar must have been checked."""
+        return Constraint(self._compile(grammar).deep_copy())
 
     def bytes_of(self, token: int) -> bytes:
         """They may be a part of a character, for which a tokenizer has no text."""
         return self._tokens.decode_bytes([token])
 
     def _compile_anew(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
-        if matcher.is_error():
-            raise ValueError(f"the schema cannot be used: {matcher.get_error().splitlines()[0]:.300}")
-        return matcher
+        return LLMatcher(self._tokens, grammar, log_level=0, limits=LIMITS)
 
     @functools.cached_property
     def _tokens(self) -> LLTokenizer:

@@ -39,14 +39,14 @@ class Answers:
     async def __aiter__(self) -> AsyncIterator[list[tuple[int, Update]]]:
         """Gives the updates that have come since the last time, each with its answer's index."""
         while self._unfinished or self._unread or self.error:
-            await self._has_news.wait()
             if self._unread:
                 updates, self._unread = self._unread, []
-                if self.error is None:
-                    self._has_news.clear()
                 yield updates
             elif self.error:
                 raise self.error
+            else:
+                self._has_news.clear()
+                await self._has_news.wait()
 
     def cancel(self) -> None:
         """Ends those that have not ended, as no one will read them."""
@@ -81,7 +81,8 @@ class AnswerQueue:
     @contextmanager
     def place_for_checking(self) -> Iterator[None]:
         """Checking a request takes time too, so a full queue refuses it before that."""
-        self._take(1)
+        self._require_room(1)
+        self._taken += 1
         try:
             yield
         finally:
@@ -94,18 +95,18 @@ class AnswerQueue:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._receive, answers, index, update)
 
-        self._take(len(prompts))
+        self._require_room(len(prompts))
         try:
             self._client.submit(prompts, [partial(pass_on, index) for index in range(len(prompts))])
         except RuntimeError as error:
             raise ApiError(503, str(error)) from None
+        self._taken += len(prompts)
         return answers
 
-    def _take(self, count: int) -> None:
+    def _require_room(self, count: int) -> None:
         if self._taken + count > self.places:
             message = f"the server's queue of {self.places} answers is full: try again later"
             raise ApiError(429, message, code="rate_limit_exceeded")
-        self._taken += count
 
     def _receive(self, answers: Answers, index: int, update: Update) -> None:
         if update.outcome is not None:

@@ -1,12 +1,13 @@
 """The bodies of requests. A field that is not listed here is refused."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from anyshard.engine.options import MAX_TOP_LOGPROBS
 
 MAX_CHOICES = 128
+MAX_MESSAGES = 10_000
 MAX_TOOLS = 128
 
 
@@ -133,7 +134,7 @@ class TemplateVariables(_Object):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -152,3 +153,9 @@ class ChatBody(Body):
     safety_identifier: Any = None
     service_tier: Any = None
     store: Any = None
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise ValueError("max_tokens and max_completion_tokens differ: give one of them")
+        return self

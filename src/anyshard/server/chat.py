@@ -11,7 +11,15 @@ from anyshard.server.bodies import ChatBody
 from anyshard.server.conversations import ChatTemplate
 from anyshard.server.errors import ApiError
 from anyshard.server.model import ServedModel
-from anyshard.server.parsers import CONTENT, Call, ForcedCallParser, Parser, PlainParser, TemplateParser
+from anyshard.server.parsers import (
+    CONTENT,
+    Call,
+    ForcedCallParser,
+    Parser,
+    PlainParser,
+    TemplateParser,
+    finds_reasoning,
+)
 from anyshard.server.replies import Json, Names, Reply
 from anyshard.server.tools import Tools, tools_of
 
@@ -31,17 +39,17 @@ def prepare_chat(model: ServedModel, data: bytes, most_answers: int) -> Reply:
     grammar = tools.grammar() or grammar_of(options.response_format)
     if tools.offered and not tools.forced:
         _require_free_choice(template, tools, has_format=grammar is not None)
-    has_own_syntax = template.response_template is not None and grammar is None
+    # Only an answer that can have reasoning or calls in the model's own syntax is searched for them.
+    syntax = None if grammar else template.response_template
+    is_searched = syntax is not None and (bool(tools.offered) or finds_reasoning(syntax))
 
     def new_parser() -> Parser:
-        if not has_own_syntax:
+        if not is_searched:
             return ForcedCallParser() if tools.forced else PlainParser()
-        parser = model.client.encoder.tokenizer.get_response_parser(
-            template.response_template, prefix=tokens, tools=tools.for_template()
-        )
-        return TemplateParser(parser, tools)
+        tokenizer = model.client.encoder.tokenizer
+        return TemplateParser(tokenizer.get_response_parser(syntax, prefix=tokens, tools=tools.for_template()), tools)
 
-    prompts = model.prompts_for(body, tokens, options, grammar=grammar, shows_special_tokens=has_own_syntax)
+    prompts = model.prompts_for(body, tokens, options, grammar=grammar, shows_special_tokens=is_searched)
     choices = [_Choice(new_parser(), model.spellings if body.logprobs else None) for _ in prompts]
     return Reply(_NAMES, model.name, body, prompts, choices)
 
@@ -55,10 +63,10 @@ def _require_free_choice(template: ChatTemplate, tools: Tools, has_format: bool)
     elif has_format:
         reason = "a response_format leaves the model no way to call one"
     elif any(each.strict for each in tools.offered):
-        reason = "a tool is strict, and only a forced call is held to its schema"
+        reason = 'only a forced call is held to its schema, and a tool is strict: send it with "strict": false'
     else:
         return
-    message = f'tool_choice cannot be "auto", as {reason}. "required" and a named tool work with any model'
+    message = f'tool_choice cannot be "auto", as {reason}. "required" and a named tool always work'
     raise ApiError(400, message, param="tool_choice", code="unsupported_value")
 
 

@@ -65,9 +65,12 @@ class _Choice:
         return iter(())
 
     def chunks(self, update: Update) -> Iterator[Json]:
-        yield self.whole(update)
+        yield self._next_part(update)
 
     def whole(self, update: Update) -> Json:
+        return self._next_part(update)
+
+    def _next_part(self, update: Update) -> Json:
         echoes, self._owes_echo = self._owes_echo, False
         return {
             "text": self._prompt.text + update.text if echoes else update.text,

@@ -1,20 +1,23 @@
 """Errors, in the shape that OpenAI's clients read."""
 
+import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from anyshard.engine.prompts import PromptTooLong
 
 HUNG_UP = 499  # nginx's status for a client that has left. Only the log sees it.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 _LONGEST_TEXT = 1000  # a message may quote the request
+_LINGER_SECONDS = 5
 
 
 class ApiError(HTTPException):
@@ -29,11 +32,25 @@ def body_of(error: HTTPException) -> dict[str, Any]:
     return {"error": {"message": error.detail, "type": kind, "param": param, "code": code}}
 
 
+class _LingeringResponse(JSONResponse):
+    """Answers at once, and then reads on. A client that is still sending would otherwise see only a reset."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while (await receive()).get("more_body"):
+                    pass
+        await send({"type": "http.response.body"})
+
+
 def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
         if not isinstance(error, HTTPException):
             error = ApiError(500, "the server failed on this request: its log has the cause")
-        return JSONResponse(body_of(error), error.status_code, error.headers)
+        kind = _LingeringResponse if error.status_code == 413 else JSONResponse
+        return kind(body_of(error), error.status_code, error.headers)
 
     app.add_exception_handler(HTTPException, respond)
     app.add_exception_handler(Exception, respond)

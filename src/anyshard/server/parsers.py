@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-from anyshard.server.tools import Tools
+from anyshard.server.tools import BEFORE_ARGUMENTS, BEFORE_NAME, Tools
 
 CONTENT, REASONING = "content", "reasoning_content"
 # By a response template's names for them.
@@ -41,9 +41,24 @@ class ForcedCallParser:
         self._text += text
         if is_last:
             try:
-                yield from [_call_of(each) for each in json.loads(self._text)]
+                yield from _forced_calls(self._text)
             except (ValueError, RecursionError):  # it was cut short
                 yield Text(CONTENT, self._text)
+
+
+def _forced_calls(text: str) -> list[Call]:
+    """The arguments stay the model's own text, as Python would round their numbers."""
+    read, calls, position = json.JSONDecoder().raw_decode, [], 0
+    for _ in json.loads(text):
+        name, position = read(text, text.index(BEFORE_NAME, position) + len(BEFORE_NAME))
+        start = position + len(BEFORE_ARGUMENTS)
+        _, position = read(text, start)
+        calls.append(Call(name, text[start:position]))
+    return calls
+
+
+def finds_reasoning(response_template: dict[str, Any]) -> bool:
+    return any(_TEXT_FIELDS.get(field) == REASONING for field in response_template["fields"])
 
 
 class TemplateParser:
@@ -52,33 +67,34 @@ class TemplateParser:
     def __init__(self, response_parser: Any, tools: Tools) -> None:
         self._parser, self._tools = response_parser, tools
         self._begun: set[str] = set()
-        self._call_text = ""  # of a call that has not closed
+        self._held = ""  # what has come since the last text or call that went out
         self._calls = 0
 
     def feed(self, text: str, is_last: bool) -> Iterator[Text | Call]:
-        if self._parser is None:
-            yield Text(CONTENT, text)
-            return
-        fed = 0
+        characters = iter(text)
         try:
-            # A character at a time, as the parser drops all that it has made of a piece in which it raises.
-            for fed, character in enumerate(text, start=1):  # noqa: B007
+            # One at a time, as the parser drops all that it has made of a piece in which it raises.
+            for character in characters if self._parser else ():
+                self._held += character
                 yield from self._take(self._parser.feed(character))
-            if is_last:
+            if is_last and self._parser:
                 yield from self._take(self._parser.finalize()[1])
         except (KeyError, TypeError, ValueError, RecursionError):  # the model broke its own syntax
             self._parser = None
-            yield Text(CONTENT, self._call_text + text[fed:])
+        if self._parser is None:
+            yield Text(CONTENT, self._take_held() + "".join(characters))
 
     def _take(self, events: list[dict[str, Any]]) -> Iterator[Text | Call]:
         for event in events:
-            is_call = event["field"] == "tool_calls"
-            if event["type"] == "region_chunk" and is_call:
-                self._call_text += event["text"]
+            field = _TEXT_FIELDS.get(event["field"], CONTENT)
+            if event["field"] == "tool_calls":
+                if event["type"] == "region_close":
+                    yield from self._close_call(event["value"])
             elif event["type"] == "region_chunk":
-                yield self._text(_TEXT_FIELDS.get(event["field"], CONTENT), event["text"])
-            elif event["type"] == "region_close" and is_call:
-                yield from self._close_call(event["value"])
+                self._held = self._held.rpartition(event["text"])[2]
+                yield self._text(field, event["text"])
+            elif event["type"] == "region_close" and field == REASONING:
+                self._held = ""
 
     def _text(self, field: str, text: str) -> Text:
         """Drops the blank lines that set a field off from the one before."""
@@ -88,15 +104,22 @@ class TemplateParser:
 
     def _close_call(self, value: Any) -> Iterator[Text | Call]:
         calls = [_call_of(each["function"]) for each in (value if isinstance(value, list) else [value])]
-        if not self._tools.offered:
-            yield self._text(CONTENT, self._call_text)
+        text = self._take_held()
+        if not calls or not self._tools.offered:
+            yield self._text(CONTENT, text)
         else:
             yield from calls if self._tools.allows_several else calls[: max(0, 1 - self._calls)]
-        self._call_text, self._calls = "", self._calls + len(calls)
+        self._calls += len(calls)
+
+    def _take_held(self) -> str:
+        text, self._held = self._held, ""
+        return text
 
 
 def _call_of(function: Any) -> Call:
     name, arguments = function["name"], function["arguments"]
     if not isinstance(name, str):
         raise TypeError("a function's name must be a string")
-    return Call(name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    return Call(name, arguments)

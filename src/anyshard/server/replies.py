@@ -46,7 +46,7 @@ class Reply:
     names: Names
     model: str
     body: Body
-    prompts: list[Prompt]
+    prompts: list[Prompt]  # `body.n` in a row for each that the request has
     choices: Sequence[Choice]
 
     async def respond(self, answers: Answers) -> Response:

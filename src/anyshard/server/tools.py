@@ -8,6 +8,7 @@ from anyshard.server.bodies import ChatBody, Function
 from anyshard.server.errors import ApiError
 
 MAX_FORCED_CALLS = 16  # a small model may go on calling without end
+BEFORE_NAME, BEFORE_ARGUMENTS = '{"name": ', ', "arguments": '
 
 
 class Tools(NamedTuple):
@@ -29,7 +30,9 @@ class Tools(NamedTuple):
 
 def _call_rule(function: Function) -> str:
     """Its schema is a rule of its own, so that its references keep their root."""
-    opening = f'{{"name": {json.dumps(function.name)}, "arguments": '
+    if function.parameters.get("type", "object") != "object":
+        raise ApiError(400, f"the parameters of {function.name!r} must have the type object", param="tools")
+    opening = BEFORE_NAME + json.dumps(function.name) + BEFORE_ARGUMENTS
     return f'{json.dumps(opening)} {json_rule({"type": "object"} | function.parameters)} "}}"'
 
 
