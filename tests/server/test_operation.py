@@ -126,3 +126,16 @@ def test_a_dead_rank_fails_the_requests_and_ends_the_server(folder, tmp_path, la
             list(stream)
         assert whole.exception().status_code == 503
         assert server.process.wait(30) == 1 and re.search("error: .*rank 1", server.log)
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_fails_the_requests_that_the_first_waits_for(folder, tmp_path):
+    with Server(tmp_path / "log", folder, "--bits", 8) as server:
+        stream = server.complete(stream=True, **ENDLESS)
+        os.killpg(server.process.pid, signal.SIGINT)
+        wait_until(lambda: "stopping" in server.log)
+        next(stream)
+        os.killpg(server.process.pid, signal.SIGINT)
+        with pytest.raises(openai.APIError, match="closed"):
+            list(stream)
+        assert server.process.wait(10) == 130 and "Traceback" not in server.log

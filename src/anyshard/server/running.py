@@ -3,6 +3,7 @@
 import logging
 import signal
 import socket
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -41,6 +42,13 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         for listener in sockets or ():
             logger.info(f"listening on {url_of(listener)}")
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C fails the running requests. uvicorn's own way, which a third takes, prints tracebacks."""
+        if self.should_exit and sig == signal.SIGINT and self._client.ending is None:
+            self._client.close()
+        else:
+            super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._client.ending is not None
