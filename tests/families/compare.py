@@ -170,11 +170,13 @@ def check_stepping(model, oracle):
     expected = oracle.generate(
         ids, attention_mask=torch.ones_like(ids), output_logits=True, return_dict_in_generate=True, **options
     )
-    continuation = Continuation(model, ids[0].tolist())
+    continuation = Continuation(model, ids[0].tolist(), outputs=1)
     for token, logits in zip(expected.sequences[0, _PROMPT:].tolist(), expected.logits):
-        assert _relative_error(continuation.logits, logits[0]) <= _FLOAT_ERROR, "the engine's steps are off"
+        assert _relative_error(continuation.take_logits(), logits) <= _FLOAT_ERROR, "the engine's steps are off"
         continuation.append(token)
-    assert cached_bytes_per_token(model) > 0 and vocabulary_size(model.config) >= len(continuation.logits)
+    scored = Continuation(model, ids[0].tolist(), outputs=_PROMPT).take_logits()
+    assert _relative_error(scored, oracle(ids).logits[0]) <= _FLOAT_ERROR, "the engine's logits of a prompt are off"
+    assert cached_bytes_per_token(model) > 0 and vocabulary_size(model.config) >= scored.shape[1]
 
 
 def check(folder, shares=SHARES):

@@ -1,7 +1,7 @@
 """Runs any causal model a token at a time, with whatever cache and inputs its own `generate` would use."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,8 +20,8 @@ class Continuation:
             config, self._arguments = type(model).generate(
                 model, self._ids, attention_mask=torch.ones_like(self._ids), custom_generate=_prepared_arguments
             )
-        kept = {"logits_to_keep": outputs} if "logits_to_keep" in self._arguments else {}
-        self._take(model._prefill(self._ids, config, self._arguments | kept), outputs)
+        with _keeping_logits(model, outputs) if outputs > 1 else nullcontext():
+            self._take(model._prefill(self._ids, config, self._arguments), outputs)
 
     def append(self, token: int) -> None:
         self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], dim=1)
@@ -42,6 +42,15 @@ class Continuation:
         self._logits: Tensor = result.logits[0, -outputs:].to(torch.float32, copy=True)
         if len(self._logits) != outputs:
             raise RuntimeError("this model gives the logits of a prompt's last token alone")
+
+
+def _keeping_logits(model: Any, count: int) -> AbstractContextManager[object]:
+    """Changes the call itself, as some families put their config's number in place of the one that they are given."""
+
+    def change(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return args, (kwargs | {"logits_to_keep": count} if "logits_to_keep" in kwargs else kwargs)
+
+    return model.register_forward_pre_hook(change, with_kwargs=True)
 
 
 @contextmanager
