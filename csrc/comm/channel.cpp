@@ -29,6 +29,9 @@ constexpr int64_t kBufferBytes = 256 << 10;
 constexpr int64_t kSmallBytes = 16 << 10;
 constexpr double kSpinSeconds = 1e-3;
 constexpr timespec kNap{0, 50'000'000};
+// A rank that has waited this long may be an idle server's, and wakes less often.
+constexpr double kIdleSeconds = 0.1;
+constexpr timespec kIdleNap{0, 500'000'000};
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
@@ -159,8 +162,9 @@ void Channel::wait_for(int peer) {
   const double start = now();
   while (spins_ && is_behind(mailbox) && now() - start < kSpinSeconds) relax();
   while (is_behind(mailbox)) {
+    const timespec& nap = now() - start < kIdleSeconds ? kNap : kIdleNap;
     ++mailbox.sleepers;
-    const bool was_woken = syscall(SYS_futex, &mailbox.steps, FUTEX_WAIT, steps_ - 1, &kNap, nullptr, 0) == 0;
+    const bool was_woken = syscall(SYS_futex, &mailbox.steps, FUTEX_WAIT, steps_ - 1, &nap, nullptr, 0) == 0;
     --mailbox.sleepers;
     if (was_woken || !is_behind(mailbox)) continue;
     poll_();

@@ -105,14 +105,14 @@ def test_a_key_is_needed_and_sigterm_lets_requests_finish(folder, tmp_path, laun
         for path, status in {"/v1/models": 401, "/metrics": 401, "/": 200, "/health": 200}.items():
             assert server.http.get(path, headers={"Authorization": b"Bearer \xe9"}).status_code == status
         assert server.http.get("/v1/models", headers={"Host": "a.proxy"}).status_code == 200
-        stream = server.complete(max_tokens=150, stream=True, stream_options={"include_usage": True})
+        stream = server.complete(max_tokens=400, stream=True, stream_options={"include_usage": True})
         next(stream)
         os.killpg(server.process.pid, signal.SIGTERM)
-        assert list(stream)[-1].usage.completion_tokens == 150
+        assert list(stream)[-1].usage.completion_tokens == 400
         status = server.process.wait(30)
         assert launcher or status == 0  # torchrun has its own
         assert not psutil.wait_procs(server.processes[1:], 5)[1]
-        assert server.log.index("stopping") < server.log.index("completion=150") and "sesame" not in server.log
+        assert server.log.index("stopping") < server.log.index("completion=400") and "sesame" not in server.log
 
 
 @pytest.mark.parametrize("launcher", [[], pytest.param(TORCHRUN, marks=pytest.mark.slow)], ids=["ranks", "torchrun"])

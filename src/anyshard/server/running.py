@@ -1,5 +1,6 @@
 """Listens on a port, and runs the routes until a signal comes or the model fails."""
 
+import asyncio
 import logging
 import signal
 import socket
@@ -14,6 +15,7 @@ from anyshard.server.request_log import logger
 # Longer than clients and proxies keep an idle connection, or they could send on one that is just being closed.
 _KEEP_ALIVE_SECONDS = 75
 _UNREAD_SECONDS = 60
+_TICK_SECONDS = 0.5  # uvicorn's own ten ticks a second take 0.2% of a core
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -50,8 +52,9 @@ class _Server(uvicorn.Server):
         else:
             super().handle_exit(sig, frame)
 
-    async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._client.ending is not None
+    async def main_loop(self) -> None:
+        while not await self.on_tick(0) and self._client.ending is None:
+            await asyncio.sleep(_TICK_SECONDS)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("stopping once the running requests have ended")
