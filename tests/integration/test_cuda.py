@@ -1,7 +1,8 @@
-"""These skip without a GPU. With one GPU they use one rank, and with more, two."""
+"""These skip without a GPU. They run 3 ranks over NCCL, which share GPUs where there are fewer."""
 
 import copy
 import io
+import os
 import random
 
 import pytest
@@ -13,10 +14,53 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import anyshard as ash
+from anyshard.comm.launch import Workers
 from tests.splits import awkwardly
 from tests.tiny import padded_batch, tiny_model, whole
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+RANKS = 3
+
+
+def take_a_gpu():
+    rank = int(os.environ["RANK"])
+    if torch.cuda.device_count() < RANKS:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
+        os.environ["NCCL_HOSTID"] = f"host-{rank}"
+    torch.backends.cudnn.allow_tf32 = False
+    ash.init(device=f"cuda:{rank % torch.cuda.device_count()}")
+
+
+@pytest.fixture(scope="module")
+def pools():
+    """Holds one pool, or none after a failure."""
+    held = []
+    yield held
+    for pool in held:
+        pool.close()
+
+
+@pytest.fixture
+def on_gpus(pools):
+    def run(body, *args):
+        if not pools:
+            pools.append(Workers(RANKS))
+            pools[0].run(take_a_gpu, timeout=120)
+        try:
+            return pools[0].run(body, *args, timeout=60)
+        except BaseException:
+            pools.pop().close()
+            raise
+
+    return run
+
+
+def reductions():
+    mesh = ash.init(device="cuda")
+    for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.uint8):
+        for size in (0, 1, 5, 100_000):
+            parts = torch.randint(1, 4, (RANKS, size), generator=torch.Generator().manual_seed(0)).to("cuda", dtype)
+            for op, reduce in {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "prod": torch.prod}.items():
+                assert ash.all_reduce(parts[mesh.get_rank()].clone(), mesh, op).equal(reduce(parts, 0).to(dtype))
 
 
 def tensor_ops():
@@ -57,15 +101,63 @@ def split_model():
     assert_close(ash.load(io.BytesIO(stream.getvalue())), dense.state_dict())
 
 
-def efficient_attention():
+def training_with_an_empty_batch():
+    mesh = ash.init(device="cuda")
+    dense, ids = tiny_model().cuda().train(), padded_batch()["input_ids"].cuda()
+    model = ash.DataParallel(copy.deepcopy(dense), mesh)
+    mine = ids.split([2, 0, 1])[mesh.get_rank()]
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9) for each in (model, dense)]
+    for _ in range(3):
+        model.backward(model(mine, labels=mine).loss if len(mine) else None, weight=len(mine))
+        dense(ids, labels=ids).loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(list(model.parameters()), list(dense.parameters()), rtol=1e-3, atol=1e-4)
+
+
+def batch_norm_over_ragged_rows():
+    mesh = ash.init(device="cuda")
+    torch.manual_seed(0)
+    dense, weight, bias = torch.randn(5, 4, 3, 3).cuda().requires_grad_(), torch.randn(4).cuda(), torch.randn(4).cuda()
+    for placement in ash.Shard(0, (4, 0, 1)), ash.Shard(1, (0, 3, 1)):
+        x, dense.grad = ash.distribute(dense, mesh, [placement]), None
+        affine = [ash.distribute(each, mesh, [ash.Replicate()]) for each in (weight, bias)]
+        functional.batch_norm(x, None, None, *affine, training=True).sin().sum().backward()
+        functional.batch_norm(dense, None, None, weight, bias, training=True).sin().sum().backward()
+        assert_close(whole(x.grad), dense.grad, rtol=1e-3, atol=1e-3)
+
+
+def fused_attention(backend):
     mesh = ash.init(device="cuda")
     torch.manual_seed(0)
     dense = torch.randn(2, 4, 64, 32, dtype=torch.float16, device="cuda", requires_grad=True)
-    x = ash.distribute(dense, mesh, [ash.Shard(1)])
-    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
-        for each in (x, dense):
-            functional.scaled_dot_product_attention(each, each, each).square().sum().backward()
-    assert_close(whole(x.grad), dense.grad, rtol=2e-2, atol=2e-2)
+    for placement in ash.Shard(1, (2, 1, 1)), ash.Shard(1, (3, 0, 1)), ash.Shard(0), ash.Shard(2):
+        x, dense.grad = ash.distribute(dense, mesh, [placement]), None
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            for each in (x, dense):
+                functional.scaled_dot_product_attention(each, each, each).square().sum().backward()
+        assert_close(whole(x.grad), dense.grad, rtol=2e-2, atol=2e-2)
+
+
+def loading_and_generating(folder, bits):
+    mesh, batch = ash.init(device="cuda"), padded_batch()
+    expected = ash.from_pretrained(folder, bits=bits)(**batch).logits
+    model = ash.from_pretrained(folder, mesh, bits=bits, shares=(3, 0, 1))
+    batch = {name: tensor.cuda() for name, tensor in batch.items()}
+    is_real = batch["attention_mask"].bool().cpu()
+    tolerance = 0.1 if bits else 1e-3  # only the CPU's kernels round activations
+    assert_close(model(**batch).logits.cpu()[is_real], expected[is_real], rtol=tolerance, atol=tolerance)
+    tokens = model.generate(**batch, max_new_tokens=5, do_sample=True)
+    assert ash.all_reduce(tokens.clone(), mesh, "max").equal(tokens)
+
+
+def sharded_checkpoint(folder):
+    mesh, dense = ash.init(device="cuda"), torch.arange(35.0).view(5, 7).cuda()
+    ash.save_sharded({"x": ash.distribute(dense, mesh, [ash.Shard(0, (4, 0, 1))]), "plain": dense}, folder)
+    state = {"x": ash.distribute(dense * 0, mesh, [ash.Shard(1)]), "plain": dense * 0}
+    ash.load_sharded(folder, into=state)
+    assert_close([whole(state["x"]), state["plain"], ash.load_sharded(folder)["plain"]], [dense] * 3)
 
 
 def sampling_from_inputs_on_the_cpu():
@@ -83,8 +175,10 @@ def a_gpu_holds_only_its_part():
     mesh = ash.init(device="cuda")
     model = nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024)) for _ in range(16)))
     nbytes = sum(parameter.nbytes for parameter in model.parameters())
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     ash.parallelize(model, mesh, plan={"*.0": "colwise", "*.1": "rowwise"})
-    assert torch.cuda.max_memory_allocated() < nbytes * (1 / mesh.size() + 0.2)
+    assert torch.cuda.max_memory_allocated() - before < nbytes * (1 / mesh.size() + 0.2)
 
 
 def addends_of_16_bits():
@@ -108,10 +202,12 @@ def test_a_tensor_that_is_passed_to_launch_arrives_on_each_ranks_gpu():
 
 
 BODIES = [
+    reductions,
     tensor_ops,
+    batch_norm_over_ragged_rows,
     training,
+    training_with_an_empty_batch,
     split_model,
-    efficient_attention,
     sampling_from_inputs_on_the_cpu,
     a_gpu_holds_only_its_part,
     addends_of_16_bits,
@@ -120,8 +216,23 @@ BODIES = [
 
 
 @pytest.mark.parametrize("body", BODIES)
-def test_on_gpus(body):
-    ash.launch(body, ranks=min(2, torch.cuda.device_count()), timeout=250)
+def test_on_gpus(on_gpus, body):
+    on_gpus(body)
+
+
+@pytest.mark.parametrize("backend", ["EFFICIENT_ATTENTION", "FLASH_ATTENTION", "CUDNN_ATTENTION"])
+def test_fused_attention(on_gpus, backend):
+    on_gpus(fused_attention, backend)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_model_loads_to_the_gpus(on_gpus, tmp_path, bits):
+    tiny_model().save_pretrained(tmp_path)
+    on_gpus(loading_and_generating, tmp_path, bits)
+
+
+def test_a_sharded_checkpoint_loads_to_the_gpus(on_gpus, tmp_path):
+    on_gpus(sharded_checkpoint, tmp_path / "run")
 
 
 def test_a_quantized_layer_on_a_gpu():
