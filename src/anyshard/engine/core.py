@@ -59,7 +59,7 @@ class Engine:
                 yield commands.get_nowait()
 
     def _add(self, prompts: Sequence[Prompt]) -> list[Request]:
-        longest = min(self.info.context_length, self.info.cache_tokens)
+        longest = self.info.longest
         for prompt in prompts:
             request = self._requests[prompt.id] = Request(prompt, self.rules, self.tokenizer, self.grammars, longest)
             self.scheduler.add(request)

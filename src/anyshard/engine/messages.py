@@ -37,6 +37,11 @@ class EngineInfo(NamedTuple):
     weight_bytes: list[int]  # of each rank
     kernel: str  # for people to read
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that a prompt and its answer can have."""
+        return min(self.context_length, self.cache_tokens)
+
 
 class Prompt(NamedTuple):
     id: int

@@ -10,7 +10,7 @@ from anyshard.server import logprobs
 from anyshard.server.bodies import ChatBody
 from anyshard.server.conversations import ChatTemplate
 from anyshard.server.errors import ApiError
-from anyshard.server.model import ServedModel
+from anyshard.server.model import ServedModel, require_few_answers
 from anyshard.server.parsers import (
     CONTENT,
     Call,
@@ -30,8 +30,7 @@ _CALL_ID_LENGTH = 9  # Mistral's templates take an id of this many letters and d
 def prepare_chat(model: ServedModel, data: bytes, most_answers: int) -> Reply:
     body = ChatBody.model_validate_json(data)
     model.require_name(body.model)
-    if body.n > most_answers:
-        raise ValueError(f"the request asks for {body.n} answers, and the limit is {most_answers}")
+    require_few_answers(body.n, most_answers)
     template, tools = model.chat_template, tools_of(body)
     tokens = template.encode(body, tools)
     max_tokens = body.max_completion_tokens or body.max_tokens

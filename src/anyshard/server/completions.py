@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from anyshard.engine.messages import Answer, Prompt, Update
 from anyshard.server import logprobs
 from anyshard.server.bodies import CompletionBody
-from anyshard.server.model import ServedModel
+from anyshard.server.model import ServedModel, require_few_answers
 from anyshard.server.replies import Json, Names, Reply
 
 _NAMES = Names("cmpl-", "text_completion", "text_completion")
@@ -21,8 +21,7 @@ class _PromptText(NamedTuple):
 def prepare_completion(model: ServedModel, data: bytes, most_answers: int) -> Reply:
     body = CompletionBody.model_validate_json(data)
     model.require_name(body.model)
-    if len(body.prompts) * body.n > most_answers:
-        raise ValueError(f"the request asks for {len(body.prompts) * body.n} answers, and the limit is {most_answers}")
+    require_few_answers(len(body.prompts) * body.n, most_answers)
     prompts: list[Prompt] = []
     choices: list[_Choice] = []
     for given in body.prompts:

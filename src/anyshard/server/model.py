@@ -23,7 +23,7 @@ class ServedModel:
     def __init__(self, name: str, client: Client, ranks: list[dict[str, int]]) -> None:
         """`ranks` says what each holds."""
         self.name, self.client, self.ranks = name, client, ranks
-        self.longest = min(client.info.context_length, client.info.cache_tokens)
+        self.longest = client.info.longest
         self.chat_template = ChatTemplate(client.encoder)
         self.spellings = Spellings(client.encoder.tokenizer, client.grammars)
 
@@ -51,6 +51,11 @@ class ServedModel:
             self.client.prepare(tokens, _with_later_seed(options, index), streams=body.stream, **keywords)
             for index in range(body.n)
         ]
+
+
+def require_few_answers(count: int, most: int) -> None:
+    if count > most:
+        raise ValueError(f"the request asks for {count} answers, and the limit is {most}")
 
 
 def _with_later_seed(options: Options, steps: int) -> Options:
