@@ -51,7 +51,7 @@ if(ANYSHARD_MODULE)
   nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings/module.cpp csrc/bindings/buffer.cpp
                       csrc/bindings/kernels.cpp csrc/bindings/model.cpp csrc/bindings/decoder.cpp)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-    target_sources(_native PRIVATE csrc/bindings/comm.cpp csrc/comm/channel.cpp)
+    target_sources(_native PRIVATE csrc/bindings/comm.cpp csrc/comm/channel.cpp csrc/comm/network.cpp)
   endif()
   target_link_libraries(_native PRIVATE core ${CMAKE_DL_LIBS})
   install(TARGETS _native LIBRARY DESTINATION anyshard)

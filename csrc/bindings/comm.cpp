@@ -1,7 +1,9 @@
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "buffer.h"
 #include "comm/channel.h"
+#include "comm/network.h"
 
 namespace anyshard {
 namespace {
@@ -14,6 +16,10 @@ void check_on_wait(nb::handle poll) {
   if (!gil.is_valid()) return;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
   if (!poll.is_none()) poll();
+}
+
+Waiting waiting_with(bool spins, double timeout_seconds, nb::object poll) {
+  return {spins, timeout_seconds, [poll] { check_on_wait(poll); }};
 }
 
 SumType sum_type(const Buffer& data) {
@@ -49,6 +55,14 @@ void all_to_all(Channel& channel, const char* label, nb::handle data_tensor, nb:
   channel.all_to_all(label, sent, received, routes);
 }
 
+void all_gather(Network& network, const char* label, nb::handle data_tensor, nb::handle result_tensor,
+                const std::vector<int64_t>& counts) {
+  const Buffer data(data_tensor, "the tensor to send"), result(result_tensor, "the tensor to receive");
+  const std::span<char> sent = data.bytes(), received = result.bytes();
+  nb::gil_scoped_release unlocked;
+  network.all_gather(label, sent, counts, received);
+}
+
 }  // namespace
 
 void bind_comm(nb::module_& m) {
@@ -58,16 +72,29 @@ void bind_comm(nb::module_& m) {
   nb::class_<Channel>(m, "Channel")
       .def(
           "__init__",
-          [](Channel* self, int fd, int rank, int size, bool spins, double timeout_seconds, nb::object poll) {
-            new (self) Channel(fd, rank, size, spins, timeout_seconds, [poll] { check_on_wait(poll); });
+          [](Channel* self, int fd, int rank, int size, int first_rank, bool spins, double timeout_seconds, nb::object poll) {
+            new (self) Channel(fd, rank, size, first_rank, waiting_with(spins, timeout_seconds, poll));
           },
-          "fd"_a, nb::kw_only(), "rank"_a, "size"_a, "spins"_a, "timeout_seconds"_a, "poll"_a = nb::none())
+          "fd"_a, nb::kw_only(), "rank"_a, "size"_a, "first_rank"_a = 0, "spins"_a, "timeout_seconds"_a, "poll"_a = nb::none())
       .def_ro_static("MAX_RANKS", &Channel::kMaxRanks)
       .def_static("file_bytes", &Channel::file_bytes, "size"_a)
       .def_static("create_file", &Channel::create_file, "name"_a)
       .def("has_ended", &Channel::has_ended, "peer"_a)
       .def("all_reduce", all_reduce, "label"_a, "data"_a)
       .def("all_to_all", all_to_all, "label"_a, "data"_a, "result"_a, "routes"_a);
+
+  nb::class_<Host>(m, "Host").def(nb::init<std::string, int, int>(), nb::kw_only(), "name"_a, "ranks"_a, "socket"_a);
+
+  nb::class_<Network>(m, "Network")
+      .def(
+          "__init__",
+          [](Network* self, Channel* local, int rank, std::vector<Host> hosts, bool spins, double timeout_seconds,
+             nb::object poll) {
+            new (self) Network(rank, std::move(hosts), local, waiting_with(spins, timeout_seconds, poll));
+          },
+          "local"_a.none(), nb::kw_only(), "rank"_a, "hosts"_a, "spins"_a, "timeout_seconds"_a, "poll"_a = nb::none(),
+          nb::keep_alive<1, 2>())
+      .def("all_gather", all_gather, "label"_a, "data"_a, "result"_a, "counts"_a);
 }
 
 }  // namespace anyshard

@@ -10,6 +10,7 @@
 
 #if defined(__linux__)
 #include "comm/channel.h"
+#include "comm/network.h"
 #endif
 
 namespace anyshard {
@@ -50,16 +51,28 @@ void require_in_table(const std::vector<int64_t>& ids, const Embedding& table, c
   }
 }
 
-// `peers` is a Channel, or a function that takes a rank's bytes and each rank's count of floats.
+std::span<const char> bytes_of(std::span<const float> x) {
+  return {reinterpret_cast<const char*>(x.data()), x.size_bytes()};
+}
+std::span<char> bytes_of(std::span<float> x) { return {reinterpret_cast<char*>(x.data()), x.size_bytes()}; }
+
+// `peers` is a Channel, a Network, or a function that takes a rank's bytes and each rank's count of floats.
 AllGather all_gather_through(nb::handle peers, const std::function<void()>& check_buffers) {
 #if defined(__linux__)
+  constexpr const char* kLabel = "a step of the decoder";
   if (nb::isinstance<Channel>(peers)) {
     Channel& channel = nb::cast<Channel&>(peers);
     return [&channel](std::span<const float> own, const Counts& counts, std::span<float> all) {
       std::vector<Route> routes;
       for (const int64_t count : counts) routes.push_back({0, std::ssize(own) * 4, count * 4});
-      channel.all_to_all("a step of the decoder", {reinterpret_cast<const char*>(own.data()), own.size_bytes()},
-                         {reinterpret_cast<char*>(all.data()), all.size_bytes()}, routes);
+      channel.all_to_all(kLabel, bytes_of(own), bytes_of(all), routes);
+    };
+  }
+  if (nb::isinstance<Network>(peers)) {
+    Network& network = nb::cast<Network&>(peers);
+    return [&network](std::span<const float> own, Counts counts, std::span<float> all) {
+      for (int64_t& count : counts) count *= 4;
+      network.all_gather(kLabel, bytes_of(own), counts, bytes_of(all));
     };
   }
 #endif
@@ -72,7 +85,31 @@ AllGather all_gather_through(nb::handle peers, const std::function<void()>& chec
   };
 }
 
-// Returns how many floats this rank sent in each collective.
+int64_t result_width(const Model& model) {
+  return model.output ? total_of(model.output->vocabulary) : model.hidden_size();
+}
+
+// Runs `work` without the GIL. Returns how many floats this rank sent in each collective.
+Counts run_unlocked(const Owning<Model>& owning, const Buffer& out, int64_t threads, nb::handle peers,
+                    const std::function<void(const AllGather&)>& work) {
+  require(1 <= threads && threads <= kMaxThreads, "the number of threads is impossible");
+  require(owning.part.ranks() == 1 || !peers.is_none(), "a split model needs its other ranks");
+  // Python code may have freed any storage since the model was made, or may do so in a collective.
+  const auto check_buffers = [&] {
+    for (const Buffer& buffer : owning.buffers) buffer.require_unmoved();
+    out.require_unmoved();
+  };
+  check_buffers();
+  Counts sent;
+  const AllGather all_gather = all_gather_through(peers, check_buffers);
+  nb::gil_scoped_release unlocked;
+  work([&](std::span<const float> own, const Counts& counts, std::span<float> all) {
+    sent.push_back(std::ssize(own));
+    all_gather(own, counts, all);
+  });
+  return sent;
+}
+
 Counts step(const KernelSet& kernel_set, const Owning<Model>& owning, Cache& cache,
             const std::vector<PagedSegment>& segments, nb::handle inputs, std::vector<int64_t> positions,
             nb::handle out_tensor, int64_t threads, nb::handle peers) {
@@ -81,8 +118,6 @@ Counts step(const KernelSet& kernel_set, const Owning<Model>& owning, Cache& cac
   require(shape.layers == std::ssize(model.layers) && shape.kv_heads == model.heads().kv_count &&
               shape.head_dim == model.heads().head_dim,
           "the cache was made for another model");
-  require(1 <= threads && threads <= kMaxThreads, "the number of threads is impossible");
-  require(model.ranks() == 1 || !peers.is_none(), "a split model needs its other ranks");
 
   Batch batch{shape, {}, std::move(positions), {}, nullptr};
   int64_t rows = 0, outputs = 0;
@@ -95,30 +130,31 @@ Counts step(const KernelSet& kernel_set, const Owning<Model>& owning, Cache& cac
   std::optional<Buffer> embeddings;
   if (nb::isinstance<nb::list>(inputs)) {
     require(nb::try_cast(inputs, batch.tokens) && std::ssize(batch.tokens) == rows, "the ids do not fit the segments");
-    require_in_table(batch.tokens, model.tokens, "id");
+    require(model.tokens.has_value(), "only the first stage takes ids");
+    require_in_table(batch.tokens, *model.tokens, "id");
   } else {
     batch.embeddings = embeddings.emplace(inputs, "the input").floats(checked_product({rows, model.hidden_size()}));
   }
   const Buffer out(out_tensor, "the output");
-  const int64_t width = model.output ? total_of(model.output->vocabulary) : model.hidden_size();
-  float* result = out.floats(checked_product({outputs, width}));
-
-  // Python code may have freed any storage since the model was made, or may do so in a collective.
-  const auto check_buffers = [&] {
-    for (const Buffer& buffer : owning.buffers) buffer.require_unmoved();
-    out.require_unmoved();
-  };
-  check_buffers();
+  const int64_t width = model.is_whole() ? result_width(model) : model.hidden_size();
+  float* result = out.floats(checked_product({model.has_last_layer ? outputs : rows, width}));
   if (embeddings) embeddings->require_unmoved();
-  Counts sent;
-  const AllGather all_gather = all_gather_through(peers, check_buffers);
-  const auto counted = [&](std::span<const float> own, const Counts& counts, std::span<float> all) {
-    sent.push_back(std::ssize(own));
-    all_gather(own, counts, all);
-  };
-  nb::gil_scoped_release unlocked;
-  run_step(kernel_set, threads, model, batch, counted, result);
-  return sent;
+  return run_unlocked(owning, out, threads, peers, [&](const AllGather& all_gather) {
+    run_step(kernel_set, threads, model, batch, all_gather, result);
+  });
+}
+
+Counts finish(const KernelSet& kernel_set, const Owning<Model>& owning, nb::handle residual_tensor,
+              nb::handle out_tensor, int64_t threads, nb::handle peers) {
+  const Model& model = owning.part;
+  const Buffer residual(residual_tensor, "the input"), out(out_tensor, "the output");
+  const int64_t rows = std::ssize(residual.floats()) / model.hidden_size();
+  const float* input = residual.floats(rows * model.hidden_size());
+  float* result = out.floats(checked_product({rows, result_width(model)}));
+  residual.require_unmoved();
+  return run_unlocked(owning, out, threads, peers, [&](const AllGather& all_gather) {
+    finish_step(kernel_set, threads, model, input, rows, all_gather, result);
+  });
 }
 
 void copy_page(Cache& cache, int64_t source, int64_t target) {
@@ -188,6 +224,8 @@ void bind_decoder(nb::module_& m) {
 
   m.def("step", step, "kernel_set"_a, "model"_a, "cache"_a, nb::kw_only(), "segments"_a, "inputs"_a, "positions"_a,
         "out"_a, "threads"_a, "peers"_a.none());
+  m.def("finish", finish, "kernel_set"_a, "model"_a, nb::kw_only(), "residual"_a, "out"_a, "threads"_a,
+        "peers"_a.none());
   m.def("sample", sample_token, "kernel_set"_a, "logits"_a, nb::kw_only(), "temperature"_a, "top_k"_a, "top_p"_a,
         "min_p"_a, "draw"_a);
   m.def("log_probabilities", token_log_probabilities, "kernel_set"_a, "logits"_a, "tokens"_a);

@@ -98,10 +98,10 @@ Owning<OutputLayer> make_output(const Owning<Linear>& linear, Counts vocabulary,
   return owner.finish(OutputLayer{owner.take(linear), std::move(vocabulary), divisor, softcap});
 }
 
-Owning<Model> make_model(int64_t rank, Counts hidden, const Owning<Embedding>& tokens,
+Owning<Model> make_model(int64_t rank, Counts hidden, const Optional<Embedding>& tokens,
                          const Optional<Embedding>& positions, float input_scale, const Several<Rotary>& rotaries,
                          const Several<Layer>& layers, const Owning<Norm>& final_norm,
-                         const Optional<OutputLayer>& output) {
+                         const Optional<OutputLayer>& output, bool has_last_layer) {
   Owner owner;
   Model model{.rank = rank,
               .hidden = std::move(hidden),
@@ -111,7 +111,8 @@ Owning<Model> make_model(int64_t rank, Counts hidden, const Owning<Embedding>& t
               .rotaries = owner.take(rotaries),
               .layers = owner.take(layers),
               .final_norm = owner.take(final_norm),
-              .output = owner.take(output)};
+              .output = owner.take(output),
+              .has_last_layer = has_last_layer};
   check(model);
   return owner.finish(std::move(model));
 }
@@ -156,8 +157,9 @@ void bind_model(nb::module_& m) {
                    "after_attention"_a = nb::none(), "after_mlp"_a = nb::none(), "scale"_a = 1.0f);
   bind_part<OutputLayer>(m, "OutputLayer", make_output, "linear"_a, "vocabulary"_a, "divisor"_a = 1.0f,
                          "softcap"_a = 0.0f);
-  bind_part<Model>(m, "Model", make_model, "rank"_a, "hidden"_a, "tokens"_a, "positions"_a = nb::none(),
-                   "input_scale"_a = 1.0f, "rotaries"_a, "layers"_a, "final_norm"_a, "output"_a = nb::none());
+  bind_part<Model>(m, "Model", make_model, "rank"_a, "hidden"_a, "tokens"_a.none(), "positions"_a = nb::none(),
+                   "input_scale"_a = 1.0f, "rotaries"_a, "layers"_a, "final_norm"_a, "output"_a = nb::none(),
+                   "has_last_layer"_a = true);
 }
 
 }  // namespace anyshard

@@ -10,7 +10,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <climits>
 #include <cstring>
 #include <stdexcept>
@@ -27,13 +26,6 @@ namespace {
 constexpr int64_t kBufferBytes = 256 << 10;
 // Up to this size every rank sums everything. Above it each sums a slice, which takes a second step.
 constexpr int64_t kSmallBytes = 16 << 10;
-constexpr double kSpinSeconds = 1e-3;
-constexpr timespec kNap{0, 50'000'000};
-// A rank that has waited this long may be an idle server's, and wakes less often.
-constexpr double kIdleSeconds = 0.1;
-constexpr timespec kIdleNap{0, 500'000'000};
-
-double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 // A rank holds a lock on one byte of the file. It is not inherited by a fork, and ends with the process.
 struct flock liveness_lock(int rank) {
@@ -107,8 +99,8 @@ int64_t Channel::file_bytes(int size) {
 // Through syscall, as the old C libraries that conda builds against lack memfd_create, and so does its Python.
 int Channel::create_file(const char* name) { return syscall(SYS_memfd_create, name, MFD_CLOEXEC); }
 
-Channel::Channel(int fd, int rank, int size, bool spins, double timeout_seconds, std::function<void()> poll)
-    : fd_(fd), rank_(rank), size_(size), spins_(spins), timeout_seconds_(timeout_seconds), poll_(std::move(poll)) {
+Channel::Channel(int fd, int rank, int size, int first_rank, Waiting waiting)
+    : fd_(fd), rank_(rank), size_(size), first_rank_(first_rank), waiting_(std::move(waiting)) {
   require(0 <= rank && rank < size, "the rank is not one of the channel's");
   struct stat file;
   require(fstat(fd, &file) == 0 && file.st_size >= file_bytes(size), "the channel needs an open file of its size");
@@ -129,6 +121,7 @@ Channel::~Channel() {
   close(fd_);
 }
 
+std::string Channel::name_of(int rank) const { return "rank " + std::to_string(int64_t{first_rank_} + rank); }
 char* Channel::outgoing() const { return mailboxes_[rank_].buffers[(steps_ + 1) & 1]; }
 const char* Channel::incoming(int peer) const { return mailboxes_[peer].buffers[steps_ & 1]; }
 const Channel::Header& Channel::header(int peer) const { return mailboxes_[peer].headers[steps_ & 1]; }
@@ -160,14 +153,14 @@ void Channel::wait_for(int peer) {
   };
   if (!is_behind(mailbox)) return;
   const double start = now();
-  while (spins_ && is_behind(mailbox) && now() - start < kSpinSeconds) relax();
+  while (is_behind(mailbox) && waiting_.keeps_spinning(start)) relax();
   while (is_behind(mailbox)) {
-    const timespec& nap = now() - start < kIdleSeconds ? kNap : kIdleNap;
+    const timespec nap{0, Waiting::nap_milliseconds(start) * 1'000'000};
     ++mailbox.sleepers;
     const bool was_woken = syscall(SYS_futex, &mailbox.steps, FUTEX_WAIT, steps_ - 1, &nap, nullptr, 0) == 0;
     --mailbox.sleepers;
     if (was_woken || !is_behind(mailbox)) continue;
-    poll_();
+    waiting_.poll();
     // Any rank that this step lacks may be the cause. One that gave up only follows from another's fault.
     int quitter = -1;
     for (int other = 0; other < size_; ++other) {
@@ -176,14 +169,11 @@ void Channel::wait_for(int peer) {
       if (mailboxes_[other].gave_up) {
         quitter = other;
       } else if (is_gone) {
-        throw std::runtime_error("rank " + std::to_string(other) + " ended while this rank waited for it");
+        throw std::runtime_error(name_of(other) + " ended while this rank waited for it");
       }
     }
-    if (quitter >= 0) throw std::runtime_error("rank " + std::to_string(quitter) + " gave up on a collective");
-    if (now() - start > timeout_seconds_) {
-      throw std::runtime_error("rank " + std::to_string(peer) + " did not join a collective within " +
-                               std::to_string(static_cast<int64_t>(timeout_seconds_)) + " seconds");
-    }
+    if (quitter >= 0) throw std::runtime_error(name_of(quitter) + " gave up on a collective");
+    waiting_.require_time_left(start, name_of(peer));
   }
 }
 
@@ -195,7 +185,7 @@ bool Channel::has_ended(int peer) const {
 // Every rank reads every header, so all come to the same verdict.
 void Channel::check_headers(bool has_routes) const {
   const auto call_of = [&](int rank) {
-    return "rank " + std::to_string(rank) + " calls " + header(rank).label + " with " +
+    return name_of(rank) + " calls " + header(rank).label + " with " +
            std::to_string(header(rank).bytes) + " bytes";
   };
   const auto require = [&](bool matches, int a, int b) {

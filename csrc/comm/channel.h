@@ -5,8 +5,9 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <span>
+
+#include "waiting.h"
 
 namespace anyshard {
 
@@ -26,8 +27,8 @@ class Channel {
   // Returns a descriptor of an empty file in memory that has no path, or -1.
   static int create_file(const char* name);
 
-  // Takes over `fd`, a zeroed file of file_bytes(size). `poll` runs now and then during a wait, and may throw.
-  Channel(int fd, int rank, int size, bool spins, double timeout_seconds, std::function<void()> poll);
+  // Takes over `fd`, a zeroed file of file_bytes(size). Errors count the ranks from `first_rank`.
+  Channel(int fd, int rank, int size, int first_rank, Waiting waiting);
   ~Channel();
   Channel(const Channel&) = delete;
 
@@ -50,14 +51,13 @@ class Channel {
   void step();
   void wait_for(int peer);
   void check_headers(bool has_routes) const;
+  std::string name_of(int rank) const;
   char* outgoing() const;
   const char* incoming(int peer) const;
   const Header& header(int peer) const;
 
-  int fd_, rank_, size_;
-  bool spins_;
-  double timeout_seconds_;
-  std::function<void()> poll_;
+  int fd_, rank_, size_, first_rank_;
+  Waiting waiting_;
   Mailbox* mailboxes_;
   uint32_t steps_ = 0;
 };

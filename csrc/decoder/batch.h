@@ -22,7 +22,7 @@ struct Batch {
   std::vector<Segment> segments;
   std::vector<int64_t> positions;
   std::vector<int64_t> tokens;  // none if there are embeddings
-  const float* embeddings;      // or null
+  const float* embeddings;      // or null. For a stage after the first, they are the residual stream.
 
   int64_t rows() const { return std::ssize(positions); }
 };

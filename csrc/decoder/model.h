@@ -125,17 +125,20 @@ struct OutputLayer {
   float softcap;  // 0 for none
 };
 
+// All layers of a model, or a stage: some consecutive ones. The first stage alone has embeddings and an output layer.
 struct Model {
   int64_t rank;
   Counts hidden;  // the outputs of each o_proj and down_proj
-  Embedding tokens;
+  std::optional<Embedding> tokens;
   std::optional<Embedding> positions;
   float input_scale;
   std::vector<Rotary> rotaries;
   std::vector<Layer> layers;
   Norm final_norm;
   std::optional<OutputLayer> output;
+  bool has_last_layer = true;
 
+  bool is_whole() const { return tokens && has_last_layer; }
   int64_t ranks() const { return std::ssize(hidden); }
   int64_t hidden_size() const { return std::ssize(final_norm.weight); }
   const HeadCounts& heads() const { return layers.front().attention.heads; }

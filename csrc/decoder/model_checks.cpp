@@ -99,7 +99,7 @@ void check(const Model& model) {
   const int64_t width = model.hidden_size();
   require(width > 0 && total_of(model.hidden) == width, "the linear layers disagree on the hidden size");
   require(!model.layers.empty(), "a model needs a layer");
-  check_embedding(model, model.tokens);
+  if (model.tokens) check_embedding(model, *model.tokens);
   if (model.positions) check_embedding(model, *model.positions);
   for (const Layer& layer : model.layers) {
     check_attention(model, layer.attention);

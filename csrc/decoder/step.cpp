@@ -19,23 +19,35 @@ class Step {
         attention_(kernel_set, model, batch) {}
 
   void run(float* out) {
-    embed();
+    model_.tokens ? embed() : read_residual(batch_.embeddings, batch_.rows());
     for (int64_t index = 0; index < std::ssize(model_.layers); ++index) run_layer(index);
+    model_.is_whole() ? finish(out) : write(residual_, out);
+  }
+
+  void read_residual(const float* values, int64_t rows) {
+    residual_.resize(rows, model_.hidden_size());
+    std::copy_n(values, rows * residual_.width(), residual_[0]);
+  }
+
+  void finish(float* out) {
     normalize(model_.final_norm);
     if (model_.output) compute_logits(*model_.output);
-    const Rows& rows = model_.output ? wide_ : normed_;
+    write(model_.output ? wide_ : normed_, out);
+  }
+
+ private:
+  void write(const Rows& rows, float* out) const {
     for_each_row(kernel_set_, rows,
                  [&](int64_t row) { std::copy(rows[row], rows[row + 1], out + row * rows.width()); });
   }
 
- private:
   void embed() {
-    residual_.resize(batch_.rows(), model_.hidden_size());
     if (batch_.embeddings) {
-      std::copy_n(batch_.embeddings, residual_.count() * residual_.width(), residual_[0]);
+      read_residual(batch_.embeddings, batch_.rows());
     } else {
+      residual_.resize(batch_.rows(), model_.hidden_size());
       std::fill(residual_[0], residual_[residual_.count()], 0.0f);
-      add_embeddings(model_.tokens, batch_.tokens);
+      add_embeddings(*model_.tokens, batch_.tokens);
     }
     for (float& value : std::span(residual_[0], residual_[residual_.count()])) value *= model_.input_scale;
     if (model_.positions) add_embeddings(*model_.positions, batch_.positions);
@@ -66,7 +78,7 @@ class Step {
   void run_layer(int64_t index) {
     const Layer& layer = model_.layers[index];
     // Of most of a prompt's tokens, nothing reads more from the last layer than their keys and values.
-    const bool is_last = index + 1 == std::ssize(model_.layers);
+    const bool is_last = model_.has_last_layer && index + 1 == std::ssize(model_.layers);
     normalize(layer.before_attention);
     project(layer.attention.qkv_proj, normed_, wide_);
     attention_.run(index, wide_, is_last, inner_);
@@ -203,13 +215,25 @@ class Step {
   std::vector<Matmul> matmuls_;
 };
 
+void with_team(const KernelSet& kernel_set, int64_t threads, const std::function<void(const KernelSet&)>& work) {
+  Team::gather(kernel_set.parallel_for, threads,
+               [&](Team& team) { work({kernel_set.kernels, kernel_set.parallel_for, &team}); });
+}
+
 }  // namespace
 
 void run_step(const KernelSet& kernel_set, int64_t threads, const Model& model, const Batch& batch,
               const AllGather& all_gather, float* out) {
-  Team::gather(kernel_set.parallel_for, threads, [&](Team& team) {
-    const KernelSet with_team{kernel_set.kernels, kernel_set.parallel_for, &team};
-    Step(with_team, model, batch, all_gather).run(out);
+  with_team(kernel_set, threads, [&](const KernelSet& team) { Step(team, model, batch, all_gather).run(out); });
+}
+
+void finish_step(const KernelSet& kernel_set, int64_t threads, const Model& model, const float* residual, int64_t rows,
+                 const AllGather& all_gather, float* out) {
+  with_team(kernel_set, threads, [&](const KernelSet& team) {
+    const Batch no_tokens{};
+    Step step(team, model, no_tokens, all_gather);
+    step.read_residual(residual, rows);
+    step.finish(out);
   });
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum
+from typing import TypeAlias
 
 from torch import Tensor
 
@@ -64,6 +65,7 @@ class Channel:
         *,
         rank: int,
         size: int,
+        first_rank: int = 0,
         spins: bool,
         timeout_seconds: float,
         poll: Callable[[], None] | None = None,
@@ -75,6 +77,22 @@ class Channel:
     def has_ended(self, peer: int) -> bool: ...
     def all_reduce(self, label: str, data: Tensor) -> None: ...
     def all_to_all(self, label: str, data: Tensor, result: Tensor, routes: Sequence[Route]) -> None: ...
+
+class Host:
+    def __init__(self, *, name: str, ranks: int, socket: int) -> None: ...
+
+class Network:
+    def __init__(
+        self,
+        local: Channel | None,
+        *,
+        rank: int,
+        hosts: Sequence[Host],
+        spins: bool,
+        timeout_seconds: float,
+        poll: Callable[[], None] | None = None,
+    ) -> None: ...
+    def all_gather(self, label: str, data: Tensor, result: Tensor, counts: Sequence[int]) -> None: ...
 
 # A rank's part of a model: see csrc/decoder/model.h
 
@@ -175,13 +193,14 @@ class Model:
         *,
         rank: int,
         hidden: Sequence[int],
-        tokens: Embedding,
+        tokens: Embedding | None,
         positions: Embedding | None = None,
         input_scale: float = 1.0,
         rotaries: Sequence[Rotary],
         layers: Sequence[Layer],
         final_norm: Norm,
         output: OutputLayer | None = None,
+        has_last_layer: bool = True,
     ) -> None: ...
 
 # The decoder: see csrc/bindings/decoder.cpp
@@ -200,6 +219,8 @@ class Segment:
         self, *, pages: Sequence[int], first_slot: int, count: int, outputs: int, unmasked: Sequence[int] = ()
     ) -> None: ...
 
+_Peers: TypeAlias = Channel | Network | Callable[[bytearray, list[int]], Tensor] | None
+
 def step(
     kernel_set: KernelSet,
     model: Model,
@@ -210,7 +231,10 @@ def step(
     positions: Sequence[int],
     out: Tensor,
     threads: int,
-    peers: Channel | Callable[[bytearray, list[int]], Tensor] | None,
+    peers: _Peers,
+) -> list[int]: ...
+def finish(
+    kernel_set: KernelSet, model: Model, *, residual: Tensor, out: Tensor, threads: int, peers: _Peers
 ) -> list[int]: ...
 def sample(
     kernel_set: KernelSet, logits: Tensor, *, temperature: float, top_k: int, top_p: float, min_p: float, draw: float

@@ -62,7 +62,7 @@ def test_on_one_rank(name, variant, monkeypatch):
     rng = random.Random(name)
     settings, requests = random_settings(rng), list(random_requests(rng, 25))
     expected = plain_outcomes(variant(name), requests, **settings)
-    monkeypatch.setattr(scheduler, "_STEP_TOKENS", rng.choice([7, 50, 512]))
+    monkeypatch.setattr(scheduler, "STEP_TOKENS", rng.choice([7, 50, 512]))
     monkeypatch.setattr(torch, "get_num_threads", lambda: rng.choice([2, 3]))
     # Room for eight pages or so, which makes requests wait, and give up their pages.
     budget = 8 * (12 if name == "gpt2" else 4) * (64 * 32 * settings["cache_bits"] // 4 + 512)

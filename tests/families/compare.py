@@ -16,6 +16,7 @@ from anyshard.models.hf.stepping import Continuation
 from anyshard.models.plan import make_plan
 from anyshard.quant import PackedModule
 from tests.families.configs import VOCABULARY, tiny_config
+from tests.families.stages import check_stages
 from tests.tiny import whole
 
 SHARES = (3, 1, 2)
@@ -32,6 +33,7 @@ class Result:
     largest_part: float  # of the parameters, on any rank
     heads: bool  # whether any layer is split by heads
     experts: bool
+    layers: bool  # whether it can be split by layers
     float_share: float  # of the parameters at 8 bits, apart from embeddings
 
 
@@ -207,7 +209,8 @@ def check(folder, shares=SHARES):
         with _top_k_choices(choices):
             _compare(observe(quantized, expected["answer"]), expected, tolerances)
 
+    by_layers = check_stages(folder, [None, 8, None][mesh.get_rank() % 3])
     plan = make_plan(ash.from_pretrained(folder), shares)
     tables = {each.weight for each in one_rank.modules() if isinstance(each, torch.nn.Embedding)}
     in_floats = sum(each.numel() for each in one_rank.parameters() if each not in tables)
-    return Result(largest, any(each.heads for each in plan.sublayers), bool(plan.experts), in_floats / count)
+    return Result(largest, any(each.heads for each in plan.sublayers), bool(plan.experts), by_layers, in_floats / count)

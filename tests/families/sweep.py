@@ -45,15 +45,15 @@ def report(results):
         f"transformers {transformers.__version__} has {len(MODEL_TYPES)} causal families. Of the {len(results)} that "
         f"can be compared, {len(right)} are right, and {len(results) - len(right)} fail.",
         f"In {len(divided)} ({len(divided) / len(results):.1%}), no rank holds over {LARGEST_PART:.0%} of the "
-        "parameters.",
+        f"parameters. {sum(each.layers for each in right.values())} can be split by layers.",
         "",
-        "| Model type | Split by heads | Split experts | Largest rank | In floats |",
-        "| --- | --- | --- | --- | --- |",
+        "| Model type | Split by heads | Split experts | By layers | Largest rank | In floats |",
+        "| --- | --- | --- | --- | --- | --- |",
     ]
     for name, each in results.items():
-        cells = ["**fails**", "", "", ""]
+        cells = ["**fails**", "", "", "", ""]
         if name in right:
-            ways = ["yes" if is_used else "" for is_used in (each.heads, each.experts)]
+            ways = ["yes" if is_used else "" for is_used in (each.heads, each.experts, each.layers)]
             cells = [*ways, f"{each.largest_part:.0%}", f"{each.float_share:.0%}"]
         lines.append(f"| `{name}` | {' | '.join(cells)} |")
     lines += ["", "| Not compared | Why |", "| --- | --- |"]

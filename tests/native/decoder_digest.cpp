@@ -88,7 +88,7 @@ Model make_model(Weights& weights) {
   const Linear table = weights.linear(kVocabulary, kHidden, 6);
   return {.rank = 0,
           .hidden = {kHidden},
-          .tokens = {{}, table.weight, {kVocabulary}, 2.0f},
+          .tokens = Embedding{{}, table.weight, {kVocabulary}, 2.0f},
           .positions = std::nullopt,
           .input_scale = 1.5f,
           .rotaries = {{weights.floats(4), 1.0f}},

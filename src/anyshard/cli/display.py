@@ -5,7 +5,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -14,10 +14,13 @@ from rich.console import Console
 from rich.progress import Progress as ProgressBar
 from rich.table import Table
 
+from anyshard._sizes import size_text
 from anyshard.models.progress import Progress
 
 if TYPE_CHECKING:
     from anyshard.models.summary import RankSummary, Summary
+    from anyshard.planning.hardware import Hardware
+    from anyshard.planning.search import Choice
 
 _SECONDS_BETWEEN_LINES = 30
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -53,19 +56,41 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text) if sys.stdout.isatty() else text
 
 
-def size_text(nbytes: int) -> str:
-    for unit, factor in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if nbytes >= factor:
-            return f"{nbytes / factor:.3g} {unit}" if nbytes < 999 * factor else f"{nbytes // factor} {unit}"
-    return f"{nbytes} B"
+def print_summaries(console: Console, summaries: Sequence["RankSummary"], *, with_layers: bool = False) -> None:
+    header = ["rank", *(["layers"] if with_layers else []), "heads", "KV heads", "MLP columns", "vocabulary", "weights"]
+    rows = []
+    for rank, each in enumerate(summaries):
+        layers = f"{each.first_layer}-{each.first_layer + each.layers - 1}" if each.layers else "none"
+        sizes = each.heads, each.kv_heads, each.mlp_columns, each.vocabulary, size_text(each.nbytes)
+        rows.append([rank, *([layers] if with_layers else []), *sizes])
+    print_table(console, header, rows)
 
 
-def print_summaries(console: Console, summaries: Sequence["RankSummary"]) -> None:
-    rows = [
-        (rank, each.heads, each.kv_heads, each.mlp_columns, each.vocabulary, size_text(each.nbytes))
-        for rank, each in enumerate(summaries)
-    ]
-    print_table(console, ("rank", "heads", "KV heads", "MLP columns", "vocabulary", "weights"), rows)
+def print_hardware(console: Console, hardware: "Hardware") -> None:
+    """The speeds are those of all a host's ranks together, and the link is that to the first host."""
+    rows = []
+    for index, host in enumerate(hardware.hosts):
+        read, compute = map(sum, zip(*host.ranks))
+        link = (
+            (f"{host.link.latency * 1e3:.2f} ms", f"{host.link.bandwidth * 8 / 1e9:.3g} Gbit/s") if index else ("", "")
+        )
+        speeds = f"{size_text(round(read))}/s", f"{compute / 1e9:.0f} G/s"
+        rows.append([host.name, len(host.ranks), size_text(host.memory), *speeds, *link])
+    print_table(console, ("host", "ranks", "memory", "read", "compute", "latency", "bandwidth"), rows, left=1)
+
+
+def print_choices(console: Console, choices: Mapping[str, "Choice"], chosen: "Choice") -> None:
+    from anyshard.planning.costs import BATCH_REQUESTS, PROMPT_TOKENS
+
+    rows = []
+    for name, choice in choices.items():
+        remarks = ["chosen"] if choice is chosen else []
+        if choice.missing_bytes:
+            remarks.append(f"lacks {size_text(sum(choice.missing_bytes.values()))}")
+        ranks = sum(len(stage.ranks) for stage in choice.arrangement)
+        rows.append([name, ranks, *(f"{speed:.1f}" for speed in choice.speeds), ", ".join(remarks)])
+    loads = "1 request", f"{BATCH_REQUESTS} requests", f"prompt of {PROMPT_TOKENS}"
+    print_table(console, ("expected tokens/s", "ranks", *loads, ""), rows, left=1)
 
 
 def print_blocks(console: Console, summary: "Summary") -> None:

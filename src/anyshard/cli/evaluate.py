@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
+from anyshard._sizes import size_text
 from anyshard.cli import display, options
 from anyshard.cli.prompts import read_text_file
 from anyshard.comm.cores import usable_threads
@@ -51,7 +52,7 @@ def evaluate(
 
 def _print_table(reports: list["Report"]) -> None:
     rows = [
-        [each.name, each.weights, display.size_text(each.nbytes), each.scores.tokens, f"{each.scores.perplexity:.3f}"]
+        [each.name, each.weights, size_text(each.nbytes), each.scores.tokens, f"{each.scores.perplexity:.3f}"]
         for each in reports
     ]
     header = ["model", "weights", "size", "tokens", "perplexity"]

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from anyshard._sizes import size_text
 from anyshard.checkpoint.header import dtype_name
 from anyshard.checkpoint.manifest import NAME, Manifest, ManifestEntry
 from anyshard.checkpoint.readers import FileReader
@@ -74,12 +75,11 @@ def _verify_model(path: Path) -> None:
 def _list(tensors: dict[str, ManifestEntry]) -> None:
     sizes = {name: prod(each.shape) * each.dtype.itemsize for name, each in tensors.items()}
     rows = [
-        (name, dtype_name(t.dtype), str(t.shape), _layout(t), display.size_text(sizes[name]))
-        for name, t in tensors.items()
+        (name, dtype_name(t.dtype), str(t.shape), _layout(t), size_text(sizes[name])) for name, t in tensors.items()
     ]
     out = display.console()
     display.print_table(out, ("tensor", "dtype", "shape", "layout", "size"), rows, left=4)
-    out.print(f"{len(tensors)} tensors, {display.size_text(sum(sizes.values()))}")
+    out.print(f"{len(tensors)} tensors, {size_text(sum(sizes.values()))}")
 
 
 def _verify(readers: list[FileReader]) -> None:

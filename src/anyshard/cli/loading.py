@@ -6,21 +6,24 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 import torch
 from rich.console import Console
 
+from anyshard._sizes import size_text
 from anyshard.cli import display, options
-from anyshard.comm import context_of, init
+from anyshard.comm import MeshContext, context_of, init
 from anyshard.comm.cores import usable_threads
+from anyshard.comm.numa import one_for_each_node, pin_to_node
 from anyshard.engine.settings import Settings
 
 if TYPE_CHECKING:
     from anyshard.engine.client import Client
     from anyshard.engine.prompts import PromptEncoder
-    from anyshard.models.summary import RankSummary
+    from anyshard.models.summary import Outline, RankSummary
+    from anyshard.planning.arrangement import Arrangement
 
 
 def torchrun_ranks() -> int | None:
@@ -35,6 +38,7 @@ def model_flags(
     model: options.Model,
     ranks: options.Ranks = None,
     shares: options.Shares = None,
+    split: options.Split = "auto",
     bits: options.Bits = None,
     layer_bits: options.LayerBits = None,
     size: options.Size = None,
@@ -46,20 +50,43 @@ def model_flags(
     draft_model: options.DraftModel = None,
     revision: options.Revision = None,
 ) -> Settings:
-    world = torchrun_ranks()
-    if world and ranks not in (None, world):
-        raise ValueError(f"--ranks is {ranks}, but torchrun started {world}")
+    count, cores = _count_ranks(ranks)
     return Settings(
         model=model,
         revision=revision,
         widths=options.parse_widths(bits, group_size, layer_bits, size),
-        shares=options.parse_shares(shares, world or ranks),
+        shares=options.parse_shares(shares, count),
+        finds_shares=shares == "auto",
+        split=split,
+        cores=cores,
         dtype=dtype,
         cache_bytes=options.parse_size(cache_size, "--cache-size"),
         cache_bits=cache_bits,
         speculation=speculation,
         draft_model=draft_model,
     )
+
+
+def _count_ranks(text: str | None) -> tuple[int | None, list[list[int]] | None]:
+    """The number of ranks, if it is known, and the cores to pin those that this process starts to."""
+    world = torchrun_ranks()
+    if text == "auto" and world:
+        pin_to_node(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        return world, None
+    if text == "auto":
+        return one_for_each_node()
+    ranks = None if text is None else options.parse_ranks(text)
+    if world and ranks not in (None, world):
+        raise ValueError(f"--ranks is {ranks}, but torchrun started {world}")
+    return world or ranks, None
+
+
+def join_ranks(settings: Settings) -> MeshContext:
+    """Under torchrun. A model's folder may differ from host to host, so loading compares its contents instead."""
+    context = context_of(init())
+    paths = {"model": None, "revision": None, "draft_model": settings.draft_model is not None}
+    context.require_same_entries("the command", asdict(settings) | asdict(settings.widths) | paths | {"widths": None})
+    return context
 
 
 @contextmanager
@@ -77,13 +104,8 @@ def loaded_model(
 
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(usable_threads())
-    mesh = init() if (torchrun_ranks() or 1) > 1 else None
-    context = context_of(mesh) if mesh else None
-    if context:  # a model's folder may differ from host to host, so its contents are compared instead
-        paths = {"model": None, "revision": None, "draft_model": settings.draft_model is not None}
-        context.require_same_entries(
-            "the command", asdict(settings) | asdict(settings.widths) | paths | {"widths": None}
-        )
+    context = join_ranks(settings) if (torchrun_ranks() or 1) > 1 else None
+    mesh = context.mesh if context else None
     is_first = is_first_rank()
     with display.plain_warnings(log):
         with context.shared_errors() if context else nullcontext():
@@ -91,7 +113,6 @@ def loaded_model(
                 encoder = encoder_for(settings)
                 encoder.require_tokenizer()
                 check(encoder)
-                _print_plan(settings, log)
         if mesh and not is_first:
             transformers.logging.disable_progress_bar()
             follow(settings, mesh)
@@ -101,7 +122,8 @@ def loaded_model(
         with display.progress_bar(log) as progress:
             client = Client(settings, encoder, mesh, progress)
         weight_bytes, *others = client.info.weight_bytes
-        held = "" if others else f"one rank holds all {display.size_text(weight_bytes)}, "
+        _print_plan(settings, client, log)
+        held = "" if others else f"one rank holds all {size_text(weight_bytes)}, "
         log.print(f"loaded in {time.perf_counter() - started:.1f} s, {held}kernel: {client.info.kernel}")
         if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale has no code for
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -111,12 +133,30 @@ def loaded_model(
             client.close()
 
 
-def summarize_ranks(settings: Settings) -> list["RankSummary"]:
-    from anyshard.models.summary import summarize
+def summarize_ranks(outline: "Outline", arrangement: "Arrangement", ranks: int) -> list["RankSummary"]:
+    from anyshard.models.summary import RankSummary, summarize
 
-    return summarize(settings.folder, settings.shares, settings.widths, str(settings.dtype), reads_weights=True).ranks
+    summaries: dict[int, RankSummary] = {}
+    for stage in arrangement:
+        summaries |= zip(stage.ranks, summarize(outline, stage.shares, stage.layers).ranks)
+    return [summaries.get(rank, RankSummary()) for rank in range(ranks)]
 
 
-def _print_plan(settings: Settings, log: Console) -> None:
-    if len(settings.shares) > 1 and settings.widths.size is None:  # what a size gives each rank depends on the weights
-        display.print_summaries(log, summarize_ranks(settings))
+def summarize_loaded(settings: Settings, client: "Client") -> list["RankSummary"]:
+    """With the bytes that each rank does hold, which under --size depend on the weights."""
+    from anyshard.models.summary import outline_of
+
+    outline = outline_of(settings.folder, settings.widths, str(settings.dtype), reads_weights=True)
+    summaries = summarize_ranks(outline, client.info.arrangement, len(settings.shares))
+    return [replace(summary, nbytes=nbytes) for summary, nbytes in zip(summaries, client.info.weight_bytes)]
+
+
+def _print_plan(settings: Settings, client: "Client", log: Console) -> None:
+    stages = len(client.info.arrangement)
+    if len(settings.shares) > 1:
+        display.print_summaries(log, summarize_loaded(settings, client), with_layers=stages > 1)
+    if speeds := client.info.expected:
+        log.print(
+            f"split by {'layers' if stages > 1 else 'tensor'}; expected tokens/s: {speeds.one_request:.1f} for one "
+            f"request, {speeds.batch:.1f} for many, {speeds.prompt:.1f} for a prompt"
+        )

@@ -34,9 +34,18 @@ GroupSize = Annotated[
     int | None, typer.Option(help="Weights that share a scale, a multiple of 32.  [default: 32, or 64 with --size]")
 ]
 Ranks = Annotated[
-    int | None, typer.Option(min=1, max=MAX_RANKS, help="Processes to split the model over.  [default: 1]")
+    str | None,
+    typer.Option(metavar="N|auto", help="Processes to split the model over, or one for each NUMA node.  [default: 1]"),
 ]
-Shares = Annotated[str | None, typer.Option(metavar="3,1", help="Each rank's part of the work.")]
+Shares = Annotated[
+    str | None, typer.Option(metavar="3,1|auto", help="Each rank's part of the work, or measure the ranks to find it.")
+]
+Split = Annotated[
+    str,
+    typer.Option(
+        metavar="auto|tensor|layers", help="Divide each layer, give each host some layers, or take the faster."
+    ),
+]
 Dtype = Annotated[str, typer.Option(help="Of activations and float weights: float32, bfloat16 or float16.")]
 
 System = Annotated[str | None, typer.Option(help="A system message, which comes before the user's.")]
@@ -115,14 +124,26 @@ def parse_size(text: str, option: str) -> int:
     return round(float(number) * (1024 if is_binary else 1000) ** _PREFIXES.index(prefix))
 
 
+def parse_ranks(text: str) -> int:
+    try:
+        ranks = int(text)
+    except ValueError:
+        ranks = 0
+    if not 1 <= ranks <= MAX_RANKS:
+        raise typer.BadParameter(
+            f'{text!r} is neither in the range 1<=x<={MAX_RANKS} nor "auto"', param_hint="'--ranks'"
+        )
+    return ranks
+
+
 def parse_shares(text: str | None, ranks: int | None) -> list[float]:
     """One share for each rank. Either option implies the other."""
-    if text is None:
+    if text is None or text == "auto":
         return [1.0] * (ranks or 1)
     try:
         shares = [float(part) for part in text.split(",")]
     except ValueError:
-        raise ValueError(f"--shares takes numbers with commas between, such as 3,1, not {text!r}") from None
+        raise ValueError(f"--shares takes numbers with commas between, such as 3,1, or auto, not {text!r}") from None
     if len(shares) > MAX_RANKS:
         raise ValueError(f"--shares has {len(shares)} numbers, and the limit is {MAX_RANKS}")
     if ranks not in (None, len(shares)):

@@ -7,6 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
+from anyshard._sizes import size_text
 from anyshard.cli import display, options
 from anyshard.cli.prompts import read_text_file
 from anyshard.comm.cores import usable_threads
@@ -57,4 +58,4 @@ def quantize(
             write_quantized(ModelFolder(model, revision), widths, output, progress, calibration)
     finally:
         signal.signal(signal.SIGTERM, before)
-    log.print(f"wrote {display.size_text(sum(path.stat().st_size for path in output.iterdir()))} to {output}")
+    log.print(f"wrote {size_text(sum(path.stat().st_size for path in output.iterdir()))} to {output}")

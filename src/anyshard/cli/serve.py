@@ -65,9 +65,7 @@ def serve(
 
 
 def _describe_ranks(settings: Settings, client: "Client") -> list[dict[str, int]]:
-    descriptions = []
-    for summary, weight_bytes in zip(loading.summarize_ranks(settings), client.info.weight_bytes):
-        description = asdict(summary) | {"weight_bytes": weight_bytes}
-        del description["nbytes"]  # which the plan only expects
-        descriptions.append(description)
+    descriptions = list(map(asdict, loading.summarize_loaded(settings, client)))
+    for description in descriptions:
+        description["weight_bytes"] = description.pop("nbytes")
     return descriptions

@@ -1,10 +1,11 @@
-"""How many cores a container or a service may keep busy, which may be fewer than it sees."""
+"""The cores and the memory that a container or a service may use, which may be less than it sees."""
 
 import math
 import os
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 _MEMBERSHIPS = Path("/proc/self/cgroup")
@@ -13,7 +14,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 def within_quota(cores: int) -> int:
     """Returns `cores`, or fewer if a CPU quota of this process's cgroup, or of one above it, would throttle them."""
-    allowed = min(map(_quota_of, _own_cgroups()), default=math.inf)
+    allowed = min(map(_quota_of, _own_cgroups("cpu")), default=math.inf)
     return max(1, int(min(cores, allowed)))
 
 
@@ -23,12 +24,17 @@ def usable_threads() -> int:
     return threads if os.environ.get("OMP_NUM_THREADS") else within_quota(threads)
 
 
-def _own_cgroups() -> list[Path]:
+def free_memory() -> int:
+    """The bytes that this process could take before the system, or a cgroup's limit, runs out."""
+    return int(min([psutil.virtual_memory().available, *map(_room_in, _own_cgroups("memory"))]))
+
+
+def _own_cgroups(controller: str) -> list[Path]:
     folders = []
     with suppress(OSError):
         for line in _MEMBERSHIPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):  # version 2 names none
+            if not controllers or controller in controllers.split(","):  # version 2 names none
                 group = Path(path.lstrip("/"))
                 folders += [_CGROUPS / controllers / each for each in (group, *group.parents)]
     return folders
@@ -40,4 +46,14 @@ def _quota_of(folder: Path) -> float:
         with suppress(OSError):
             quota, period = " ".join((folder / name).read_text() for name in names).split()
             return int(quota) / int(period) if quota.isdecimal() else math.inf
+    return math.inf
+
+
+def _room_in(folder: Path) -> float:
+    """A cgroup's limit less its anonymous memory. What it has in the page cache can be given up."""
+    for name, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+        with suppress(OSError):
+            limit = (folder / name).read_text().strip()
+            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            return max(0, int(limit) - int(statistics.get(used, 0))) if limit.isdecimal() else math.inf
     return math.inf

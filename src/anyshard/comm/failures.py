@@ -62,6 +62,10 @@ class Failures:
             self._board.post(_Notice(self._rank, None, reason))
         raise OutOfStep(self._verdict)
 
+    def interrupt(self, reason: str) -> None:
+        """Makes this rank's collectives raise from now on, one that is waiting included. Any thread may call it."""
+        self._verdict = self._verdict or reason
+
     def require_in_step(self) -> None:
         if self._verdict is not None:
             raise OutOfStep(self._verdict)

@@ -1,6 +1,7 @@
 """The ranks along one mesh axis, and their collectives."""
 
 import json
+import socket
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -12,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyshard._buffers import check_storage
-from anyshard.comm import shared
+from anyshard.comm import hierarchy, shared, sockets
 from anyshard.comm.board import Board
 from anyshard.comm.c10d import C10d
 from anyshard.comm.failures import Failures
+from anyshard.comm.hosts import Location, cores_per_rank, own_location, ranks_by_host
 from anyshard.comm.reductions import REDUCE_OPS
 from anyshard.comm.tracing import is_tracing, record
 from anyshard.comm.transport import Transport
@@ -23,7 +25,7 @@ from anyshard.comm.turns import Turn
 
 
 class Group:
-    """Runs collectives among the ranks of one axis, through shared memory if it can and torch.distributed if not.
+    """Runs collectives among the ranks of one axis, by the fastest transport that they can all use.
 
     Counts are in elements, and may be zero. Results that are returned are flat, in rank order.
     """
@@ -35,18 +37,46 @@ class Group:
         self._turn = Turn(self.failures, Board(store, "threads"))
         self._c10d = C10d(group, self.failures.poll)
 
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        return self._c10d.group
+
+    @cached_property
+    def locations(self) -> list[Location]:
+        """Of each rank. The first collective on the CPU finds them."""
+        return list(map(Location._make, self._gather_for_set_up(own_location())))
+
     @cached_property
     def shared_memory(self) -> shared.SharedMemory | None:
-        """The shared-memory transport, if all the ranks can use it. The first collective on the CPU sets it up."""
-        all_gather_json = partial(gather_values, [self._c10d], torch.device("cpu"))
-        return shared.connect(self.rank, self.size, all_gather_json, self.failures.poll)
+        """The transport among the ranks of this rank's host, if there are several and they can use it."""
+        host = next(each for each in ranks_by_host(self.locations) if self.rank in each)
+        cores = cores_per_rank(self.locations, self.rank)
+        return shared.connect(self.rank, host, cores, self._gather_for_set_up, self.failures.poll)
+
+    @cached_property
+    def _cpu_transport(self) -> Transport:
+        local, hosts = self.shared_memory, ranks_by_host(self.locations)
+        if len(hosts) == 1:
+            return local or self._c10d
+        # Where shared memory has failed, each rank counts as a host.
+        is_shared = self._gather_for_set_up(local is not None)
+        parts: list[range] = []
+        for host in hosts:
+            parts += [host] if is_shared[host.start] else [range(rank, rank + 1) for rank in host]
+        return hierarchy.connect(self._c10d, self.locations, parts, local, self._gather_for_set_up, self.failures.poll)
+
+    def _gather_for_set_up(self, value: Any) -> list[Any]:
+        return gather_values([self._c10d], torch.device("cpu"), value)
+
+    def open_sockets(self, pairs: Sequence[sockets.Pair]) -> dict[sockets.Pair, socket.socket] | None:
+        """Every rank calls this with the same pairs, and gets its own ends. If one connection fails, all get None."""
+        with self._turn:
+            return sockets.connect(self.rank, pairs, self.locations, self._gather_for_set_up)
 
     def _record_and_route(self, kind: str, tensor: Tensor, bytes_sent: int) -> Transport:
         """Adds a collective to any open trace, and returns the transport that will carry it."""
         record(kind, self.size, bytes_sent)
-        if not tensor.is_cpu:
-            return self._c10d
-        return self.shared_memory or self._c10d
+        return self._cpu_transport if tensor.is_cpu else self._c10d
 
     def all_reduce(self, tensor: Tensor, op: str = "sum") -> None:
         if op not in REDUCE_OPS:
@@ -97,18 +127,18 @@ class Group:
     def run_native(self, run: Callable[[Any], list[int]]) -> None:
         """Runs native code that makes all-gathers of floats, and that returns how many floats it sent in each.
 
-        It is given the shared-memory channel, or else a function that gathers.
+        It is given the native channel or network, or else a function that gathers.
         """
         with self._turn:
             try:
-                sent = run(self.shared_memory.channel if self.shared_memory else self._gather_floats)
+                sent = run(self._cpu_transport.native or self._gather_floats)
             except MemoryError:  # between two of its collectives, where no other rank could tell
                 self.failures.give_up(f"rank {dist.get_rank()} ran out of memory")
         for count in sent if is_tracing() else ():
             record("all_gather", self.size, count * torch.float32.itemsize)
 
     def _gather_floats(self, own: bytearray, counts: list[int]) -> Tensor:
-        return self._c10d.all_gather(torch.from_numpy(np.frombuffer(own, np.float32)), counts)
+        return self._cpu_transport.all_gather(torch.from_numpy(np.frombuffer(own, np.float32)), counts)
 
     def reduce_scatter(self, tensor: Tensor, counts: Sequence[int], op: str = "sum") -> Tensor:
         flat = _flat(tensor)

@@ -8,11 +8,12 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
 from anyshard.comm.cores import usable_threads
+from anyshard.comm.numa import pinned
 from anyshard.comm.pickling import dumps, loads
 from anyshard.comm.startup import loopback_environment
 from anyshard.comm.worker import Failure, Success
@@ -49,34 +50,36 @@ def check_local_ranks(ranks: int) -> None:
 class Workers(ExitStack):
     """A pool of local ranks in one process group, which runs one function after another. After an error, close it."""
 
-    def __init__(self, ranks: int, first_rank_descriptors: Sequence[int] = ()) -> None:
-        """The first rank inherits these open files, under the same numbers."""
+    def __init__(
+        self, ranks: int, first_rank_descriptors: Sequence[int] = (), cores: Sequence[Sequence[int]] | None = None
+    ) -> None:
+        """The first rank inherits these open files, under the same numbers. Each rank is pinned to any `cores`."""
         check_local_ranks(ranks)
         super().__init__()
         self._first_rank_descriptors = first_rank_descriptors
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
         try:
-            self._start(ranks)
+            self._start(ranks, cores)
             self._threads = self.enter_context(ThreadPoolExecutor(ranks))
         except BaseException:
             self.close()
             raise
 
-    def _start(self, ranks: int) -> None:
+    def _start(self, ranks: int, cores: Sequence[Sequence[int]] | None) -> None:
         folder = self.enter_context(tempfile.TemporaryDirectory(prefix="anyshard-", ignore_cleanup_errors=True))
         # Nothing is ever written to the lifeline. It closes when this process dies, however that happens.
         lifeline, lifeline_writer = os.pipe()
         self.callback(os.close, lifeline_writer)
         self.callback(os.close, lifeline)
         self.callback(self.kill)
-        cores = usable_threads()
+        threads = _divide_threads(usable_threads(), [len(own) for own in cores] if cores else [1] * ranks)
         # The ranks inherit the mask, so Ctrl-C cannot reach one before it is ready to ignore it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             for rank in range(ranks):
-                threads = cores // ranks + (1 if rank < cores % ranks else 0)
-                self._spawn(rank, _environment(rank, ranks, max(1, threads)), folder, lifeline)
+                with pinned(cores[rank]) if cores else nullcontext():
+                    self._spawn(rank, _environment(rank, ranks, threads[rank]), folder, lifeline)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -173,6 +176,13 @@ class Workers(ExitStack):
                     process.wait(watchdog.seconds_to_next_check())
                 except subprocess.TimeoutExpired:
                     watchdog.check([rank])
+
+
+def _divide_threads(threads: int, weights: Sequence[int]) -> list[int]:
+    """In proportion to the weights, with any that are left over for the first ranks, and one at least for each."""
+    counts = [threads * weight // sum(weights) for weight in weights]
+    left_over = threads - sum(counts)
+    return [max(1, count + (rank < left_over)) for rank, count in enumerate(counts)]
 
 
 def _environment(rank: int, ranks: int, threads: int) -> dict[str, str]:

@@ -13,10 +13,14 @@ REDUCE_OPS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """A float32 copy of a narrower float, and any other tensor as it is."""
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+
+
 def reduce_rows(rows: Tensor, op: str) -> Tensor:
     """Reduces the first dim in order, so that every rank gets the same bits."""
-    is_narrow_float = rows.is_floating_point() and rows.element_size() < 4
-    wide = rows.float() if is_narrow_float else rows
+    wide = widened(rows)
     result = wide[0].clone()
     for row in wide[1:]:
         REDUCE_OPS[op](result, row, out=result)

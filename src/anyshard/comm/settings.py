@@ -6,9 +6,17 @@ _DEFAULT_TIMEOUT = 1800.0
 
 
 def allows_shared_memory() -> bool:
-    value = os.environ.get("ANYSHARD_SHARED_MEMORY") or "1"
+    return _is_on("ANYSHARD_SHARED_MEMORY")
+
+
+def allows_sockets() -> bool:
+    return _is_on("ANYSHARD_SOCKETS")
+
+
+def _is_on(name: str) -> bool:
+    value = os.environ.get(name) or "1"
     if value not in ("0", "1"):
-        raise ValueError(f"ANYSHARD_SHARED_MEMORY must be 0 or 1, not {value!r}")
+        raise ValueError(f"{name} must be 0 or 1, not {value!r}")
     return value == "1"
 
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from anyshard.comm import settings
-from anyshard.comm.cores import within_quota
 from anyshard.comm.transport import Transport
 
 if sys.platform == "linux":
@@ -40,10 +39,14 @@ class SharedMemory(Transport):
         background: "Channel | None" = None,
     ) -> None:
         self.rank, self.size, self.channel = rank, size, channel
-        self._background = SharedMemory(rank, size, cores_per_rank, background) if background else None
+        self.background = SharedMemory(rank, size, cores_per_rank, background) if background else None
         self._thread = ThreadPoolExecutor(1, "anyshard")
         self._cores_per_rank = cores_per_rank
         self._last: Future[None] | None = None
+
+    @property
+    def native(self) -> "Channel":
+        return self.channel
 
     def has_lost_a_rank(self) -> bool:
         return any(map(self.channel.has_ended, range(self.size)))
@@ -60,9 +63,9 @@ class SharedMemory(Transport):
             super().all_reduce(data, op)
 
     def start_sum(self, data: Tensor) -> Callable[[], object]:
-        assert self._background is not None
+        assert self.background is not None
         is_idle = self._last is None or self._last.done()
-        self._last = self._thread.submit(self._background.all_reduce, data, "sum")
+        self._last = self._thread.submit(self.background.all_reduce, data, "sum")
         # With no core to spare, the thread and its caller would only slow each other. The wait has a limit,
         # because a peer may need this rank for something else before it gets here.
         if is_idle and self._cores_per_rank <= torch.get_num_threads():
@@ -103,46 +106,47 @@ class SharedMemory(Transport):
 
 
 def connect(
-    rank: int, size: int, all_gather_json: Callable[[Any], list[Any]], poll: Callable[[], None]
+    rank: int,
+    host: range,
+    cores_per_rank: int,
+    all_gather_json: Callable[[Any], list[Any]],
+    poll: Callable[[], None],
 ) -> SharedMemory | None:
-    """Sets up shared memory for all these ranks, or for none. `poll` runs now and then during a wait.
+    """Every rank calls this, with the ranks of its own host. `poll` runs now and then during a wait.
 
+    It returns None to a rank that is alone on its host, and to all of a host's ranks if it fails on one.
     The files have no name, so nothing outlives the ranks. The others open the first rank's through /proc.
     """
+    size = len(host)
+    is_possible = sys.platform == "linux" and settings.allows_shared_memory() and 1 < size <= Channel.MAX_RANKS
     with ExitStack() as files:
-        host: str | None = None
-        cores: list[int] = []
         offers: list[tuple[str, str]] = []
         with suppress(OSError):
-            if sys.platform == "linux" and settings.allows_shared_memory() and size <= Channel.MAX_RANKS:
-                if rank == 0:
-                    offers = [_offer(size, files) for _ in range(_CHANNELS)]
-                host, cores = _host(), sorted(os.sched_getaffinity(0))
-        all_hosts, all_cores, all_offers = zip(*all_gather_json([host, cores, offers]))
-        if None in all_hosts or len(set(all_hosts)) > 1:
-            return None
-        ranks_on_host = max(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-        cores_per_rank = within_quota(len(set().union(*all_cores))) // ranks_on_host
+            if is_possible and rank == host.start:
+                offers = [_offer(size, files) for _ in range(_CHANNELS)]
+        offers = all_gather_json(offers)[host.start]
         descriptors = []
         with suppress(OSError):
-            for path, nonce in all_offers[0]:
+            for path, nonce in offers if is_possible else ():
                 descriptors.append(_open(path, nonce, size))
         all_gather_json(None)  # the first rank keeps its files open until all have tried them
     # Only now, as closing any descriptor of a file drops this process's lock on it.
     channels = []
     with suppress(RuntimeError):
         for descriptor in descriptors:
-            spins, timeout = cores_per_rank > 0, settings.timeout_seconds()
-            channels.append(Channel(descriptor, rank=rank, size=size, spins=spins, timeout_seconds=timeout, poll=poll))
-    if not all(all_gather_json(len(channels) == _CHANNELS)):
+            channel = Channel(
+                descriptor,
+                rank=host.index(rank),
+                size=size,
+                first_rank=host.start,
+                spins=cores_per_rank > 0,
+                timeout_seconds=settings.timeout_seconds(),
+                poll=poll,
+            )
+            channels.append(channel)
+    if not all(all_gather_json(len(channels) == _CHANNELS)[host.start : host.stop]):
         return None
-    return SharedMemory(rank, size, cores_per_rank, *channels)
-
-
-def _host() -> str:
-    """Identifies this host. Containers with a network or a /dev/shm of their own count as other hosts."""
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        return f"{file.read()} {os.stat('/proc/self/ns/net').st_ino} {os.stat('/dev/shm').st_dev}"
+    return SharedMemory(host.index(rank), size, cores_per_rank, *channels)
 
 
 def _offer(size: int, files: ExitStack) -> tuple[str, str]:

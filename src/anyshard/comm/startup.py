@@ -68,6 +68,14 @@ def world_context() -> MeshContext | SingleProcess:
     return context_of(init(device="cpu" if "cpu" in devices else devices[0]))
 
 
+def subcontext(context: MeshContext, ranks: Sequence[int]) -> MeshContext | None:
+    """A context over some ranks of a job, or None for a rank that is not among them. All the job's ranks call it."""
+    if len(ranks) == context.size:
+        return context
+    group = dist.new_group(list(ranks), timeout=_timeout())
+    return context_of(DeviceMesh.from_group(group, "cpu")) if context.rank in ranks else None
+
+
 def _devices_served() -> list[str]:
     """Returns the device types that have a back end. A group that the user started may have NCCL alone."""
     return [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -19,6 +20,11 @@ class Transport(ABC):
 
     rank: int
     size: int
+
+    @property
+    def native(self) -> Any:
+        """What native code can gather through without Python, if there is such a thing."""
+        return None
 
     @abstractmethod
     def broadcast(self, data: Tensor, source: int) -> None: ...

@@ -1,6 +1,6 @@
 """Runs a step of the native decoder, on one rank or on all of a mesh's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyshard._kernels import kernel_set
-from anyshard._native import Cache, Model, Segment, step
+from anyshard._native import Cache, Model, Segment, finish, step
 from anyshard.comm import MeshContext
 
 PAGE_TOKENS = Cache.PAGE_TOKENS
@@ -38,6 +38,8 @@ class Decoder:
     sizes: DecoderSizes
     windows: list[int | None]  # of each layer
     context: MeshContext | None
+    has_first_layer: bool = True
+    has_last_layer: bool = True
 
     def step(
         self,
@@ -51,22 +53,26 @@ class Decoder:
         """Adds ids or embeddings to the cache, and returns a row for each of the segments' outputs.
 
         Those are logits, or the last hidden states if the model has no output layer. Every rank gets all of them.
+        A stage returns the residual stream instead, which is the next one's `inputs`, or else goes to `finish`.
         """
-        sizes = self.sizes
-        out = torch.empty(outputs, sizes.vocabulary or sizes.hidden_size, dtype=torch.float32, device="cpu")
-        run = partial(
-            step,
-            kernel_set(),
-            self.model,
-            cache,
-            segments=segments,
-            inputs=inputs,
-            positions=positions,
-            out=out,
-            threads=threads,
-        )
+        is_whole = self.has_first_layer and self.has_last_layer
+        width = self._result_width if is_whole else self.sizes.hidden_size
+        run = partial(step, kernel_set(), self.model, cache, segments=segments, inputs=inputs, positions=positions)
+        return self._run(run, outputs if self.has_last_layer else len(positions), width, threads)
+
+    def finish(self, residual: Tensor, threads: int) -> Tensor:
+        """The first stage turns the last one's result into what a step of the whole model returns."""
+        run = partial(finish, kernel_set(), self.model, residual=residual)
+        return self._run(run, len(residual), self._result_width, threads)
+
+    @property
+    def _result_width(self) -> int:
+        return self.sizes.vocabulary or self.sizes.hidden_size
+
+    def _run(self, run: Callable[..., list[int]], rows: int, width: int, threads: int) -> Tensor:
+        out = torch.empty(rows, width, dtype=torch.float32, device="cpu")
         if self.context is None or self.context.size == 1:
-            run(peers=None)
+            run(out=out, threads=threads, peers=None)
         else:
-            self.context.groups[0].run_native(lambda peers: run(peers=peers))
+            self.context.groups[0].run_native(lambda peers: run(out=out, threads=threads, peers=peers))
         return out

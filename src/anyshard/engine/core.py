@@ -1,29 +1,42 @@
 """The engine's loop, which runs on the first rank: take commands, schedule, run, choose tokens, report."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from anyshard.comm import settings
+from anyshard.comm.watch import Watch
 from anyshard.engine.grammars import Grammars
 from anyshard.engine.messages import Cancel, Command, EngineInfo, Prompt, Update
-from anyshard.engine.ranks import Ranks, StepFailed
-from anyshard.engine.request import Request
+from anyshard.engine.pipeline import Pipeline
+from anyshard.engine.ranks import StepFailed
+from anyshard.engine.request import Request, Work
 from anyshard.engine.runners import Piece
-from anyshard.engine.scheduler import Scheduler, Work
+from anyshard.engine.scheduler import Scheduler
 from anyshard.engine.speculation import Guesser
 from anyshard.models.hf.language_model import GenerationRules
 
 _MOST_IDLE_SECONDS = 5.0
-_MODEL = 0  # the index of its runner
+
+
+class _Started(NamedTuple):
+    """A step that is under way."""
+
+    group: list[Work]
+    outputs: list[int]  # of each of those
+    wait_for_logits: Callable[[], Tensor]
 
 
 @dataclass
 class Engine:
     info: EngineInfo
-    ranks: Ranks
+    pipeline: Pipeline
+    watch: Watch
     scheduler: Scheduler
     guesser: Guesser
     rules: GenerationRules
@@ -31,29 +44,38 @@ class Engine:
     grammars: Grammars
     batches: bool  # whether requests can share a pass through the model
     _requests: dict[int, Request] = field(default_factory=dict)
+    _under_way: deque[_Started] = field(default_factory=deque)
 
     def serve(self, commands: SimpleQueue[Command], report: Callable[[list[Update]], None]) -> None:
         """Works until it is told to stop, and then dismisses the other ranks."""
+        with self.watch.keeping():
+            self._serve(commands, report)
+
+    @property
+    def _is_idle(self) -> bool:
+        return self.scheduler.is_idle and not self._under_way
+
+    def _serve(self, commands: SimpleQueue[Command], report: Callable[[list[Update]], None]) -> None:
         while True:
             changed: list[Request] = []
             for command in self._take(commands):
                 if command is None:
-                    self.ranks.dismiss()
+                    self.pipeline.dismiss()
                     return
                 changed += self._cancel(command.id) if isinstance(command, Cancel) else self._add(command)
-            if not changed and not self.scheduler.is_idle:
+            if not changed and not self._is_idle:
                 changed = self.step()
             if updates := [update for request in changed if (update := request.update())]:
                 report(updates)
 
     def _take(self, commands: SimpleQueue[Command]) -> Iterator[Command]:
         """The commands that have come. With no work to do, it sleeps until one does."""
-        if self.scheduler.is_idle:
+        if self._is_idle:
             self._tidy()
             try:
                 yield commands.get(timeout=min(_MOST_IDLE_SECONDS, settings.timeout_seconds() / 4))
             except Empty:
-                self.ranks.keep_alive()
+                self.pipeline.keep_alive()
         with suppress(Empty):
             for _ in range(commands.qsize()):
                 yield commands.get_nowait()
@@ -77,31 +99,55 @@ class Engine:
         self.scheduler.remove(self._requests.pop(request.id))
 
     def step(self) -> list[Request]:
-        """Advances some requests, and returns them."""
+        """Starts what can be started, ends the oldest steps once every stage has one, and returns what has changed."""
         batch = self.scheduler.schedule()
         self._tidy()
+        changed: list[Request] = []
         for group in self._groups(batch):
-            try:
-                self.guesser.guess(group, self.scheduler)
-                logits = self.ranks.run(_MODEL, list(map(_piece_of, group))).unbind()
-            except StepFailed as failure:
-                for work in group:
-                    work.request.outcome = RuntimeError(f"the model failed on this request: {failure.__cause__!r}")
-                continue
-            first = 0
-            for work in group:
-                outputs = work.outputs
-                self._advance(work, logits[first : first + outputs])
-                first += outputs
-        for work in batch:
-            if work.request.outcome:
-                self._remove(work.request)
-        return [work.request for work in batch]
+            changed += self._start([work for work in group if work.is_wanted])
+            if len(self._under_way) == self.pipeline.stages:
+                changed += self._finish(self._under_way.popleft())
+        if not batch and self._under_way:
+            changed += self._finish(self._under_way.popleft())
+        return list(dict.fromkeys(changed))
+
+    def _start(self, group: list[Work]) -> list[Request]:
+        """Returns the requests that have failed."""
+        if not group:
+            return []
+        try:
+            self.guesser.guess(group, self.scheduler)
+            pieces = list(map(_piece_of, group))
+            self._under_way.append(_Started(group, [piece.outputs for piece in pieces], self.pipeline.start(pieces)))
+        except StepFailed as failure:
+            return self._fail(group, failure)
+        return []
+
+    def _finish(self, step: _Started) -> list[Request]:
+        try:
+            logits = step.wait_for_logits().split(step.outputs)
+        except StepFailed as failure:
+            return self._fail([work for work in step.group if work.is_wanted], failure)
+        advanced = []
+        for work, own_logits in zip(step.group, logits):
+            if work.is_wanted:
+                self._advance(work, own_logits.unbind())
+                advanced.append(work.request)
+        for request in advanced:
+            if request.outcome:
+                self._remove(request)
+        return advanced
+
+    def _fail(self, group: list[Work], failure: StepFailed) -> list[Request]:
+        for work in group:
+            work.request.outcome = RuntimeError(f"the model failed on this request: {failure}")
+            self._remove(work.request)
+        return [work.request for work in group]
 
     def _tidy(self) -> None:
         scheduler = self.scheduler
         if scheduler.copies or scheduler.dropped:
-            self.ranks.tidy(scheduler.copies, scheduler.dropped)
+            self.pipeline.tidy(scheduler.copies, scheduler.dropped)
             scheduler.copies, scheduler.dropped = [], []
 
     def _groups(self, batch: Sequence[Work]) -> list[list[Work]]:
@@ -118,6 +164,7 @@ class Engine:
         except Exception as error:  # as from a rule of the generation config, or from the tokenizer
             request.outcome = RuntimeError(f"no token could be chosen for this request: {error!r}")
             return
+        request.under_way.remove(work)
         request.cached += work.count + right
         self.guesser.learn(work, right)
         self.scheduler.keep_full_pages(request)
@@ -125,6 +172,6 @@ class Engine:
 
 def _piece_of(work: Work) -> Piece:
     request = work.request
-    tokens = request.tokens[request.cached : request.cached + work.count] + work.guesses
+    tokens = request.tokens[work.start : work.start + work.count] + work.guesses
     pages = [page.number for page in request.pages]
-    return Piece(request.id, tokens, request.cached, pages, work.outputs, request.is_long)
+    return Piece(request.id, tokens, work.start, pages, work.outputs, request.is_long)

@@ -14,10 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard.comm import context_of, init
 from anyshard.comm.launch import Workers
-from anyshard.engine.loading import load_engine
+from anyshard.engine.loading import load_engine, load_follower
 from anyshard.engine.messages import Command, EngineInfo, Update
 from anyshard.engine.settings import Settings
-from anyshard.models.progress import Progress, no_progress
+from anyshard.models.progress import Progress
 
 
 class Listener(Protocol):
@@ -45,6 +45,8 @@ class ThreadHost:
         engine = load_engine(settings, tokenizer, mesh, progress)
         self.info = engine.info
         self.commands: SimpleQueue[Command] = SimpleQueue()
+        # The engine's own thread would notice a loss only once its step is done.
+        engine.watch.on_loss(lambda loss: listener.on_failure(RuntimeError(loss)))
 
         def serve() -> None:
             try:
@@ -62,8 +64,8 @@ class ThreadHost:
 def follow(settings: Settings, mesh: DeviceMesh) -> None:
     """Does the work of a rank other than the first, until the engine stops."""
     with warnings.catch_warnings(action="ignore"):  # the first rank has the same to say
-        engine = load_engine(settings, None, mesh, no_progress)
-    engine.ranks.follow()
+        work = load_follower(settings, mesh)
+    work()
 
 
 class ProcessHost:
@@ -74,7 +76,7 @@ class ProcessHost:
         self._pipe, theirs = Pipe()
         with theirs:
             descriptor = theirs.fileno()
-            self._workers = Workers(len(settings.shares), first_rank_descriptors=[descriptor])
+            self._workers = Workers(len(settings.shares), first_rank_descriptors=[descriptor], cores=settings.cores)
         self._error: BaseException = RuntimeError("the engine has stopped")
         self._watcher = _start_thread(lambda: self._watch(settings, descriptor))
         try:

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 
 from anyshard.comm.launch import check_local_ranks
+from anyshard.comm.numa import one_for_each_node
 from anyshard.engine.client import Client, Stream, encoder_for
 from anyshard.engine.messages import Answer
 from anyshard.engine.options import Options
@@ -27,8 +28,8 @@ class LLM:
     def __init__(
         self,
         name_or_path: str | os.PathLike[str],
-        ranks: int = 1,
-        shares: Sequence[float] | None = None,
+        ranks: int | Literal["auto"] = 1,
+        shares: Sequence[float] | Literal["auto"] | None = None,
         bits: int | None = None,
         split: str = "auto",
         *,
@@ -42,13 +43,20 @@ class LLM:
         speculation: bool = True,
         draft_model: str | os.PathLike[str] | None = None,
     ) -> None:
-        if split not in ("auto", "tensor"):
-            raise ValueError(f'split must be "auto" or "tensor", not {split!r}')
+        cores = None
+        if ranks == "auto":
+            ranks, cores = one_for_each_node()
         check_local_ranks(ranks)
+        if isinstance(shares, str) and shares != "auto":
+            raise ValueError(f'shares must be numbers or "auto", not {shares!r}')
+        given = None if isinstance(shares, str) else shares
         settings = Settings(
             model=os.fspath(name_or_path),
             revision=revision,
-            shares=check_shares(shares, len(shares) if shares is not None and ranks == 1 else ranks),
+            shares=check_shares(given, len(given) if given is not None and ranks == 1 else ranks),
+            finds_shares=isinstance(shares, str),
+            split=split,
+            cores=cores,
             widths=Widths(bits, group_size, {} if layer_bits is None else layer_bits),
             dtype=dtype,
             cache_bytes=cache_bytes,

@@ -1,105 +1,122 @@
-"""Builds one rank's part of an engine."""
+"""Builds the engine on the first rank, and the loop that each other rank runs for it."""
 
 import sys
-from contextlib import nullcontext
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard._kernels import kernel_name
 from anyshard.comm import MeshContext, context_of
-from anyshard.comm.cores import usable_threads
 from anyshard.decoder import PAGE_TOKENS
 from anyshard.engine.core import Engine
 from anyshard.engine.grammars import Grammars
 from anyshard.engine.messages import EngineInfo
+from anyshard.engine.parts import Connections, Part, connect, load_part
+from anyshard.engine.pipeline import Neighbours, Pipeline, relay
 from anyshard.engine.ranks import Ranks
-from anyshard.engine.runners import NativeRunner, TransformersRunner
+from anyshard.engine.runners import NativeRunner
 from anyshard.engine.scheduler import Limits, Scheduler
 from anyshard.engine.settings import Settings
 from anyshard.engine.speculation import DraftGuesser, Guesser, NgramGuesser
 from anyshard.models.hf.language_model import cached_bytes_per_token, context_length, generation_rules, vocabulary_size
-from anyshard.models.hf.native_parts import Unsupported
-from anyshard.models.hf.serving import native_decoders
-from anyshard.models.io.sources import find_source
-from anyshard.models.loading import Loaded, load_model
-from anyshard.models.progress import Progress
-from anyshard.models.widths import Widths, describe_widths
+from anyshard.models.loading import Loaded
+from anyshard.models.progress import Progress, no_progress
+from anyshard.models.widths import describe_widths
+from anyshard.planning.arrangement import Arrangement, working_ranks
 from anyshard.tensor import ShardedTensor
 
-_DRAFT_BITS = 4
 # Outside the native decoder, all logits of a prompt come at once. This many take 1 GiB.
 _MOST_LOGITS = 1 << 28
 
 
 def load_engine(settings: Settings, tokenizer: Any, mesh: DeviceMesh | None, progress: Progress) -> Engine:
-    """Every rank calls this. Only the first needs the tokenizer, and goes on to serve; the others follow."""
-    context = context_of(mesh) if mesh else None
-    loaded = load_model(
-        lambda: settings.folder, mesh, settings.widths, settings.shares, settings.dtype, progress=progress
-    )
-    model, draft = loaded.model, _load_draft(settings, mesh, progress)
-    runners = _native_runners(settings, [loaded, draft] if draft else [loaded], context)
-    ranks = Ranks(runners or [TransformersRunner(model)], context)
+    """The first rank calls this, while any others call `load_follower`."""
+    world = context_of(mesh) if mesh else None
+    (arrangement, expected, _), part = load_part(settings, world, progress)
+    assert part is not None
+    weight_bytes, page_bytes = _count_bytes(settings, part, world)
+    connections = connect(arrangement, world, part)
 
-    if runners:
-        own_bytes = sum(runner.cache.page_bytes for runner in runners)
-        page_bytes = sum(context.all_gather_json(own_bytes)) if context else own_bytes
-    else:
-        page_bytes = PAGE_TOKENS * cached_bytes_per_token(model)
-    if page_bytes > settings.cache_bytes:
-        raise ValueError(f"the cache needs {page_bytes:,} bytes at least, and may take {settings.cache_bytes:,}")
+    model, draft, runner = part.model.model, part.draft, part.runners[0]
+    is_native = isinstance(runner, NativeRunner)
     limits = Limits(
         pages=settings.cache_bytes // page_bytes,
-        reuses_prefixes=bool(runners) and settings.prefix_reuse,
-        chunks_prompts=bool(runners),
-        long_after=runners[0].decoders.long_after if runners else sys.maxsize,
+        reuses_prefixes=is_native and settings.prefix_reuse,
+        chunks_prompts=is_native,
+        stages=len(arrangement),
+        long_after=runner.decoders.long_after if isinstance(runner, NativeRunner) else sys.maxsize,
     )
     rules, vocabulary = generation_rules(model, tokenizer), vocabulary_size(model.config)
     info = EngineInfo(
         vocabulary=vocabulary,
-        context_length=min(context_length(each.model.config) for each in (loaded, draft) if each),
+        context_length=min(context_length(each.model.config) for each in (part.model, draft) if each),
         cache_tokens=limits.pages * PAGE_TOKENS,
-        most_scored_tokens=sys.maxsize if runners else _MOST_LOGITS // vocabulary,
+        most_scored_tokens=sys.maxsize if is_native else _MOST_LOGITS // vocabulary,
         end_tokens=rules.end_tokens,
-        weight_bytes=context.all_gather_json(_own_bytes(model)) if context else [_own_bytes(model)],
-        kernel=_describe_kernel(loaded),
+        weight_bytes=weight_bytes,
+        kernel=_describe_kernel(part.model),
+        arrangement=arrangement,
+        expected=expected,
     )
-    guesser = NgramGuesser() if runners and settings.speculation else Guesser()
+    ranks = Ranks(part.runners, part.context)
+    guesser = NgramGuesser() if is_native and settings.speculation else Guesser()
     if draft:
-        cost = draft.stored_bytes / loaded.stored_bytes
+        cost = draft.stored_bytes / part.model.stored_bytes
         guesser = DraftGuesser(ranks, info.vocabulary, vocabulary_size(draft.model.config), cost)
+    idle_ranks = [end for rank, end in connections.senders.items() if rank not in working_ranks(arrangement)]
+    pipeline = Pipeline(ranks, len(arrangement), _neighbours(arrangement, connections), idle_ranks)
     grammars = Grammars(tokenizer, vocabulary, rules.end_tokens)
-    return Engine(info, ranks, Scheduler(limits), guesser, rules, tokenizer, grammars, batches=bool(runners))
+    return Engine(info, pipeline, connections.watch, Scheduler(limits), guesser, rules, tokenizer, grammars, is_native)
 
 
-def _load_draft(settings: Settings, mesh: DeviceMesh | None, progress: Progress) -> Loaded | None:
-    if settings.draft_model is None:
+def load_follower(settings: Settings, mesh: DeviceMesh) -> Callable[[], None]:
+    """Returns a function that does this rank's work until the engine stops."""
+    world = context_of(mesh)
+    (arrangement, _, _), part = load_part(settings, world, no_progress)
+    _count_bytes(settings, part, world)
+    connections = connect(arrangement, world, part)
+
+    def work() -> None:
+        with connections.watch.keeping():
+            if part is None:
+                connections.receivers[0].receive(timeout=None)
+            elif neighbours := _neighbours(arrangement, connections):
+                relay(Ranks(part.runners, part.context), neighbours)
+            else:
+                Ranks(part.runners, part.context).follow()
+
+    return work
+
+
+def _neighbours(arrangement: Arrangement, connections: Connections) -> Neighbours | None:
+    """Only the first rank of one of several stages has any."""
+    following = [end for rank, end in connections.senders.items() if rank in working_ranks(arrangement)]
+    if not following:
         return None
-    with context_of(mesh).shared_errors() if mesh else nullcontext():
-        folder = settings.draft_folder
-        assert folder is not None
-        widths = Widths() if find_source(folder).quant_format() else Widths(settings.widths.bits or _DRAFT_BITS)
-    return load_model(lambda: folder, mesh, widths, settings.shares, None, progress=progress)
+    (previous,) = connections.receivers.values()
+    return Neighbours(previous, following[0])
 
 
-def _native_runners(settings: Settings, models: list[Loaded], context: MeshContext | None) -> list[NativeRunner]:
-    """One for each model, or none if the native decoder cannot run them."""
-    try:
-        return [
-            NativeRunner(native_decoders(each.model, each.plan, context), settings.cache_bits, usable_threads())
-            for each in models
-        ]
-    except Unsupported as reason:
-        if len(models) > 1 or settings.cache_bits != 16:
-            wish = "a draft model" if len(models) > 1 else "an 8-bit cache"
-            raise ValueError(f"{wish} needs the native decoder, which cannot run the model: {reason}") from None
-        return []
+def _count_bytes(settings: Settings, part: Part | None, world: MeshContext | None) -> tuple[list[int], int]:
+    """Each rank's bytes of weights, and the bytes of a page on all ranks. Every rank calls this."""
+    own = (_weight_bytes(part.model.model), _page_bytes(part, world)) if part else (0, 0)
+    weight_bytes, page_bytes = zip(*(world.all_gather_json(own) if world else [own]))
+    if (least := sum(page_bytes)) > settings.cache_bytes:
+        raise ValueError(f"the cache needs {least:,} bytes at least, and may take {settings.cache_bytes:,}")
+    return list(weight_bytes), least
 
 
-def _own_bytes(model: Any) -> int:
+def _weight_bytes(model: Any) -> int:
     tensors = (*model.parameters(), *model.buffers())
     return sum(each.to_local().nbytes if isinstance(each, ShardedTensor) else each.nbytes for each in tensors)
+
+
+def _page_bytes(part: Part, world: MeshContext | None) -> int:
+    if native := [runner for runner in part.runners if isinstance(runner, NativeRunner)]:
+        return sum(runner.cache.page_bytes for runner in native)
+    # This estimate is for the whole model, so one rank gives it.
+    return 0 if world and world.rank > 0 else PAGE_TOKENS * cached_bytes_per_token(part.model.model)
 
 
 def _describe_kernel(loaded: Loaded) -> str:

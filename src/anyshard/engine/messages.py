@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from anyshard.engine.options import Options
 from anyshard.engine.scores import Score
+from anyshard.planning.arrangement import Arrangement
+from anyshard.planning.costs import Speeds
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -36,6 +38,8 @@ class EngineInfo(NamedTuple):
     end_tokens: frozenset[int]
     weight_bytes: list[int]  # of each rank
     kernel: str  # for people to read
+    arrangement: Arrangement
+    expected: Speeds | None  # if the hosts were measured
 
     @property
     def longest(self) -> int:

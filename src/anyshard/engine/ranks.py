@@ -1,4 +1,4 @@
-"""Keeps an engine's ranks in step. The first decides everything, and tells the others what to run."""
+"""Keeps the ranks of one stage in step. The first tells the others what to run."""
 
 import json
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from anyshard.comm import MeshContext
+from anyshard.comm.links import empty_of, form_of
 from anyshard.engine.runners import Piece, Runner
 
 # Most orders fit the first broadcast, which starts with the order's length.
@@ -18,26 +19,34 @@ _LENGTH_BYTES = 8
 
 
 class StepFailed(Exception):
-    """A step raised on every rank, and they are still in step. Its cause is the error."""
+    """A step raised on every rank of a stage, and they are still in step. Its message is the error."""
 
 
 class Ranks:
-    """All of an engine's ranks, as one of them sees them. Each has a runner for the model, and one for any draft."""
+    """A stage's ranks, as one of them sees them. Each has a runner for the model, and one for any draft."""
 
     def __init__(self, runners: Sequence[Runner], context: MeshContext | None) -> None:
         self._runners, self._context = runners, context
 
-    def run(self, runner: int, pieces: Sequence[Piece]) -> Tensor:
-        """Raises StepFailed if the ranks can go on, and any other error if they cannot."""
-        self._broadcast({"runner": runner, "pieces": pieces})
+    def run(self, runner: int, pieces: Sequence[Piece], hidden: Tensor | None = None) -> Tensor:
+        """Raises StepFailed if the ranks can go on, and any other error if they cannot. So does `finish`."""
+        return self._lead({"runner": runner, "pieces": pieces}, hidden)
+
+    def finish(self, hidden: Tensor, outputs: int) -> Tensor:
+        return self._lead({"outputs": outputs}, hidden)
+
+    def _lead(self, order: dict[str, Any], hidden: Tensor | None) -> Tensor:
+        self._broadcast(order | {"hidden": None if hidden is None else form_of(hidden)})
+        if self._context and hidden is not None:
+            self._context.broadcast(hidden)
         try:
-            return self._run(runner, pieces)
+            return self._compute(order, hidden)
         except Exception as error:
             try:
                 self.keep_alive()  # which raises unless every rank failed at the same point
             except Exception as verdict:
                 raise RuntimeError(f"{error}; {verdict}") from error
-            raise StepFailed from error
+            raise StepFailed(repr(error)) from error
 
     def tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
         self._broadcast({"copies": copies, "dropped": dropped})
@@ -52,20 +61,27 @@ class Ranks:
 
     def follow(self) -> None:
         """Runs on every rank but the first, until that dismisses it."""
+        assert self._context is not None
         while (order := self._broadcast(None)) is not None:
-            if "pieces" in order:
-                with suppress(Exception):  # the first rank has it too, or else the next broadcast raises it
-                    self._run(order["runner"], list(map(Piece._make, order["pieces"])))
-            else:
+            if "copies" in order:
                 self._tidy(order["copies"], order["dropped"])
+                continue
+            hidden = None
+            if order["hidden"]:
+                self._context.broadcast(hidden := empty_of(order["hidden"]))
+            with suppress(Exception):  # the first rank has it too, or else the next broadcast raises it
+                self._compute(order, hidden)
 
     def _tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
         for runner in self._runners:
             runner.tidy(copies, dropped)
 
-    def _run(self, runner: int, pieces: Sequence[Piece]) -> Tensor:
+    def _compute(self, order: dict[str, Any], hidden: Tensor | None) -> Tensor:
         with self._context.reporting_failure() if self._context else nullcontext():
-            return self._runners[runner].run(pieces)
+            if "pieces" in order:
+                return self._runners[order["runner"]].run(list(map(Piece._make, order["pieces"])), hidden)
+            assert hidden is not None
+            return self._runners[0].finish(hidden, order["outputs"])
 
     def _broadcast(self, order: Any) -> Any:
         """Returns the first rank's order. It travels as JSON, so that no rank runs another's code."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,26 @@ from anyshard.engine.sampler import Sampler
 from anyshard.engine.scores import Score, score_of
 from anyshard.engine.text import AnswerText
 from anyshard.models.hf.language_model import GenerationRules
+
+
+@dataclass(eq=False)
+class Work:
+    """A request's part in one step: its next tokens that are not cached, and guesses at those that follow."""
+
+    request: "Request"
+    start: int
+    count: int
+    guesses: list[int] = field(default_factory=list)
+
+    @property
+    def outputs(self) -> int:
+        """How many of its last tokens and guesses must give logits."""
+        return max(0, self.start + self.count - max(self.start, self.request.first_output)) + len(self.guesses)
+
+    @property
+    def is_wanted(self) -> bool:
+        """It is not if its request has ended, or lost its pages, since it was scheduled."""
+        return self in self.request.under_way
 
 
 class Request:
@@ -32,7 +53,8 @@ class Request:
         self.pages: list[Page] = []
         self.kept_pages = 0  # how many of them are in the tree of prefixes
         self.cached = 0  # how many of the tokens are in them
-        self.draft_lag = 0  # how many of those a draft model's cache lacks
+        self.under_way: list[Work] = []  # its parts of the steps that have been scheduled and have not ended
+        self.draft_lag = 0  # how many of the cached tokens a draft model's cache lacks
         self.is_long = False  # whether they were computed with the rotary frequencies for long sequences
         self.reused: int | None = None
 
@@ -53,6 +75,11 @@ class Request:
     @property
     def is_decoding(self) -> bool:
         return self.cached == len(self.tokens) - 1
+
+    @property
+    def scheduled(self) -> int:
+        """How many of the tokens are cached, or will be by the steps under way."""
+        return self.cached + sum(work.count for work in self.under_way)
 
     @property
     def is_scoring_prompt(self) -> bool:

@@ -1,6 +1,7 @@
 """Runs one rank's part of a step: on the native decoder, or through a model's own forward."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from anyshard.decoder import Segment
 from anyshard.models.hf.serving import NativeDecoders
+from anyshard.models.hf.stage_forward import StageForward
 from anyshard.models.hf.stepping import Continuation
 
 
@@ -23,8 +25,14 @@ class Piece(NamedTuple):
 
 
 class Runner(Protocol):
-    def run(self, pieces: Sequence[Piece]) -> Tensor:
-        """Returns a row of float32 logits for each of the pieces' outputs."""
+    def run(self, pieces: Sequence[Piece], hidden: Tensor | None) -> Tensor:
+        """Returns a row of float32 logits for each of the pieces' outputs.
+
+        One stage of several returns hidden states instead, and takes those of the stage before.
+        """
+
+    def finish(self, hidden: Tensor, outputs: int) -> Tensor:
+        """The first stage turns the last one's hidden states into those logits."""
 
     def tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
         """Copies pages, in order, and forgets requests."""
@@ -37,7 +45,7 @@ class NativeRunner:
         self.decoders, self._threads = decoders, threads
         self.cache = decoders.short.sizes.new_cache(cache_bits)
 
-    def run(self, pieces: Sequence[Piece]) -> Tensor:
+    def run(self, pieces: Sequence[Piece], hidden: Tensor | None) -> Tensor:
         """The pieces must all be long, or all not."""
         decoder = self.decoders.long if pieces[0].is_long else self.decoders.short
         segments = [
@@ -47,7 +55,11 @@ class NativeRunner:
         tokens = [token for piece in pieces for token in piece.tokens]
         positions = [piece.start + index for piece in pieces for index in range(len(piece.tokens))]
         outputs = sum(piece.outputs for piece in pieces)
-        return decoder.step(self.cache, segments, tokens, positions, outputs, self._threads)
+        inputs = tokens if hidden is None else hidden
+        return decoder.step(self.cache, segments, inputs, positions, outputs, self._threads)
+
+    def finish(self, hidden: Tensor, outputs: int) -> Tensor:
+        return self.decoders.short.finish(hidden, self._threads)
 
     def tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
         for source, target in copies:
@@ -57,13 +69,19 @@ class NativeRunner:
 class TransformersRunner:
     """Takes one request at a time, each with a cache of the model's own kind."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, stage: StageForward | None) -> None:
+        self._model, self._stage = model, stage
         self._continuations: dict[int, Continuation] = {}
 
     @torch.no_grad()
-    def run(self, pieces: Sequence[Piece]) -> Tensor:
-        return torch.cat([self._logits(piece) for piece in pieces])
+    def run(self, pieces: Sequence[Piece], hidden: Tensor | None) -> Tensor:
+        (piece,) = pieces
+        return self._stage.run(partial(self._logits, piece), hidden) if self._stage else self._logits(piece)
+
+    @torch.no_grad()
+    def finish(self, hidden: Tensor, outputs: int) -> Tensor:
+        assert self._stage is not None
+        return self._stage.finish(hidden, outputs)
 
     def _logits(self, piece: Piece) -> Tensor:
         if piece.start == 0:

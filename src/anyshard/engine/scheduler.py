@@ -6,16 +6,15 @@ request gives up its own, and waits to compute them again.
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anyshard.decoder import PAGE_TOKENS, count_pages
 from anyshard.engine.pages import Page, PagePool, Prefix, find_prefix
-from anyshard.engine.request import Request
+from anyshard.engine.request import Request, Work
+from anyshard.planning.costs import STAGED_STEP_TOKENS, STEP_TOKENS
 
 MAX_RUNNING = 256
-# How many tokens of prompts one step takes. A step holds up the answers that are being read, so those get short ones.
-_STEP_TOKENS = 512
+# A step holds up the answers that are being read, so it then takes fewer tokens of prompts.
 _STEP_TOKENS_WHILE_STREAMING = 128
 # What a token counts for if its logits are wanted. For a whole step, those could take half a gigabyte.
 _SCORED_TOKEN_COST = 4
@@ -27,21 +26,8 @@ class Limits(NamedTuple):
     pages: int
     reuses_prefixes: bool
     chunks_prompts: bool
+    stages: int  # as many steps can be under way
     long_after: int  # a sequence of more tokens has other rotary frequencies, for its earlier tokens too
-
-
-@dataclass
-class Work:
-    """A request's part in one step: its next tokens that are not cached, and guesses at those that follow."""
-
-    request: Request
-    count: int
-    guesses: list[int] = field(default_factory=list)
-
-    @property
-    def outputs(self) -> int:
-        """How many of its last tokens and guesses must give logits."""
-        return max(0, self.request.cached + self.count - self.request.first_output) + len(self.guesses)
 
 
 class Scheduler:
@@ -70,19 +56,30 @@ class Scheduler:
     def schedule(self) -> list[Work]:
         self._make_room_for_running()
         is_streaming = any(request.streams and request.is_decoding for request in self._running)
-        budget = _STEP_TOKENS_WHILE_STREAMING if is_streaming else _STEP_TOKENS
-        batch = [Work(request, 1) for request in self._running if request.is_decoding]
-        in_prompt = deque(request for request in self._running if not request.is_decoding)
+        budget = STEP_TOKENS if self._limits.stages == 1 else STAGED_STEP_TOKENS
+        budget = min(budget, _STEP_TOKENS_WHILE_STREAMING) if is_streaming else budget
+        batch = [self._work(request, 1) for request in self._next_to_decode()]
+        in_prompt = deque(each for each in self._running if not each.is_decoding and each.scheduled < len(each.tokens))
         # A short prompt need not wait until a long one has been read.
         if in_prompt and (short := self._admit(most_new_tokens=budget // 2)):
             in_prompt.appendleft(short)
         while budget > 0 and (request := in_prompt.popleft() if in_prompt else self._admit()):
-            count = len(request.tokens) - request.cached
+            count = len(request.tokens) - request.scheduled
             cost = _SCORED_TOKEN_COST if request.is_scoring_prompt else 1
             chunk = min(count, math.ceil(budget / cost))
-            batch.append(Work(request, chunk if self._limits.chunks_prompts else count))
+            batch.append(self._work(request, chunk if self._limits.chunks_prompts else count))
             budget -= count * cost
         return batch
+
+    def _next_to_decode(self) -> list[Request]:
+        """Requests are spread evenly over as many steps as there are stages, so that every stage has one to work on."""
+        decoding = [request for request in self._running if request.is_decoding]
+        most = math.ceil(len(decoding) / self._limits.stages) if self._limits.chunks_prompts else len(decoding)
+        return [request for request in decoding if not request.under_way][:most]
+
+    def _work(self, request: Request, count: int) -> Work:
+        request.under_way.append(Work(request, request.scheduled, count))
+        return request.under_way[-1]
 
     def room_for_guesses(self, request: Request, wanted: int) -> int:
         """Makes room for up to this many guesses after a request's tokens, and returns how many fit."""
@@ -159,6 +156,6 @@ class Scheduler:
         if not isinstance(request.outcome, Exception):  # or its last step may not have filled its pages
             self._keep(request, count_pages(request.complete))
         self._pool.release(request.pages)
-        request.pages = []
+        request.pages, request.under_way = [], []
         self._running.remove(request)
         self.dropped.append(request.id)

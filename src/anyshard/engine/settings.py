@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from anyshard.models.widths import Widths
+from anyshard.planning.wish import Wish, check_split
 
 if TYPE_CHECKING:
     from anyshard.models.io.folder import ModelFolder
@@ -19,6 +20,9 @@ class Settings:
     model: str
     revision: str | None = None
     shares: list[float]  # one for each rank
+    finds_shares: bool = False  # by measuring the ranks, in place of those
+    split: str = "auto"
+    cores: list[list[int]] | None = None  # to pin each rank to
     widths: Widths = field(default_factory=Widths)
     dtype: torch.dtype | str | None = None
     cache_bytes: int = DEFAULT_CACHE_BYTES  # of all ranks together
@@ -28,12 +32,17 @@ class Settings:
     draft_model: str | None = None
 
     def __post_init__(self) -> None:
+        check_split(self.split)
         if type(self.cache_bytes) is not int or self.cache_bytes < 1:
             raise ValueError(f"cache_bytes must be a positive int, not {self.cache_bytes!r}")
         if type(self.cache_bits) is not int or self.cache_bits not in (8, 16):
             raise ValueError(f"cache_bits must be 8 or 16, not {self.cache_bits!r}")
         if self.draft_model is not None and not self.speculation:
             raise ValueError("a draft model is for speculation, which is turned off")
+
+    @property
+    def wish(self) -> Wish:
+        return Wish(self.split, None if self.finds_shares else self.shares, self.cache_bytes, self.cache_bits)
 
     @cached_property
     def folder(self) -> "ModelFolder":

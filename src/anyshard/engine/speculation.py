@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from anyshard.engine.ranks import Ranks
-from anyshard.engine.request import Request
+from anyshard.engine.request import Request, Work
 from anyshard.engine.runners import Piece
-from anyshard.engine.scheduler import Scheduler, Work
+from anyshard.engine.scheduler import Scheduler
 
 MAX_GUESSES = 15
 # What one more row adds to the time of a step of one row.
@@ -117,11 +117,12 @@ class DraftGuesser(Guesser):
         self._ranks, self._cost = ranks, cost
         self._vocabulary, self._draft_vocabulary = vocabulary, draft_vocabulary
         self._chances: WeakKeyDictionary[Request, Chance] = WeakKeyDictionary()
-        self._cached: dict[Request, int] = {}  # how many tokens the draft has of each request in this step
+        self._cached: WeakKeyDictionary[Work, int] = WeakKeyDictionary()  # the tokens that the draft has of its request
 
     def guess(self, batch: Sequence[Work], scheduler: Scheduler) -> None:
         wanted = {work.request: self._count_wanted(work, len(batch), scheduler) for work in batch}
-        self._cached = {work.request: work.request.complete for work in batch}
+        for work in batch:  # an earlier step that is still under way has brought the draft up to this one's start
+            self._cached[work] = work.start if work.start > work.request.cached else work.request.complete
         going_on = list(batch)
         while going_on:
             pieces = [self._next_piece(work, gives_logits=wanted[work.request] > 0) for work in going_on]
@@ -150,14 +151,14 @@ class DraftGuesser(Guesser):
         return scheduler.room_for_guesses(work.request, max(1, count))
 
     def _next_piece(self, work: Work, gives_logits: bool) -> Piece:
-        request, start = work.request, self._cached[work.request]
-        self._cached[request] = request.cached + work.count + len(work.guesses)
-        tokens = (request.tokens + work.guesses)[start : self._cached[request]]
+        request, start = work.request, self._cached[work]
+        self._cached[work] = work.start + work.count + len(work.guesses)
+        tokens = (request.tokens + work.guesses)[start : self._cached[work]]
         known = [min(token, self._draft_vocabulary - 1) for token in tokens]  # the model's table may have more padding
         return Piece(request.id, known, start, [page.number for page in request.pages], int(gives_logits), False)
 
     def learn(self, work: Work, right: int) -> None:
         request = work.request
-        request.draft_lag = max(0, request.cached - self._cached[request])
+        request.draft_lag = max(0, request.cached - self._cached[work])
         for index in range(min(right + 1, len(work.guesses))):
             self._chances[request].record(index < right)

@@ -1,8 +1,8 @@
 """Loads a model from its files. Each rank reads only the weights that it needs."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,18 +11,20 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
-from anyshard.comm import single_axis_context
+from anyshard.comm import MeshContext, single_axis_context
 from anyshard.layout import check_shares
 from anyshard.models.blocks import warn_of_floats
 from anyshard.models.calibration.recipes import choose_recipes, first_ranks_recipes, stored_bytes
 from anyshard.models.hf.decoding import install_fast_path
 from anyshard.models.hf.parameters import count_packed_parameters
 from anyshard.models.hf.skeleton import compute_buffers, mark_as_initialized
+from anyshard.models.hf.stages import StageCut, keep_stage
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.matching import match_weights
 from anyshard.models.io.opening import skeleton_of
-from anyshard.models.io.reader import Recipe
+from anyshard.models.io.reader import Recipe, WeightReader
 from anyshard.models.io.sources import find_source
+from anyshard.models.matrices import Matrix, all_matrices
 from anyshard.models.passes.adapting import adapt_to_quantization, adapt_to_split
 from anyshard.models.passes.comparing import require_same_request, require_same_weights
 from anyshard.models.passes.earlier_states import accept_any_output_width
@@ -86,17 +88,41 @@ def load_model(
     `recipes` spare a float model the pass that chooses them.
     """
     context = None if mesh is None else single_axis_context(mesh, "a model is split")
+    with context.shared_errors() if context else nullcontext():
+        shares = check_shares(shares, context.size if context else 1)
+    with open_model(find_folder, context, widths, shares, dtype, attn_implementation, progress, recipes) as opened:
+        return read_model(opened, context, shares, progress)
+
+
+class Opened(NamedTuple):
+    """A model whose files have been checked, and whose weights have yet to be read."""
+
+    skeleton: PreTrainedModel
+    weights: WeightReader
+    matrices: dict[str, Matrix]  # to quantize
+    recipes: Mapping[str, Recipe]
+
+
+@contextmanager
+def open_model(
+    find_folder: Callable[[], ModelFolder],
+    context: MeshContext | None,
+    widths: Widths,
+    shares: Sequence[float],
+    dtype: torch.dtype | str | None,
+    attn_implementation: str | None = None,
+    progress: Progress = no_progress,
+    recipes: Mapping[str, Recipe] | None = None,
+) -> Iterator[Opened]:
+    """The passes that all ranks take part in, whatever each will hold."""
     shared_errors = context.shared_errors if context else nullcontext
     with ExitStack() as open_files, torch.inference_mode(False), torch.no_grad():
         with shared_errors():
-            shares = check_shares(shares, context.size if context else 1)
-            # Find the files, build the skeleton, and plan its split.
+            # Find the files, build the skeleton, and check them against each other.
             folder = find_folder()
             model = skeleton_of(folder, dtype, attn_implementation)
             source = find_source(folder)
             source.check_widths(widths, model)
-            plan = make_plan(model, shares) if context else ModelPlan()
-            # Check the files against the skeleton.
             source.open(model, open_files)
             weights = match_weights(model, source, folder.name)
             compute_buffers(model)
@@ -106,37 +132,52 @@ def load_model(
             require_same_weights(context, model, weights, source)
 
         # Choose how each matrix is quantized, unless the files say.
-        recipes = recipes or {}
         matrices = source.quantized_matrices(model) if widths.quantizes or source.quant_format() else {}
-        if widths.quantizes and not source.quant_format() and not recipes:
+        if source.quant_format():
+            with shared_errors():
+                recipes = {name: weights.stored_recipe(each, source.format_of(name)) for name, each in matrices.items()}
+        elif widths.quantizes and not recipes:
             choose = partial(first_ranks_recipes, context) if context else choose_recipes
             recipes = choose(folder, model, weights, widths, progress)
+        yield Opened(model, weights, matrices, recipes or {})
 
-        with shared_errors():
-            if source.quant_format():
-                recipes = {name: weights.stored_recipe(each, source.format_of(name)) for name, each in matrices.items()}
-            formats = {name: recipe.format for name, recipe in recipes.items()}
-            size = stored_bytes(model, weights, formats)
-            # Read this rank's weights: those to quantize, those to split, and the rest.
-            weights.report_progress(model, progress, "loading")
-            quantized: dict[str, nn.Module] = {}
-            if recipes:
-                matrices = restore_read_weights(model, weights, matrices, recipes, context)
-                if context and context.device.type == "cpu":
-                    plan = plan_for_decoder(plan, model, shares, matrices)
-                quantized = read_quantized_layers(model, weights, matrices, plan, recipes, context)
-                warn_of_floats(model, {name: formats[name] for name in matrices}, stacklevel=3)
-                count_packed_parameters(model, matrices)
-                accept_any_output_width(model, matrices, quantized)
-            replace_layers(model, {name: layer for name, layer in quantized.items() if name not in plan.layers})
-            calls = Calls(context) if context else None
-            if calls:
-                split_layers(model, calls, weights, plan, quantized)
-            read_remaining(model, weights, context)
-            mark_as_initialized(model)
+
+def read_model(
+    opened: Opened,
+    context: MeshContext | None,
+    shares: Sequence[float],
+    progress: Progress,
+    cut: StageCut | None = None,
+) -> Loaded:
+    """The passes that read this rank's part of the model, or of a stage of it, which is split over `context`."""
+    model, weights, matrices, recipes = opened
+    with context.shared_errors() if context else nullcontext():
+        formats = {name: recipe.format for name, recipe in recipes.items()}
+        size = stored_bytes(model, weights, formats)
+        if cut:
+            keep_stage(model, cut)
+            matrices = {name: matrices[name] for name in all_matrices(model) if name in matrices}
+        plan = make_plan(model, shares) if context else ModelPlan()
+        # Read this rank's weights: those to quantize, those to split, and the rest.
+        weights.report_progress(model, progress, "loading")
+        quantized: dict[str, nn.Module] = {}
+        if recipes:
+            matrices = restore_read_weights(model, weights, matrices, recipes, context)
+            if context and context.device.type == "cpu":
+                plan = plan_for_decoder(plan, model, shares, matrices)
+            quantized = read_quantized_layers(model, weights, matrices, plan, recipes, context)
+            warn_of_floats(model, {name: formats[name] for name in matrices}, stacklevel=4)
+            count_packed_parameters(model, matrices)
+            accept_any_output_width(model, matrices, quantized)
+        replace_layers(model, {name: layer for name, layer in quantized.items() if name not in plan.layers})
+        calls = Calls(context) if context else None
+        if calls:
+            split_layers(model, calls, weights, plan, quantized)
+        read_remaining(model, weights, context)
+        mark_as_initialized(model)
 
     # Adapt the model's own code to its new layers.
-    if recipes:
+    if recipes and not cut:
         install_fast_path(model, plan, context)
     if calls:
         adapt_to_split(model, calls, plan)

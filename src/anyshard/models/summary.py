@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from transformers import PreTrainedModel
+
 from anyshard.layout import check_shares, total
 from anyshard.models.blocks import Weight, list_weights
+from anyshard.models.hf.stages import absent_modules, count_layers
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.sources import find_source
@@ -14,6 +17,7 @@ from anyshard.models.matrices import matrices_to_quantize
 from anyshard.models.plan import ModelPlan, make_plan, plan_for_decoder
 from anyshard.models.survey import Survey, join, parent_of
 from anyshard.models.widths import Widths
+from anyshard.quant import QuantFormat
 
 STYLE, GENERAL, WHOLE = "style", "general", "whole"
 
@@ -22,11 +26,13 @@ STYLE, GENERAL, WHOLE = "style", "general", "whole"
 class RankSummary:
     """Heads and columns are those of the first layer that has them. The bytes are those of all weights."""
 
-    heads: int
-    kv_heads: int
-    mlp_columns: int
-    vocabulary: int
-    nbytes: int
+    first_layer: int = 0
+    layers: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    mlp_columns: int = 0
+    vocabulary: int = 0
+    nbytes: int = 0
 
 
 class Block(NamedTuple):
@@ -44,32 +50,38 @@ class Summary(NamedTuple):
     is_plain: bool  # whether it has only the vocabulary, and attention and MLPs that styles split
 
 
-def summarize(
-    folder: ModelFolder,
-    shares: Sequence[float],
-    widths: Widths,
-    dtype: str,
-    *,
-    reads_weights: bool,
-) -> Summary:
-    """Summarizes a split from the model's config. With `reads_weights`, those may be opened for their dtype."""
+class Outline(NamedTuple):
+    skeleton: PreTrainedModel
+    formats: dict[str, QuantFormat]  # of the matrices that will be quantized
+
+
+def outline_of(folder: ModelFolder, widths: Widths, dtype: str, *, reads_weights: bool) -> Outline:
+    """From the model's config. With `reads_weights`, those may be opened for their dtype."""
     model = skeleton_of(folder, dtype, reads_weights=reads_weights)
     source, matrices = find_source(folder), matrices_to_quantize(model)
     source.check_widths(widths, model)
-    formats = {}
     if source.quant_format():
-        formats = {name: source.format_of(name) for name in matrices}
-    elif widths.bits:
-        formats = widths.formats(model, matrices)
+        return Outline(model, {name: source.format_of(name) for name in matrices})
+    return Outline(model, widths.formats(model, matrices) if widths.bits else {})
+
+
+def summarize(outline: Outline, shares: Sequence[float], layers: range | None = None) -> Summary:
+    """Of the whole model, or of the stage that has these layers."""
+    model, formats = outline
     plan, survey = make_plan(model, check_shares(shares, len(shares))), Survey(model)
     plan = plan_for_decoder(plan, model, shares, formats)
     weights = list_weights(model, formats)
+    if layers is None:
+        layers = range(count_layers(model))
+    else:
+        absent = tuple(f"{name}." for name in absent_modules(model, layers))
+        weights = [each for each in weights if not each.name.startswith(absent)]
     blocks: Counter[Block] = Counter()
     for weight in sorted(weights, key=lambda each: each.parameter.ndim < 2):
         blocks[_block_of(weight, plan, survey)] += weight.nbytes
     styled = {name for sublayer in plan.sublayers for name in sublayer.split_layers}
     owners = {parent_of(each.name) for each in weights if each.parameter.ndim > 1} - styled - survey.vocabulary
-    ranks = [_summarize_rank(weights, plan, survey, rank) for rank in range(len(shares))]
+    ranks = [_summarize_rank(weights, plan, survey, layers, rank) for rank in range(len(shares))]
     return Summary(ranks, blocks, is_plain=all(map(survey.is_usual_table, owners)))
 
 
@@ -101,17 +113,19 @@ def _block_of(weight: Weight, plan: ModelPlan, survey: Survey) -> Block:
     return Block(weight.block, STYLE, "by heads" if has_heads else "by columns", bits)
 
 
-def _summarize_rank(weights: list[Weight], plan: ModelPlan, survey: Survey, rank: int) -> RankSummary:
+def _summarize_rank(weights: list[Weight], plan: ModelPlan, survey: Survey, layers: range, rank: int) -> RankSummary:
     heads = next((each.heads[rank] for each in plan.sublayers if each.heads), None)
     mlps = [each.inner for each in plan.experts.values()] + [
         each.row_split for each in plan.sublayers if not each.heads
     ]
     vocabulary = next((split for name, split in plan.embeddings.items() if name in survey.vocabulary), None)
     return RankSummary(
+        first_layer=layers.start,
+        layers=len(layers),
         heads=len(heads.query) if heads else 0,
         kv_heads=len(heads.kv) if heads else 0,
         mlp_columns=total(mlps[0].used[rank]) if mlps else 0,
-        vocabulary=total(vocabulary.used[rank]) if vocabulary else 0,
+        vocabulary=total(vocabulary.used[rank]) if vocabulary and layers.start == 0 else 0,
         nbytes=sum(_bytes_on(rank, weight, plan) for weight in weights),
     )
 

@@ -19,6 +19,7 @@ from anyshard.quant.layers import (
     linear_from_packed,
     quantize_linear,
 )
+from anyshard.quant.op import multiply
 from anyshard.quant.packed_module import PackedModule, accept_any_width, packed_weight, stored_scales_shape, tie
 from anyshard.quant.packing import pack, to_panels, to_rows
 from anyshard.quant.rotation import as_floats
@@ -48,6 +49,7 @@ __all__ = [
     "keep_embedding_scale",
     "linear_from_packed",
     "linear_shape",
+    "multiply",
     "native_format",
     "pack",
     "packed_weight",

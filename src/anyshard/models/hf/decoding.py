@@ -50,7 +50,7 @@ def install_fast_path(model: nn.Module, plan: ModelPlan, context: MeshContext | 
     bases = base_models(model, plan, context)
     if not bases:
         warnings.warn(
-            f"{type(model).__name__} has no fast path, so it decodes through transformers' slower code", stacklevel=4
+            f"{type(model).__name__} has no fast path, so it decodes through transformers' slower code", stacklevel=5
         )
     for base in bases:
         base.module.forward = _FastForward(base)

@@ -50,10 +50,19 @@ def cached_bytes_per_token(model: Any) -> int:
     return features * model.dtype.itemsize
 
 
+def query_features(config: Any) -> int:
+    """How many numbers a token's queries have in a layer. It is an estimate, unless all layers are alike."""
+    config = config.get_text_config(decoder=True)
+    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+    return _size(config, "num_attention_heads", 1) * _head_dim(config)
+
+
+def _head_dim(config: Any) -> int:
+    return _size(config, "head_dim", max(1, _size(config, "hidden_size", 1) // _size(config, "num_attention_heads", 1)))
+
+
 def _cached_features(config: Any) -> int:
-    heads = _size(config, "num_attention_heads", 1)
-    head_dim = _size(config, "head_dim", max(1, _size(config, "hidden_size", 1) // heads))
-    return 2 * _size(config, "num_key_value_heads", heads) * head_dim
+    return 2 * _size(config, "num_key_value_heads", _size(config, "num_attention_heads", 1)) * _head_dim(config)
 
 
 def _size(config: Any, name: str, default: int) -> int:

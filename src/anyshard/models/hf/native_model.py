@@ -38,6 +38,7 @@ from anyshard.models.hf.native_parts import (
     kernel_of,
     own_part,
 )
+from anyshard.models.hf.stages import held_layers
 from anyshard.parallel.tensor import GatheringForward, GatheringRowForward
 from anyshard.quant import packed_weight
 
@@ -77,15 +78,17 @@ class _Describer:
             raise Unsupported("its family's spec does not cover its config")
         if config._attn_implementation not in ATTENTIONS:
             raise Unsupported(f"its attention is {config._attn_implementation}")
-        count = len(self._module.get_submodule(spec.layers))
-        if not 0 < count == config.num_hidden_layers:
+        every_layer = self._module.get_submodule(spec.layers)
+        if not 0 < len(every_layer) == config.num_hidden_layers:
             raise Unsupported("it has no layers, or not as many as its config says")
-        windows = [spec.window(config, index) for index in range(count)]
-        tokens = describe_embedding(*self._part(spec.tokens))
+        held = held_layers(every_layer)
+        is_first_stage = held.start == 0
+        windows = [spec.window(config, index) for index in held]
+        tokens = describe_embedding(*self._part(spec.tokens)) if is_first_stage else None
         positions = describe_embedding(*self._part(spec.positions)) if spec.positions else None
-        layers = [self._layer(index, window) for index, window in enumerate(windows)]
+        layers = [self._layer(index, window) for index, window in zip(held, windows)]
         rotaries, final_norm = list(map(self._rotary, self._rotaries)), self._norm(spec.final_norm)
-        output, vocabulary = self._output_layer(causal_model) if causal_model else (None, None)
+        output, vocabulary = self._output_layer(causal_model) if causal_model and is_first_stage else (None, None)
         self._require_all_described()
         try:
             model = Model(
@@ -98,11 +101,12 @@ class _Describer:
                 layers=layers,
                 final_norm=final_norm,
                 output=output,
+                has_last_layer=held.stop == len(every_layer),
             )
         except ValueError as mismatch:  # each part is sound, but they do not fit together
             raise Unsupported(str(mismatch)) from None
-        sizes = DecoderSizes(count, self._kv_heads, self._head_dim, sum(self._hidden), vocabulary)
-        return Decoder(model, sizes, windows, self._context)
+        sizes = DecoderSizes(len(held), self._kv_heads, self._head_dim, sum(self._hidden), vocabulary)
+        return Decoder(model, sizes, windows, self._context, is_first_stage, held.stop == len(every_layer))
 
     def _part(self, name: str) -> tuple[Any, str]:
         self._described.append(name)

@@ -1,6 +1,7 @@
 """Gives an engine the native form of a whole causal model, which no other code will change."""
 
 import sys
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -23,33 +24,39 @@ class NativeDecoders(NamedTuple):
     long_after: int  # tokens
 
 
-def native_decoders(model: Any, plan: ModelPlan, context: MeshContext | None) -> NativeDecoders:
-    """Every rank calls this. It raises Unsupported on all if the native decoder cannot run the model on one."""
+def native_decoders(
+    model: Any, plan: ModelPlan, context: MeshContext | None, everyone: MeshContext | None
+) -> NativeDecoders:
+    """The ranks of `everyone` call this, each with its own stage, which is split over `context`.
+
+    It raises Unsupported on all if the native decoder cannot run the model on one.
+    """
     bases = base_models(model, plan, context)
     if not bases or bases[0].spec.causal_class != type(model).__name__:
         raise Unsupported(f"it does not cover {type(model).__name__}")
     base = bases[0]
     patched = LayerCode(map(type, base.module.modules())).patched_name()
-    if any(context.all_gather_json(patched) if context else [patched]):
+    if any(everyone.all_gather_json(patched) if everyone else [patched]):
         raise Unsupported("a function that it calls has been patched")
     rope_types = changing_rope_types(base)
     if rope_types not in ({}, {None: "longrope"}):
         raise Unsupported("its rotary frequencies change with each token")
-    short = _decoder_for(1, base, model)
+    short = _decoder_for(1, base, model, everyone)
     if not rope_types:
         return NativeDecoders(short, short, sys.maxsize)
     long_after = model.config.rope_parameters["original_max_position_embeddings"]
-    return NativeDecoders(short, _decoder_for(long_after + 1, base, model), long_after)
+    return NativeDecoders(short, _decoder_for(long_after + 1, base, model, everyone), long_after)
 
 
-def _decoder_for(length: int, base: BaseModel, model: Any) -> Decoder:
+def _decoder_for(length: int, base: BaseModel, model: Any, everyone: MeshContext | None) -> Decoder:
     """Its rotary frequencies are the first rank's, since torch's `pow` may round otherwise on another CPU."""
     if base.spec.rotary:
         rotary = base.module.get_submodule(base.spec.rotary)
         for name, buffer in list(rotary.named_buffers()):
             setattr(rotary, name, buffer.clone())  # an earlier decoder keeps the old one
         update_frequencies(base, torch.tensor([length - 1], device="cpu"))
-        if base.context:
+        if everyone:
             for buffer in rotary.buffers():
-                base.context.broadcast(buffer)
-    return describe(base, model)
+                everyone.broadcast(buffer)
+    with everyone.shared_errors() if everyone else nullcontext():
+        return describe(base, model)

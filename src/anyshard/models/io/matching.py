@@ -39,7 +39,7 @@ def match_weights(model: PreTrainedModel, source: FolderSource, source_name: str
     unknown = [name for name in weights.names if name not in known and not name.endswith(obsolete)]
     if unused := [name for name in unknown if not is_expected_to_be_unused(model, name)]:
         warnings.warn(
-            f"{source_name} has {len(unused)} weight(s) that the model does not use, such as {unused[0]}", stacklevel=4
+            f"{source_name} has {len(unused)} weight(s) that the model does not use, such as {unused[0]}", stacklevel=6
         )
     if source.quant_format():
         _warn_of_float_layers(source.quantized_matrices(model), weights, source_name)
@@ -70,7 +70,7 @@ def _warn_of_float_layers(matrices: dict[str, Matrix], weights: WeightReader, so
         warnings.warn(
             f"{source_name} holds {len(in_floats)} linear layer(s) in floats, such as {in_floats[0]}, "
             "and they are quantized like the others",
-            stacklevel=5,
+            stacklevel=7,
         )
 
 

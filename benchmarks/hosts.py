@@ -1,0 +1,161 @@
+"""`anyshard serve` on two hosts of one core each, against one such host, with the 1.7B model at 4 bits.
+
+python -m benchmarks.hosts [equal] [unequal]
+"""
+
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from anyshard.planning.costs import BATCH_REQUESTS, CONTEXT_TOKENS, PROMPT_TOKENS, Speeds
+from benchmarks.contenders import quantized_folder
+from benchmarks.network import DISTANT, NEAR, Link, on_host, two_hosts
+from benchmarks.timing import interleaved, print_table
+
+_LOADS = ["1 request", f"{BATCH_REQUESTS} requests", f"Prompt of {PROMPT_TOKENS:,}"]
+_ALONE = "One host"
+_ports = itertools.count(20000)
+
+
+class Setup(NamedTuple):
+    flags: str
+    link: Link | None = NEAR  # None for one host
+    environment: Mapping[str, str] = {}
+
+
+class Server:
+    """Its answers are kept, to be compared with those of the others."""
+
+    def __init__(self, port: int, log: str) -> None:
+        self._url, self.log = f"http://127.0.0.1:{port}/v1/completions", log
+        self._starts = itertools.count(1000)  # no two prompts start alike, so nothing is reused
+        self.answers: list[object] = []
+
+    def complete(self, prompts: list[list[int]], tokens: int) -> None:
+        body = {"model": "m", "prompt": prompts, "max_tokens": tokens, "temperature": 0, "logprobs": 0}
+        data = json.dumps(body | {"ignore_eos": True}).encode()
+        with urllib.request.urlopen(
+            urllib.request.Request(self._url, data, {"content-type": "application/json"})
+        ) as reply:
+            self.answers += [each["logprobs"] for each in json.load(reply)["choices"]]
+
+    def decode(self, requests: int, tokens: int) -> None:
+        """After the first time, the prompts are in the cache."""
+        self.complete([list(range(start, start + CONTEXT_TOKENS)) for start in range(100, 100 + requests)], tokens)
+
+    def read_prompt(self, length: int) -> None:
+        start = next(self._starts)
+        self.complete([list(range(start, start + length))], 1)
+
+    @property
+    def expected(self) -> Speeds | None:
+        found = re.search(r"tokens/s: (\S+) for one request, (\S+) for many, (\S+) for", self.log)
+        return Speeds(*map(float, found.groups())) if found else None
+
+    @property
+    def choice(self) -> str:
+        """Such as "layers: 0-10, 11-23", or "tensor: 16, 16 heads"."""
+        parts = ", ".join(re.findall(r"^ +\d +(\S+)", self.log, re.M))
+        return f"layers {parts}" if "rank  layers" in self.log else f"heads {parts}" if parts else ""
+
+
+def _commands(hosts: list[str], setup: Setup, port: int) -> list[list[str]]:
+    serve = ["-m", "anyshard", "serve", str(quantized_folder("1.7B")), "--no-speculation", "--cache-size", "1.5GB"]
+    serve += ["--served-model-name", "m", "--port", str(port), *setup.flags.split()]
+    if setup.link is None:
+        return [on_host(hosts, 0, [sys.executable, *serve])]
+    meeting = f"--nnodes 2 --master-addr {setup.link.subnet}.1 --master-port {next(_ports)}".split()
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *meeting]
+    return [on_host(hosts, index, [*torchrun, "--node-rank", str(index), *serve]) for index in range(2)]
+
+
+@contextmanager
+def serving(hosts: list[str], setup: Setup) -> Iterator[Server]:
+    port = next(_ports)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": (setup.link or NEAR).interface, **setup.environment}
+    with ExitStack() as stack, tempfile.NamedTemporaryFile() as file:
+        processes = []
+        for command in _commands(hosts, setup, port):
+            processes.append(stack.enter_context(subprocess.Popen(command, env=environment, stderr=file)))
+        stack.callback(processes[0].terminate)  # which dismisses the other
+        deadline = time.monotonic() + 300
+        while "listening on" not in (log := Path(file.name).read_text()):
+            if time.monotonic() > deadline or any(each.poll() is not None for each in processes):
+                stack.callback(processes[-1].terminate)
+                raise RuntimeError(log)
+            time.sleep(0.5)
+        yield Server(port, log)
+
+
+def measure(servers: Mapping[str, Server]) -> dict[str, Speeds]:
+    """It raises unless all give the same tokens and log-probabilities."""
+
+    def rates(method: str, *args: int, tokens: int, rounds: int) -> list[float]:
+        runs = {name: partial(getattr(server, method), *args) for name, server in servers.items()}
+        return [tokens / seconds for seconds in interleaved(runs, rounds).values()]
+
+    one = rates("decode", 1, 32, tokens=32, rounds=9)
+    batch = rates("decode", BATCH_REQUESTS, 16, tokens=16 * BATCH_REQUESTS, rounds=5)
+    prompt = rates("read_prompt", PROMPT_TOKENS, tokens=PROMPT_TOKENS, rounds=3)
+    assert all(server.answers == servers[_ALONE].answers for server in servers.values())
+    return {name: Speeds(*speeds) for name, *speeds in zip(servers, one, batch, prompt)}
+
+
+def compare(hosts: list[str], setups: Mapping[str, Setup]) -> None:
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(serving(hosts, setup)) for name, setup in setups.items()}
+        speeds = measure(servers)
+    rows = []
+    for name, own in speeds.items():
+        cells = [f"{speed:.1f} ({speed / base:.2f})" for speed, base in zip(own, speeds[_ALONE])]
+        rows.append([name, servers[name].choice, *cells, f"{own.overall / speeds[_ALONE].overall:.2f}"])
+    print_table(["Tokens per second", "Split", *_LOADS, "Geometric mean"], rows)
+    rows = [
+        [name, *(f"{guess:.1f} ({guess / speed:.2f})" for guess, speed in zip(server.expected, speeds[name]))]
+        for name, server in servers.items()
+        if server.expected
+    ]
+    print_table(["Expected, and its ratio to the measured", *_LOADS], rows)
+
+
+def equal_hosts(hosts: list[str]) -> None:
+    setups = {
+        _ALONE: Setup("--shares auto", link=None),
+        "`tensor`": Setup("--split tensor"),
+        "`tensor`, over gloo": Setup("--split tensor", environment={"ANYSHARD_SOCKETS": "0"}),
+        "`layers`": Setup("--split layers"),
+        "`auto`": Setup("--shares auto"),
+        "2 ms, `layers`": Setup("--split layers", DISTANT),
+        "2 ms, `auto`": Setup("--shares auto", DISTANT),
+    }
+    compare(hosts, setups)
+
+
+def unequal_hosts(hosts: list[str]) -> None:
+    """A busy process takes half of the second host's core."""
+    setups = {_ALONE: Setup("", link=None), "`auto`": Setup("--shares auto")}
+    for split, first in itertools.product(("tensor", "layers"), (1.5, 2, 3)):
+        setups[f"`{split}`, {first}:1"] = Setup(f"--split {split} --shares {first},1")
+    with subprocess.Popen(on_host(hosts, 1, [sys.executable, "-c", "while True: pass"])) as busy:
+        try:
+            compare(hosts, setups)
+        finally:
+            busy.kill()
+
+
+if __name__ == "__main__":
+    quantized_folder("1.7B")
+    with two_hosts() as names:
+        for case in sys.argv[1:] or ("equal", "unequal"):
+            {"equal": equal_hosts, "unequal": unequal_hosts}[case](names)
