@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -33,3 +35,12 @@ def spare_mesh():
     mesh = DeviceMesh.from_group(dist.new_group(), "cpu")
     ash.all_reduce(torch.zeros(()), mesh)
     return mesh
+
+
+def mesh_on_hosts(hosts, sockets=True):
+    """A spare mesh whose ranks take themselves to be on these hosts, of which the string has a letter for each rank."""
+    with (
+        mock.patch("anyshard.comm.hosts._host", return_value=hosts[dist.get_rank()]),
+        mock.patch.dict(os.environ, ANYSHARD_SOCKETS=str(int(sockets))),
+    ):
+        return spare_mesh()

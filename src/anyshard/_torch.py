@@ -142,6 +142,15 @@ def set_timeout(group: torch.distributed.ProcessGroup, timeout: timedelta) -> No
     (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)  # older releases lack the first
 
 
+def gloo_group(store: torch.distributed.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """A process group that only its members make. Every rank of the job would have to call `new_group`."""
+    distributed = torch.distributed
+    group, gloo = distributed.ProcessGroup(store, rank, size), distributed.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(gloo)
+    group._register_backend(torch.device("cpu"), gloo, distributed.ProcessGroupGloo(store, rank, size, timeout))
+    return group
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

@@ -157,8 +157,8 @@ def test_logits_that_are_not_finite_fail_their_request_alone(tmp_path):
 def test_an_error_in_the_models_forward_fails_its_request_alone(folder):
     run = TransformersRunner.run
 
-    def fail_on_id_7(runner, pieces):
-        return run(runner, pieces) if pieces[0].tokens != [7, 7] else 1 / 0
+    def fail_on_id_7(runner, pieces, hidden):
+        return run(runner, pieces, hidden) if pieces[0].tokens != [7, 7] else 1 / 0
 
     with mock.patch.object(TransformersRunner, "run", fail_on_id_7), ash.LLM(folder) as llm:
         good, bad = llm.stream([5, 6], max_new_tokens=30), llm.stream([7, 7])

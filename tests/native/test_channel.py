@@ -1,13 +1,15 @@
-"""The shared-memory channel on its own. Its ranks are threads, so that sanitizers see them all."""
+"""The shared-memory channel and the network on their own. Their ranks are threads, so that sanitizers see them all."""
 
+import itertools
 import os
+import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from anyshard._native import Channel, Route
+from anyshard._native import Channel, Host, Network, Route
 from tests.native.spoiled import freed, spoiled
 
 OPTIONS = {"spins": False, "timeout_seconds": 60.0}
@@ -77,3 +79,48 @@ def test_a_channel_must_fit_its_file(rank, size):
     with tempfile.TemporaryFile() as file, pytest.raises(ValueError, match="channel"):
         file.truncate(Channel.file_bytes(1))
         Channel(file.fileno(), rank=rank, size=size, **OPTIONS)
+
+
+def networks(ranks_of_hosts):
+    """One for each rank."""
+    ends = {pair: socket.socketpair() for pair in itertools.combinations(range(len(ranks_of_hosts)), 2)}
+    made = []
+    for own, size in enumerate(ranks_of_hosts):
+        descriptors = {sum(pair) - own: both[pair.index(own)].fileno() for pair, both in ends.items() if own in pair}
+        for local_rank, channel in enumerate(channels(size) if size > 1 else [None]):
+            hosts = [
+                Host(name=f"host {index}", ranks=ranks, socket=descriptors.get(index, -1) if local_rank == 0 else -1)
+                for index, ranks in enumerate(ranks_of_hosts)
+            ]
+            made.append(Network(channel, rank=len(made), hosts=hosts, **OPTIONS))
+    for end in itertools.chain(*ends.values()):
+        end.close()
+    return made
+
+
+@pytest.mark.parametrize("counts", [(0, 0, 0, 0, 0), (1, 0, 7, 0, 2), (900_001, 3, 0, 700_000, 1_000_000)])
+def test_a_gather_across_hosts(counts):
+    parts = [torch.randint(256, (count,), dtype=torch.uint8) for count in counts]
+
+    def work(part, network):
+        network.all_gather("gather", part, result := torch.empty(sum(counts), dtype=torch.uint8), counts)
+        return result
+
+    with ThreadPoolExecutor(5) as threads:
+        assert all(found.equal(torch.cat(parts)) for found in threads.map(work, parts, networks([2, 1, 2])))
+
+
+def test_a_network_refuses_bad_counts_and_names_a_host_that_is_gone():
+    (network, other), data, result = networks([1, 1]), torch.zeros(2), torch.zeros(4)
+    for counts in [], [8], [4, 8], [8, 9], [8, -1], [8, 2**63 - 1]:
+        with pytest.raises(ValueError, match="count"):
+            network.all_gather("", data, result, counts)
+    del other
+    with pytest.raises(RuntimeError, match="host 1"):
+        network.all_gather("", data, result, [8, 8])
+
+
+@pytest.mark.parametrize(("rank", "sizes"), [(0, []), (2, [1, 1]), (-1, [1]), (0, [0, 1]), (0, [2]), (0, [1, 1])])
+def test_a_network_must_fit_its_hosts(rank, sizes):
+    with pytest.raises(ValueError, match="rank"):
+        Network(None, rank=rank, hosts=[Host(name="", ranks=size, socket=-1) for size in sizes], **OPTIONS)

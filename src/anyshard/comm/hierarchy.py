@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from anyshard import _torch
 from anyshard.comm import settings, sockets
 from anyshard.comm.c10d import C10d
 from anyshard.comm.hosts import Location, cores_per_rank
@@ -30,7 +31,7 @@ if sys.platform == "linux":
 # Up to this many bytes of all ranks together, a collective is one all-gather on the native network.
 _SMALL_BYTES = 1 << 18
 # The leaders' own process groups, which end with the group that they serve.
-_leader_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, list[Any]] = weakref.WeakKeyDictionary()
+_leader_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, list[dist.ProcessGroup]] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -143,12 +144,11 @@ def connect(
 
 
 def _join_leaders(everyone: C10d, hosts: list[range], name: str, poll: Callable[[], None]) -> C10d | None:
-    """torch's `new_group` will not do, as every rank of the job has to call that."""
     leaders = [host.start for host in hosts]
     if everyone.rank not in leaders:
         return None
     store, timeout = dist.PrefixStore(name, everyone.group.get_group_store()), settings.timeout_seconds()
-    group: Any = dist.ProcessGroupGloo(store, leaders.index(everyone.rank), len(leaders), timedelta(seconds=timeout))
+    group = _torch.gloo_group(store, leaders.index(everyone.rank), len(leaders), timedelta(seconds=timeout))
     _leader_groups.setdefault(everyone.group, []).append(group)
     return C10d(group, poll)
 

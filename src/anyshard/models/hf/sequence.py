@@ -18,6 +18,7 @@ from anyshard.models.hf.stages import (
     AbsentLayer,
     AbsentOutputLayer,
     StageCut,
+    count_layers,
     hidden_states_of,
     layer_list,
     swapped,
@@ -44,17 +45,19 @@ def whole_cut(skeleton: Any) -> StageCut:
 
 def _find_cut(skeleton: Any) -> StageCut:
     layers, (embedding, output_layer) = layer_list(skeleton), vocabulary_layers(skeleton)
-    if not (layers and embedding and output_layer):
+    if not (count_layers(skeleton) and embedding and output_layer):
         raise NoSequence("it lacks a list of layers, a token embedding or an output layer")
     owners = Counter(each for layer in skeleton.get_submodule(layers) for each in layer.parameters())
     if max(owners.values(), default=1) > 1:
         raise NoSequence("its layers share weights")
+    count = count_layers(skeleton)
+    in_cache = getattr(skeleton.config.get_text_config(decoder=True), "num_hidden_layers", count)
     failures: list[tuple[int, str]] = []
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         model = build_twin(skeleton, torch.float32)
         _fill_with_ones(model)
         for form in _FORMS_OF_RESULT:
-            cut = StageCut(range(len(skeleton.get_submodule(layers))), layers, embedding, output_layer, form)
+            cut = StageCut(range(count), layers, embedding, output_layer, form, max(1, in_cache // count))
             trial = _Trial(model, cut)
             try:
                 trial.run()
@@ -85,7 +88,7 @@ class _Trial:
         self.calls = 0
 
     def run(self) -> None:
-        model, (_, layers, embedding, output_layer, _) = self._model, self._cut
+        model, (_, layers, embedding, output_layer, *_) = self._model, self._cut
         stand_ins: dict[str, nn.Module] = {
             embedding: AbsentEmbedding(model.get_submodule(embedding), torch.nan),
             output_layer: AbsentOutputLayer(model.get_submodule(output_layer)),
@@ -93,7 +96,7 @@ class _Trial:
         # A model learns its dtype from a parameter, and may have none but those that are left out.
         stand_ins[embedding].register_parameter("dtype_marker", nn.Parameter(torch.empty(0, device="cpu")))
         for index, layer in enumerate(model.get_submodule(layers)):
-            probe = stand_ins[f"{layers}.{index}"] = AbsentLayer(layer, index, self._form)
+            probe = stand_ins[f"{layers}.{index}"] = AbsentLayer(layer, index, self._cut)
             probe.register_forward_hook(lambda _, *call, index=index: self._check(index, *call), with_kwargs=True)
         with swapped(model, stand_ins):
             continuation = Continuation(model, _PROMPT, outputs=1)
@@ -110,6 +113,8 @@ class _Trial:
             raise NoSequence("it does not call each layer once, in order")
         if not isinstance(hidden, Tensor) or (index > 0 and hidden is not self._last_result):
             raise NoSequence("a layer's input is not just the result of the one before")
+        if self.calls == 0 and hidden.shape[:2] != (1, len(_PROMPT)):
+            raise NoSequence("its layers do not take one row for each token")
         self.calls += 1
         for value in (*args, *kwargs.values()):
             if value is not hidden:

@@ -35,7 +35,7 @@ class StageForward:
         """The first stage turns the last layer's result into float32 logits, for the last `outputs` tokens."""
         cut = self._cut
         skipped: dict[str, nn.Module] = {
-            f"{cut.layer_list}.{index}": AbsentLayer(self._every_layer[index], index, cut.form) for index in cut.layers
+            f"{cut.layer_list}.{index}": AbsentLayer(self._every_layer[index], index, cut) for index in cut.layers
         }
         ids = torch.zeros(hidden.shape[:2], dtype=torch.int64, device="cpu")  # which the logits do not depend on
         arguments: dict[str, Any] = {"attention_mask": torch.ones_like(ids), "use_cache": False, "return_dict": True}

@@ -23,6 +23,7 @@ class StageCut(NamedTuple):
     embedding: str
     output_layer: str
     form: int | None  # each layer returns a tuple of this many values, or else a tensor
+    cache_layers: int  # how many of the cache's layers each of the model's fills
 
 
 def layer_list(model: Any) -> str:
@@ -61,10 +62,11 @@ def hidden_states_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
 class AbsentLayer(nn.Module):
     """Hands on its input, or the hidden states that it has been given in their place."""
 
-    def __init__(self, layer: nn.Module, index: int, form: int | None) -> None:
+    def __init__(self, layer: nn.Module, index: int, cut: StageCut) -> None:
         super().__init__()
         vars(self)["_layer"] = layer  # not a submodule, so that its weights are no part of the model
-        self._index, self._form = index, form
+        self._form = cut.form
+        self._cache_layers = range(index * cut.cache_layers, (index + 1) * cut.cache_layers)
         self._replacement: Tensor | None = None
 
     @contextmanager
@@ -82,8 +84,8 @@ class AbsentLayer(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         hidden = hidden_states_of(args, kwargs)
         for value in (*args, *kwargs.values()):
-            if isinstance(value, Cache):
-                _count_tokens(value, self._index, hidden)
+            for index in self._cache_layers if isinstance(value, Cache) else ():
+                _count_tokens(value, index, hidden)
         hidden = hidden if self._replacement is None else self._replacement
         return hidden if self._form is None else (hidden, *[None] * (self._form - 1))
 
@@ -125,7 +127,7 @@ def keep_stage(skeleton: Any, cut: StageCut) -> None:
     every_layer = skeleton.get_submodule(cut.layer_list)
     for index, layer in enumerate(list(every_layer)):
         if index not in cut.layers:
-            every_layer[index] = AbsentLayer(layer, index, cut.form)
+            every_layer[index] = AbsentLayer(layer, index, cut)
     if cut.layers.start > 0:
         skeleton.set_submodule(cut.embedding, AbsentEmbedding(skeleton.get_submodule(cut.embedding)))
         skeleton.set_submodule(cut.output_layer, AbsentOutputLayer(skeleton.get_submodule(cut.output_layer)))
