@@ -21,6 +21,8 @@ NAMES = (
     "cache",
     "serving",
     "soak",
+    "hosts",
+    "scaling",
     "loading",
     "mixture",
     "linear",

@@ -1,6 +1,6 @@
 """`anyshard serve` on two hosts of one core each, against one such host, with the 1.7B model at 4 bits.
 
-python -m benchmarks.hosts [equal] [unequal]
+python -m benchmarks.hosts [near] [distant] [unequal]
 """
 
 import itertools
@@ -13,10 +13,12 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from anyshard.planning.costs import BATCH_REQUESTS, CONTEXT_TOKENS, PROMPT_TOKENS, Speeds
 from benchmarks.contenders import quantized_folder
@@ -24,14 +26,17 @@ from benchmarks.network import DISTANT, NEAR, Link, on_host, two_hosts
 from benchmarks.timing import interleaved, print_table
 
 _LOADS = ["1 request", f"{BATCH_REQUESTS} requests", f"Prompt of {PROMPT_TOKENS:,}"]
-_ALONE = "One host"
 _ports = itertools.count(20000)
 
 
 class Setup(NamedTuple):
     flags: str
     link: Link | None = NEAR  # None for one host
-    environment: Mapping[str, str] = {}
+    sockets: bool = True
+
+
+_AUTO = Setup("--shares auto")
+_ALONE = {"One host": _AUTO._replace(link=None)}
 
 
 class Server:
@@ -71,7 +76,7 @@ class Server:
 
 
 def _commands(hosts: list[str], setup: Setup, port: int) -> list[list[str]]:
-    serve = ["-m", "anyshard", "serve", str(quantized_folder("1.7B")), "--no-speculation", "--cache-size", "1.5GB"]
+    serve = ["-m", "anyshard", "serve", str(quantized_folder("1.7B")), "--no-speculation", "--cache-size", "1.1GB"]
     serve += ["--served-model-name", "m", "--port", str(port), *setup.flags.split()]
     if setup.link is None:
         return [on_host(hosts, 0, [sys.executable, *serve])]
@@ -80,19 +85,25 @@ def _commands(hosts: list[str], setup: Setup, port: int) -> list[list[str]]:
     return [on_host(hosts, index, [*torchrun, "--node-rank", str(index), *serve]) for index in range(2)]
 
 
+def _kill_family(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for process in (*psutil.Process(pid).children(), psutil.Process(pid)):
+            process.kill()
+
+
 @contextmanager
 def serving(hosts: list[str], setup: Setup) -> Iterator[Server]:
     port = next(_ports)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": (setup.link or NEAR).interface, **setup.environment}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": (setup.link or NEAR).interface}
+    environment["ANYSHARD_SOCKETS"] = str(int(setup.sockets))
     with ExitStack() as stack, tempfile.NamedTemporaryFile() as file:
         processes = []
         for command in _commands(hosts, setup, port):
             processes.append(stack.enter_context(subprocess.Popen(command, env=environment, stderr=file)))
-        stack.callback(processes[0].terminate)  # which dismisses the other
+            stack.callback(_kill_family, processes[-1].pid)
         deadline = time.monotonic() + 300
         while "listening on" not in (log := Path(file.name).read_text()):
             if time.monotonic() > deadline or any(each.poll() is not None for each in processes):
-                stack.callback(processes[-1].terminate)
                 raise RuntimeError(log)
             time.sleep(0.5)
         yield Server(port, log)
@@ -101,55 +112,48 @@ def serving(hosts: list[str], setup: Setup) -> Iterator[Server]:
 def measure(servers: Mapping[str, Server]) -> dict[str, Speeds]:
     """It raises unless all give the same tokens and log-probabilities."""
 
-    def rates(method: str, *args: int, tokens: int, rounds: int) -> list[float]:
+    def rates(method: str, *args: int, tokens: int, rounds: int, warms_up: bool = True) -> list[float]:
         runs = {name: partial(getattr(server, method), *args) for name, server in servers.items()}
-        return [tokens / seconds for seconds in interleaved(runs, rounds).values()]
+        return [tokens / seconds for seconds in interleaved(runs, rounds, warms_up).values()]
 
     one = rates("decode", 1, 32, tokens=32, rounds=9)
-    batch = rates("decode", BATCH_REQUESTS, 16, tokens=16 * BATCH_REQUESTS, rounds=5)
-    prompt = rates("read_prompt", PROMPT_TOKENS, tokens=PROMPT_TOKENS, rounds=3)
-    assert all(server.answers == servers[_ALONE].answers for server in servers.values())
+    batch = rates("decode", BATCH_REQUESTS, 12, tokens=12 * BATCH_REQUESTS, rounds=5)
+    prompt = rates("read_prompt", PROMPT_TOKENS, tokens=PROMPT_TOKENS, rounds=3, warms_up=False)
+    first, *others = servers.values()
+    assert all(server.answers == first.answers for server in others)
     return {name: Speeds(*speeds) for name, *speeds in zip(servers, one, batch, prompt)}
 
 
 def compare(hosts: list[str], setups: Mapping[str, Setup]) -> None:
+    """Ratios are to the first. Each takes 4 GB while it waits for its turn, so a table has at most five."""
     with ExitStack() as stack:
         servers = {name: stack.enter_context(serving(hosts, setup)) for name, setup in setups.items()}
         speeds = measure(servers)
-    rows = []
+    base, rows = next(iter(speeds.values())), []
     for name, own in speeds.items():
-        cells = [f"{speed:.1f} ({speed / base:.2f})" for speed, base in zip(own, speeds[_ALONE])]
-        rows.append([name, servers[name].choice, *cells, f"{own.overall / speeds[_ALONE].overall:.2f}"])
-    print_table(["Tokens per second", "Split", *_LOADS, "Geometric mean"], rows)
-    rows = [
-        [name, *(f"{guess:.1f} ({guess / speed:.2f})" for guess, speed in zip(server.expected, speeds[name]))]
-        for name, server in servers.items()
-        if server.expected
-    ]
-    print_table(["Expected, and its ratio to the measured", *_LOADS], rows)
+        cells = [f"{speed:.1f} ({speed / other:.2f})" for speed, other in zip(own, base)]
+        expected = servers[name].expected
+        ratios = ", ".join(f"{guess / speed:.2f}" for guess, speed in zip(expected or (), own))
+        rows.append([name, servers[name].choice, *cells, f"{own.overall / base.overall:.2f}", ratios])
+    print_table(["Tokens per second", "Each host's", *_LOADS, "Overall", "Expected / measured"], rows)
 
 
-def equal_hosts(hosts: list[str]) -> None:
-    setups = {
-        _ALONE: Setup("--shares auto", link=None),
-        "`tensor`": Setup("--split tensor"),
-        "`tensor`, over gloo": Setup("--split tensor", environment={"ANYSHARD_SOCKETS": "0"}),
-        "`layers`": Setup("--split layers"),
-        "`auto`": Setup("--shares auto"),
-        "2 ms, `layers`": Setup("--split layers", DISTANT),
-        "2 ms, `auto`": Setup("--shares auto", DISTANT),
-    }
-    compare(hosts, setups)
+def near_hosts(hosts: list[str]) -> None:
+    setups = {"`tensor`": Setup("--split tensor"), "`layers`": Setup("--split layers"), "`auto`": _AUTO}
+    compare(hosts, _ALONE | setups | {"`tensor`, on gloo alone": Setup("--split tensor", sockets=False)})
+
+
+def distant_hosts(hosts: list[str]) -> None:
+    compare(hosts, _ALONE | {"2 ms, `layers`": Setup("--split layers", DISTANT), "2 ms, `auto`": _AUTO._replace(link=DISTANT)})
 
 
 def unequal_hosts(hosts: list[str]) -> None:
     """A busy process takes half of the second host's core."""
-    setups = {_ALONE: Setup("", link=None), "`auto`": Setup("--shares auto")}
-    for split, first in itertools.product(("tensor", "layers"), (1.5, 2, 3)):
-        setups[f"`{split}`, {first}:1"] = Setup(f"--split {split} --shares {first},1")
     with subprocess.Popen(on_host(hosts, 1, [sys.executable, "-c", "while True: pass"])) as busy:
         try:
-            compare(hosts, setups)
+            for split, more in ("tensor", _ALONE), ("layers", {}):
+                tried = {f"`{split}`, {first}:1": Setup(f"--split {split} --shares {first},1") for first in (1.5, 2, 3)}
+                compare(hosts, {"Half speed, `auto`": _AUTO} | tried | more)
         finally:
             busy.kill()
 
@@ -157,5 +161,6 @@ def unequal_hosts(hosts: list[str]) -> None:
 if __name__ == "__main__":
     quantized_folder("1.7B")
     with two_hosts() as names:
-        for case in sys.argv[1:] or ("equal", "unequal"):
-            {"equal": equal_hosts, "unequal": unequal_hosts}[case](names)
+        cases = {"near": near_hosts, "distant": distant_hosts, "unequal": unequal_hosts}
+        for case in sys.argv[1:] or cases:
+            cases[case](names)

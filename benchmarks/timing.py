@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 
-def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median seconds of each contender, after one warm-up round."""
+def interleaved(contenders: Mapping[str, Callable[[], object]], rounds: int, warms_up: bool = True) -> dict[str, float]:
+    """Median seconds of each contender, after any warm-up round."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warms_up):
         for name, run in contenders.items():
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+    return {name: statistics.median(times[-rounds:]) for name, times in seconds.items()}
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,11 +1,14 @@
 """Two hosts, each a network namespace with a /dev/shm of its own."""
 
+import json
 import os
 import secrets
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from tests.paths import ROOT
@@ -35,9 +38,10 @@ def hosts():
                 f"-n {name} link set lo up",
             )
 
-        def start(*programs, ranks=(1, 1)):
+        def start(*programs, ranks=(1, 1), timeout=20):
             """One torchrun on each host."""
-            environment = os.environ | {"GLOO_SOCKET_IFNAME": "wire", "ANYSHARD_TIMEOUT": "20", "HF_HUB_OFFLINE": "1"}
+            environment = os.environ | {"GLOO_SOCKET_IFNAME": "wire", "HF_HUB_OFFLINE": "1"}
+            environment["ANYSHARD_TIMEOUT"] = str(timeout)
             processes = []
             for i, (name, program) in enumerate(zip(names, programs)):
                 host = ["ip", "netns", "exec", name, "sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "sh"]
@@ -49,6 +53,7 @@ def hosts():
             return processes
 
         start.unplug = lambda: ip(f"-n {names[1]} link set wire down")
+        start.names = names
         yield start
 
 
@@ -68,7 +73,7 @@ def test_generate_gives_one_processs_text(hosts, folder):
     assert (first.returncode, second.wait(60), text) == (0, 0, alone.stdout), errors
 
 
-@pytest.mark.parametrize("differs", ["bits", "weights"])
+@pytest.mark.parametrize("differs", [pytest.param("bits", marks=pytest.mark.slow), "weights"])
 def test_hosts_that_differ_are_caught_at_the_start(differs, hosts, folder, tmp_path):
     other = generate(folder, "--bits", 4) if differs == "bits" else generate(save_with_tokenizer(tmp_path, seed=1))
     for process in hosts(generate(folder), other):
@@ -76,6 +81,7 @@ def test_hosts_that_differ_are_caught_at_the_start(differs, hosts, folder, tmp_p
         assert process.returncode and not text and "error: the ranks disagree on" in errors and differs in errors
 
 
+@pytest.mark.slow
 def test_the_example_trains_and_a_lost_host_is_an_error(hosts, folder, tmp_path):
     (tmp_path / "text").write_text("some text\nand a little more\n")
     example = ROOT / "examples" / "finetune.py"
@@ -96,3 +102,52 @@ def test_the_example_trains_and_a_lost_host_is_an_error(hosts, folder, tmp_path)
     hosts.unplug()
     _, errors = first.communicate(timeout=60)
     assert first.returncode and "Timed out" in errors and (tmp_path / "state" / "anyshard.manifest").exists()
+
+
+ASK = """
+import json, sys, urllib.request
+body = json.dumps({"model": "m", "prompt": "hello", "max_tokens": int(sys.argv[1]), "ignore_eos": True, "stream": True})
+for line in urllib.request.urlopen("http://127.0.0.1:8000/v1/completions", body.encode()):
+    print(line.decode().removeprefix("data: ").strip(), flush=True)
+"""
+
+
+def ask(hosts, tokens):
+    command = ["ip", "netns", "exec", hosts.names[0], sys.executable, "-c", ASK, str(tokens)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def line_with(text, stream):
+    return next(line for line in stream if text in line)
+
+
+@pytest.mark.parametrize(
+    ("split", "fault", "idle_seconds"),
+    [
+        ("layers", "cut", 0),
+        pytest.param("layers", "kill", 40, marks=pytest.mark.slow),
+        pytest.param("tensor", "cut", 40, marks=pytest.mark.slow),
+        pytest.param("tensor", "kill", 0, marks=pytest.mark.slow),
+    ],
+)
+def test_a_lost_host_is_named_within_15_seconds_and_an_idle_one_is_kept(split, fault, idle_seconds, hosts, tmp_path):
+    folder = save_with_tokenizer(tmp_path, max_position_embeddings=10**6)
+    serve = ["-m", "anyshard", "serve", folder, "--bits", 8, "--split", split, "--served-model-name", "m"]
+    first, second = hosts(serve, serve, timeout=20 if idle_seconds else 1800)
+    line_with("listening on", first.stderr)
+    time.sleep(idle_seconds)
+    with ask(hosts, 10**5) as client:
+        assert "choices" in client.stdout.readline()
+        if fault == "cut":
+            hosts.unplug()
+        else:
+            for process in (*psutil.Process(second.pid).children(), second):
+                process.kill()
+        start = time.monotonic()
+        message = json.loads(line_with('"error"', client.stdout))["error"]["message"]
+    cause = "has not answered for 10 seconds" if fault == "cut" else "has ended, or was killed"
+    assert "rank 1 on the host" in message and f"(10.0.0.2) {cause}" in message
+    assert f"(10.0.0.2) {cause}" in line_with("error: ", first.stderr)
+    if fault == "cut":
+        assert f"(10.0.0.1) {cause}" in line_with("error: ", second.stderr)
+    assert time.monotonic() - start < 15 and first.wait(30)

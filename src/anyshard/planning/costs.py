@@ -102,10 +102,8 @@ class CostModel:
 
     def _layer_seconds(self, step: Step, part: float, speed: RankSpeed) -> float:
         work = self.workload
-        attention = _overlapped(
-            step.sequences * step.context * work.cached_bytes / speed.read,
-            step.rows * step.context * 2 * work.query_features * _ATTENTION_COST / speed.compute,
-        )
+        attention = step.sequences * step.context * work.cached_bytes / speed.read
+        attention += step.rows * step.context * 2 * work.query_features * _ATTENTION_COST / speed.compute
         undivided = step.rows * work.gathered_bytes * _GATHERED_BYTE_COST / speed.compute
         if not work.is_native:
             undivided = _TRANSFORMERS_LAYER_SECONDS
@@ -151,9 +149,5 @@ class CostModel:
 
 
 def _product_seconds(products: Products, rows: float, speed: RankSpeed) -> float:
-    return _overlapped(products.bytes_read(rows) / speed.read, rows * products.multiply_adds / speed.compute)
-
-
-def _overlapped(reading: float, computing: float) -> float:
-    """A core computes while it waits for memory, but not perfectly so."""
-    return math.hypot(reading, computing)
+    """The speed of reading is that for one row, so it includes that row's multiply-adds."""
+    return products.bytes_read(rows) / speed.read + (rows - 1) * products.multiply_adds / speed.compute

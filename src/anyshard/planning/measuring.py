@@ -1,43 +1,43 @@
 """Measures each rank's speed, each host's free memory and each link, in a few seconds."""
 
-import itertools
+import math
 import socket
+import statistics
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch.nn import functional
 
 from anyshard.comm import MeshContext, subcontext
 from anyshard.comm.cores import free_memory
 from anyshard.comm.hosts import ranks_by_host
 from anyshard.planning.costs import STAGED_STEP_TOKENS
 from anyshard.planning.hardware import Hardware, Host, Link, RankSpeed
+from anyshard.planning.trial_weights import TrialWeights
 from anyshard.planning.workload import Workload
-from anyshard.quant import PANEL, PackedWeight, multiply
 
-_SPEED_SECONDS = 0.5  # for each of the two speeds
-_LINK_SECONDS = 0.25  # for each link's latency. Its bandwidth takes about as long.
-_MOST_HOST_BYTES = 1 << 29  # of weights to read, which is more than a CPU's caches hold
-_MOST_BULK_BYTES = 1 << 24
-_MATRIX_SHAPE = (4096, 2048)
+# Each figure is the median of several means. A mean counts the time that other programs take, and a median leaves out
+# a passing disturbance.
+_SPEED_ROUNDS, _SPEED_SECONDS = 7, 0.15
+_LINK_ROUNDS, _LINK_SECONDS = 5, 0.04
+_SMALL_FLOATS, _MOST_FLOATS = 1 << 10, 1 << 21
 
 
 def measure(workload: Workload, context: MeshContext | None) -> Hardware:
     """Every rank calls this, and gets the same result. With no context, it describes this process as the only rank."""
     memory = free_memory()
     if context is None:
-        return Hardware([Host(socket.gethostname(), [_Products(workload, 1, memory).speed()], memory, Link())])
+        return Hardware([Host(socket.gethostname(), [_speed(TrialWeights(workload, 1, memory))], memory, Link())])
     locations = context.groups[0].locations
     hosts = ranks_by_host(locations)
     with context.shared_errors():  # which also lets the ranks start together, and compete as they will later
-        products = _Products(workload, next(len(host) for host in hosts if context.rank in host), memory)
-    speeds = list(map(RankSpeed._make, context.all_gather_json(products.speed())))
+        weights = TrialWeights(workload, next(len(host) for host in hosts if context.rank in host), memory)
+    speeds = list(map(RankSpeed._make, context.all_gather_json(_speed(weights))))
     links = [Link()]
     for host in hosts[1:]:
         pair = subcontext(context, [0, host.start])
-        own = pair and _measure_link(pair, workload, products, [speeds[0], speeds[host.start]], len(hosts))
+        own = pair and _measure_link(pair, workload, weights, [speeds[0], speeds[host.start]], len(hosts))
         links.append(Link(*context.all_gather_json(own)[0]))
     memories = context.all_gather_json(memory)
     return Hardware(
@@ -48,93 +48,68 @@ def measure(workload: Workload, context: MeshContext | None) -> Hardware:
     )
 
 
-class _Products:
-    """Multiplies by made-up weights in the model's format, a different one each time."""
-
-    def __init__(self, workload: Workload, ranks_on_host: int, memory: int) -> None:
-        self._workload = workload
-        outputs, inputs = _MATRIX_SHAPE
-        model_bytes = workload.layers * workload.layer.bytes_read(1)
-        host_bytes = min(_MOST_HOST_BYTES, model_bytes, memory / 2)
-        weights = [self._weight(outputs, inputs)]
-        self._weight_bytes = weights[0].nbytes if isinstance(weights[0], torch.Tensor) else weights[0].format.nbytes
-        weights += [self._weight(outputs, inputs) for _ in range(int(host_bytes / ranks_on_host / self._weight_bytes))]
-        self._weights: Iterator[PackedWeight | torch.Tensor] = itertools.cycle(weights)
-
-    def _weight(self, outputs: int, inputs: int) -> PackedWeight | torch.Tensor:
-        if (quant_format := self._workload.quant_format) is None:
-            return torch.ones(outputs, inputs, dtype=self._workload.dtype, device="cpu")
-        weight = PackedWeight.empty(replace(quant_format, rotated=False).sized(outputs, inputs))
-        for tensor in weight.tensors:
-            tensor.zero_()  # or the system would give them no memory of their own
-        return weight
-
-    def runner(self, rows: int, nbytes: float) -> Callable[[], None]:
-        """Returns a function that takes this many rows through about this many bytes of weights, up to one matrix."""
-        outputs, inputs = _MATRIX_SHAPE
-        panels = max(1, round(min(1, nbytes / self._weight_bytes) * outputs / PANEL))
-        x = torch.ones(rows, inputs, dtype=self._workload.dtype, device="cpu")
-
-        def run() -> None:
-            weight = next(self._weights)
-            if isinstance(weight, torch.Tensor):
-                functional.linear(x, weight[: panels * PANEL])
-            else:
-                part = weight.format.sized(panels * PANEL, inputs)
-                multiply(x, PackedWeight(part, weight.codes[:panels], weight.scales[:panels], None), None)
-
-        return run
-
-    def speed(self) -> RankSpeed:
-        outputs, inputs = _MATRIX_SHAPE
-        read = self._weight_bytes / _mean_seconds(self.runner(1, self._weight_bytes), _SPEED_SECONDS)
-        seconds = _mean_seconds(self.runner(STAGED_STEP_TOKENS, self._weight_bytes), _SPEED_SECONDS)
-        return RankSpeed(read, STAGED_STEP_TOKENS * outputs * inputs / seconds)
+def _speed(weights: TrialWeights) -> RankSpeed:
+    read, compute = weights.product(rows=1), weights.product(STAGED_STEP_TOKENS)
+    rounds = [[_mean_seconds(each.run, _SPEED_SECONDS) for each in (read, compute)] for _ in range(_SPEED_ROUNDS)]
+    reading, computing = map(statistics.median, zip(*rounds))
+    return RankSpeed(read.nbytes / reading, compute.multiply_adds / computing)
 
 
 def _mean_seconds(work: Callable[[], None], duration: float) -> float:
-    """The mean, and not the median, so that the time which other programs take counts."""
-    work()
     start, count = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < duration:
+    while (elapsed := time.perf_counter() - start) < duration or count == 0:
         work()
         count += 1
     return elapsed / count
 
 
 def _measure_link(
-    pair: MeshContext, workload: Workload, products: _Products, speeds: list[RankSpeed], hosts: int
+    pair: MeshContext, workload: Workload, weights: TrialWeights, speeds: list[RankSpeed], hosts: int
 ) -> Link:
     """Rehearses decoding by tensors. So the latency includes waiting for a host that other programs hold up."""
-    (group,) = pair.groups
     own_part = speeds[pair.rank].read / sum(speed.read for speed in speeds) * 2 / hosts
-    compute = products.runner(1, own_part * workload.layer.bytes_read(1) / 4)
-    small = torch.zeros(1024, device="cpu")
+    compute = weights.product(rows=1, most_bytes=own_part * workload.layer.bytes_read(1) / 4).run
+    gather = _gatherer(pair, _SMALL_FLOATS)
 
     def compute_and_gather() -> None:
         compute()
-        group.all_gather(small, [len(small)] * 2)
+        gather()
 
-    alone = max(pair.all_gather_json(_mean_seconds(compute, _LINK_SECONDS / 2)))
-    rounds = max(8, round(_LINK_SECONDS / _seconds_together(pair, compute_and_gather, 4)))
-    latency = max(0.0, _seconds_together(pair, compute_and_gather, rounds) - alone)
+    waits = []
+    for _ in range(_LINK_ROUNDS):
+        alone = max(pair.all_gather_json(_mean_seconds(compute, _LINK_SECONDS)))
+        waits.append(_seconds_together(pair, compute_and_gather) - alone)
+    least = _seconds_together(pair, gather)
 
-    nbytes, seconds = 1 << 16, 0.0
-    while seconds < _LINK_SECONDS / 4 and nbytes < _MOST_BULK_BYTES:
-        nbytes *= 4
-        seconds = _bulk_seconds(pair, nbytes)
-    return Link(latency, nbytes / max(seconds - latency, seconds / 2))
-
-
-def _bulk_seconds(pair: MeshContext, nbytes: int) -> float:
-    data = torch.zeros(nbytes, dtype=torch.uint8, device="cpu")
-    return _seconds_together(pair, lambda: pair.groups[0].all_gather(data, [nbytes] * 2), 1)
+    count, seconds = _SMALL_FLOATS, least
+    while seconds < least + _LINK_SECONDS / 2 and count < _MOST_FLOATS:
+        count *= 8
+        seconds = _seconds_together(pair, _gatherer(pair, count))
+    return Link(max(least, statistics.median(waits)), count * torch.float32.itemsize / max(seconds - least, seconds / 2))
 
 
-def _seconds_together(pair: MeshContext, collective: Callable[[], object], rounds: int) -> float:
-    """The mean time of a collective. Both ranks get the first one's figure, and so go on alike."""
-    collective()
-    start = time.perf_counter()
-    for _ in range(rounds):
-        collective()
-    return pair.all_gather_json((time.perf_counter() - start) / rounds)[0]
+def _gatherer(pair: MeshContext, count: int) -> Callable[[], None]:
+    """Returns a function that gathers this many floats from each rank, in the way that the native decoder does."""
+    own, both = torch.zeros(count, device="cpu"), torch.zeros(2 * count, device="cpu")
+
+    def gather(peers: Any) -> list[int]:
+        if callable(peers):
+            peers(bytearray(own.nbytes), [count] * 2)
+        else:
+            peers.all_gather("a measurement", own, both, [own.nbytes] * 2)
+        return [count]
+
+    return lambda: pair.groups[0].run_native(gather)
+
+
+def _seconds_together(pair: MeshContext, collective: Callable[[], None]) -> float:
+    """The mean time of a collective. Both ranks go by the first one's clock, and so make the same calls."""
+
+    def mean_of(calls: int) -> float:
+        collective()  # after which the ranks are level
+        start = time.perf_counter()
+        for _ in range(calls):
+            collective()
+        return pair.all_gather_json((time.perf_counter() - start) / calls)[0]
+
+    return mean_of(math.ceil(_LINK_SECONDS / mean_of(2)))

@@ -1,0 +1,104 @@
+"""The choice of a plan, on described hardware."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from transformers import LlamaConfig, MixtralConfig
+
+from anyshard.models.hf.skeleton import build_skeleton
+from anyshard.models.matrices import matrices_to_quantize
+from anyshard.models.widths import Widths
+from anyshard.planning.arrangement import Stage, by_layers, by_tensors, with_layers, working_ranks
+from anyshard.planning.costs import CostModel
+from anyshard.planning.hardware import Hardware, Host, Link, RankSpeed
+from anyshard.planning.search import best_of, fastest, judge
+from anyshard.planning.workload import workload_of
+
+GB = 10**9
+FAST, SLOW = Link(10e-6, 3 * GB), Link(2e-3, GB / 8)
+SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "vocab_size": 49152}
+
+
+def workload_for(config):
+    skeleton = build_skeleton(config, torch.float32)
+    return workload_of(skeleton, Widths(4).formats(skeleton, matrices_to_quantize(skeleton)), 16)
+
+
+@pytest.fixture(scope="module")
+def workload():
+    return workload_for(LlamaConfig(**SIZES, tie_word_embeddings=True))
+
+
+def host(*speeds, memory=16 * GB, link=FAST):
+    return Host("", [RankSpeed(20 * GB * speed, 130 * GB * speed) for speed in speeds], memory, link)
+
+
+def choose(workload, *hosts, cache=GB):
+    model = CostModel(workload, Hardware([hosts[0]._replace(link=Link()), *hosts[1:]]), cache)
+    return best_of([fastest(model, "tensor"), fastest(model, "layers")])
+
+
+def test_the_workload_of_a_dense_model_and_of_a_mixture(workload):
+    assert workload.layer.multiply_adds == pytest.approx(4 * 2048**2 + 3 * 2048 * 8192, rel=1e-3)
+    assert workload.gathered_bytes == 12 * 2048 + 4 * 8192 and workload.cached_bytes == 2 * 2048 * 2
+    assert workload.output.dense_bytes == workload.vocabulary_bytes  # they are tied
+    mixture = workload_for(MixtralConfig(**SIZES, num_local_experts=8, num_experts_per_tok=2, num_key_value_heads=32))
+    assert mixture.layer.multiply_adds == pytest.approx(4 * 2048**2 + 2 * 3 * 2048 * 8192, rel=1e-3)
+    assert mixture.gathered_bytes == 12 * 2048 + 2 * 4 * 8192
+    assert mixture.layer.bytes_read(1) < mixture.layer_bytes[0] / 3 < mixture.layer.bytes_read(99) / 2.9
+
+
+def test_the_link_decides_the_split(workload):
+    assert choose(workload, host(1), host(1)).arrangement == [Stage([0, 1], [0.5, 0.5])]
+    assert [stage.ranks for stage in choose(workload, host(1, 1), host(1, link=SLOW)).arrangement] == [[0, 1], [2]]
+
+
+@pytest.mark.parametrize(
+    "hosts",
+    [
+        (host(1), host(1), host(0.01)),
+        (host(1), host(1), host(1, link=Link(0.5, 10**4))),
+        (host(1), host(1, 0.01)),
+        (host(1), host(1, link=SLOW), host(1, memory=GB // 10)),
+    ],
+)
+def test_a_rank_that_would_slow_the_rest_gets_nothing(hosts, workload):
+    assert working_ranks(choose(workload, *hosts).arrangement) == [0, 1]
+
+
+@pytest.mark.parametrize("link", [FAST, SLOW])
+def test_a_slow_host_is_used_if_the_model_does_not_fit_without_it(link, workload):
+    choice = choose(workload, host(1, memory=2 * GB), host(0.02, link=link))
+    assert working_ranks(choice.arrangement) == [0, 1] and not choice.missing_bytes
+
+
+def test_missing_memory_is_counted(workload):
+    weights = sum(workload.layer_bytes) + workload.vocabulary_bytes
+    choice = choose(workload, host(1, memory=GB), host(1, memory=GB))
+    assert sum(choice.missing_bytes.values()) == pytest.approx(weights + GB + 2 * 0.3 * GB - 2 * GB, rel=0.01)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_search_comes_close_to_trying_everything(seed, workload):
+    rng = random.Random(seed)
+    hosts = [host(rng.uniform(0.2, 2), memory=rng.choice([1.2, 9]) * GB, link=rng.choice([FAST, SLOW])) for _ in "abc"]
+    model = CostModel(workload, Hardware([hosts[0]._replace(link=Link()), *hosts[1:]]), GB)
+    arrangements = []
+    for counts in itertools.product(range(1, 25), range(24), range(24)):
+        if sum(counts) == 24:
+            stages = [Stage([rank], [1]) for rank in range(3) if counts[rank]]
+            arrangements += [by_tensors(counts), with_layers(stages, [count for count in counts if count])]
+    best, found = best_of([judge(model, each) for each in arrangements]), choose(workload, *hosts)
+    assert not found.missing_bytes and not best.missing_bytes
+    assert found.speeds.overall >= 0.95 * best.speeds.overall
+
+
+def test_given_shares_divide_the_layers_and_count_the_output_layer(workload):
+    def layers(hosts, shares):
+        return [(stage.ranks, stage.layers) for stage in by_layers(workload, hosts, shares)]
+
+    assert layers([range(1), range(1, 3)], [1, 2, 1]) == [([0], range(5)), ([1, 2], range(5, 24))]
+    assert layers([range(3)], [0, 0, 1]) == [([0], range(1)), ([2], range(1, 24))]
+    assert layers([range(30)], [1] * 30) == [([rank], range(rank, rank + 1)) for rank in range(24)]
