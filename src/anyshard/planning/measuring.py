@@ -4,7 +4,7 @@ import math
 import socket
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from anyshard.planning.workload import Workload
 # a passing disturbance.
 _SPEED_ROUNDS, _SPEED_SECONDS = 7, 0.15
 _LINK_ROUNDS, _LINK_SECONDS = 5, 0.04
+_NOISE = 0.08
 _SMALL_FLOATS, _MOST_FLOATS = 1 << 10, 1 << 21
 
 
@@ -33,7 +34,8 @@ def measure(workload: Workload, context: MeshContext | None) -> Hardware:
     hosts = ranks_by_host(locations)
     with context.shared_errors():  # which also lets the ranks start together, and compete as they will later
         weights = TrialWeights(workload, next(len(host) for host in hosts if context.rank in host), memory)
-    speeds = list(map(RankSpeed._make, context.all_gather_json(_speed(weights))))
+    reads, computes = zip(*context.all_gather_json(_speed(weights)))
+    speeds = list(map(RankSpeed, _evened(reads), _evened(computes)))
     links = [Link()]
     for host in hosts[1:]:
         pair = subcontext(context, [0, host.start])
@@ -53,6 +55,12 @@ def _speed(weights: TrialWeights) -> RankSpeed:
     rounds = [[_mean_seconds(each.run, _SPEED_SECONDS) for each in (read, compute)] for _ in range(_SPEED_ROUNDS)]
     reading, computing = map(statistics.median, zip(*rounds))
     return RankSpeed(read.nbytes / reading, compute.multiply_adds / computing)
+
+
+def _evened(speeds: Sequence[float]) -> list[float]:
+    """Like machines get like shares, whatever the noise."""
+    usual = statistics.median(speeds)
+    return [usual if abs(speed / usual - 1) < _NOISE else speed for speed in speeds]
 
 
 def _mean_seconds(work: Callable[[], None], duration: float) -> float:
