@@ -1,6 +1,6 @@
 """`anyshard serve` on two hosts of one core each, against one such host, with the 1.7B model at 4 bits.
 
-python -m benchmarks.hosts [near] [distant] [unequal]
+python -m benchmarks.hosts [near] [poor] [unequal]
 """
 
 import itertools
@@ -33,6 +33,7 @@ class Setup(NamedTuple):
     flags: str
     link: Link | None = NEAR  # None for one host
     sockets: bool = True
+    is_pinned: bool = True
 
 
 _AUTO = Setup("--shares auto")
@@ -79,7 +80,7 @@ def _commands(hosts: list[str], setup: Setup, port: int) -> list[list[str]]:
     serve = ["-m", "anyshard", "serve", str(quantized_folder("1.7B")), "--no-speculation", "--cache-size", "1.1GB"]
     serve += ["--served-model-name", "m", "--port", str(port), *setup.flags.split()]
     if setup.link is None:
-        return [on_host(hosts, 0, [sys.executable, *serve])]
+        return [on_host(hosts, 0, [sys.executable, *serve]) if setup.is_pinned else [sys.executable, *serve]]
     meeting = f"--nnodes 2 --master-addr {setup.link.subnet}.1 --master-port {next(_ports)}".split()
     torchrun = [sys.executable, "-m", "torch.distributed.run", *meeting]
     return [on_host(hosts, index, [*torchrun, "--node-rank", str(index), *serve]) for index in range(2)]
@@ -140,11 +141,12 @@ def compare(hosts: list[str], setups: Mapping[str, Setup]) -> None:
 
 def near_hosts(hosts: list[str]) -> None:
     setups = {"`tensor`": Setup("--split tensor"), "`layers`": Setup("--split layers"), "`auto`": _AUTO}
-    compare(hosts, _ALONE | setups | {"`tensor`, on gloo alone": Setup("--split tensor", sockets=False)})
+    compare(hosts, _ALONE | setups | {"One host with both cores": Setup("", None, is_pinned=False)})
 
 
-def distant_hosts(hosts: list[str]) -> None:
-    compare(hosts, _ALONE | {"2 ms, `layers`": Setup("--split layers", DISTANT), "2 ms, `auto`": _AUTO._replace(link=DISTANT)})
+def poor_links(hosts: list[str]) -> None:
+    setups = {"2 ms, `layers`": Setup("--split layers", DISTANT), "2 ms, `auto`": _AUTO._replace(link=DISTANT)}
+    compare(hosts, _ALONE | setups | {"No delay, `tensor` on gloo": Setup("--split tensor", sockets=False)})
 
 
 def unequal_hosts(hosts: list[str]) -> None:
@@ -161,6 +163,6 @@ def unequal_hosts(hosts: list[str]) -> None:
 if __name__ == "__main__":
     quantized_folder("1.7B")
     with two_hosts() as names:
-        cases = {"near": near_hosts, "distant": distant_hosts, "unequal": unequal_hosts}
+        cases = {"near": near_hosts, "poor": poor_links, "unequal": unequal_hosts}
         for case in sys.argv[1:] or cases:
             cases[case](names)

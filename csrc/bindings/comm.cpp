@@ -72,10 +72,12 @@ void bind_comm(nb::module_& m) {
   nb::class_<Channel>(m, "Channel")
       .def(
           "__init__",
-          [](Channel* self, int fd, int rank, int size, int first_rank, bool spins, double timeout_seconds, nb::object poll) {
+          [](Channel* self, int fd, int rank, int size, int first_rank, bool spins, double timeout_seconds,
+             nb::object poll) {
             new (self) Channel(fd, rank, size, first_rank, waiting_with(spins, timeout_seconds, poll));
           },
-          "fd"_a, nb::kw_only(), "rank"_a, "size"_a, "first_rank"_a = 0, "spins"_a, "timeout_seconds"_a, "poll"_a = nb::none())
+          "fd"_a, nb::kw_only(), "rank"_a, "size"_a, "first_rank"_a = 0, "spins"_a, "timeout_seconds"_a,
+          "poll"_a = nb::none())
       .def_ro_static("MAX_RANKS", &Channel::kMaxRanks)
       .def_static("file_bytes", &Channel::file_bytes, "size"_a)
       .def_static("create_file", &Channel::create_file, "name"_a)

@@ -185,8 +185,7 @@ bool Channel::has_ended(int peer) const {
 // Every rank reads every header, so all come to the same verdict.
 void Channel::check_headers(bool has_routes) const {
   const auto call_of = [&](int rank) {
-    return name_of(rank) + " calls " + header(rank).label + " with " +
-           std::to_string(header(rank).bytes) + " bytes";
+    return name_of(rank) + " calls " + header(rank).label + " with " + std::to_string(header(rank).bytes) + " bytes";
   };
   const auto require = [&](bool matches, int a, int b) {
     if (!matches) throw std::runtime_error("the ranks' collectives do not match: " + call_of(a) + ", " + call_of(b));

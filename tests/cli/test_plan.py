@@ -24,8 +24,13 @@ def test_it_says_what_another_host_would_buy(run, folder):
     code, output, _ = run("plan", folder, "--bits", 4, "--host", f"count=2,{HOST}", "--latency", "2ms")
     found = speeds_in(output)
     assert not code and found["by layers"][-1] == "chosen" and re.search(r"1 +12-23 ", output)
-    assert found["by layers"][0] < found["first host alone"][0] and found["by layers"][2] > 1.7 * found["first host alone"][2]
-    _, output, _ = run("plan", folder, "--bits=4", "--host", HOST, "--host", HOST, "--latency=9us", "--bandwidth=40Gbit")
+    assert (
+        found["by layers"][0] < found["first host alone"][0]
+        and found["by layers"][2] > 1.7 * found["first host alone"][2]
+    )
+    _, output, _ = run(
+        "plan", folder, "--bits=4", "--host", HOST, "--host", HOST, "--latency=9us", "--bandwidth=40Gbit"
+    )
     assert speeds_in(output)["by tensor"][-1] == "chosen"
 
 

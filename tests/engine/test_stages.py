@@ -4,6 +4,7 @@ import os
 import random
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -57,7 +58,7 @@ def same_bits(folder, hosts, stages, seed, **settings):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_family_of_the_native_decoder(name, variant, on_ranks):
-    on_ranks(2, lambda folder=variant(name): same_bits(folder, "ab", [[0], [1]], name, split="layers"))
+    on_ranks(2, partial(same_bits, split="layers"), variant(name), "ab", [[0], [1]], name)
 
 
 @pytest.fixture(scope="module")

@@ -93,7 +93,9 @@ def _measure_link(
     while seconds < least + _LINK_SECONDS / 2 and count < _MOST_FLOATS:
         count *= 8
         seconds = _seconds_together(pair, _gatherer(pair, count))
-    return Link(max(least, statistics.median(waits)), count * torch.float32.itemsize / max(seconds - least, seconds / 2))
+    return Link(
+        max(least, statistics.median(waits)), count * torch.float32.itemsize / max(seconds - least, seconds / 2)
+    )
 
 
 def _gatherer(pair: MeshContext, count: int) -> Callable[[], None]:

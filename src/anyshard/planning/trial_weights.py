@@ -59,5 +59,7 @@ class TrialWeights:
 def _product_with_start_of(matrix: PackedWeight | Tensor, panels: int, x: Tensor) -> Callable[[], Tensor]:
     if isinstance(matrix, Tensor):
         return partial(functional.linear, x, matrix[: panels * PANEL])
-    start = PackedWeight(matrix.format.sized(panels * PANEL, _INPUTS), matrix.codes[:panels], matrix.scales[:panels], None)
+    start = PackedWeight(
+        matrix.format.sized(panels * PANEL, _INPUTS), matrix.codes[:panels], matrix.scales[:panels], None
+    )
     return partial(multiply, x, start, None)
