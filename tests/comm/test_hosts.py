@@ -100,7 +100,7 @@ def test_all_fall_back_to_gloo_if_one_cannot_connect():
 
 @on(2)
 def test_strangers_are_turned_away_and_no_port_stays_open():
-    group, listen, strangers, places = group_on("ab"), sockets._listen, [], []
+    group, listen, strangers, places = group_on("ab"), sockets.listen, [], []
 
     def listen_and_let_strangers_call(address):
         listener = listen(address)
@@ -111,7 +111,7 @@ def test_strangers_are_turned_away_and_no_port_stays_open():
         return listener
 
     start = time.monotonic()
-    with mock.patch.object(sockets, "_listen", listen_and_let_strangers_call):
+    with mock.patch.object(sockets, "listen", listen_and_let_strangers_call):
         ends = group.open_sockets([(0, 1), (1, 0)])
     assert time.monotonic() - start < 4
     ends[group.rank, 1 - group.rank].sendall(b"from a rank")

@@ -31,6 +31,7 @@ CASES = {
 def test_a_family_matches_transformers(model_type, on_ranks, tmp_path):
     save(model_type, tmp_path, **{"tie_word_embeddings": True} if model_type == "olmo" else {})
     result, (_, has_heads, has_experts) = on_ranks(3, check, tmp_path)[0], CASES[model_type]
+    assert result.layers == (model_type != "gemma4_text")
     assert result.largest_part <= LARGEST_PART
     assert has_heads in (None, result.heads) and result.experts == has_experts
 

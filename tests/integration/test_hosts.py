@@ -38,9 +38,9 @@ def hosts():
                 f"-n {name} link set lo up",
             )
 
-        def start(*programs, ranks=(1, 1), timeout=20):
+        def start(*programs, ranks=(1, 1), timeout=20, interface="wire"):
             """One torchrun on each host."""
-            environment = os.environ | {"GLOO_SOCKET_IFNAME": "wire", "HF_HUB_OFFLINE": "1"}
+            environment = os.environ | {"GLOO_SOCKET_IFNAME": interface, "HF_HUB_OFFLINE": "1"}
             environment["ANYSHARD_TIMEOUT"] = str(timeout)
             processes = []
             for i, (name, program) in enumerate(zip(names, programs)):
@@ -67,10 +67,17 @@ def generate(folder, *more):
 
 
 def test_generate_gives_one_processs_text(hosts, folder):
-    first, second = hosts(generate(folder), generate(folder), ranks=(2, 1))
+    """The host's name stands for no address of theirs, so they find the interface by the route to the master."""
+    first, second = hosts(generate(folder), generate(folder), ranks=(2, 1), interface="")
     alone = subprocess.run([sys.executable, *map(str, generate(folder))], capture_output=True, text=True, check=True)
     text, errors = first.communicate(timeout=120)
     assert (first.returncode, second.wait(60), text) == (0, 0, alone.stdout), errors
+
+
+def test_a_wrong_interface_is_named_on_both_hosts(hosts, folder):
+    for process in hosts(generate(folder), generate(folder), interface="lo"):
+        _, errors = process.communicate(timeout=120)
+        assert "(127.0.0.1) cannot reach rank 1 on the host" in errors and "set GLOO_SOCKET_IFNAME" in errors
 
 
 @pytest.mark.parametrize("differs", [pytest.param("bits", marks=pytest.mark.slow), "weights"])

@@ -10,8 +10,9 @@ import anyshard as ash
 pytestmark = pytest.mark.hub
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-CASES = {SMALL: (1, 2, 3, 4, 5), "openai-community/gpt2": (2, 4)}
-SLOW_CASES = {"HuggingFaceTB/SmolLM2-360M-Instruct": (2, 4), MIXTURE: (1, 2, 3)}
+GPT2 = "openai-community/gpt2"
+CASES = {SMALL: (1, 2, 3, 4, 5)}
+SLOW_CASES = {GPT2: (2, 4), "HuggingFaceTB/SmolLM2-360M-Instruct": (2, 4), MIXTURE: (1, 2, 3)}
 
 
 @torch.no_grad()
@@ -38,6 +39,7 @@ def test_logits_and_greedy_tokens_match_transformers(name, on_ranks):
             assert count < 4 or held <= 0.35 * dense.num_parameters()
 
 
+@pytest.mark.slow
 def test_pythia_matches_in_float64(on_ranks):
     """Its logits are near 1,000, and in float32 transformers' own are off by 0.004."""
     name, ids = "EleutherAI/pythia-70m", torch.arange(500, 508)[None]
@@ -46,7 +48,9 @@ def test_pythia_matches_in_float64(on_ranks):
         assert (found_logits - logits).abs().max() < 1e-8 and found_tokens.equal(tokens)
 
 
-@pytest.mark.parametrize("ranks", [1, 3, pytest.param(4, marks=pytest.mark.slow)])  # the README's command has 2
+@pytest.mark.parametrize(
+    "ranks", [3, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (1, 4))]
+)  # the README's command has 2
 def test_the_main_job(ranks):
     arguments = ["generate", SMALL, "--ranks", str(ranks), "--bits", "8", "--prompt", "What is the capital of France?"]
     done = subprocess.run([sys.executable, "-m", "anyshard", *arguments], capture_output=True, text=True, timeout=250)
@@ -68,7 +72,7 @@ def test_a_real_mixture_answers(ranks, bits):
 
 
 @pytest.mark.filterwarnings("ignore:left in floats")
-@pytest.mark.parametrize("name", [*CASES, pytest.param(MIXTURE, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in (GPT2, MIXTURE))])
 def test_the_engine_follows_transformers_with_the_same_bits_on_any_split(name):
     """Real weights have outliers, which the cache's 16 bits must hold."""
     prompt = AutoTokenizer.from_pretrained(name)(

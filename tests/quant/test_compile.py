@@ -6,6 +6,7 @@ from torch.testing import assert_close
 import anyshard as ash
 
 SHAPES = [(70,), (3, 70), (2, 5, 70)]
+SHAPES_TO_COMPILE = [pytest.param(shape, marks=[] if len(shape) == 3 else pytest.mark.slow) for shape in SHAPES]
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def test_opcheck(model, shape, dtype):
         assert set(torch.library.opcheck(torch.ops.anyshard.linear.default, each).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES_TO_COMPILE)
 def test_compile_with_a_dynamic_batch_and_gradients(model, shape):
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for batch in (4, 9):
@@ -35,7 +36,7 @@ def test_compile_with_a_dynamic_batch_and_gradients(model, shape):
         assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outputs))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES_TO_COMPILE)
 @torch.no_grad()
 def test_export_save_load_and_aot_inductor(model, shape, tmp_path):
     exported = torch.export.export(model, (torch.randn(4, *shape),), dynamic_shapes=[{0: torch.export.Dim("batch")}])

@@ -30,6 +30,7 @@ class Capital(pydantic.BaseModel):
     capital: Literal["Berlin", "Paris", "Rome"]
 
 
+@pytest.mark.slow
 def test_smollm_on_three_ranks(tmp_path):
     with Server(tmp_path / "log", "HuggingFaceTB/SmolLM2-135M-Instruct", "--ranks", 3, "--bits", 4) as server:
         messages = [{"role": "user", "content": "What is the capital of France?"}]

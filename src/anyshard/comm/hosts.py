@@ -39,7 +39,7 @@ def own_location() -> Location:
     with suppress(OSError):
         if sys.platform == "linux":
             cores, machine, host = sorted(os.sched_getaffinity(0)), _machine(), _host()
-    return Location(dist.get_rank(), socket.gethostname(), _own_address(), machine, host, cores)
+    return Location(dist.get_rank(), socket.gethostname(), own_address(), machine, host, cores)
 
 
 def _machine() -> str:
@@ -52,14 +52,21 @@ def _host() -> str:
     return f"{_machine()} {os.stat('/proc/self/ns/net').st_ino} {os.stat('/dev/shm').st_dev}"
 
 
-def _own_address() -> str:
-    """The one that gloo takes: that of the interface which it is given, or else that of the host's name."""
+def own_address() -> str:
+    """The one that gloo takes: that of the interface which it is given, or else the first of the host's name."""
     if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
-        entries = psutil.net_if_addrs().get(interfaces.split(",")[0], [])
-        return next((each.address for each in entries if each.family in (socket.AF_INET, socket.AF_INET6)), _LOOPBACK)
+        return address_of(interfaces.split(",")[0]) or _LOOPBACK
     with suppress(OSError):
-        return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
+        for family, *_, place in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family) as probe:
+                probe.bind(place)  # the name may also stand for addresses that this host does not have
+                return str(place[0])
     return _LOOPBACK
+
+
+def address_of(interface: str) -> str | None:
+    entries = psutil.net_if_addrs().get(interface, [])
+    return next((each.address for each in entries if each.family in (socket.AF_INET, socket.AF_INET6)), None)
 
 
 def ranks_by_host(locations: Sequence[Location]) -> list[range]:

@@ -4,6 +4,7 @@ import secrets
 import selectors
 import socket
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -13,8 +14,9 @@ from anyshard.comm.hosts import Location
 
 Pair = tuple[int, int]  # the rank that calls, and the rank that answers
 
-_CONNECT_SECONDS = 5.0
+CONNECT_SECONDS = 5.0
 _GREETING_BYTES = 16
+_FALLING_BACK = "some ranks could not connect to each other directly, so all use gloo, which is slower"
 
 
 def connect(
@@ -29,7 +31,7 @@ def connect(
         offer = None
         with suppress(OSError):
             if settings.allows_sockets():
-                listener = listening.enter_context(_listen(locations[rank].address))
+                listener = listening.enter_context(listen(locations[rank].address))
                 offer = listener.getsockname()[1], {caller: each.hex() for (caller, _), each in greetings.items()}
         offers = all_gather_json(offer)
         if None in offers:
@@ -39,15 +41,17 @@ def connect(
         with suppress(OSError):
             for peer in [answerer for caller, answerer in pairs if caller == rank]:
                 port, expected = offers[peer]
-                end = socket.create_connection((locations[peer].address, port), _CONNECT_SECONDS)
+                end = socket.create_connection((locations[peer].address, port), CONNECT_SECONDS)
                 unless_all_succeed.enter_context(end).sendall(bytes.fromhex(expected[str(rank)]))
                 ends[rank, peer] = end
         if not all(all_gather_json(len(ends) == sum(caller == rank for caller, _ in pairs))):
+            warnings.warn(_FALLING_BACK, stacklevel=1)
             return None
 
         admitted = _admit(listener, greetings)
         ends |= {pair: unless_all_succeed.enter_context(end) for pair, end in admitted.items()}
         if not all(all_gather_json(len(admitted) == len(greetings))):
+            warnings.warn(_FALLING_BACK, stacklevel=1)
             return None
         for end in ends.values():
             end.settimeout(None)
@@ -56,7 +60,7 @@ def connect(
         return ends
 
 
-def _listen(address: str) -> socket.socket:
+def listen(address: str) -> socket.socket:
     family, *_, place = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
     return socket.create_server(place, family=family, backlog=socket.SOMAXCONN)
 
@@ -65,7 +69,7 @@ def _admit(listener: socket.socket, greetings: dict[Pair, bytes]) -> dict[Pair, 
     """Accepts callers until each greeting has been heard, or the time is up. A silent stranger holds nobody up."""
     admitted: dict[Pair, socket.socket] = {}
     heard: dict[socket.socket, bytes] = {}
-    deadline = time.monotonic() + _CONNECT_SECONDS
+    deadline = time.monotonic() + CONNECT_SECONDS
     listener.setblocking(False)
     with selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)

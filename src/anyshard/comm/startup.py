@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import anyshard._torch as _torch
 from anyshard.comm import settings
 from anyshard.comm.context import MeshContext, SingleProcess, context_of
+from anyshard.comm.reaching import choose_interface, require_reachable
 
 _meshes: dict[object, DeviceMesh] = {}
 
@@ -30,8 +31,7 @@ def init(
     device, _, index = str(device).partition(":")
     if not dist.is_initialized():
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            dist.init_process_group(_backend(), timeout=_timeout())
-            atexit.register(shut_down)
+            _join_job()
         else:
             join_locally(dist.HashStore(), 0, 1)
     world = dist.get_world_size()
@@ -58,6 +58,21 @@ def init(
         context_of(mesh).require_same("the mesh", [shape, names, device])
         _meshes[key] = mesh
     return _meshes[key]
+
+
+def _join_job() -> None:
+    """Starts the process group that the environment describes, as torchrun sets it."""
+    if os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]) == os.environ["WORLD_SIZE"]:
+        dist.init_process_group(_backend(), timeout=_timeout())
+    else:
+        store, rank, world = next(dist.rendezvous("env://", timeout=_timeout()))
+        store.set_timeout(_timeout())
+        # torchrun's store outlives an attempt that fails.
+        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        choose_interface(os.environ["MASTER_ADDR"])
+        require_reachable(store, rank, world)
+        dist.init_process_group(_backend(), store=store, rank=rank, world_size=world, timeout=_timeout())
+    atexit.register(shut_down)
 
 
 def world_context() -> MeshContext | SingleProcess:
