@@ -61,7 +61,7 @@ def test_pinned_ranks_find_their_shares_and_answer(nodes, variant):
     before = os.sched_getaffinity(0)
     nodes(*(cores := sorted(before)[:2]))
     with ash.LLM(variant("llama"), "auto", "auto", 8, "layers") as llm, ash.LLM(variant("llama"), bits=8) as one:
-        for process, core in zip(llm._client._host._workers._processes, cores, strict=True):
+        for process, core in zip(llm._client._driver._workers._processes, cores, strict=True):
             threads = map(int, os.listdir(f"/proc/{process.pid}/task"))
             assert all(os.sched_getaffinity(thread) == {core} for thread in threads)
         assert llm.generate([[5, 6]], 9, logprobs=True) == one.generate([[5, 6]], 9, logprobs=True)

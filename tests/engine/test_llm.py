@@ -205,7 +205,7 @@ def test_closing_fails_those_who_wait_and_an_unused_model_closes_itself(folder):
 
 
 def processes_of(llm):
-    return llm._client._host._workers._processes
+    return llm._client._driver._workers._processes
 
 
 def cpu_ticks(process):

@@ -15,7 +15,7 @@ import anyshard as ash
 from anyshard.engine import scheduler
 from anyshard.engine.client import Client, encoder_for
 from anyshard.engine.core import Engine
-from anyshard.engine.hosts import follow
+from anyshard.engine.drivers import follow
 from anyshard.engine.ranks import Ranks
 from anyshard.engine.runners import NativeRunner
 from anyshard.engine.settings import Settings

@@ -74,6 +74,13 @@ def test_a_slow_host_is_used_if_the_model_does_not_fit_without_it(link, workload
     assert working_ranks(choice.arrangement) == [0, 1] and not choice.missing_bytes
 
 
+def test_a_small_host_is_not_given_a_kv_head_that_it_has_no_room_for():
+    workload = workload_for(LlamaConfig(hidden_size=576, num_attention_heads=9, num_key_value_heads=3))
+    model = CostModel(workload, Hardware([host(1, link=Link()), host(1, memory=GB)]), 4 * GB)
+    assert model.missing_bytes(by_tensors([8, 1]))[1] > 0.3 * GB  # it has one of four cached heads
+    assert not fastest(model, "tensor").missing_bytes
+
+
 def test_missing_memory_is_counted(workload):
     weights = sum(workload.layer_bytes) + workload.vocabulary_bytes
     choice = choose(workload, host(1, memory=GB), host(1, memory=GB))

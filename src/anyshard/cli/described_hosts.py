@@ -35,13 +35,19 @@ def parse_host(text: str) -> Description:
     memory, read, compute = (fields.get(name) for name in ("memory", "read", "compute"))
     description = Description(
         hosts=int(count),
-        memory=None if memory is None else parse_size(memory, "--host's memory"),
-        read=None if read is None else parse_size(read.removesuffix("/s"), "--host's read"),
+        memory=None if memory is None else _parse_bytes("memory", memory),
+        read=None if read is None else _parse_bytes("read", read.removesuffix("/s")),
         compute=None if compute is None else _parse_compute(compute),
     )
     if description.read == 0 or description.compute == 0:
         raise ValueError(f"--host needs speeds above 0, not {text!r}")
     return description
+
+
+def _parse_bytes(field: str, text: str) -> int:
+    if text[-1:].isdigit():
+        raise ValueError(f"--host's {field} needs a unit, as in {_EXAMPLE}")
+    return parse_size(text, f"--host's {field}")
 
 
 def _parse_compute(text: str) -> float:

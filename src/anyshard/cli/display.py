@@ -84,7 +84,7 @@ def print_choices(console: Console, choices: Mapping[str, "Choice"], chosen: "Ch
 
     rows = []
     for name, choice in choices.items():
-        remarks = ["chosen"] if choice is chosen else []
+        remarks = ["chosen"] if choice is chosen and not choice.missing_bytes else []
         if choice.missing_bytes:
             remarks.append(f"lacks {size_text(sum(choice.missing_bytes.values()))}")
         ranks = sum(len(stage.ranks) for stage in choice.arrangement)

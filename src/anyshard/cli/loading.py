@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
+from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import torch
@@ -84,6 +85,7 @@ def _count_ranks(text: str | None) -> tuple[int | None, list[list[int]] | None]:
 def join_ranks(settings: Settings) -> MeshContext:
     """Under torchrun. A model's folder may differ from host to host, so loading compares its contents instead."""
     context = context_of(init())
+    context.require_same("anyshard's version", version("anyshard"))
     paths = {"model": None, "revision": None, "draft_model": settings.draft_model is not None}
     context.require_same_entries("the command", asdict(settings) | asdict(settings.widths) | paths | {"widths": None})
     return context
@@ -100,7 +102,7 @@ def loaded_model(
     import transformers
 
     from anyshard.engine.client import Client, encoder_for
-    from anyshard.engine.hosts import follow
+    from anyshard.engine.drivers import follow
 
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(usable_threads())

@@ -47,7 +47,7 @@ def serve(
     log = display.console(stderr=True)
     if not loading.is_first_rank():  # torchrun signals all ranks, and the first needs the others to finish its requests
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
+            signal.signal(number, _wait_for_the_first_rank)
     with ExitStack() as stack:
         listener: socket.socket | None = None
 
@@ -62,6 +62,11 @@ def serve(
                 log.print(f"warning: anyone who can reach {host} can use the model. Set --api-key or ANYSHARD_API_KEY")
             model = ServedModel(served_model_name or settings.model, client, _describe_ranks(settings, client))
             running.run(create_app(model, access, max_queue), client, listener)
+
+
+def _wait_for_the_first_rank(*_: object) -> None:
+    if os.environ.get("LOCAL_RANK") == "0":
+        os.write(2, b"this host's ranks end with the server: stop that on the first host\n")
 
 
 def _describe_ranks(settings: Settings, client: "Client") -> list[dict[str, int]]:

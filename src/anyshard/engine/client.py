@@ -9,8 +9,8 @@ from typing import Self
 
 from torch.distributed.device_mesh import DeviceMesh
 
+from anyshard.engine.drivers import Driver, ProcessDriver, ThreadDriver
 from anyshard.engine.grammars import Grammars, grammar_of
-from anyshard.engine.hosts import Host, ProcessHost, ThreadHost
 from anyshard.engine.messages import Answer, Cancel, Command, Prompt, Timing, Update
 from anyshard.engine.options import Options
 from anyshard.engine.prompts import PromptEncoder, PromptTooLong
@@ -105,14 +105,14 @@ class Client:
     ) -> None:
         self.encoder, self._mailboxes = encoder, _Mailboxes()
         self._ids, self._process = itertools.count(), os.getpid()
-        self._host: Host
+        self._driver: Driver
         if mesh is None and len(settings.shares) > 1:
-            self._host = ProcessHost(settings, self._mailboxes, progress)
+            self._driver = ProcessDriver(settings, self._mailboxes, progress)
         else:
-            self._host = ThreadHost(settings, encoder.tokenizer, mesh, self._mailboxes, progress)
-        self.info = self._host.info
+            self._driver = ThreadDriver(settings, encoder.tokenizer, mesh, self._mailboxes, progress)
+        self.info = self._driver.info
         self.grammars = Grammars(encoder.tokenizer, self.info.vocabulary, self.info.end_tokens)
-        self.close = weakref.finalize(self, _close, self._host, self._mailboxes, self._process)
+        self.close = weakref.finalize(self, _close, self._driver, self._mailboxes, self._process)
 
     @property
     def ending(self) -> str | None:
@@ -123,7 +123,7 @@ class Client:
         """Starts all of these encoded prompts, or none."""
         prepared = [self.prepare(tokens, options, streams=streams) for tokens in prompts]
         queues: list[SimpleQueue[Update]] = [SimpleQueue() for _ in prompts]
-        result = [Stream(self, each.id, queue, self._host.commands) for each, queue in zip(prepared, queues)]
+        result = [Stream(self, each.id, queue, self._driver.commands) for each, queue in zip(prepared, queues)]
         self.submit(prepared, [queue.put for queue in queues])
         return result
 
@@ -153,10 +153,10 @@ class Client:
         """Starts prepared prompts, and does not wait. Each one's receiver gets updates until one has an outcome."""
         for prompt, receiver in zip(prompts, receivers):
             self._mailboxes.open(prompt.id, receiver)
-        self._host.commands.put(prompts)
+        self._driver.commands.put(prompts)
 
     def cancel(self, prompt: Prompt) -> None:
-        self._host.commands.put(Cancel(prompt.id))
+        self._driver.commands.put(Cancel(prompt.id))
 
     @staticmethod
     def timing_of(stream: Stream) -> Timing:
@@ -175,10 +175,10 @@ class Client:
             )
 
 
-def _close(host: Host, mailboxes: _Mailboxes, process: int) -> None:
+def _close(driver: Driver, mailboxes: _Mailboxes, process: int) -> None:
     if os.getpid() == process:
         mailboxes.end("the model has been closed")
-        host.close()
+        driver.close()
 
 
 def encoder_for(settings: Settings) -> PromptEncoder:

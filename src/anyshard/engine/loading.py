@@ -64,8 +64,8 @@ def load_engine(settings: Settings, tokenizer: Any, mesh: DeviceMesh | None, pro
     if draft:
         cost = draft.stored_bytes / part.model.stored_bytes
         guesser = DraftGuesser(ranks, info.vocabulary, vocabulary_size(draft.model.config), cost)
-    idle_ranks = [end for rank, end in connections.senders.items() if rank not in working_ranks(arrangement)]
-    pipeline = Pipeline(ranks, len(arrangement), _neighbours(arrangement, connections), idle_ranks)
+    spare_ranks = [end for rank, end in connections.senders.items() if rank not in working_ranks(arrangement)]
+    pipeline = Pipeline(ranks, len(arrangement), _neighbours(arrangement, connections), spare_ranks)
     grammars = Grammars(tokenizer, vocabulary, rules.end_tokens)
     return Engine(info, pipeline, connections.watch, Scheduler(limits), guesser, rules, tokenizer, grammars, is_native)
 

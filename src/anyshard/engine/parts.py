@@ -118,9 +118,9 @@ def connect(arrangement: Arrangement, world: MeshContext | None, part: Part | No
         return Connections({}, {}, Watch(None))
     firsts = [stage.ranks[0] for stage in arrangement]
     ring = list(zip(firsts, firsts[1:] + firsts[:1])) if len(firsts) > 1 else []
-    idle = sorted(set(range(world.size)) - set(working_ranks(arrangement)))
-    senders, receivers = open_links(world.groups[0], ring + [(0, rank) for rank in idle])
-    watch = Watch(world.groups[0], dispensable=idle)
+    spare = sorted(set(range(world.size)) - set(working_ranks(arrangement)))
+    senders, receivers = open_links(world.groups[0], ring + [(0, rank) for rank in spare])
+    watch = Watch(world.groups[0], dispensable=spare)
 
     def end_all_waits(loss: str) -> None:
         for sender in senders.values():

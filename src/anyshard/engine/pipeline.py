@@ -38,7 +38,7 @@ class Pipeline:
     first_stage: Ranks
     stages: int
     neighbours: Neighbours | None  # None if there is one stage
-    idle_ranks: Sequence[Sender]
+    spare_ranks: Sequence[Sender]  # which have no work
     # The later stages hear of these with the next step.
     _copies: list[tuple[int, int]] = field(default_factory=list)
     _dropped: list[int] = field(default_factory=list)
@@ -84,7 +84,7 @@ class Pipeline:
             self.neighbours.following.send(Message(None))
             while self.neighbours.receive().value is not None:
                 pass
-        for sender in self.idle_ranks:
+        for sender in self.spare_ranks:
             with suppress(RuntimeError):  # nothing depends on it, so it may have gone
                 sender.send(Message(None))
 

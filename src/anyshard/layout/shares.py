@@ -22,7 +22,8 @@ def apportion(count: int, shares: Sequence[float]) -> tuple[int, ...]:
     """Divides `count` into integers in proportion to `shares`. Leftovers go by largest remainder, then by rank."""
     _check_values(shares)
     exact = [Fraction(share) for share in shares]
-    quotas = [count * share / sum(exact) for share in exact]
+    each_unit = count / sum(exact)
+    quotas = [share * each_unit for share in exact]
     parts = [int(quota) for quota in quotas]
     by_remainder = sorted(range(len(parts)), key=lambda rank: parts[rank] - quotas[rank])
     leftovers = count - sum(parts)

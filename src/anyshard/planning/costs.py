@@ -87,10 +87,8 @@ class CostModel:
 
     def stage_seconds(self, stage: Stage, step: Step) -> float:
         work = self.workload
-        layers = work.layers if stage.layers is None else len(stage.layers)
-        parts = [
-            (share / sum(stage.shares), self.hardware.speeds[rank]) for rank, share in zip(stage.ranks, stage.shares)
-        ]
+        layers = len(self._layers_of(stage))
+        parts = [(part, self.hardware.speeds[rank]) for rank, part in _parts(stage)]
         each_layer = max(self._layer_seconds(step, part, speed) for part, speed in parts)
         gathers = 4 if work.is_native else 2
         each_layer += gathers * self._gather_seconds(stage, step.rows * work.gathered_bytes / gathers)
@@ -103,7 +101,8 @@ class CostModel:
     def _layer_seconds(self, step: Step, part: float, speed: RankSpeed) -> float:
         work = self.workload
         attention = step.sequences * step.context * work.cached_bytes / speed.read
-        attention += step.rows * step.context * 2 * work.query_features * _ATTENTION_COST / speed.compute
+        multiply_adds = step.rows * step.context * 2 * work.heads.query_heads * work.heads.head_dim
+        attention += multiply_adds * _ATTENTION_COST / speed.compute
         undivided = step.rows * work.gathered_bytes * _GATHERED_BYTE_COST / speed.compute
         if not work.is_native:
             undivided = _TRANSFORMERS_LAYER_SECONDS
@@ -117,35 +116,47 @@ class CostModel:
 
     def _parts_by_host(self, stage: Stage) -> dict[int, float]:
         parts: dict[int, float] = defaultdict(float)
-        for rank, share in zip(stage.ranks, stage.shares):
-            parts[self.hardware.host_of[rank]] += share / sum(stage.shares)
+        for rank, part in _parts(stage):
+            parts[self.hardware.host_of[rank]] += part
         return parts
 
-    def divided_bytes(self, stage: Stage) -> float:
-        """The weights and the cache that a stage's ranks divide."""
-        work = self.workload
-        layers = range(work.layers) if stage.layers is None else stage.layers
-        weights = sum(work.layer_bytes[layers.start : layers.stop])
-        cache = self.cache_bytes * len(layers) / work.layers
-        return weights + cache + (work.vocabulary_bytes if stage.ranks[0] == 0 else 0)
+    def _layers_of(self, stage: Stage) -> range:
+        return range(self.workload.layers) if stage.layers is None else stage.layers
+
+    def weight_bytes(self, stage: Stage) -> int:
+        """Those that a stage's ranks divide."""
+        work, layers = self.workload, self._layers_of(stage)
+        return sum(work.layer_bytes[layers.start : layers.stop]) + (work.vocabulary_bytes if stage.ranks[0] == 0 else 0)
 
     def room(self, ranks: Sequence[int]) -> float:
-        """The bytes that these ranks of one host have for what is divided."""
+        """The bytes that these ranks of one host have for their parts of the weights and of the cache."""
         host = self.hardware.hosts[self.hardware.host_of[ranks[0]]]
         return host.memory - len(ranks) * (_WORKING_BYTES + self.workload.other_bytes)
 
     def missing_bytes(self, arrangement: Arrangement) -> dict[int, int]:
         """For each host that has too little memory."""
         needed: dict[int, float] = defaultdict(float)
+        cached_heads: dict[int, int] = defaultdict(int)  # in all of a host's layers
         for stage in arrangement:
-            for host, part in self._parts_by_host(stage).items():
-                needed[host] += part * self.divided_bytes(stage)
+            weight_bytes = self.weight_bytes(stage)
+            for (rank, part), heads in zip(_parts(stage), self.workload.kv_heads_by_rank(stage.shares)):
+                needed[self.hardware.host_of[rank]] += part * weight_bytes
+                cached_heads[self.hardware.host_of[rank]] += heads * len(self._layers_of(stage))
+        head_bytes = self.cache_bytes / sum(cached_heads.values())
+        for host, heads in cached_heads.items():
+            needed[host] += heads * head_bytes
         working = {rank for stage in arrangement for rank in stage.ranks}
         missing = {
             host: round(nbytes - self.room([rank for rank in self.hardware.ranks_by_host[host] if rank in working]))
             for host, nbytes in needed.items()
         }
         return {host: nbytes for host, nbytes in missing.items() if nbytes > 0}
+
+
+def _parts(stage: Stage) -> list[tuple[int, float]]:
+    """Each rank, with its fraction of the stage's work."""
+    whole = sum(stage.shares)
+    return [(rank, share / whole) for rank, share in zip(stage.ranks, stage.shares)]
 
 
 def _product_seconds(products: Products, rows: float, speed: RankSpeed) -> float:

@@ -1,8 +1,8 @@
 """Finds the fastest arrangement that fits."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import groupby, permutations
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, groupby, permutations
 from typing import NamedTuple
 
 from anyshard.planning.arrangement import Arrangement, Stage, stage_ranks, with_layers
@@ -11,6 +11,8 @@ from anyshard.planning.hardware import RankSpeed
 
 # Shares follow the speed of reading, that of computing, or something between. This is the weight of the latter.
 _BLENDS = (0.0, 0.5, 1.0)
+_ONE_AT_A_TIME = 16
+_FITTING_ROUNDS = 4
 
 
 class Choice(NamedTuple):
@@ -53,33 +55,53 @@ def _by_host(model: CostModel, ranks: Sequence[int]) -> list[list[int]]:
 
 
 def _without_the_weakest(model: CostModel, ranks: list[int]) -> Iterator[list[int]]:
-    """These ranks without the slowest one, or without the host that is worst in some way. Rank 0 stays."""
-    hardware = model.hardware
-    weakest: set[tuple[int, ...]] = {(min(ranks[1:], key=lambda rank: _blended(hardware.speeds[rank])),)}
-    if others := _by_host(model, ranks)[1:]:
-        weakest |= {
-            tuple(min(others, key=lambda own: sum(_blended(hardware.speeds[rank]) for rank in own))),
-            tuple(max(others, key=lambda own: hardware.link([0, *own]).seconds(model.workload.gathered_bytes))),
-            tuple(min(others, key=model.room)),
-        }
-    for dropped in sorted(weakest):
+    """These ranks without the slowest one, or without the host that is worst in some way. Rank 0 stays.
+
+    Of very many, it leaves out several at a time.
+    """
+    hardware, other_hosts = model.hardware, _by_host(model, ranks)[1:]
+
+    def speed(own: list[int]) -> float:
+        return sum(_blended(hardware.speeds[rank]) for rank in own)
+
+    def nearness(own: list[int]) -> float:
+        return -hardware.link([0, *own]).seconds(model.workload.gathered_bytes)
+
+    # Among equals, the last go first.
+    orders = [sorted(([rank] for rank in reversed(ranks[1:])), key=speed)]
+    orders += [sorted(other_hosts[::-1], key=worth) for worth in (speed, nearness, model.room) if other_hosts]
+    weakest = (order[: math.ceil(len(order) / _ONE_AT_A_TIME)] for order in orders)
+    for dropped in dict.fromkeys(frozenset(chain(*each)) for each in weakest):
         yield [rank for rank in ranks if rank not in dropped]
 
 
 def _by_tensors(model: CostModel, ranks: list[int]) -> Choice:
-    return best_of([judge(model, [_tensor_stage(model, ranks, blend)]) for blend in _BLENDS])
+    """The cache divides by whole heads, so a host may get more of it than its share. Such a host is then given less."""
+    choices = []
+    for blend in _BLENDS:
+        rooms = {model.hardware.host_of[own[0]]: model.room(own) for own in _by_host(model, ranks)}
+        for _ in range(_FITTING_ROUNDS):
+            choices.append(judge(model, [_tensor_stage(model, ranks, blend, rooms)]))
+            if len(choices[-1].missing_bytes) in (0, len(rooms)):
+                break
+            for host, nbytes in choices[-1].missing_bytes.items():
+                rooms[host] -= nbytes
+    return best_of(choices)
 
 
-def _tensor_stage(model: CostModel, ranks: list[int], blend: float) -> Stage:
-    """Shares follow speed, but a host gets no more than it has room for, as long as another has room left."""
-    hosts, speeds = _by_host(model, ranks), [_blended(each, blend) for each in model.hardware.speeds]
-    left_bytes = model.divided_bytes(Stage(ranks, []))
-    left_speed = sum(speeds[rank] for rank in ranks)
+def _tensor_stage(model: CostModel, ranks: list[int], blend: float, rooms: Mapping[int, float]) -> Stage:
+    """Shares follow speed, but a host gets no more bytes than it has room for, as long as another has room left."""
+    speeds = {rank: _blended(model.hardware.speeds[rank], blend) for rank in ranks}
+    hosts = [
+        (rooms[model.hardware.host_of[own[0]]], sum(speeds[rank] for rank in own), own)
+        for own in _by_host(model, ranks)
+    ]
+    hosts.sort(key=lambda host: host[0] / host[1])  # the tightest first
+    left_bytes: float = model.weight_bytes(Stage(ranks, [])) + model.cache_bytes
+    left_speed = sum(speeds.values())
     shares: dict[int, float] = {}
-    hosts.sort(key=lambda own: model.room(own) / sum(speeds[rank] for rank in own))
-    for own in hosts:
-        speed = sum(speeds[rank] for rank in own)
-        nbytes = left_bytes if own is hosts[-1] else max(0, min(model.room(own), left_bytes * speed / left_speed))
+    for index, (room, speed, own) in enumerate(hosts):
+        nbytes = left_bytes if index == len(hosts) - 1 else max(0, min(room, left_bytes * speed / left_speed))
         shares |= {rank: nbytes * speeds[rank] / speed for rank in own}
         left_bytes, left_speed = left_bytes - nbytes, left_speed - speed
     whole = sum(shares.values())
@@ -89,16 +111,17 @@ def _tensor_stage(model: CostModel, ranks: list[int], blend: float) -> Stage:
 def _by_layers(model: CostModel, ranks: list[int]) -> Choice:
     """Deals out the layers one at a time, each to the stage with room for it that will then be done soonest."""
     work, hardware = model.workload, model.hardware
+    chosen = set(ranks)
     stages = [
         Stage(own, [_blended(hardware.speeds[rank]) for rank in own], range(1))
         for members in stage_ranks(hardware.ranks_by_host)
-        if (own := [rank for rank in ranks if rank in members])
+        if (own := [rank for rank in members if rank in chosen])
     ][: work.layers]
     step = Step.reading(STAGED_STEP_TOKENS)._replace(outputs=STAGED_STEP_TOKENS / 2)
     fixed = [model.stage_seconds(stage._replace(layers=range(0)), step) for stage in stages]
     each = [model.stage_seconds(stage, step) - seconds for stage, seconds in zip(stages, fixed)]
     layer_bytes = max(work.layer_bytes) + model.cache_bytes / work.layers
-    room = [model.room(stage.ranks) - model.divided_bytes(stage._replace(layers=range(0))) for stage in stages]
+    room = [model.room(stage.ranks) - model.weight_bytes(stage._replace(layers=range(0))) for stage in stages]
     counts = [1] * len(stages)
 
     def burden(index: int) -> tuple[float, float]:
@@ -111,14 +134,22 @@ def _by_layers(model: CostModel, ranks: list[int]) -> Choice:
 
 
 def _improved(model: CostModel, choice: Choice) -> Choice:
-    """Moves single layers from stage to stage for as long as that helps."""
-    stages = choice.arrangement
+    """Moves single layers for as long as that helps.
+
+    Dealing them out suits a busy pipeline. The first stage has the output layer in some steps only, and a single
+    request gains from each layer that the fastest stage takes. So moves are to or from those two.
+    """
+    stages, speeds = choice.arrangement, model.hardware.speeds
+    indices = range(len(stages))
+    quickest = max(indices, key=lambda index: sum(speeds[rank].read for rank in stages[index].ranks))
+    moves = [(giver, taker) for giver, taker in permutations(indices, 2) if {giver, taker} & {0, quickest}]
     while True:
-        counts = [len(stage.layers or ()) for stage in choice.arrangement]
-        for giver, taker in permutations(range(len(stages)), 2):
-            moved = [count - (index == giver) + (index == taker) for index, count in enumerate(counts)]
-            if moved[giver] > 0 and (other := judge(model, with_layers(stages, moved))).merit > choice.merit:
-                choice = other
-                break
-        else:
+        before = choice
+        for giver, taker in moves:
+            counts = [len(stage.layers or ()) for stage in choice.arrangement]
+            counts[giver] -= 1
+            counts[taker] += 1
+            if counts[giver] > 0:
+                choice = best_of([choice, judge(model, with_layers(stages, counts))])
+        if choice is before:
             return choice

@@ -8,7 +8,8 @@ import torch
 
 from anyshard.models.blocks import Weight, list_weights
 from anyshard.models.families import decoder_spec
-from anyshard.models.hf.language_model import cached_bytes_per_token, query_features, vocabulary_size
+from anyshard.models.heads import divide_heads
+from anyshard.models.hf.language_model import HeadSizes, cached_bytes_per_token, head_sizes, vocabulary_size
 from anyshard.models.hf.stages import layer_list
 from anyshard.quant import QuantFormat
 
@@ -39,7 +40,7 @@ class Workload(NamedTuple):
     logit_bytes: int
     gathered_bytes: float  # in a layer that is split by tensors
     cached_bytes: float  # in a layer
-    query_features: int
+    heads: HeadSizes
     quant_format: QuantFormat | None  # of most weights
     dtype: torch.dtype
     is_native: bool  # whether the native decoder runs it
@@ -47,6 +48,11 @@ class Workload(NamedTuple):
     @property
     def layers(self) -> int:
         return len(self.layer_bytes)
+
+    def kv_heads_by_rank(self, shares: Sequence[float]) -> list[int]:
+        """Ranks whose query heads read the same KV head each hold it."""
+        query_heads, kv_heads, head_dim = self.heads
+        return [len(each.kv) for each in divide_heads(head_dim, query_heads, max(1, query_heads // kv_heads), shares)]
 
 
 def workload_of(skeleton: Any, formats: Mapping[str, QuantFormat], cache_bits: int) -> Workload:
@@ -64,7 +70,8 @@ def workload_of(skeleton: Any, formats: Mapping[str, QuantFormat], cache_bits: i
     layer_bytes = [sum(weight.nbytes for weight in layer) for layer in layers]
     vocabulary_bytes = sum(weight.nbytes for weight in weights if weight.parameter in tables)
     chosen = max((each.top_k for each in skeleton.modules() if type(vars(each).get("top_k")) is int), default=1)
-    hidden, queries = embedding.weight.shape[1], query_features(skeleton.config)
+    hidden, heads = embedding.weight.shape[1], head_sizes(skeleton.config)
+    queries = heads.query_heads * heads.head_dim
     is_native = bool(formats) and skeleton.dtype is torch.float32 and any(map(decoder_spec, skeleton.modules()))
     cached_bytes = cached_bytes_per_token(skeleton) / len(layers) * (cache_bits / 32 if is_native else 1)
     # An MLP's inner features are gathered too. They are the inputs of the widest weight that gives hidden states.
@@ -79,7 +86,7 @@ def workload_of(skeleton: Any, formats: Mapping[str, QuantFormat], cache_bits: i
         logit_bytes=vocabulary_size(skeleton.config) * _FLOAT_BYTES,
         gathered_bytes=(2 * hidden + queries + inner if is_native else 4 * hidden) * _FLOAT_BYTES,
         cached_bytes=cached_bytes,
-        query_features=queries,
+        heads=heads,
         quant_format=max(in_layers, key=lambda weight: weight.nbytes).quant_format,
         dtype=skeleton.dtype,
         is_native=is_native,

@@ -50,19 +50,27 @@ def cached_bytes_per_token(model: Any) -> int:
     return features * model.dtype.itemsize
 
 
-def query_features(config: Any) -> int:
-    """How many numbers a token's queries have in a layer. It is an estimate, unless all layers are alike."""
+class HeadSizes(NamedTuple):
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+
+
+def head_sizes(config: Any) -> HeadSizes:
+    """Those of the first layer. A model with no attention counts as having one head."""
     config = config.get_text_config(decoder=True)
-    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
-    return _size(config, "num_attention_heads", 1) * _head_dim(config)
+    return _head_sizes(config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config)
 
 
-def _head_dim(config: Any) -> int:
-    return _size(config, "head_dim", max(1, _size(config, "hidden_size", 1) // _size(config, "num_attention_heads", 1)))
+def _head_sizes(config: Any) -> HeadSizes:
+    heads = _size(config, "num_attention_heads", 1)
+    head_dim = _size(config, "head_dim", max(1, _size(config, "hidden_size", 1) // heads))
+    return HeadSizes(heads, _size(config, "num_key_value_heads", heads), head_dim)
 
 
 def _cached_features(config: Any) -> int:
-    return 2 * _size(config, "num_key_value_heads", _size(config, "num_attention_heads", 1)) * _head_dim(config)
+    _, kv_heads, head_dim = _head_sizes(config)
+    return 2 * kv_heads * head_dim
 
 
 def _size(config: Any, name: str, default: int) -> int:

@@ -21,7 +21,7 @@ from anyshard.models.progress import Progress
 
 
 class Listener(Protocol):
-    """Hears from an engine, on one of the host's threads."""
+    """Hears from an engine, on one of the driver's threads."""
 
     def on_updates(self, updates: list[Update]) -> None: ...
 
@@ -29,14 +29,14 @@ class Listener(Protocol):
         """The engine has ended, and will give no more updates."""
 
 
-class Host(Protocol):
+class Driver(Protocol):
     info: EngineInfo
     commands: SimpleQueue[Command]  # which even a finalizer may put to
 
     def close(self) -> None: ...
 
 
-class ThreadHost:
+class ThreadDriver:
     """Runs the only rank, or the first of a mesh whose other ranks call `follow`."""
 
     def __init__(
@@ -68,7 +68,7 @@ def follow(settings: Settings, mesh: DeviceMesh) -> None:
     work()
 
 
-class ProcessHost:
+class ProcessDriver:
     """Starts a process for each rank, and talks to the first through a pipe."""
 
     def __init__(self, settings: Settings, listener: Listener, progress: Progress) -> None:
@@ -133,7 +133,7 @@ class ProcessHost:
 
 
 def _run_rank(settings: Settings, descriptor: int) -> None:
-    """What each process of a `ProcessHost` does."""
+    """What each process of a `ProcessDriver` does."""
     import transformers
 
     # A service manager sends this to every process. The caller may want to finish its requests, and ranks end with it.
