@@ -60,6 +60,7 @@ def _without_the_weakest(model: CostModel, ranks: list[int]) -> Iterator[list[in
     Of very many, it leaves out several at a time.
     """
     hardware, other_hosts = model.hardware, _by_host(model, ranks)[1:]
+    other_hosts.reverse()
 
     def speed(own: list[int]) -> float:
         return sum(_blended(hardware.speeds[rank]) for rank in own)
@@ -69,7 +70,7 @@ def _without_the_weakest(model: CostModel, ranks: list[int]) -> Iterator[list[in
 
     # Among equals, the last go first.
     orders = [sorted(([rank] for rank in reversed(ranks[1:])), key=speed)]
-    orders += [sorted(other_hosts[::-1], key=worth) for worth in (speed, nearness, model.room) if other_hosts]
+    orders += [sorted(other_hosts, key=worth) for worth in (speed, nearness, model.room) if other_hosts]
     weakest = (order[: math.ceil(len(order) / _ONE_AT_A_TIME)] for order in orders)
     for dropped in dict.fromkeys(frozenset(chain(*each)) for each in weakest):
         yield [rank for rank in ranks if rank not in dropped]
