@@ -95,7 +95,7 @@ def test_all_fall_back_to_gloo_if_one_cannot_connect():
             stack.enter_context(mock.patch("socket.create_connection", side_effect=ConnectionRefusedError))
         group = group_on("abc")
     group.all_reduce(x := torch.ones(3))
-    assert x.tolist() == [3, 3, 3] and group._cpu_transport.native is None
+    assert x.tolist() == [3, 3, 3] and group.network is None
 
 
 @on(2)

@@ -65,6 +65,11 @@ class Group:
             parts += [host] if is_shared[host.start] else [range(rank, rank + 1) for rank in host]
         return hierarchy.connect(self._c10d, self.locations, parts, local, self._gather_for_set_up, self.failures.poll)
 
+    @property
+    def network(self) -> Any:
+        """The native all-gather between hosts, or None if there is one host or it could not be set up."""
+        return self._cpu_transport.network if isinstance(self._cpu_transport, hierarchy.Hierarchy) else None
+
     def _gather_for_set_up(self, value: Any) -> list[Any]:
         return gather_values([self._c10d], torch.device("cpu"), value)
 

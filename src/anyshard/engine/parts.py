@@ -103,7 +103,7 @@ def _runners(
     try:
         decoders = [native_decoders(model.model, model.plan, context, working)]
         if draft:
-            decoders.append(native_decoders(draft.model, draft.plan, context, context))
+            decoders.append(native_decoders(draft.model, draft.plan, context))
     except Unsupported as reason:
         if settings.draft_model is not None or settings.cache_bits != 16:
             wish = "an 8-bit cache" if settings.draft_model is None else "a draft model"

@@ -5,7 +5,7 @@ import socket
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 import torch
 
@@ -98,21 +98,15 @@ def _measure_link(
     )
 
 
-def _gatherer(pair: MeshContext, count: int) -> Callable[[], None]:
+def _gatherer(pair: MeshContext, count: int) -> Callable[[], object]:
     """Returns a function that gathers this many floats from each rank, in the way that the native decoder does."""
-    own, both = torch.zeros(count, device="cpu"), torch.zeros(2 * count, device="cpu")
-
-    def gather(peers: Any) -> list[int]:
-        if callable(peers):
-            peers(bytearray(own.nbytes), [count] * 2)
-        else:
-            peers.all_gather("a measurement", own, both, [own.nbytes] * 2)
-        return [count]
-
-    return lambda: pair.groups[0].run_native(gather)
+    (group,), own = pair.groups, torch.zeros(count, device="cpu")
+    if group.network is None:
+        return partial(group.all_gather, own, [count] * 2)
+    return partial(group.network.all_gather, "a measurement", own, own.repeat(2), [own.nbytes] * 2)
 
 
-def _seconds_together(pair: MeshContext, collective: Callable[[], None]) -> float:
+def _seconds_together(pair: MeshContext, collective: Callable[[], object]) -> float:
     """The mean time of a collective. Both ranks go by the first one's clock, and so make the same calls."""
 
     def mean_of(calls: int) -> float:

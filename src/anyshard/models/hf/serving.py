@@ -25,12 +25,13 @@ class NativeDecoders(NamedTuple):
 
 
 def native_decoders(
-    model: Any, plan: ModelPlan, context: MeshContext | None, everyone: MeshContext | None
+    model: Any, plan: ModelPlan, context: MeshContext | None, all_stages: MeshContext | None = None
 ) -> NativeDecoders:
-    """The ranks of `everyone` call this, each with its own stage, which is split over `context`.
+    """Every rank calls this, with its own stage, which is split over `context`. `all_stages` is for more than one.
 
     It raises Unsupported on all if the native decoder cannot run the model on one.
     """
+    everyone = all_stages or context
     bases = base_models(model, plan, context)
     if not bases or bases[0].spec.causal_class != type(model).__name__:
         raise Unsupported(f"it does not cover {type(model).__name__}")
