@@ -1,12 +1,13 @@
 """`anyshard serve` on two hosts of one core each, against one such host, with the 1.7B model at 4 bits.
 
-python -m benchmarks.hosts [near] [poor] [unequal]
+python -m benchmarks.hosts [near] [poor] [unequal] [expected]
 """
 
 import itertools
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -76,14 +77,15 @@ class Server:
         return f"layers {parts}" if "rank  layers" in self.log else f"heads {parts}" if parts else ""
 
 
-def _commands(hosts: list[str], setup: Setup, port: int) -> list[list[str]]:
-    serve = ["-m", "anyshard", "serve", str(quantized_folder("1.7B")), "--no-speculation", "--cache-size", "1.1GB"]
-    serve += ["--served-model-name", "m", "--port", str(port), *setup.flags.split()]
+def _commands(hosts: list[str], setup: Setup, command: str) -> list[list[str]]:
+    """For each host, what runs one of anyshard's commands on the model."""
+    name, *flags = f"{command} --cache-size 1.1GB {setup.flags}".split()
+    module = ["-m", "anyshard", name, str(quantized_folder("1.7B")), *flags]
     if setup.link is None:
-        return [on_host(hosts, 0, [sys.executable, *serve]) if setup.is_pinned else [sys.executable, *serve]]
+        return [on_host(hosts, 0, [sys.executable, *module]) if setup.is_pinned else [sys.executable, *module]]
     meeting = f"--nnodes 2 --master-addr {setup.link.subnet}.1 --master-port {next(_ports)}".split()
     torchrun = [sys.executable, "-m", "torch.distributed.run", *meeting]
-    return [on_host(hosts, index, [*torchrun, "--node-rank", str(index), *serve]) for index in range(2)]
+    return [on_host(hosts, index, [*torchrun, "--node-rank", str(index), *module]) for index in range(2)]
 
 
 def _kill_family(pid: int) -> None:
@@ -93,33 +95,47 @@ def _kill_family(pid: int) -> None:
 
 
 @contextmanager
-def serving(hosts: list[str], setup: Setup) -> Iterator[Server]:
-    port = next(_ports)
+def _running(hosts: list[str], setup: Setup, command: str, until: str) -> Iterator[str]:
+    """Gives what the command has printed, once that includes `until`."""
     environment = os.environ | {"GLOO_SOCKET_IFNAME": (setup.link or NEAR).interface}
     environment["ANYSHARD_SOCKETS"] = str(int(setup.sockets))
     with ExitStack() as stack, tempfile.NamedTemporaryFile() as file:
         processes = []
-        for command in _commands(hosts, setup, port):
-            processes.append(stack.enter_context(subprocess.Popen(command, env=environment, stderr=file)))
+        for each in _commands(hosts, setup, command):
+            processes.append(stack.enter_context(subprocess.Popen(each, env=environment, stdout=file, stderr=file)))
             stack.callback(_kill_family, processes[-1].pid)
         deadline = time.monotonic() + 300
-        while "listening on" not in (log := Path(file.name).read_text()):
-            if time.monotonic() > deadline or any(each.poll() is not None for each in processes):
+        while until not in (log := Path(file.name).read_text()):
+            if time.monotonic() > deadline or any(each.poll() for each in processes):
                 raise RuntimeError(log)
             time.sleep(0.5)
+        yield log
+
+
+@contextmanager
+def serving(hosts: list[str], setup: Setup) -> Iterator[Server]:
+    port = next(_ports)
+    with _running(hosts, setup, f"serve --no-speculation --served-model-name m --port {port}", "listening on") as log:
         yield Server(port, log)
 
 
-def measure(servers: Mapping[str, Server]) -> dict[str, Speeds]:
-    """It raises unless all give the same tokens and log-probabilities."""
+def planned(hosts: list[str], setup: Setup) -> Speeds:
+    """What `anyshard plan` expects now."""
+    with _running(hosts, setup, "plan", "chosen") as log:
+        (figures,) = re.findall(r"(\S+) +(\S+) +(\S+) +chosen", log)
+    return Speeds(*map(float, figures))
+
+
+def measure(servers: Mapping[str, Server], rounds: tuple[int, int, int] = (9, 5, 3)) -> dict[str, Speeds]:
+    """It raises unless all give the same tokens and log-probabilities. `rounds` has a number for each load."""
 
     def rates(method: str, *args: int, tokens: int, rounds: int, warms_up: bool = True) -> list[float]:
         runs = {name: partial(getattr(server, method), *args) for name, server in servers.items()}
         return [tokens / seconds for seconds in interleaved(runs, rounds, warms_up).values()]
 
-    one = rates("decode", 1, 32, tokens=32, rounds=9)
-    batch = rates("decode", BATCH_REQUESTS, 12, tokens=12 * BATCH_REQUESTS, rounds=5)
-    prompt = rates("read_prompt", PROMPT_TOKENS, tokens=PROMPT_TOKENS, rounds=3, warms_up=False)
+    one = rates("decode", 1, 32, tokens=32, rounds=rounds[0])
+    batch = rates("decode", BATCH_REQUESTS, 12, tokens=12 * BATCH_REQUESTS, rounds=rounds[1])
+    prompt = rates("read_prompt", PROMPT_TOKENS, tokens=PROMPT_TOKENS, rounds=rounds[2], warms_up=False)
     first, *others = servers.values()
     assert all(server.answers == first.answers for server in others)
     return {name: Speeds(*speeds) for name, *speeds in zip(servers, one, batch, prompt)}
@@ -149,20 +165,45 @@ def poor_links(hosts: list[str]) -> None:
     compare(hosts, _ALONE | setups | {"No delay, `tensor` on gloo": Setup("--split tensor", sockets=False)})
 
 
-def unequal_hosts(hosts: list[str]) -> None:
-    """A busy process takes half of the second host's core."""
+@contextmanager
+def _second_at_half_speed(hosts: list[str]) -> Iterator[None]:
     with subprocess.Popen(on_host(hosts, 1, [sys.executable, "-c", "while True: pass"])) as busy:
         try:
-            for split, more in ("tensor", _ALONE), ("layers", {}):
-                tried = {f"`{split}`, {first}:1": Setup(f"--split {split} --shares {first},1") for first in (1.5, 2, 3)}
-                compare(hosts, {"Half speed, `auto`": _AUTO} | tried | more)
+            yield
         finally:
             busy.kill()
+
+
+def unequal_hosts(hosts: list[str]) -> None:
+    with _second_at_half_speed(hosts):
+        for split, more in ("tensor", _ALONE), ("layers", {}):
+            tried = {f"`{split}`, {first}:1": Setup(f"--split {split} --shares {first},1") for first in (1.5, 2, 3)}
+            compare(hosts, {"Half speed, `auto`": _AUTO} | tried | more)
+
+
+def _expected_over_measured(hosts: list[str], setup: Setup) -> list[str]:
+    """Planning and serving take turns, so that both meet the machine in the same state."""
+    ratios = []
+    with serving(hosts, setup) as server:
+        server.decode(BATCH_REQUESTS, 1)
+        for _ in range(5):
+            expected = planned(hosts, setup)
+            (measured,) = measure({"": server}, rounds=(1, 1, 1)).values()
+            ratios.append([guess / speed for guess, speed in zip(expected, measured)])
+    return [f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in zip(*ratios)]
+
+
+def expectations(hosts: list[str]) -> None:
+    rows = [["No delay", *_expected_over_measured(hosts, _AUTO)]]
+    rows.append(["2 ms", *_expected_over_measured(hosts, _AUTO._replace(link=DISTANT))])
+    with _second_at_half_speed(hosts):
+        rows.append(["Half speed", *_expected_over_measured(hosts, _AUTO)])
+    print_table(["Expected / measured, in turns", *_LOADS], rows)
 
 
 if __name__ == "__main__":
     quantized_folder("1.7B")
     with two_hosts() as names:
-        cases = {"near": near_hosts, "poor": poor_links, "unequal": unequal_hosts}
+        cases = {"near": near_hosts, "poor": poor_links, "unequal": unequal_hosts, "expected": expectations}
         for case in sys.argv[1:] or cases:
             cases[case](names)
