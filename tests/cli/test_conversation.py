@@ -78,6 +78,7 @@ def read_until(terminal, wanted):
     return seen
 
 
+@pytest.mark.slow
 def test_in_a_terminal_lines_can_be_edited_and_ctrl_c_stops_only_the_answer(folder, answer):
     # A test that runs in the background may have been told to ignore Ctrl-C.
     start = "import signal, anyshard.cli; signal.signal(signal.SIGINT, signal.default_int_handler); anyshard.cli.main()"

@@ -46,6 +46,7 @@ def many_sums():
     return context_of(mesh).groups[0].shared_memory is not None
 
 
+@pytest.mark.slow
 def test_eight_ranks_sum_in_rank_order():
     assert ash.launch(many_sums, ranks=8, timeout=200) == [True] * 8
 
@@ -98,7 +99,7 @@ os._exit(0)
 """
 
 
-@pytest.mark.parametrize("small_shm", [False, True])
+@pytest.mark.parametrize("small_shm", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_killed_rank_is_named_and_leaves_nothing(small_shm, tmp_path):
     ranks = 'for rank in 0 1 2; do "$0" -c "$1" $rank "$2" & done; wait'
     command, before = ["sh", "-c", ranks, sys.executable, PROGRAM, tmp_path / "store"], os.listdir("/dev/shm")

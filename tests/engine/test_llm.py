@@ -212,7 +212,7 @@ def cpu_ticks(process):
     return sum(map(int, Path(f"/proc/{process.pid}/stat").read_text().split()[13:15]))
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_idle_ranks_outlast_the_timeout_and_a_dead_one_fails_every_caller(victim, folder, monkeypatch):
     monkeypatch.setenv("ANYSHARD_TIMEOUT", "8")
     with ash.LLM(folder, 2, bits=8) as llm, ThreadPoolExecutor(3) as callers:

@@ -66,6 +66,7 @@ def generate(folder, *more):
     return ["-m", "anyshard", "generate", folder, "--prompt", "hello", "--max-new-tokens", 9, *more]
 
 
+@pytest.mark.slow
 def test_generate_gives_one_processs_text(hosts, folder):
     """The host's name stands for no address of theirs, so they find the interface by the route to the master."""
     first, second = hosts(generate(folder), generate(folder), ranks=(2, 1), interface="")
@@ -74,6 +75,7 @@ def test_generate_gives_one_processs_text(hosts, folder):
     assert (first.returncode, second.wait(60), text) == (0, 0, alone.stdout), errors
 
 
+@pytest.mark.slow
 def test_a_wrong_interface_is_named_on_both_hosts(hosts, folder):
     for process in hosts(generate(folder), generate(folder), interface="lo"):
         _, errors = process.communicate(timeout=120)

@@ -1,4 +1,7 @@
-"""Builds of the C++ in which warnings are errors. They take minutes, so they run beside the other tests."""
+"""Builds of the C++ in which warnings are errors, and runs of their `check_kernels`.
+
+They take minutes, so they run beside the other tests.
+"""
 
 import functools
 import os
@@ -14,6 +17,8 @@ import nanobind
 from tests.paths import ROOT
 
 OTHER = "aarch64" if platform.machine() == "x86_64" else "x86_64"
+# Two CPUs for qemu: one with the architecture's SIMD kernels, and one without.
+NEWER_CPU, OLDER_CPU = ("max", "cortex-a53") if OTHER == "aarch64" else ("Haswell", "Nehalem")
 _SANITIZERS = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
 _SANITIZERS += " --param asan-instrumentation-with-call-threshold=0"
 _MODULE = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind.cmake_dir()}"]
@@ -34,26 +39,37 @@ _COMMON = ["-GNinja", "-DANYSHARD_CHECKS=ON", "-DCMAKE_COMPILE_WARNING_AS_ERROR=
 _started = []
 
 
+def _script(name):
+    steps = [
+        shlex.join(["cmake", "-S", str(ROOT), "-B", ".", *_COMMON, *_OPTIONS[name]]),
+        "cmake --build . -j 2",
+    ]
+    if name == "other":
+        steps += [f"qemu-{OTHER} -cpu {cpu} ./check_kernels > {cpu}.digests" for cpu in (NEWER_CPU, OLDER_CPU)]
+    else:
+        steps.append("./check_kernels > native.digests")
+    return "rm -f *.digests && " + " && ".join(f"nice -n 19 {step}" for step in steps)
+
+
 @functools.cache
 def start(name):
     (folder := ROOT / "build" / name).mkdir(parents=True, exist_ok=True)
-    steps = ["-S", str(ROOT), "-B", ".", *_COMMON, *_OPTIONS[name]], ["--build", ".", "-j", "2"]
-    script = " && ".join(shlex.join(["nice", "-n", "19", "cmake", *step]) for step in steps)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     with open(folder / "log", "w") as log:
         options = {"cwd": folder, "env": environment, "stdout": log, "stderr": log, "process_group": 0}
-        _started.append(subprocess.Popen(script, shell=True, stdin=subprocess.DEVNULL, **options))
+        _started.append(subprocess.Popen(_script(name), shell=True, stdin=subprocess.DEVNULL, **options))
     return _started[-1]
 
 
 def finished(name):
     folder = ROOT / "build" / name
-    assert start(name).wait() == 0, (folder / "log").read_text()
+    assert start(name).wait() == 0, "".join(file.read_text() for file in (folder / "log", *folder.glob("*.digests")))
     return folder
 
 
-def program(name):
-    return finished(name) / "check_kernels"
+def digests(name, cpu="native"):
+    """For each kernel set that has passed its checks, a digest of a decoder's results."""
+    return dict(map(str.split, (finished(name) / f"{cpu}.digests").read_text().splitlines()))
 
 
 def stop():

@@ -7,26 +7,15 @@ import sys
 import pytest
 
 from anyshard._kernels import kernel_sets
-from tests.native.builds import OTHER, finished, program
+from tests.native.builds import NEWER_CPU, OLDER_CPU, OTHER, digests, finished
 from tests.paths import ROOT
 
 pytestmark = pytest.mark.timeout(900)
 
 
-def digests_of(*command):
-    """For each kernel set that passes its checks, a digest of a decoder's results."""
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return dict(map(str.split, done.stdout.splitlines()))
-
-
-def kernels_that_pass(*command):
-    return list(digests_of(*command))
-
-
 @pytest.mark.build("sanitized")
 def test_under_address_and_undefined_behaviour_sanitizers():
-    assert kernels_that_pass(program("sanitized")) == list(kernel_sets())
+    assert list(digests("sanitized")) == list(kernel_sets())
 
 
 WITH_MODULE = """
@@ -55,27 +44,26 @@ def test_the_bindings_the_decoder_and_the_channel_under_sanitizers():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def assert_same_bits(digests):
+def assert_same_bits(found):
     """The portable kernels have no fused multiply-add, and so round twice where the others round once."""
-    assert len({digest for name, digest in digests.items() if name != "portable"}) == 1, digests
+    assert len({digest for name, digest in found.items() if name != "portable"}) == 1, found
 
 
 @pytest.mark.slow
 @pytest.mark.build("emulated")
 def test_the_widest_vectors_give_the_same_bits():
-    assert_same_bits(digests_of(program("emulated")))
+    assert_same_bits(digests("emulated"))
 
 
 @pytest.mark.build("clang")
 @pytest.mark.build("other")
 def test_on_the_other_architecture():
-    newer, older, kernel = ("max", "cortex-a53", "neon_dot") if OTHER == "aarch64" else ("Haswell", "Nehalem", "avx2")
-    theirs = digests_of(f"qemu-{OTHER}", "-cpu", newer, program("other"))
-    assert list(theirs) == [kernel, "portable"]
-    assert_same_bits(theirs | digests_of(program("clang")))
-    assert kernels_that_pass(f"qemu-{OTHER}", "-cpu", older, program("other")) == ["portable"]
+    theirs = digests("other", NEWER_CPU)
+    assert list(theirs) == ["neon_dot" if OTHER == "aarch64" else "avx2", "portable"]
+    assert_same_bits(theirs | digests("clang"))
+    assert list(digests("other", OLDER_CPU)) == ["portable"]
 
 
 @pytest.mark.build("clang")
 def test_with_clang():
-    assert kernels_that_pass(program("clang")) == list(kernel_sets())
+    assert list(digests("clang")) == list(kernel_sets())

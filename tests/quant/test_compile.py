@@ -38,6 +38,7 @@ def test_compile_with_a_dynamic_batch_and_gradients(model, shape):
 
 @pytest.mark.parametrize("shape", SHAPES_TO_COMPILE)
 @torch.no_grad()
+@pytest.mark.slow
 def test_export_save_load_and_aot_inductor(model, shape, tmp_path):
     exported = torch.export.export(model, (torch.randn(4, *shape),), dynamic_shapes=[{0: torch.export.Dim("batch")}])
     torch.export.save(exported, tmp_path / "model.pt2")

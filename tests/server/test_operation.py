@@ -99,7 +99,7 @@ def test_a_request_is_counted_and_logged_without_its_text(server):
     assert "secret" not in server.log and "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("launcher", [[], TORCHRUN], ids=["ranks", "torchrun"])
+@pytest.mark.parametrize("launcher", [[], pytest.param(TORCHRUN, marks=pytest.mark.slow)], ids=["ranks", "torchrun"])
 def test_a_key_is_needed_and_sigterm_lets_requests_finish(folder, tmp_path, launcher):
     with Server(tmp_path / "log", folder, "--ranks", 2, launcher=launcher, ANYSHARD_API_KEY="sesame") as server:
         for path, status in {"/v1/models": 401, "/metrics": 401, "/": 200, "/health": 200}.items():
