@@ -1,5 +1,6 @@
 """Compares one family on several ranks with transformers in one process."""
 
+import inspect
 import warnings
 from collections import defaultdict
 from contextlib import contextmanager
@@ -179,7 +180,17 @@ def check_stepping(model, oracle):
     assert cached_bytes_per_token(model) > 0 and vocabulary_size(model.config) >= continuation.take_logits().shape[1]
     if model.config.model_type != "xlnet":  # which predicts one place at a time, and so raises
         scored = Continuation(model, ids[0].tolist(), outputs=_PROMPT).take_logits()
-        assert _relative_error(scored, oracle(ids).logits[0]) <= _FLOAT_ERROR, "the engine's logits of a prompt are off"
+        wanted = oracle(ids, **_positions_of_generate(oracle, ids)).logits[0]
+        assert _relative_error(scored, wanted) <= _FLOAT_ERROR, "the engine's logits of a prompt are off"
+
+
+def _positions_of_generate(model, ids):
+    """`generate` counts from 0, and so does the engine. Left alone, RoBERTa's kin count from after the padding id."""
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()) and (
+        "position_ids" in inspect.signature(model.forward).parameters
+    ):
+        return {"position_ids": torch.arange(ids.shape[1])[None]}
+    return {}
 
 
 def check(folder, shares=SHARES):
