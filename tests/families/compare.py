@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from transformers import AutoModelForCausalLM
@@ -178,7 +179,10 @@ def check_stepping(model, oracle):
         assert _relative_error(continuation.take_logits(), logits) <= _FLOAT_ERROR, "the engine's steps are off"
         continuation.append(token)
     assert cached_bytes_per_token(model) > 0 and vocabulary_size(model.config) >= continuation.take_logits().shape[1]
-    if model.config.model_type != "xlnet":  # which predicts one place at a time, and so raises
+    if model.config.model_type in ("xlm", "xlnet"):  # which predict one place at a time
+        with pytest.raises(RuntimeError, match="last token alone"):
+            Continuation(model, ids[0].tolist(), outputs=_PROMPT)
+    else:
         scored = Continuation(model, ids[0].tolist(), outputs=_PROMPT).take_logits()
         wanted = oracle(ids, **_positions_of_generate(oracle, ids)).logits[0]
         assert _relative_error(scored, wanted) <= _FLOAT_ERROR, "the engine's logits of a prompt are off"

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+_LAST_TOKEN_ALONE = "this model gives the logits of a prompt's last token alone"
+
 
 class Continuation:
     """One sequence, and the logits of its latest tokens."""
@@ -20,7 +22,7 @@ class Continuation:
             config, self._arguments = type(model).generate(
                 model, self._ids, attention_mask=torch.ones_like(self._ids), custom_generate=_prepared_arguments
             )
-        with _keeping_logits(model, outputs) if outputs > 1 else nullcontext():
+        with _keeping_logits(model, outputs, len(prompt)) if outputs > 1 else nullcontext():
             self._take(model._prefill(self._ids, config, self._arguments), outputs)
 
     def append(self, token: int) -> None:
@@ -41,13 +43,16 @@ class Continuation:
         self._arguments = self._model._update_model_kwargs_for_generation(result, self._arguments)
         self._logits: Tensor = result.logits[0, -outputs:].to(torch.float32, copy=True)
         if len(self._logits) != outputs:
-            raise RuntimeError("this model gives the logits of a prompt's last token alone")
+            raise RuntimeError(_LAST_TOKEN_ALONE)
 
 
-def _keeping_logits(model: Any, count: int) -> AbstractContextManager[object]:
+def _keeping_logits(model: Any, count: int, prompt_tokens: int) -> AbstractContextManager[object]:
     """Changes the call itself, as some families put their config's number in place of the one that they are given."""
 
     def change(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        # Such a model predicts at a placeholder that it appends, so its other logits are not those of next tokens.
+        if (ids := kwargs.get("input_ids")) is not None and ids.shape[1] > prompt_tokens:
+            raise RuntimeError(_LAST_TOKEN_ALONE)
         return args, (kwargs | {"logits_to_keep": count} if "logits_to_keep" in kwargs else kwargs)
 
     return model.register_forward_pre_hook(change, with_kwargs=True)
