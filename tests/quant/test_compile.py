@@ -36,9 +36,9 @@ def test_compile_with_a_dynamic_batch_and_gradients(model, shape):
         assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outputs))
 
 
-@pytest.mark.parametrize("shape", SHAPES_TO_COMPILE)
-@torch.no_grad()
 @pytest.mark.slow
+@pytest.mark.parametrize("shape", SHAPES)
+@torch.no_grad()
 def test_export_save_load_and_aot_inductor(model, shape, tmp_path):
     exported = torch.export.export(model, (torch.randn(4, *shape),), dynamic_shapes=[{0: torch.export.Dim("batch")}])
     torch.export.save(exported, tmp_path / "model.pt2")
