@@ -11,10 +11,10 @@ namespace {
 using namespace nb::literals;
 
 void multiply(const KernelSet& kernel_set, const Format& format, nb::handle x_tensor, nb::handle codes_tensor,
-              nb::handle scales_tensor, nb::handle bias_tensor, nb::handle out_tensor,
-              nb::handle column_scales_tensor) {
+              nb::handle scales_tensor, nb::handle bias_tensor, nb::handle out_tensor, nb::handle column_scales_tensor,
+              nb::handle column_order_tensor) {
   const Buffer x(x_tensor, "the input"), out(out_tensor, "the output");
-  const PackedBuffers packed(codes_tensor, scales_tensor, column_scales_tensor);
+  const PackedBuffers packed(codes_tensor, scales_tensor, column_scales_tensor, column_order_tensor);
   std::optional<Buffer> bias;
   if (!bias_tensor.is_none()) bias.emplace(bias_tensor, "the bias");
 
@@ -53,9 +53,9 @@ std::vector<int64_t> checked_indices(const Buffer& buffer, int64_t limit) {
 
 void multiply_grouped(const KernelSet& kernel_set, const Format& format, nb::handle x_tensor, nb::handle codes_tensor,
                       nb::handle scales_tensor, nb::handle rows_tensor, nb::handle experts_tensor,
-                      nb::handle out_tensor, nb::handle column_scales_tensor) {
+                      nb::handle out_tensor, nb::handle column_scales_tensor, nb::handle column_order_tensor) {
   const Buffer x(x_tensor, "the input"), out(out_tensor, "the output");
-  const PackedBuffers packed(codes_tensor, scales_tensor, column_scales_tensor);
+  const PackedBuffers packed(codes_tensor, scales_tensor, column_scales_tensor, column_order_tensor);
   const std::vector<int64_t> x_shape = x.shape(), codes_shape = packed.codes().shape();
   require(x_shape.size() == 2 && !codes_shape.empty(), "the input must be a matrix, and the codes a stack");
   const int64_t x_rows = x_shape[0], expert_count = codes_shape[0];
@@ -102,10 +102,16 @@ void rotate(const KernelSet& kernel_set, const Format& format, nb::handle weight
   kernel_set.rotate(rotation, panels);
 }
 
+void require_encodable(const Format& format) {
+  require(format.bits <= 8 && !format.has_half_groups,
+          "half groups and wide codes can only be packed from given codes");
+}
+
 template <void (KernelSet::*Step)(const Encoding&) const>
 void encoding_step(const KernelSet& kernel_set, const Format& format, nb::handle weights_tensor,
                    nb::handle scales_tensor, nb::handle codes_tensor) {
   require(format.lead == 0, "only a weight with no lead can be quantized");
+  require_encodable(format);
   const Buffer weights(weights_tensor, "the weight");
   const Buffer scales(scales_tensor, "the tensor of scales"), codes(codes_tensor, "the tensor of codes");
   const Encoding encoding{.format = format,
@@ -117,10 +123,22 @@ void encoding_step(const KernelSet& kernel_set, const Format& format, nb::handle
   (kernel_set.*Step)(encoding);
 }
 
+void pack(const KernelSet& kernel_set, const Format& format, nb::handle quads_tensor, nb::handle codes_tensor) {
+  require(format.bits <= 8, "a code to pack must fit a byte");
+  const Buffer quads(quads_tensor, "the tensor of quads"), codes(codes_tensor, "the tensor of codes");
+  const Packing packing{
+      .format = format,
+      .quads = quads.elements<uint32_t>(DType::kInt32, checked_product({format.n, format.blocks, kQuads})),
+      .codes = codes.elements<uint32_t>(DType::kInt32, code_count(format))};
+  nb::gil_scoped_release unlocked;
+  kernel_set.pack(packing);
+}
+
 void feed_back(const KernelSet& kernel_set, const Format& format, nb::handle weights_tensor, nb::handle targets_tensor,
                nb::handle shares_tensor, nb::handle costs_tensor, uint8_t trials, nb::handle rounded_tensor,
                nb::handle scales_tensor) {
   require(format.k > 0 && !format.zero_point, "error feedback needs a group with columns, and with no zero point");
+  require_encodable(format);
   const Buffer weights(weights_tensor, "the weight"), targets(targets_tensor, "the tensor of targets");
   const Buffer shares(shares_tensor, "the tensor of shares"), costs(costs_tensor, "the tensor of costs");
   const Buffer rounded(rounded_tensor, "the output"), scales(scales_tensor, "the tensor of scales");
@@ -152,17 +170,19 @@ nb::dict load_kernel_sets(const char* libtorch_path) {
 
 void bind_kernels(nb::module_& m) {
   nb::class_<Format>(m, "Format")
-      .def(nb::new_(&make_format), nb::kw_only(), "n"_a, "k"_a, "lead"_a, "bits"_a, "group_blocks"_a, "zero_point"_a);
+      .def(nb::new_(&make_format), nb::kw_only(), "n"_a, "k"_a, "lead"_a, "bits"_a, "group_blocks"_a, "zero_point"_a,
+           "has_half_groups"_a = false);
 
   nb::class_<KernelSet>(m, "KernelSet")
       .def("multiply", multiply, "format"_a, "x"_a, "codes"_a, "scales"_a, "bias"_a.none(), "out"_a,
-           "column_scales"_a = nb::none())
+           "column_scales"_a = nb::none(), "column_order"_a = nb::none())
       .def("multiply_grouped", multiply_grouped, "format"_a, "x"_a, "codes"_a, "scales"_a, "rows"_a, "experts"_a,
-           "out"_a, "column_scales"_a = nb::none())
+           "out"_a, "column_scales"_a = nb::none(), "column_order"_a = nb::none())
       .def("multiply_wide", multiply_wide, "x"_a, "weight"_a, "is_bfloat16"_a, "out"_a)
       .def("rotate", rotate, "format"_a, "weights"_a, "column_scales"_a)
       .def("feed_back", feed_back, "format"_a, nb::kw_only(), "weights"_a, "targets"_a, "shares"_a, "costs"_a,
            "trials"_a, "rounded"_a, "scales"_a)
+      .def("pack", pack, "format"_a, "quads"_a, "codes"_a)
       .def("fit", encoding_step<&KernelSet::fit>, "format"_a, "weights"_a, "scales"_a, "codes"_a)
       .def("encode", encoding_step<&KernelSet::encode>, "format"_a, "weights"_a, "scales"_a, "codes"_a);
 

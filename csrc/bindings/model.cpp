@@ -25,8 +25,8 @@ Owning<Norm> make_norm(nb::handle weight, nb::handle bias, float epsilon, float 
 }
 
 Owning<Linear> make_linear(const Format& format, nb::handle codes, nb::handle scales, nb::handle column_scales,
-                           nb::list bias, int64_t stacked) {
-  PackedBuffers packed(codes, scales, column_scales);
+                           nb::handle column_order, nb::list bias, int64_t stacked) {
+  PackedBuffers packed(codes, scales, column_scales, column_order);
   Linear linear{packed.weight(format, stacked), {}, stacked};
   std::vector<Buffer> buffers = std::move(packed.all);
   for (const nb::handle piece : bias) linear.bias.push_back(buffers.emplace_back(piece, "the bias").floats());
@@ -143,7 +143,7 @@ void bind_model(nb::module_& m) {
   bind_part<Norm>(m, "Norm", make_norm, "weight"_a, "bias"_a.none(), "epsilon"_a, "weight_offset"_a,
                   "subtracts_mean"_a);
   bind_part<Linear>(m, "Linear", make_linear, "format"_a, "codes"_a, "scales"_a, "column_scales"_a.none() = nb::none(),
-                    "bias"_a, "stacked"_a = 1);
+                    "column_order"_a.none() = nb::none(), "bias"_a, "stacked"_a = 1);
   bind_part<Embedding>(m, "Embedding", make_embedding, "table"_a, "rows"_a, "scale"_a = 1.0f);
   bind_part<Rotary>(m, "Rotary", make_rotary, "frequencies"_a, "scale"_a);
   bind_part<Router>(m, "Router", make_router, "weight"_a, "bias"_a.none() = nb::none(), "experts"_a, "top_k"_a,

@@ -28,6 +28,16 @@ void unpack_block(const uint32_t* words, int bits, uint8_t (&codes)[kBlock]) {
   __builtin_memcpy(codes, quads, sizeof codes);
 }
 
+void read_codes(const uint32_t* words, int bits, float (&values)[kBlock]) {
+  const int part_bits = bits == kWideBits ? bits / 2 : bits;
+  std::ranges::fill(values, 0.0f);
+  for (int below = 0; below < bits; below += part_bits) {
+    uint8_t codes[kBlock];
+    unpack_block(words + below * kPanel, part_bits, codes);
+    for (int i = 0; i < kBlock; ++i) values[i] += static_cast<float>(codes[i] << below);
+  }
+}
+
 void rotate_block(float (&values)[kBlock]) {
   for (int stride = 1; stride < kBlock; stride *= 2) {
     float next[kBlock];
@@ -43,13 +53,14 @@ void dequantize_channel(const PackedWeight& weight, int64_t channel, float* out)
   const Format& f = weight.format;
   const int64_t panel = channel / kPanel, lane = channel % kPanel;
   for (int64_t block = 0; block < f.blocks; ++block) {
-    const int64_t group = panel * group_count(f) + block / f.group_blocks;
-    const uint16_t* grid = weight.scales + group * group_stride(f.zero_point) + lane;
-    const float scale = from_half(grid[0]), zero = f.zero_point ? from_half(grid[kPanel]) : shared_zero(f.bits);
-    uint8_t codes[kBlock];
-    unpack_block(weight.codes + (panel * f.blocks + block) * f.bits * kPanel + lane, f.bits, codes);
     float values[kBlock];
-    for (int i = 0; i < kBlock; ++i) values[i] = (codes[i] - zero) * scale;
+    read_codes(weight.codes + (panel * f.blocks + block) * f.bits * kPanel + lane, f.bits, values);
+    for (int first = 0; first < kBlock; first += kBlock / 2) {
+      const int64_t group = panel * group_count(f) + group_of(f, block * kBlock + first);
+      const uint16_t* grid = weight.scales + group * group_stride(f.zero_point) + lane;
+      const float scale = from_half(grid[0]), zero = f.zero_point ? from_half(grid[kPanel]) : shared_zero(f.bits);
+      for (int i = first; i < first + kBlock / 2; ++i) values[i] = (values[i] - zero) * scale;
+    }
     if (weight.column_scales) {
       rotate_block(values);
       for (int i = 0; i < kBlock; ++i) values[i] *= from_bfloat16(weight.column_scales[block * kBlock + i]);

@@ -46,6 +46,7 @@ void check_embedding(const Model& model, const Embedding& table) {
   if (table.packed) {
     const Format& f = table.packed->format;
     require(f.n == rows && f.k == width && f.lead == 0, "an embedding has the wrong size");
+    require(!table.packed->column_order, "an embedding cannot be permuted");
   } else {
     require(std::ssize(table.floats) == rows * width, "an embedding has the wrong size");
   }

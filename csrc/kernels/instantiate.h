@@ -23,9 +23,9 @@
 namespace anyshard {
 namespace {
 
-constexpr Kernels kKernels = {kTileRows, kBandRows,    tasks_per_band,  quantize_tile, multiply, rotate_panel,
-                              fit_panel, encode_panel, feed_back_panel, attend,        merge,    activate,
-                              soft_cap,  exponentiate, find_largest,    multiply_wide};
+constexpr Kernels kKernels = {kTileRows, kBandRows,    tasks_per_band, quantize_tile,   multiply,     rotate_panel,
+                              fit_panel, encode_panel, pack_panel,     feed_back_panel, attend,       merge,
+                              activate,  soft_cap,     exponentiate,   find_largest,    multiply_wide};
 
 }  // namespace
 }  // namespace anyshard

@@ -43,13 +43,17 @@ int64_t strip_batch(const Matmul& p, int64_t tasks_per_band) {
 
 }  // namespace
 
-Format make_format(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks, bool zero_point) {
+Format make_format(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks, bool zero_point,
+                   bool has_half_groups) {
   require(is_size(n) && is_size(k) && is_size(lead), "a weight's size is negative or too large");
-  require(1 <= bits && bits <= 8, "bits must be from 1 to 8");
+  require((1 <= bits && bits <= 8) || (bits == kWideBits && !zero_point),
+          "bits must be from 1 to 8, or 10 with no zero point");
+  const bool suits_half_groups = group_blocks == 1 && (zero_point ? bits == 2 : bits == 3 || bits == 6);
+  require(!has_half_groups || suits_half_groups, "half groups need 3 or 6 bits, or 2 bits and zero points");
   require(group_blocks >= 1, "a group needs at least one block");
   const int64_t blocks = ceil_div(lead + k, kBlock);
   // Every group that is longer than the row means the same, and a very long one could overflow.
-  return {n, k, lead, blocks, least(group_blocks, blocks + 1), bits, zero_point};
+  return {n, k, lead, blocks, least(group_blocks, blocks + 1), bits, zero_point, has_half_groups};
 }
 
 int64_t code_count(const Format& f) { return checked_product({ceil_div(f.n, kPanel), f.blocks, f.bits, kPanel}); }
@@ -100,6 +104,7 @@ void KernelSet::multiply_grouped(const GroupedMatmul& p) const {
       weight.codes += p.experts[i] * code_count(f);
       weight.scales += p.experts[i] * scale_count(f);
       if (weight.column_scales) weight.column_scales += p.experts[i] * column_scale_count(f);
+      if (weight.column_order) weight.column_order += p.experts[i] * f.k;
       matmuls.push_back({.weight = weight,
                          .bias = nullptr,
                          .is_bfloat16 = false,
@@ -129,6 +134,10 @@ void KernelSet::fit(const Encoding& e) const {
 
 void KernelSet::encode(const Encoding& e) const {
   run(ceil_div(e.format.n, kPanel), 1, [&](int64_t i) { kernels->encode_panel(e, i); });
+}
+
+void KernelSet::pack(const Packing& p) const {
+  run(ceil_div(p.format.n, kPanel), 1, [&](int64_t i) { kernels->pack_panel(p, i); });
 }
 
 void KernelSet::feed_back(const Feedback& p) const {

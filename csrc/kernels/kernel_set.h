@@ -39,7 +39,8 @@ void run_tasks(ParallelFor parallel_for, int64_t count, int64_t batch, const Tas
 }
 
 // Throws unless the kernels can work with these sizes.
-Format make_format(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks, bool zero_point);
+Format make_format(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks, bool zero_point,
+                   bool has_half_groups = false);
 
 // The numbers of elements in a packed weight's arrays.
 int64_t code_count(const Format& format);
@@ -76,6 +77,7 @@ struct KernelSet {
   void fit(const Encoding& encoding) const;
   // Chooses the codes for the given scales.
   void encode(const Encoding& encoding) const;
+  void pack(const Packing& packing) const;
   void feed_back(const Feedback& feedback) const;
 };
 

@@ -36,6 +36,13 @@ struct Encoding {
   uint32_t* codes;
 };
 
+// Codes of up to 8 bits that some other method chose.
+struct Packing {
+  Format format;
+  const uint32_t* quads;  // [n][block][8], with a byte for each code
+  uint32_t* codes;
+};
+
 // weights = weights / column scales * H / 32, in place: the values whose codes a rotated weight stores.
 struct Rotation {
   int64_t blocks;
@@ -109,6 +116,7 @@ struct Kernels {
   void (*rotate_panel)(const Rotation&, int64_t panel);
   void (*fit_panel)(const Encoding&, int64_t panel);
   void (*encode_panel)(const Encoding&, int64_t panel);
+  void (*pack_panel)(const Packing&, int64_t panel);
   void (*feed_back_panel)(const Feedback&, int64_t panel);
   void (*attend)(const Attention&, int64_t span);
   void (*merge)(const PartialAttention& into, const PartialAttention& next, int64_t width);

@@ -9,7 +9,17 @@ from torch import Tensor
 # Kernels: see csrc/kernels/kernel_set.h
 
 class Format:
-    def __init__(self, *, n: int, k: int, lead: int, bits: int, group_blocks: int, zero_point: bool) -> None: ...
+    def __init__(
+        self,
+        *,
+        n: int,
+        k: int,
+        lead: int,
+        bits: int,
+        group_blocks: int,
+        zero_point: bool,
+        has_half_groups: bool = False,
+    ) -> None: ...
 
 class KernelSet:
     def multiply(
@@ -21,6 +31,7 @@ class KernelSet:
         bias: Tensor | None,
         out: Tensor,
         column_scales: Tensor | None = None,
+        column_order: Tensor | None = None,
     ) -> None: ...
     def multiply_grouped(
         self,
@@ -32,7 +43,9 @@ class KernelSet:
         experts: Tensor,
         out: Tensor,
         column_scales: Tensor | None = None,
+        column_order: Tensor | None = None,
     ) -> None: ...
+    def pack(self, format: Format, quads: Tensor, codes: Tensor) -> None: ...
     def multiply_wide(self, x: Tensor, weight: Tensor, is_bfloat16: bool, out: Tensor) -> None: ...
     def rotate(self, format: Format, weights: Tensor, column_scales: Tensor) -> None: ...
     def fit(self, format: Format, weights: Tensor, scales: Tensor, codes: Tensor) -> None: ...
@@ -125,6 +138,7 @@ class Linear:
         codes: Tensor,
         scales: Tensor,
         column_scales: Tensor | None = None,
+        column_order: Tensor | None = None,
         bias: list[Tensor],
         stacked: int = 1,
     ) -> None: ...

@@ -21,6 +21,16 @@ ANYSHARD_INLINE inline void read_block(const Value* row, int64_t column, int64_t
   }
 }
 
+// The same for a row whose values come in this order. One that it names outside the row is zero too.
+template <class Value>
+ANYSHARD_INLINE inline void gather_block(const Value* row, const int32_t* order, int64_t column, int64_t k,
+                                         float* values) {
+  for (int i = 0; i < kBlock; ++i) {
+    const int64_t input = column + i >= 0 && column + i < k ? order[column + i] : -1;
+    values[i] = input >= 0 && input < k ? widened(row[input]) : 0;
+  }
+}
+
 ANYSHARD_INLINE inline void scale_and_rotate(float* x, const uint16_t* column_scales) {
   for (int i = 0; i < kBlock; ++i) x[i] *= widened(column_scales[i]);
   Floats values[kBlockVectors];
@@ -41,19 +51,19 @@ ANYSHARD_INLINE inline float scale_of(const float* x) {
 }
 
 // code = round(x / scale)
-ANYSHARD_INLINE inline void round_block(const float* x, float scale, float zero, ActivationBlock& out) {
+ANYSHARD_INLINE inline void round_block(const float* x, float scale, float zero, bool has_half_groups,
+                                        ActivationBlock& out) {
   const float divisor = scale == 0.0f ? 1.0f : scale;
   int32_t codes[kBlock];
   for (int i = 0; i < kBlock; i += kLanes) {
     store(codes + i, to_ints(round_within(load<Floats>(x + i) / divisor, splat(-127), splat(127))));
   }
-  int32_t sum = 0;
-  for (int i = 0; i < kBlock; ++i) {
-    out.codes[i] = static_cast<int8_t>(codes[i]);
-    sum += codes[i];
-  }
+  int32_t first_half = 0, second_half = 0;
+  for (int i = 0; i < kBlock; ++i) out.codes[i] = static_cast<int8_t>(codes[i]);
+  for (int i = 0; i < kBlock / 2; ++i) first_half += codes[i], second_half += codes[kBlock / 2 + i];
   out.scale = scale;
-  out.offset = -zero * static_cast<float>(sum) * scale;
+  out.offsets[0] = -zero * static_cast<float>(has_half_groups ? first_half : first_half + second_half) * scale;
+  out.offsets[1] = -zero * static_cast<float>(second_half) * scale;
 }
 
 // A block's steps each wait for the one before. So each step runs for several blocks, which the CPU overlaps.
@@ -71,12 +81,18 @@ void quantize_rows(const Matmul& p, int64_t first_row, int64_t rows) {
       const int64_t count = least(kBlocksAtOnce, f.blocks - first);
       alignas(64) float values[kBlocksAtOnce][kBlock];
       float scales[kBlocksAtOnce];
-      for (int64_t i = 0; i < count; ++i) read_block(x, (first + i) * kBlock - f.lead, f.k, values[i]);
+      if (const int32_t* order = p.weight.column_order) {
+        for (int64_t i = 0; i < count; ++i) gather_block(x, order, (first + i) * kBlock - f.lead, f.k, values[i]);
+      } else {
+        for (int64_t i = 0; i < count; ++i) read_block(x, (first + i) * kBlock - f.lead, f.k, values[i]);
+      }
       for (int64_t i = 0; p.weight.column_scales && i < count; ++i) {
         scale_and_rotate(values[i], p.weight.column_scales + (first + i) * kBlock);
       }
       for (int64_t i = 0; i < count; ++i) scales[i] = scale_of(values[i]);
-      for (int64_t i = 0; i < count; ++i) round_block(values[i], scales[i], zero, out[(first + i) * rows + row]);
+      for (int64_t i = 0; i < count; ++i) {
+        round_block(values[i], scales[i], zero, f.has_half_groups, out[(first + i) * rows + row]);
+      }
     }
   }
 }

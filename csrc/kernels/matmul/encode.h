@@ -123,6 +123,19 @@ void fit_panel(const Encoding& e, int64_t panel) {
   }
 }
 
+// Takes a byte for each code of a block.
+ANYSHARD_INLINE inline void store_planes(const Words (&quads)[kQuads], int bits, uint32_t* out) {
+  for (int width = 8, below = 0; width > 0; below += bits & width, width /= 2) {
+    for (int word = 0; word < (bits & width); ++word) {
+      Words fields{};
+      for (int q = word; q < kQuads; q += width) {
+        fields |= ((quads[q] >> below) & (((1u << width) - 1) * 0x01010101u)) << (q - word);
+      }
+      store(out + (below + word) * kPanel, fields);
+    }
+  }
+}
+
 // code = round(weight / scale + zero), for scales that the caller has rounded to fp16.
 void encode_panel(const Encoding& e, int64_t panel) {
   const Format& f = e.format;
@@ -137,16 +150,24 @@ void encode_panel(const Encoding& e, int64_t panel) {
         const Floats w = load<Floats>(e.weights + (panel * f.k + block * kBlock + i) * kPanel + lane);
         quads[i / 4] |= (Words)to_ints(round_within(w / scale + zero, Floats{}, top)) << (i % 4 * 8);
       }
-      uint32_t* out = e.codes + (panel * f.blocks + block) * f.bits * kPanel + lane;
-      for (int width = 8, below = 0; width > 0; below += f.bits & width, width /= 2) {
-        for (int word = 0; word < (f.bits & width); ++word) {
-          Words fields{};
-          for (int q = word; q < kQuads; q += width) {
-            fields |= ((quads[q] >> below) & (((1u << width) - 1) * 0x01010101u)) << (q - word);
-          }
-          store(out + (below + word) * kPanel, fields);
-        }
-      }
+      store_planes(quads, f.bits, e.codes + (panel * f.blocks + block) * f.bits * kPanel + lane);
+    }
+  }
+}
+
+void pack_panel(const Packing& p, int64_t panel) {
+  const Format& f = p.format;
+  const int64_t channels = least(kPanel, f.n - panel * kPanel);
+  uint32_t by_quad[kQuads][kPanel] = {};
+  for (int64_t block = 0; block < f.blocks; ++block) {
+    for (int64_t lane = 0; lane < channels; ++lane) {
+      const uint32_t* given = p.quads + ((panel * kPanel + lane) * f.blocks + block) * kQuads;
+      for (int q = 0; q < kQuads; ++q) by_quad[q][lane] = given[q];
+    }
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      Words quads[kQuads];
+      for (int q = 0; q < kQuads; ++q) quads[q] = load<Words>(&by_quad[q][lane]);
+      store_planes(quads, f.bits, p.codes + (panel * f.blocks + block) * f.bits * kPanel + lane);
     }
   }
 }

@@ -44,6 +44,12 @@ def _mismatch(source: str, name: str) -> CheckpointError:
     return CheckpointError(f"{source} is damaged: the tensor {name} does not match its checksum")
 
 
+def file_identity(descriptor: int) -> str:
+    """Text that two open files share only if they are one and the same, and unchanged."""
+    status = os.fstat(descriptor)
+    return f"{socket.gethostname()}:{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_ctime_ns}"
+
+
 class StreamReader:
     """Reads one object's tensors from a stream, in the header's order. Only `finish` verifies them."""
 
@@ -132,8 +138,7 @@ class FileReader:
         """Text that two readers share only if they read the same tensors: by the checksums, or as one file."""
         if self.header.is_verified:
             return xxhash.xxh3_128_hexdigest(repr(self.header.entries).encode() + self._digests)
-        status = os.fstat(self._file.fileno())
-        return f"{socket.gethostname()}:{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_ctime_ns}"
+        return file_identity(self._file.fileno())
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

@@ -39,13 +39,13 @@ def evaluate(
     import transformers
 
     from anyshard.models.comparison import compare
-    from anyshard.models.io.folder import ModelFolder
+    from anyshard.models.io.finding import find_model
 
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(usable_threads())
     with display.plain_warnings(log), display.progress_bar(log) as progress:
-        folder = ModelFolder(model, revision)
-        reference = None if against is None else ModelFolder(against)
+        folder = find_model(model, revision)
+        reference = None if against is None else find_model(against)
         reports = compare(folder, widths, reference, content, tokens, context, progress)
     (_print_json if as_json else _print_table)(reports)
 

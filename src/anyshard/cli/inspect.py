@@ -1,9 +1,10 @@
 """anyshard inspect"""
 
+from collections import Counter
 from contextlib import ExitStack
 from math import prod
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,15 +15,29 @@ from anyshard.checkpoint.readers import FileReader
 from anyshard.checkpoint.staging import locked
 from anyshard.cli import display
 from anyshard.layout import total
+from anyshard.models.io.gguf.naming import is_gguf_file
+
+if TYPE_CHECKING:
+    from anyshard.models.io.listing import Listed
 
 
 def inspect(
-    path: Annotated[Path, typer.Argument(help="A checkpoint file, a sharded checkpoint, or a model's folder.")],
+    path: Annotated[
+        Path,
+        typer.Argument(
+            help="A checkpoint file, a sharded checkpoint, a model's folder, a GGUF file, or repository:Q4_K_M."
+        ),
+    ],
     verify: Annotated[
         bool, typer.Option("--verify", help="Check every byte. The exit status is 1 if one is wrong.")
     ] = False,
 ) -> None:
     """List a checkpoint's tensors, sizes and layouts."""
+    if not (path / NAME).exists() and not _is_checkpoint_file(path) and (listed := _foreign_tensors(path)):
+        _list_foreign(listed)
+        if verify:
+            raise ValueError(f"{path} was written by another tool, and has no checksums to verify")
+        return
     with ExitStack() as files:
         if (path / NAME).exists():
             with locked(path, shared=True):
@@ -41,6 +56,28 @@ def inspect(
             _verify(readers)
 
 
+def _is_checkpoint_file(path: Path) -> bool:
+    """Those are listed without the seconds that importing transformers takes."""
+    return not is_gguf_file(path) if path.is_file() else not path.exists() and ":" not in str(path)
+
+
+def _foreign_tensors(path: Path) -> dict[str, "Listed"]:
+    from anyshard.models.io.finding import find_model
+    from anyshard.models.io.listing import foreign_tensors
+
+    return foreign_tensors(find_model(path)) if not path.is_dir() or (path / "config.json").exists() else {}
+
+
+def _list_foreign(tensors: dict[str, "Listed"]) -> None:
+    out, by_type = display.console(), Counter[str]()
+    rows = [(name, each.kind, str(each.shape), size_text(each.nbytes)) for name, each in tensors.items()]
+    display.print_table(out, ("tensor", "type", "shape", "size"), rows, left=3)
+    for each in tensors.values():
+        by_type[each.kind] += each.nbytes
+    shares = ", ".join(f"{size_text(nbytes)} of {kind}" for kind, nbytes in by_type.most_common())
+    out.print(f"{len(tensors)} tensors, {size_text(by_type.total())}: {shares}")
+
+
 def _files_of(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
@@ -49,7 +86,8 @@ def _files_of(path: Path) -> list[Path]:
     from anyshard.models.io.folder import ModelFolder
     from anyshard.models.io.sources import SafetensorsSource, find_source
 
-    source = find_source(ModelFolder(path))
+    folder = ModelFolder(path)
+    source = SafetensorsSource(folder) if folder.quantization_config else find_source(folder)
     if not isinstance(source, SafetensorsSource):
         raise ValueError(f"the weights of {path} are not in safetensors files")
     return source.files()
@@ -60,11 +98,10 @@ def _verify_model(path: Path) -> None:
     from anyshard.models.io.folder import ModelFolder
     from anyshard.models.io.matching import match_weights
     from anyshard.models.io.opening import skeleton_of
-    from anyshard.models.io.sources import find_source
     from anyshard.models.io.sources.quantized_folder import QuantizedFolderSource
 
-    source = find_source(folder := ModelFolder(path))
-    if isinstance(source, QuantizedFolderSource):
+    if QuantizedFolderSource.recognizes(folder := ModelFolder(path)):
+        source = QuantizedFolderSource(folder)
         if changed := source.changed_settings():
             raise ValueError(f"{', '.join(changed)} of {path} changed after it was quantized")
         with ExitStack() as files:

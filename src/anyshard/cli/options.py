@@ -17,7 +17,12 @@ MAX_RANKS = 1024
 _GROUP_SIZE_FOR_A_SIZE = 64
 _PREFIXES = ("", "k", "m", "g", "t")
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A name on the Hugging Face hub, a folder, a GGUF file, or repository:Q4_K_M."
+    ),
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, a tag or a commit of a model on the hub.")]
 Bits = Annotated[int | None, typer.Option(min=1, max=8, help="Quantize the linear layers to this many bits.")]
 LayerBits = Annotated[

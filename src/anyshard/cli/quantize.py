@@ -13,8 +13,6 @@ from anyshard.cli.prompts import read_text_file
 from anyshard.comm.cores import usable_threads
 from anyshard.models.widths import Calibration
 
-_DEFAULT_BITS = 4
-
 
 def quantize(
     model: options.Model,
@@ -36,10 +34,11 @@ def quantize(
     ] = None,
     revision: options.Revision = None,
 ) -> None:
-    """Write a quantized model as a folder that loads on any number of ranks."""
-    widths = options.parse_widths(
-        _DEFAULT_BITS if bits is None and size is None else bits, group_size, layer_bits, size
-    )
+    """Write a quantized model as a folder that loads on any number of ranks.
+
+    Weights that another tool quantized are kept as they are.
+    """
+    widths = options.parse_widths(bits, group_size, layer_bits, size)
     calibration, log = None, display.console(stderr=True)
     if calibrate:
         calibration = Calibration(None if text is None else read_text_file(text), tokens or Calibration.tokens)
@@ -48,14 +47,14 @@ def quantize(
     import transformers
 
     from anyshard.models.converting import write_quantized
-    from anyshard.models.io.folder import ModelFolder
+    from anyshard.models.io.finding import find_model
 
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(usable_threads())
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
     try:
         with display.plain_warnings(log), display.progress_bar(log) as progress:
-            write_quantized(ModelFolder(model, revision), widths, output, progress, calibration)
+            write_quantized(find_model(model, revision), widths, output, progress, calibration)
     finally:
         signal.signal(signal.SIGTERM, before)
     log.print(f"wrote {size_text(sum(path.stat().st_size for path in output.iterdir()))} to {output}")

@@ -55,6 +55,6 @@ class Settings:
 
 
 def _folder(name: str, revision: str | None) -> "ModelFolder":
-    from anyshard.models.io.folder import ModelFolder  # which takes seconds, as it needs transformers
+    from anyshard.models.io.finding import find_model  # which takes seconds, as it needs transformers
 
-    return ModelFolder(name, revision)
+    return find_model(name, revision)

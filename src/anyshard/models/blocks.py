@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from anyshard.models.matrices import all_matrices
+from anyshard.models.matrices import all_matrices, all_tables
 from anyshard.models.survey import Survey, parent_of
 from anyshard.quant import QuantFormat
 
@@ -38,7 +38,7 @@ def list_weights(model: nn.Module, formats: Mapping[str, QuantFormat]) -> list[W
     parameters = dict(model.named_parameters(remove_duplicate=False))
     packed = {
         parameters[matrix.parameter]: (formats[name].sized(matrix.outputs, matrix.inputs), matrix.experts or 1)
-        for name, matrix in all_matrices(model).items()
+        for name, matrix in (all_matrices(model) | all_tables(model)).items()
         if name in formats and matrix.parameter in parameters
     }
     return [Weight(name, each, *packed.get(each, (None, 1))) for name, each in model.named_parameters()]

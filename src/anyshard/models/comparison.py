@@ -65,9 +65,15 @@ def _require_comparable(folder: ModelFolder, reference: ModelFolder) -> None:
         raise ValueError(f"{reference.name} is quantized, and the model to compare with must be a float one")
     differ = vocabulary_size(folder.config()) != vocabulary_size(reference.config())
     if reference is not folder and folder.has_tokenizer() and reference.has_tokenizer():
-        differ |= folder.tokenizer().get_vocab() != reference.tokenizer().get_vocab()
+        differ |= not _have_one_vocabulary(folder.tokenizer().get_vocab(), reference.tokenizer().get_vocab())
     if differ:
         raise ValueError(f"{folder.name} and {reference.name} have different vocabularies, and cannot be compared")
+
+
+def _have_one_vocabulary(own: dict[str, int], other: dict[str, int]) -> bool:
+    """A GGUF file fills the unused ids with tokens of its own, and may spell a few others differently."""
+    shared = own.keys() & other.keys()
+    return len(shared) >= 0.99 * len(other) and all(own[token] == other[token] for token in shared)
 
 
 def _tokenize(folder: ModelFolder, text: str | None, tokens: int, context: int) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Turns a float model into a quantized folder."""
+"""Turns a float model, or one that another tool quantized, into a quantized folder."""
 
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -24,13 +24,14 @@ from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.reader import Recipe, WeightReader
 from anyshard.models.io.save_quantized import new_folder, require_free, write_weights
 from anyshard.models.io.sources import find_source
-from anyshard.models.io.sources.quantized_folder import write_index
+from anyshard.models.io.sources.quantized_folder import QuantizedFolderSource, write_index
 from anyshard.models.loading import load_model
-from anyshard.models.matrices import Matrix, matrices_to_quantize
+from anyshard.models.matrices import Matrix
 from anyshard.models.progress import Progress, no_progress
 from anyshard.models.widths import Calibration, Widths
 from anyshard.quant import PackedWeight, QuantFormat
 
+_DEFAULT_BITS = 4
 _WRITER_BITS = 4  # with fewer, a model does not write well enough
 
 
@@ -41,21 +42,31 @@ def write_quantized(
     progress: Progress = no_progress,
     calibration: Calibration | None = None,
 ) -> None:
-    """Quantizes a float model into a new or empty folder. It loads only once all its files are complete."""
+    """Writes a new or empty folder, which loads only once all its files are complete.
+
+    A float model gets 4 bits unless `widths` says otherwise. Another tool's quantized weights are kept as they are.
+    """
     refuse_url(output)
     require_free(output, may_resume=calibration is not None)
     model = skeleton_of(folder, "auto")
     source = find_source(folder)
-    if source.quant_format():
+    stored_format = source.quant_format()
+    if isinstance(source, QuantizedFolderSource) or (stored_format and calibration):
         raise ValueError(f"{folder.name} is quantized already: start from the float model")
+    if not stored_format and not widths.quantizes:
+        widths = replace(widths, bits=_DEFAULT_BITS)
+    source.check_widths(widths, model)
     generation_config = folder.generation_config()
     tokenizer = folder.tokenizer() if folder.has_tokenizer() else None
-    matrices, workspace = matrices_to_quantize(model), None
+    workspace = None
     with ExitStack() as stack:
         source.open(model, stack)
         weights = match_weights(model, source, folder.name)
         staging = stack.enter_context(new_folder(output, may_resume=calibration is not None))
-        if calibration is None:
+        matrices = source.quantized_matrices(model)
+        if stored_format:
+            recipes = {name: weights.stored_recipe(each, source.format_of(name)) for name, each in matrices.items()}
+        elif calibration is None:
             recipes = choose_recipes(folder, model, weights, widths, progress)
         else:
             workspace = Workspace(output / CALIBRATION_NAME, _describe(folder, weights, widths, calibration))
@@ -67,13 +78,13 @@ def write_quantized(
         def packed_of(name: str) -> PackedWeight:
             return _assemble(name, matrices[name], recipes[name], weights, workspace)
 
-        files = write_weights(model, weights, packed_of, staging, progress)
+        files = write_weights(model, weights, matrices, packed_of, staging, progress)
         model.config.save_pretrained(staging)
         generation_config.to_json_file(staging / "generation_config.json")
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
         usual_bits = widths.bits or mode([each.bits for each in formats.values()] or [_WRITER_BITS])
-        write_index(staging, QuantFormat.unsized(usual_bits, widths.group_size), formats, files)
+        write_index(staging, stored_format or QuantFormat.unsized(usual_bits, widths.group_size), formats, files)
     if workspace:
         workspace.remove()
 

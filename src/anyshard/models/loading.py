@@ -19,19 +19,20 @@ from anyshard.models.hf.decoding import install_fast_path
 from anyshard.models.hf.parameters import count_packed_parameters
 from anyshard.models.hf.skeleton import compute_buffers, mark_as_initialized
 from anyshard.models.hf.stages import StageCut, keep_stage
+from anyshard.models.io.finding import find_model
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.matching import match_weights
 from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.reader import Recipe, WeightReader
 from anyshard.models.io.sources import find_source
-from anyshard.models.matrices import Matrix, all_matrices
+from anyshard.models.matrices import Matrix, all_matrices, all_tables
 from anyshard.models.passes.adapting import adapt_to_quantization, adapt_to_split
 from anyshard.models.passes.comparing import require_same_request, require_same_weights
 from anyshard.models.passes.earlier_states import accept_any_output_width
 from anyshard.models.passes.reading import read_quantized_layers, read_remaining, restore_read_weights
 from anyshard.models.passes.replacing import replace_layers
 from anyshard.models.passes.splitting import split_layers
-from anyshard.models.plan import ModelPlan, make_plan, plan_for_decoder
+from anyshard.models.plan import ModelPlan, make_plan, plan_for_formats
 from anyshard.models.progress import Progress, no_progress
 from anyshard.models.widths import Widths
 from anyshard.parallel.tensor import Calls
@@ -50,10 +51,11 @@ def from_pretrained(
     revision: str | None = None,
     layer_bits: Mapping[str, int] | None = None,
 ) -> Any:
-    """Loads a causal language model from a folder or the hub, split over `mesh` and quantized to `bits`.
+    """Loads a causal language model from a folder, a GGUF file or the hub, split over `mesh` and quantized to `bits`.
 
     `dtype` is that of the activations and of the weights that stay in floats: float32 by default, or the
-    checkpoint's with "auto". A folder from `anyshard quantize` needs no `bits`.
+    checkpoint's with "auto". A model that is stored quantized keeps its widths, and needs no `bits`.
+    A GGUF file on the hub is named as `repository:Q4_K_M`.
     The output layer gets two more bits. `layer_bits` sets widths by name, as in `{"*.down_proj": 6}`.
     `revision` is a branch, a tag or a commit of a model on the hub.
     Outputs are whole, plain tensors on every rank.
@@ -62,7 +64,7 @@ def from_pretrained(
     with context.shared_errors() if context else nullcontext():
         widths = Widths(bits, group_size, {} if layer_bits is None else layer_bits)
     return load_model(
-        partial(ModelFolder, name_or_path, revision), mesh, widths, shares, dtype, attn_implementation
+        partial(find_model, name_or_path, revision), mesh, widths, shares, dtype, attn_implementation
     ).model
 
 
@@ -156,17 +158,18 @@ def read_model(
         size = stored_bytes(model, weights, formats)
         if cut:
             keep_stage(model, cut)
-            matrices = {name: matrices[name] for name in all_matrices(model) if name in matrices}
+            matrices = {name: matrices[name] for name in all_matrices(model) | all_tables(model) if name in matrices}
         plan = make_plan(model, shares) if context else ModelPlan()
         # Read this rank's weights: those to quantize, those to split, and the rest.
         weights.report_progress(model, progress, "loading")
         quantized: dict[str, nn.Module] = {}
         if recipes:
             matrices = restore_read_weights(model, weights, matrices, recipes, context)
-            if context and context.device.type == "cpu":
-                plan = plan_for_decoder(plan, model, shares, matrices)
+            own_formats = {name: formats[name] for name in matrices}
+            if context:
+                plan = plan_for_formats(plan, model, shares, own_formats, context.device.type == "cpu")
             quantized = read_quantized_layers(model, weights, matrices, plan, recipes, context)
-            warn_of_floats(model, {name: formats[name] for name in matrices}, stacklevel=4)
+            warn_of_floats(model, own_formats, stacklevel=4)
             count_packed_parameters(model, matrices)
             accept_any_output_width(model, matrices, quantized)
         replace_layers(model, {name: layer for name, layer in quantized.items() if name not in plan.layers})

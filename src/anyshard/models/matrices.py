@@ -1,4 +1,4 @@
-"""The weights of a model that can be quantized: linear layers, and stacks of experts."""
+"""The weights of a model that can be quantized: linear layers, stacks of experts, and embeddings' tables."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from anyshard.quant import is_linear, is_transposed, linear_shape
 
 
 class Matrix(NamedTuple):
-    """A linear layer's weight, or a stack of them."""
+    """A linear layer's weight, a stack of them, or a table with an output for each id."""
 
     parameter: str  # its full name
     outputs: int
@@ -51,6 +51,22 @@ def matrices_to_quantize(model: nn.Module) -> dict[str, Matrix]:
     """Those that need not stay in floats."""
     fixed = Survey(model).fixed
     return {name: matrix for name, matrix in all_matrices(model).items() if name not in fixed}
+
+
+def all_tables(model: nn.Module) -> dict[str, Matrix]:
+    """Each embedding's. anyshard quantizes one only as a tied output layer, but other tools' files may hold any so."""
+    tables = {
+        name: module.weight
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Embedding) and not is_split(module)
+    }
+    return {name: Matrix(join(name, "weight"), len(each), each.shape[1], False) for name, each in tables.items()}
+
+
+def free_tables(model: nn.Module) -> dict[str, Matrix]:
+    """Those that need not stay in floats."""
+    fixed = Survey(model).fixed
+    return {name: table for name, table in all_tables(model).items() if name not in fixed}
 
 
 def first_users(model: nn.Module, matrices: Mapping[str, Matrix]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Decides which rank holds which features of each layer, from a model's structure alone."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from anyshard.models.families import decoder_spec
 from anyshard.models.sublayers import SublayerPlan, plan_known_sublayers, plan_named_sublayers, split_between_blocks
 from anyshard.models.survey import LARGE_TABLE, Survey, join, parent_of
 from anyshard.parallel.tensor import Split, is_split
-from anyshard.quant import PackedModule, is_transposed, linear_shape
+from anyshard.quant import PackedModule, QuantFormat, is_transposed, linear_shape
 
 # Experts are cut between blocks unless that gives a rank this many times its share.
 _MAX_IMBALANCE = 1.25
@@ -42,7 +42,7 @@ class ModelPlan:
     # The general way: linear layers whose outputs are divided and then gathered, and embeddings by rows.
     gathered: dict[str, Split] = field(default_factory=dict)
     embeddings: dict[str, Split] = field(default_factory=dict)
-    # Row layers and last stacks that gather their inputs and divide their outputs, as the native decoder needs.
+    # Row layers and last stacks that gather their inputs and divide their outputs.
     row_outputs: dict[str, Split] = field(default_factory=dict)
 
     @cached_property
@@ -79,16 +79,22 @@ def make_plan(model: nn.Module, shares: Sequence[float], user_styles: Mapping[st
     return plan
 
 
-def plan_for_decoder(
-    plan: ModelPlan, model: nn.Module, shares: Sequence[float], quantized: Collection[str]
+def plan_for_formats(
+    plan: ModelPlan,
+    model: nn.Module,
+    shares: Sequence[float],
+    formats: Mapping[str, QuantFormat],
+    is_on_cpu: bool = True,
 ) -> ModelPlan:
-    """Changes a plan so that the native decoder need not sum across ranks, in the parts of a model that it can run."""
-    if getattr(model, "dtype", None) is not torch.float32:
-        return plan
-    prefixes = tuple(f"{name}." for name, module in model.named_modules() if decoder_spec(module))
+    """Changes a plan so that the row layers which need all their inputs get them.
+
+    Those are the permuted ones, and those of the native decoder, which never sums across ranks.
+    """
+    can_be_native = is_on_cpu and getattr(model, "dtype", None) is torch.float32
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if can_be_native and decoder_spec(module))
     outputs = {each.row_layer: linear_shape(model.get_submodule(each.row_layer))[0] for each in plan.sublayers}
     outputs |= {join(name, spec.down.name): spec.down.outputs for name, (spec, _) in plan.experts.items()}
-    chosen = [name for name in outputs if name.startswith(prefixes) and name in quantized]
+    chosen = [name for name in outputs if name in formats and (formats[name].permuted or name.startswith(prefixes))]
     return replace(plan, row_outputs={name: split_between_blocks(outputs[name], shares) for name in chosen})
 
 

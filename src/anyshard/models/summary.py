@@ -14,7 +14,7 @@ from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.sources import find_source
 from anyshard.models.matrices import matrices_to_quantize
-from anyshard.models.plan import ModelPlan, make_plan, plan_for_decoder
+from anyshard.models.plan import ModelPlan, make_plan, plan_for_formats
 from anyshard.models.survey import Survey, join, parent_of
 from anyshard.models.widths import Widths
 from anyshard.quant import QuantFormat
@@ -58,18 +58,18 @@ class Outline(NamedTuple):
 def outline_of(folder: ModelFolder, widths: Widths, dtype: str, *, reads_weights: bool) -> Outline:
     """From the model's config. With `reads_weights`, those may be opened for their dtype."""
     model = skeleton_of(folder, dtype, reads_weights=reads_weights)
-    source, matrices = find_source(folder), matrices_to_quantize(model)
+    source = find_source(folder)
     source.check_widths(widths, model)
     if source.quant_format():
-        return Outline(model, {name: source.format_of(name) for name in matrices})
-    return Outline(model, widths.formats(model, matrices) if widths.bits else {})
+        return Outline(model, source.expected_formats(model))
+    return Outline(model, widths.formats(model, matrices_to_quantize(model)) if widths.bits else {})
 
 
 def summarize(outline: Outline, shares: Sequence[float], layers: range | None = None) -> Summary:
     """Of the whole model, or of the stage that has these layers."""
     model, formats = outline
     plan, survey = make_plan(model, check_shares(shares, len(shares))), Survey(model)
-    plan = plan_for_decoder(plan, model, shares, formats)
+    plan = plan_for_formats(plan, model, shares, formats)
     weights = list_weights(model, formats)
     if layers is None:
         layers = range(count_layers(model))

@@ -28,7 +28,7 @@ class Product(NamedTuple):
 class TrialWeights:
     def __init__(self, workload: Workload, ranks_on_host: int, free_memory: int) -> None:
         self._dtype = workload.dtype
-        self._format = workload.quant_format and replace(workload.quant_format, rotated=False)
+        self._format = workload.quant_format and replace(workload.quant_format, rotated=False, permuted=False)
         self._panel_bytes = PANEL * _INPUTS * self._dtype.itemsize
         if self._format:
             self._panel_bytes = self._format.sized(PANEL, _INPUTS).nbytes

@@ -9,7 +9,16 @@ from anyshard.quant.column_scales import (
     sample_rows,
 )
 from anyshard.quant.feedback import ErrorFeedback
-from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, count_panels, native_format
+from anyshard.quant.format import (
+    BLOCK,
+    HALF_BLOCK,
+    PANEL,
+    WIDE_BITS,
+    PackedWeight,
+    QuantFormat,
+    count_panels,
+    native_format,
+)
 from anyshard.quant.kinds import is_linear, is_plain_embedding, is_transposed, linear_shape
 from anyshard.quant.layers import (
     AbsentWeight,
@@ -27,7 +36,9 @@ from anyshard.quant.stack import QuantizedStack
 
 __all__ = [
     "BLOCK",
+    "HALF_BLOCK",
     "PANEL",
+    "WIDE_BITS",
     "AbsentWeight",
     "ErrorFeedback",
     "PackedModule",

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from anyshard._buffers import check_storage
 from anyshard._kernels import kernel_set
-from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, native_format
+from anyshard.quant.format import BLOCK, HALF_BLOCK, PANEL, PackedWeight, QuantFormat, native_format
 from anyshard.quant.packing import to_panels, unpack
 from anyshard.quant.rotation import as_floats, hadamard
 
@@ -58,22 +58,24 @@ def to_stored_panels(
 
 def stored_values(words: Tensor, scales: Tensor, quant_format: QuantFormat) -> Tensor:
     """`scale * (code - zero point)` for some channels' rows of words and scales, as (channels, blocks, 32)."""
-    grid = scales.view(torch.float16).float()
+    grid, codes = scales.view(torch.float16).float(), unpack(words).float()
     if quant_format.group_blocks > 1:
         grid = grid[:, torch.arange(quant_format.blocks, device=grid.device) // quant_format.group_blocks]
+    by_group = codes.view(*grid.shape[:2], HALF_BLOCK) if quant_format.group_size == HALF_BLOCK else codes
     zero = grid[..., 1:] if quant_format.zero_point else quant_format.shared_zero
-    return unpack(words).float().sub_(zero).mul_(grid[..., :1])
+    return by_group.sub_(zero).mul_(grid[..., :1]).view(codes.shape)
 
 
 def to_columns(blocks: Tensor, weight: PackedWeight) -> Tensor:
     """Turns (..., blocks, 32) stored values into (..., k) values of the weight's own columns."""
     if weight.column_scales is not None:
         blocks = hadamard(blocks) * as_floats(weight.column_scales)
-    return blocks.flatten(-2).narrow(-1, weight.format.lead, weight.format.k)
+    columns = blocks.flatten(-2).narrow(-1, weight.format.lead, weight.format.k)
+    return columns if weight.column_order is None else columns[..., weight.column_order.argsort()]
 
 
 def to_stored_inputs(x: Tensor, quant_format: QuantFormat, column_scales: Tensor | None) -> Tensor:
-    """Turns (..., k) inputs into the (..., blocks, 32) float32 values that meet the stored ones."""
+    """Turns (..., k) inputs, in the stored order, into the (..., blocks, 32) floats that meet the stored values."""
     spare = quant_format.blocks * BLOCK - quant_format.lead - quant_format.k
     blocks = functional.pad(x.float(), (quant_format.lead, spare)).unflatten(-1, (quant_format.blocks, BLOCK))
     return blocks if column_scales is None else hadamard(blocks * as_floats(column_scales))

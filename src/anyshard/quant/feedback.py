@@ -59,7 +59,7 @@ class ErrorFeedback:
         out.scales.view(torch.float16).copy_(group_scales)
         stored_format = native_format(out.format.sized(n, len(rounded)))
         kernel_set().encode(stored_format, to_panels(rounded.T), group_scales, out.codes)
-        out.check_finite()
+        out.check_values()
         return out
 
     def _round(self, weights: Tensor, targets: Tensor, quant_format: QuantFormat) -> tuple[Tensor, Tensor]:

@@ -35,7 +35,7 @@ class QuantizedLinear(PackedModule):
         zero_point: bool = False,
     ) -> None:
         super().__init__()
-        quant_format = QuantFormat(out_features, in_features, bits, group_size, bool(zero_point))
+        quant_format = QuantFormat.unsized(bits, group_size, bool(zero_point)).sized(out_features, in_features)
         codes = torch.zeros(quant_format.codes_shape, dtype=torch.int32)
         scales = torch.zeros(quant_format.scales_shape, dtype=torch.int16)
         set_packed_weight(self, PackedWeight(quant_format, codes, scales))
@@ -93,7 +93,8 @@ class QuantizedLinear(PackedModule):
     def extra_repr(self) -> str:
         names = ("in_features", "out_features", "bits", "group_size", "zero_point")
         settings = [*(f"{name}={getattr(self, name)}" for name in names), f"bias={self.bias is not None}"]
-        return ", ".join([*settings, "rotated=True"] if self._format.rotated else settings)
+        settings += [f"{name}=True" for name in ("rotated", "permuted") if getattr(self._format, name)]
+        return ", ".join(settings)
 
 
 def quantize_linear(
@@ -145,15 +146,17 @@ class AbsentWeight:
 
 
 class QuantizedEmbedding(nn.Module):
-    """Looks up rows of a quantized layer's weight, so that a tied table needs no float copy."""
+    """Looks up rows of a quantized layer's weight, so that a table needs no float copy."""
 
     table: QuantizedLinear
     like: Tensor
 
-    def __init__(self, table: QuantizedLinear, dtype: torch.dtype) -> None:
+    def __init__(self, table: QuantizedLinear, dtype: torch.dtype, is_tied: bool = True) -> None:
         super().__init__()
-        # Not a submodule: the output layer owns the weight, and moves and saves it once.
-        self.__dict__["table"] = table
+        if is_tied:  # then it is no submodule: the output layer owns the weight, and moves and saves it once
+            self.__dict__["table"] = table
+        else:
+            self.table = table
         self.num_embeddings, self.embedding_dim = table.out_features, table.in_features
         # An empty buffer follows `.to(dtype)`, and so tells which dtype to return.
         self.register_buffer("like", torch.empty(0, dtype=dtype, device=table.codes.device), persistent=False)

@@ -1,5 +1,6 @@
 """The low-bit product, and its registration as `torch.ops.anyshard.linear`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,10 +29,11 @@ def needs_dispatcher(x: Tensor, bias: Tensor | None = None) -> bool:
 
 def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     """Computes `x @ weight.T + bias`, outside autograd."""
-    quant_format, codes, scales, column_scales = weight
+    quant_format, codes, scales, column_scales, column_order = weight
     n, dtype = quant_format.n, x.dtype
     check_input(x, quant_format.k)
-    if quant_format.rotated == (column_scales is None):  # the kernels see any other fault, and sooner
+    # The kernels see any other fault, and sooner.
+    if quant_format.rotated == (column_scales is None) or quant_format.permuted == (column_order is None):
         weight.check()
     if bias is not None:
         if bias.shape != (n,):
@@ -46,7 +48,7 @@ def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     x = as_dense(x, dtype if has_kernel_dtype else torch.float32)
     out = x.new_empty(*x.shape[:-1], n)
     try:
-        kernel_set().multiply(native_format(quant_format), x, codes, scales, bias, out, column_scales)
+        kernel_set().multiply(native_format(quant_format), x, codes, scales, bias, out, column_scales, column_order)
     except (TypeError, ValueError):
         weight.check()  # whose error, if any, says more
         raise
@@ -63,7 +65,8 @@ def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def multiply_in_torch(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     """Multiplies on a device with no kernel. It rounds activations as the kernels do, and dequantizes the weight."""
-    blocks = to_stored_inputs(x, weight.format, weight.column_scales)
+    ordered = x if weight.column_order is None else x[..., weight.column_order]
+    blocks = to_stored_inputs(ordered, weight.format, weight.column_scales)
     step = blocks.abs().amax(-1, keepdim=True) / 127
     rounded = (blocks / step.where(step != 0, 1)).round() * step
     return torch.nn.functional.linear(rounded.flatten(-2), _stored(weight).flatten(1), bias).to(x.dtype)
@@ -95,22 +98,34 @@ def input_gradient(grad: Tensor, weight: PackedWeight) -> Tensor:
 def op_arguments(weight: PackedWeight) -> tuple[Any, ...]:
     """The last arguments of both registered ops, which describe the weight beyond its codes and scales."""
     each = weight.format
-    return each.n, each.k, each.bits, each.group_size, each.zero_point, each.lead, weight.column_scales
+    return (
+        each.n,
+        each.k,
+        each.bits,
+        each.group_size,
+        each.zero_point,
+        each.lead,
+        weight.column_scales,
+        weight.column_order,
+    )
 
 
 def weight_from(codes: Tensor, scales: Tensor, *arguments: Any) -> PackedWeight:
     """The inverse of `op_arguments`."""
-    n, k, bits, group_size, zero_point, lead, column_scales = arguments
-    quant_format = QuantFormat(n, k, bits, group_size, zero_point, lead, rotated=column_scales is not None)
-    return PackedWeight(quant_format, codes, scales, column_scales)
+    *settings, column_scales, column_order = arguments
+    quant_format = replace(QuantFormat(*settings), rotated=column_scales is not None, permuted=column_order is not None)
+    return PackedWeight(quant_format, codes, scales, column_scales, column_order)
 
 
 @torch.library.custom_op("anyshard::linear", mutates_args=())
 def linear(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None,
-    n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int, column_scales: Tensor | None = None,
+    n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int,
+    column_scales: Tensor | None = None, column_order: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    return multiply(x, weight_from(codes, scales, n, k, bits, group_size, zero_point, lead, column_scales), bias)
+    return multiply(
+        x, weight_from(codes, scales, n, k, bits, group_size, zero_point, lead, column_scales, column_order), bias
+    )
 
 
 @linear.register_fake
@@ -121,7 +136,7 @@ def _linear_shape(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None,
 
 def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     weight = weight_from(*inputs[1:3], *inputs[4:])
-    ctx.save_for_backward(*weight.tensors)
+    ctx.save_for_backward(*weight[1:])
     ctx.quant_format = weight.format
 
 

@@ -10,18 +10,24 @@ from torch import Tensor, nn
 from anyshard import _torch
 from anyshard.quant.format import PackedWeight, QuantFormat
 
-_STATE_VERSION = 2
+_STATE_VERSION = 3
 # The buffers are integers, so that `.half()` and the like leave them alone. The state dict has their true dtypes.
-_STATE_DTYPES = {"codes": torch.int32, "scales": torch.float16, "column_scales": torch.bfloat16}
+_STATE_DTYPES = {
+    "codes": torch.int32,
+    "scales": torch.float16,
+    "column_scales": torch.bfloat16,
+    "column_order": torch.int32,
+}
 
 
 def stored_scales_shape(quant_format: QuantFormat) -> tuple[int, ...]:
-    """A rotated weight's scales are stored with one more dim.
+    """A rotated or permuted weight's scales are stored with one more dim.
 
-    A loader that fills only the keys of a plain layer then raises, and does not take rotated codes for plain ones.
+    A loader that fills only the keys of a plain layer then raises, and does not take such codes for plain ones.
     """
     panels, groups, *rest = quant_format.scales_shape
-    return (panels, groups, 1, *rest) if quant_format.rotated else quant_format.scales_shape
+    is_plain = not quant_format.rotated and not quant_format.permuted
+    return quant_format.scales_shape if is_plain else (panels, groups, 1, *rest)
 
 
 class PackedModule(nn.Module):
@@ -37,14 +43,16 @@ class PackedModule(nn.Module):
 
     def _packed_weight(self) -> PackedWeight:
         buffers: dict[str, Any] = self._buffers  # Module's own attribute lookup is slow beside a small layer's product
-        return PackedWeight(self._format, buffers["codes"], buffers["scales"], buffers.get("column_scales"))
+        return PackedWeight(
+            self._format, buffers["codes"], buffers["scales"], buffers.get("column_scales"), buffers.get("column_order")
+        )
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Returns the layer's state. The entries share its memory, so they can be filled in place."""
         state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
         if not kwargs.get("keep_vars"):  # tracers ask for the buffers themselves
-            for (name, dtype), tensor in zip(_STATE_DTYPES.items(), self._packed_weight().tensors):
-                state[prefix + name] = tensor.view(dtype)
+            for name, tensor in self._packed_weight().named_tensors.items():
+                state[prefix + name] = tensor.view(_STATE_DTYPES[name])
             state[prefix + "scales"] = state[prefix + "scales"].view(
                 self._stack_shape + stored_scales_shape(self._format)
             )
@@ -56,7 +64,7 @@ class PackedModule(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
-        """The layer becomes rotated if the state has column scales, and stops being so if it has none."""
+        """The layer becomes rotated, permuted or plain to match the state."""
         if local_metadata.get("version", _STATE_VERSION) > _STATE_VERSION:
             raise ValueError(f"{prefix}codes was saved by a newer anyshard")
         given = {name: state_dict[prefix + name] for name in _STATE_DTYPES if prefix + name in state_dict}
@@ -64,39 +72,40 @@ class PackedModule(nn.Module):
             saved = self._checked_weight(given, prefix, local_metadata.get("format"))
             if saved.format != self._format:
                 self._make_room_for(saved)
-            state_dict = state_dict | {prefix + name: tensor for name, tensor in zip(given, saved.tensors)}
+            state_dict = state_dict | {prefix + name: tensor for name, tensor in saved.named_tensors.items()}
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
     def _make_room_for(self, saved: PackedWeight) -> None:
         """A tensor that still fits is kept, as a caller may have filled it in place."""
-        own, tensors = self._packed_weight().tensors, []
+        own, tensors = self._packed_weight().named_tensors, {}
         with torch.inference_mode(False):  # or no gradient could pass the layer afterwards
-            for index, tensor in enumerate(saved.tensors):
-                fits = index < len(own) and own[index].shape == tensor.shape
-                tensors.append(own[index] if fits else self.codes.new_empty(tensor.shape, dtype=tensor.dtype))
+            for name, tensor in saved.named_tensors.items():
+                fits = name in own and own[name].shape == tensor.shape
+                tensors[name] = own[name] if fits else self.codes.new_empty(tensor.shape, dtype=tensor.dtype)
         for module in self._twins or [self]:
-            set_packed_weight(module, PackedWeight(saved.format, *tensors))
+            set_packed_weight(module, PackedWeight(saved.format, **tensors))
 
     def _checked_weight(self, given: dict[str, Tensor], prefix: str, stated: dict[str, Any] | None) -> PackedWeight:
         """The weight in a state dict, whose metadata may state its format."""
         if not {"codes", "scales"} <= given.keys():
             raise ValueError(f"{prefix}codes and {prefix}scales can only be loaded together")
-        quant_format = replace(self._format, rotated="column_scales" in given)
+        quant_format = replace(self._format, rotated="column_scales" in given, permuted="column_order" in given)
         if given["scales"].shape == self._stack_shape + stored_scales_shape(replace(quant_format, rotated=True)):
-            if not quant_format.rotated:
-                raise ValueError(f"{prefix}codes was saved with {prefix}column_scales, which is missing")
+            if not quant_format.rotated and not quant_format.permuted:
+                missing = "column_order" if (stated or asdict(self._format)).get("permuted") else "column_scales"
+                raise ValueError(f"{prefix}codes was saved with {prefix}{missing}, which is missing")
             given = given | {"scales": given["scales"].squeeze(-3)}
         if self._takes_any_width and given["codes"].ndim == self.codes.ndim:
             quant_format = replace(quant_format, bits=given["codes"].shape[-2])
         own = asdict(quant_format)
-        saved = own if stated is None else {"rotated": False} | stated  # version 1 has no rotation
+        saved = own if stated is None else {"rotated": False, "permuted": False} | stated  # older versions lack these
         if saved != own:
             raise ValueError(
                 f"{prefix}codes was saved from a layer of {_described(saved)}, and this one has {_described(own)}"
             )
-        weight = PackedWeight(quant_format, *(_as_buffer(name, tensor) for name, tensor in given.items()))
+        weight = PackedWeight(quant_format, **{name: _as_buffer(name, tensor) for name, tensor in given.items()})
         weight.check(self._stack_shape)
-        weight.check_finite()
+        weight.check_values()
         return weight
 
 

@@ -1,16 +1,20 @@
 """Converts between one code for each weight and the packed form, whichever method chose the codes."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat
+from anyshard._kernels import kernel_set
+from anyshard.quant.format import BLOCK, PANEL, WIDE_BITS, PackedWeight, QuantFormat, native_format
 
 # A 32-bit word holds a field of 4 consecutive columns, which are called a quad.
 _QUAD = 4
 _QUADS = BLOCK // _QUAD
+_PART_BITS = WIDE_BITS // 2  # a wide code is stored as its low bits, and then its high bits
 
 
 def pack(
@@ -25,19 +29,19 @@ def pack(
         raise TypeError(f"codes must be a matrix of integers, not {codes.dtype} of shape {tuple(codes.shape)}")
     n, k = codes.shape
     quant_format = QuantFormat(n, k, bits, group_size, zero_points is not None)
-    if codes.numel() and not 0 <= int(codes.min()) <= int(codes.max()) < 2**bits:
-        raise ValueError(
-            f"{bits}-bit codes go from 0 to {2**bits - 1}, and these from {int(codes.min())} to {int(codes.max())}"
-        )
+    low, high = map(int, codes.aminmax()) if codes.numel() else (0, 0)
+    if low < 0 or high >= 2**bits:
+        raise ValueError(f"{bits}-bit codes go from 0 to {2**bits - 1}, and these from {low} to {high}")
+    shape = (n, math.ceil(k / quant_format.group_width))
     grids = {"scales": scales} if zero_points is None else {"scales": scales, "zero points": zero_points}
     for name, values in grids.items():
-        if values.shape != (n, quant_format.groups):
-            raise ValueError(f"the {name} must have the shape {(n, quant_format.groups)}, not {tuple(values.shape)}")
+        if values.shape != shape:
+            raise ValueError(f"the {name} must have the shape {shape}, not {tuple(values.shape)}")
         if not values.half().isfinite().all():
             raise ValueError(f"the {name} hold NaN, infinity, or a value too large for float16")
     grid = torch.stack([values.detach().half() for values in grids.values()], dim=-1)
-    words = _to_words(codes, quant_format)
-    return PackedWeight(quant_format, to_panels(words), to_panels(grid).view(torch.int16))
+    grid = functional.pad(grid, (0, 0, 0, quant_format.groups - shape[1]))  # a last half block may have no columns
+    return PackedWeight(quant_format, _to_words(codes, quant_format), to_panels(grid).view(torch.int16))
 
 
 def _planes(bits: int) -> Iterator[tuple[int, int]]:
@@ -50,22 +54,22 @@ def _planes(bits: int) -> Iterator[tuple[int, int]]:
 
 
 def _to_words(codes: Tensor, quant_format: QuantFormat) -> Tensor:
-    """Turns (channels, columns) codes into (channels, blocks, bits) words."""
-    n, blocks = quant_format.n, quant_format.blocks
-    padded = functional.pad(codes.to(torch.uint8), (0, blocks * BLOCK - quant_format.k))
-    quads = padded.reshape(n, blocks, _QUADS, _QUAD)
-    words = codes.new_zeros(quant_format.n, blocks, quant_format.bits, 1, dtype=torch.int32)
-    word_bytes = words.view(torch.uint8)
-    for width, below in _planes(quant_format.bits):
-        fields = (quads >> below) & (2**width - 1)
-        for first in range(0, _QUADS, width):
-            word_bytes[:, :, below : below + width] |= fields[:, :, first : first + width] << first
-    return words.squeeze(-1)
+    if quant_format.bits == WIDE_BITS:
+        parts = codes & (2**_PART_BITS - 1), codes >> _PART_BITS
+        return torch.cat([_to_words(part, replace(quant_format, bits=_PART_BITS)) for part in parts], dim=2)
+    padded = codes.new_zeros(quant_format.n, quant_format.blocks, BLOCK, dtype=torch.uint8)
+    padded.flatten(1)[:, : quant_format.k] = codes
+    words = codes.new_empty(quant_format.codes_shape, dtype=torch.int32)
+    kernel_set().pack(native_format(quant_format), padded.view(torch.int32), words)
+    return words
 
 
 def unpack(words: Tensor) -> Tensor:
-    """Turns (channels, blocks, bits) words into (channels, blocks, 32) codes of dtype uint8."""
+    """Turns (channels, blocks, bits) words into (channels, blocks, 32) codes, of dtype uint8 unless they are wide."""
     channels, blocks, bits = words.shape
+    if bits == WIDE_BITS:
+        low, high = (unpack(part).short() for part in words.split(_PART_BITS, dim=-1))
+        return low | high << _PART_BITS
     quads = words.new_zeros(channels, blocks, _QUADS)
     for width, below in _planes(bits):
         plane = words[..., below : below + width]

@@ -44,13 +44,15 @@ class QuantizedStack(PackedModule):
 
 
 def _multiply(x: Tensor, weights: PackedWeight, rows: Tensor, experts: Tensor) -> Tensor:
-    quant_format, codes, scales, column_scales = weights
+    quant_format, codes, scales, column_scales, column_order = weights
     op.check_input(x, quant_format.k)
     x = op.as_dense(x, torch.float32)
     out = x.new_empty(rows.shape[0], quant_format.n)
     if x.is_cpu:
         rows, experts = op.as_dense(rows, torch.int64), op.as_dense(experts, torch.int64)
-        kernel_set().multiply_grouped(native_format(quant_format), x, codes, scales, rows, experts, out, column_scales)
+        kernel_set().multiply_grouped(
+            native_format(quant_format), x, codes, scales, rows, experts, out, column_scales, column_order
+        )
     else:
         for expert, own in _groups(experts):
             out[own] = op.multiply_in_torch(x[rows[own]], weights.expert(expert), None)
@@ -66,9 +68,10 @@ def _groups(experts: Tensor) -> Iterator[tuple[int, Tensor]]:
 @torch.library.custom_op("anyshard::grouped_linear", mutates_args=())
 def grouped_linear(
     x: Tensor, codes: Tensor, scales: Tensor, rows: Tensor, experts: Tensor,
-    n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int, column_scales: Tensor | None = None,
+    n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int,
+    column_scales: Tensor | None = None, column_order: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    weights = op.weight_from(codes, scales, n, k, bits, group_size, zero_point, lead, column_scales)
+    weights = op.weight_from(codes, scales, n, k, bits, group_size, zero_point, lead, column_scales, column_order)
     return _multiply(x, weights, rows, experts)
 
 
@@ -80,7 +83,7 @@ def _shape(x: Tensor, codes: Tensor, scales: Tensor, rows: Tensor, experts: Tens
 
 def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     weights = op.weight_from(*inputs[1:3], *inputs[5:])
-    ctx.save_for_backward(*inputs[3:5], *weights.tensors)
+    ctx.save_for_backward(*inputs[3:5], *weights[1:])
     ctx.input_shape, ctx.quant_format = inputs[0].shape, weights.format
 
 

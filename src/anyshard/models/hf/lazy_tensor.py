@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from anyshard.layout import Box, Ranges, Shape, intersect, total, whole
-from anyshard.tensor import take_box
+from anyshard.tensor import take, take_box
 
 # Fills a tensor with the elements in a box.
 Read = Callable[[Box, Tensor], None]
@@ -30,9 +30,9 @@ class LazyTensor:
         if out.dtype == self.dtype:
             self._read(box, out)
         else:
-            out.copy_(self._copy_of(box))
+            out.copy_(self.copy_of(box))
 
-    def _copy_of(self, box: Box) -> Tensor:
+    def copy_of(self, box: Box) -> Tensor:
         result = torch.empty(tuple(map(total, box)), dtype=self.dtype)
         self.read(box, result)
         return result
@@ -79,6 +79,16 @@ class LazyTensor:
 
         return LazyTensor(swapped(self.shape), self.dtype, read)
 
+    def index_select(self, dim: int, index: Tensor) -> "LazyTensor":
+        """A part of the result is read through the stretch of this tensor that covers it."""
+
+        def read(box: Box, out: Tensor) -> None:
+            wanted = take(index, 0, box[dim])
+            first, last = map(int, wanted.aminmax())
+            out.copy_(self.copy_of(_replaced(box, dim, [(first, last + 1)])).index_select(dim, wanted - first))
+
+        return LazyTensor(_replaced(self.shape, dim, len(index)), self.dtype, read)
+
     def unsqueeze(self, dim: int) -> "LazyTensor":
         dim %= self.ndim + 1
 
@@ -96,7 +106,7 @@ class LazyTensor:
             for (start, stop), part in zip(box[0], out.split([stop - start for start, stop in box[0]])):
                 first, skipped = divmod(start * new_row, old_row)
                 last = (stop * new_row - 1) // old_row
-                flat = self._copy_of([[(first, last + 1)], *whole(self.shape[1:])]).flatten()
+                flat = self.copy_of([[(first, last + 1)], *whole(self.shape[1:])]).flatten()
                 rows = flat.narrow(0, skipped, len(part) * new_row).view(len(part), *shape[1:])
                 part.copy_(take_box(rows, [[(0, len(part))], *box[1:]]))
 

@@ -101,6 +101,7 @@ def _describe_weight(weight: PackedWeight, name: str, bias: list[Tensor], stack_
         codes=weight.codes,
         scales=weight.scales,
         column_scales=weight.column_scales,
+        column_order=weight.column_order,
         bias=bias,
         stacked=stack_shape[0] if stack_shape else 1,
     )

@@ -17,7 +17,7 @@ from transformers import (
 from anyshard.checkpoint.paths import refuse_url_unless_local
 from anyshard.models.hf.multimodal import text_config_of
 from anyshard.models.hf.skeleton import has_causal_model
-from anyshard.models.io.hub import HubRepository
+from anyshard.models.io.hub import HubRepository, files_in
 from anyshard.models.io.json_files import blaming, check_counts, read_json
 
 # Not a name that transformers knows, or it would load such a folder with random linear layers.
@@ -42,7 +42,7 @@ class ModelFolder:
         self.name = os.path.expanduser(os.fspath(name_or_path))
         refuse_url_unless_local(self.name)
         if os.path.isfile(self.name):
-            raise NotADirectoryError(f"{self.name} is a file: give the model's folder")
+            raise NotADirectoryError(f"{self.name} is a file, and not a GGUF one: give the model's folder")
         self.is_local = os.path.isdir(self.name)
         if self.is_local and revision is not None:
             raise ValueError(f"{self.name} is a folder, and only a model on the hub has a revision")
@@ -57,6 +57,9 @@ class ModelFolder:
             raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which does not exist")
         return path if path.is_file() else None
 
+    def list_files(self) -> list[str]:
+        return files_in(Path(self.name)) if self.is_local else self._hub.list_files()
+
     def find_listed(self, filenames: list[str]) -> list[Path]:
         """The paths of files that an index or the config names. They must all be there, in the folder itself."""
         found = {name: self.find(name) if Path(name).name == name else None for name in filenames}
@@ -69,6 +72,8 @@ class ModelFolder:
         path = self.find("config.json")
         if path is None and Path(self.name, CALIBRATION_NAME).exists():
             raise FileNotFoundError(f"{self.name} holds an unfinished calibration: run its command again to resume it")
+        if path is None and (gguf_file := min(Path(self.name).glob("*.gguf"), default=None)):
+            raise FileNotFoundError(f"{self.name} has no config.json. To load a GGUF file, name it, as in {gguf_file}")
         if path is None:
             raise FileNotFoundError(f"{self.name} has no config.json, so it is not a transformers model")
         return path
@@ -79,6 +84,13 @@ class ModelFolder:
         content = read_json(self.config_path)
         check_counts(content, self.config_path)
         return content
+
+    @property
+    def quantization_config(self) -> Any:
+        """What the config says of another tool's quantizing, if anything."""
+        text_config = self.raw_config.get("text_config")
+        of_text_model = text_config.get("quantization_config") if isinstance(text_config, dict) else None
+        return self.raw_config.get("quantization_config") or of_text_model
 
     def config(self) -> PreTrainedConfig:
         """The config of the causal language model. For a multimodal checkpoint, that is its text model."""
@@ -92,6 +104,8 @@ class ModelFolder:
         if self.find("adapter_config.json"):
             raise ValueError(f"{self.name} has an adapter, which would be left out: merge it into the weights first")
         config.name_or_path = self.name
+        for each in (config, config.get_text_config()):  # or peft and transformers would look for that tool's layers
+            vars(each).pop("quantization_config", None)
         return config
 
     @cached_property

@@ -4,7 +4,15 @@ import warnings
 from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, is_offline_mode, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    is_offline_mode,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 _FIRST_FILE = "config.json"
@@ -27,12 +35,42 @@ class HubRepository:
             # Offline, a file that was never cached counts as absent.
             if isinstance(error, EntryNotFoundError) and filename != _FIRST_FILE:
                 return None
+            is_absent = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
+            hint = f". If it holds GGUF files, name one, as in {self.name}:Q4_K_M" if is_absent else ""
             raise FileNotFoundError(
                 f"{self.name} is not a folder, and the hub did not give its {filename}: check the name and the "
-                f"revision, the connection, and your access to it ({_first_line(error)})"
+                f"revision, the connection, and your access to it ({_first_line(error)}){hint}"
             ) from None
         self.revision = path.parents[filename.count("/")].name
         return path
+
+    def list_files(self) -> list[str]:
+        """The names of its files. If the hub does not give them, they are those in the cache."""
+        try:
+            info = HfApi().model_info(self.name, revision=self.revision, timeout=_PATIENCE_SECONDS)
+        except HFValidationError:
+            raise FileNotFoundError(f"{self.name} is neither a folder nor the name of a model on the hub") from None
+        except Exception as error:  # as in `is_offline`
+            return self._list_cached_files(error)
+        self.revision, self.is_offline = info.sha, False
+        return [each.rfilename for each in info.siblings or ()]
+
+    def _list_cached_files(self, cause: Exception) -> list[str]:
+        try:
+            # With no file asked for, a snapshot that has only some of them will do.
+            folder = snapshot_download(self.name, revision=self.revision, local_files_only=True, allow_patterns=[])
+        except LocalEntryNotFoundError:
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, and the hub did not list its files: check the name and the "
+                f"revision, the connection, and your access to it ({_first_line(cause)})"
+            ) from None
+        if not is_offline_mode():
+            self._warn_of_cache(cause)
+        self.is_offline = True
+        return files_in(Path(folder))
+
+    def _warn_of_cache(self, cause: Exception) -> None:
+        warnings.warn(f"using the cached {self.name}, as the hub did not give it: {_first_line(cause)}", stacklevel=1)
 
     @cached_property
     def is_offline(self) -> bool:
@@ -44,11 +82,14 @@ class HubRepository:
         try:
             get_hf_file_metadata(hf_hub_url(self.name, _FIRST_FILE, revision=self.revision), timeout=_PATIENCE_SECONDS)
         except Exception as error:  # its HTTP library, and so the classes of its errors, differ between releases
-            warnings.warn(
-                f"using the cached {self.name}, as the hub did not give it: {_first_line(error)}", stacklevel=1
-            )
+            self._warn_of_cache(error)
             return True
         return False
+
+
+def files_in(folder: Path) -> list[str]:
+    """Named as on the hub. A GGUF model in several parts often has a folder of its own."""
+    return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
 
 
 def _first_line(error: Exception) -> str:

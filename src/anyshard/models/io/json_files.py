@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 _MAX_BYTES = 64 << 20
+MAX_LAYERS = 2048
 # By the end of their key: the numbers in a config for which transformers makes that many Python objects.
 _MAX_COUNTS = {
-    re.compile(r"(?<!per_)layers?$"): 2048,
+    re.compile(r"(?<!per_)layers?$"): MAX_LAYERS,
     re.compile(r"experts$"): 1 << 16,
     re.compile(r"labels$"): 1 << 20,
 }

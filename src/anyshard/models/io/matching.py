@@ -12,7 +12,6 @@ from anyshard.models.hf.conversions import is_expected_to_be_unused
 from anyshard.models.hf.skeleton import FLOAT_DTYPES
 from anyshard.models.io.reader import WeightReader, slabs
 from anyshard.models.io.sources import FolderSource, WeightSource
-from anyshard.models.matrices import Matrix
 
 _ROWS_TO_COMPARE = 1024
 
@@ -42,7 +41,9 @@ def match_weights(model: PreTrainedModel, source: FolderSource, source_name: str
             f"{source_name} has {len(unused)} weight(s) that the model does not use, such as {unused[0]}", stacklevel=6
         )
     if source.quant_format():
-        _warn_of_float_layers(source.quantized_matrices(model), weights, source_name)
+        _warn_of_float_layers(source, model, weights, source_name)
+    if widening := source.widening():
+        warnings.warn(widening, stacklevel=6)
     return weights
 
 
@@ -63,13 +64,16 @@ def _with_prefix(source: WeightSource, model: PreTrainedModel) -> dict[str, str]
     return {(name if name in known else f"{prefix}.{name}"): name for name in source.weights}
 
 
-def _warn_of_float_layers(matrices: dict[str, Matrix], weights: WeightReader, source_name: str) -> None:
+def _warn_of_float_layers(
+    source: FolderSource, model: PreTrainedModel, weights: WeightReader, source_name: str
+) -> None:
     """A loaded model has all its linear layers quantized, even if its source keeps some of them in floats."""
+    matrices = source.quantized_matrices(model)
     in_floats = [name for name, matrix in matrices.items() if not weights.info(matrix.parameter).is_quantized]
     if 0 < len(in_floats) < len(matrices):
         warnings.warn(
             f"{source_name} holds {len(in_floats)} linear layer(s) in floats, such as {in_floats[0]}, "
-            "and they are quantized like the others",
+            f"and they are quantized to {source.format_of(in_floats[0]).bits} bits",
             stacklevel=7,
         )
 

@@ -22,6 +22,7 @@ class Recipe(NamedTuple):
 
     format: QuantFormat  # unsized
     column_scales: Tensor | None = None  # as a `PackedWeight` of the whole matrix has them
+    column_order: Tensor | None = None  # the same
 
 
 class WeightReader:
@@ -76,9 +77,11 @@ class WeightReader:
 
     def stored_recipe(self, matrix: Matrix, quant_format: QuantFormat) -> Recipe:
         """That of a matrix which a quantized source holds in this format."""
-        if not quant_format.rotated:
-            return Recipe(quant_format)
-        return Recipe(quant_format, self._source.read_column_scales(self.names[matrix.parameter]))
+        name = self.names[matrix.parameter]
+        column_scales = self._source.read_column_scales(name) if quant_format.rotated else None
+        return Recipe(
+            quant_format, column_scales, self._source.read_column_order(name) if quant_format.permuted else None
+        )
 
     def packed(self, matrix: Matrix, recipe: Recipe, part: tuple[Ranges, range] | None = None) -> PackedWeight:
         """A matrix, or some output channels and input columns of it. Of a stack, it gives that part of each expert.
@@ -91,11 +94,13 @@ class WeightReader:
         if recipe.column_scales is not None and result.column_scales is not None:
             first_block = (columns.start - result.format.lead) // BLOCK
             result.column_scales.copy_(recipe.column_scales.narrow(-2, first_block, result.format.blocks))
+        if recipe.column_order is not None and result.column_order is not None:
+            result.column_order.copy_(recipe.column_order)
         try:
             for expert in matrix.expert_indices if columns else ():
                 out = result if expert is None else result.expert(expert)
                 self._fill(matrix, expert, recipe, rows, columns, out)
-                out.check_finite()
+                out.check_values()
         except ValueError as error:
             raise type(error)(f"{matrix.parameter.removesuffix('.weight')}: {error}") from None
         self._count(matrix.parameter)

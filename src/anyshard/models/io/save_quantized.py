@@ -1,7 +1,7 @@
 """Writes a quantized model as a folder, one decoder layer at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from anyshard.checkpoint.staging import STAGING_NAME, locked, publish, staging_i
 from anyshard.models.io.folder import CALIBRATION_NAME, QUANTIZED_INDEX
 from anyshard.models.io.json_files import read_json
 from anyshard.models.io.reader import WeightReader
-from anyshard.models.matrices import matrices_to_quantize
+from anyshard.models.matrices import Matrix
 from anyshard.models.progress import Progress
 from anyshard.models.survey import numbered_layer_of, parent_of
 from anyshard.quant import PackedWeight, QuantizedStack, linear_from_packed
@@ -64,13 +64,17 @@ def require_free(output: Path, may_resume: bool) -> None:
 
 
 def write_weights(
-    model: nn.Module, weights: WeightReader, packed_of: Callable[[str], PackedWeight], staging: Path, progress: Progress
+    model: nn.Module,
+    weights: WeightReader,
+    matrices: Mapping[str, Matrix],
+    packed_of: Callable[[str], PackedWeight],
+    staging: Path,
+    progress: Progress,
 ) -> list[str]:
     """Writes a file for each decoder layer and each module outside them. Returns the files' names."""
     by_file: dict[str, dict[str, nn.Module]] = defaultdict(dict)
     for name, module in model.named_modules():
         by_file[numbered_layer_of(name) or name][name] = module
-    matrices = matrices_to_quantize(model)
     quantized = {model.get_parameter(matrix.parameter) for matrix in matrices.values()}
 
     files: list[str] = []

@@ -9,7 +9,7 @@ from anyshard._buffers import fingerprint
 from anyshard.comm import MeshContext
 from anyshard.models.io.reader import WeightReader
 from anyshard.models.io.sources import FolderSource
-from anyshard.models.matrices import Matrix, all_matrices
+from anyshard.models.matrices import Matrix
 from anyshard.models.widths import Widths
 
 
@@ -55,7 +55,7 @@ def _hashers(model: PreTrainedModel, weights: WeightReader, source: FolderSource
     def hash_codes(name: str, matrix: Matrix) -> int:
         return fingerprint(weights.packed(matrix, weights.stored_recipe(matrix, source.format_of(name))).tensors)
 
-    for name, matrix in all_matrices(model).items():
+    for name, matrix in source.quantized_matrices(model).items() if source.quant_format() else ():
         if weights.info(matrix.parameter).is_quantized:
             hashers[matrix.parameter] = partial(hash_codes, name, matrix)
     return hashers

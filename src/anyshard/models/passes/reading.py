@@ -51,7 +51,7 @@ def read_quantized_layers(
     recipes: Mapping[str, Recipe],
     context: MeshContext | None,
 ) -> dict[str, nn.Module]:
-    """Makes this rank's part of each matrix, and of an embedding that is tied to one. The model is unchanged.
+    """Makes this rank's part of each matrix, and of each embedding whose table is one. The model is unchanged.
 
     A part of a split layer has no bias and no embedding scale: the split layer applies those.
     """
@@ -63,13 +63,13 @@ def read_quantized_layers(
         if matrix.experts is not None:
             layers[name] = QuantizedStack(weights.packed(matrix, recipes[name], part)).to(device)
             continue
-        linear = cast(nn.Linear, model.get_submodule(name))
+        linear = cast(nn.Linear, model.get_submodule(name))  # or an embedding, whose table is held as such a layer
         twin = by_weight.get(linear.weight)
         packed = packed_weight(twin) if twin else weights.packed(matrix, recipes[name], part)
         layer = linear_from_packed(packed, linear.weight.dtype).to(device)
         if twin:
             tie(layer, twin)
-        if name not in plan.layers:
+        if name not in plan.layers and not isinstance(linear, nn.Embedding):
             layer.bias = linear.bias
         layers[name] = by_weight[linear.weight] = layer
 
@@ -77,7 +77,9 @@ def read_quantized_layers(
         if isinstance(module, nn.Embedding) and module.weight in by_weight:
             if not is_plain_embedding(module):
                 raise ValueError(f"{name} is a {type(module).__name__}, which cannot share a quantized weight")
-            layers[name] = QuantizedEmbedding(by_weight[module.weight], module.weight.dtype)
+            layers[name] = QuantizedEmbedding(
+                by_weight[module.weight], module.weight.dtype, is_tied=name not in matrices
+            )
             if name not in plan.layers:
                 keep_embedding_scale(layers[name], module)
     return layers

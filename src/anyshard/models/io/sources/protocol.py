@@ -57,6 +57,10 @@ class WeightSource(Protocol):
         """All those of a weight or a stack whose format is rotated, as a `PackedWeight` has them."""
         raise TypeError(f"{type(self).__name__} holds no rotated weights")
 
+    def read_column_order(self, name: str) -> Tensor:
+        """The same for one whose format is permuted. Its codes are read in that order."""
+        raise TypeError(f"{type(self).__name__} holds no permuted weights")
+
 
 class FolderSource(WeightSource, ABC):
     """A source that reads a model's folder. Until it is opened, it touches no weight."""
@@ -79,15 +83,23 @@ class FolderSource(WeightSource, ABC):
     def quant_format(self) -> QuantFormat | None:
         """The unsized format of the quantized weights, if the source has any. It is asked for before `open`.
 
-        Linear layers that such a source holds in floats are quantized to this format too, with a warning.
+        Linear layers that such a source holds in floats are quantized too, with a warning.
         """
         return None
 
     def format_of(self, matrix: str) -> QuantFormat:
-        """The unsized format of one matrix of a quantized source, for those whose layers differ."""
+        """The unsized format of one matrix of an open quantized source, for those whose layers differ."""
         quant_format = self.quant_format()
         assert quant_format is not None
         return quant_format
+
+    def expected_formats(self, model: PreTrainedModel) -> dict[str, QuantFormat]:
+        """Those of a quantized source's matrices, as far as they can be told without fetching any weights."""
+        return {name: self.format_of(name) for name in matrices_to_quantize(model)}
+
+    def widening(self) -> str | None:
+        """A warning, if its weights take much more memory than they do in its files. It is asked for after `open`."""
+        return None
 
     def quantized_matrices(self, model: PreTrainedModel) -> dict[str, Matrix]:
         """The weights to load quantized, if any are. It is asked for after `open`."""
@@ -111,6 +123,7 @@ class FolderSource(WeightSource, ABC):
             raise ValueError(
                 f"{name} holds {stored.bits}-bit weights in groups of {stored.group_size}, and keeps its widths"
             )
-        for matrix, bits in bits_by_pattern(all_matrices(model), widths.layer_bits).items():
-            if bits != self.format_of(matrix).bits:
-                raise ValueError(f"{name} holds {matrix} at {self.format_of(matrix).bits} bits, and not at {bits}")
+        formats = self.expected_formats(model) if widths.layer_bits else {}
+        for matrix, bits in bits_by_pattern(formats, widths.layer_bits).items():
+            if bits != formats[matrix].bits:
+                raise ValueError(f"{name} holds {matrix} at {formats[matrix].bits} bits, and not at {bits}")

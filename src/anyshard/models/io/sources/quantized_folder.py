@@ -19,7 +19,7 @@ from anyshard.models.io.folder import QUANTIZED_INDEX, ModelFolder
 from anyshard.models.io.json_files import read_json
 from anyshard.models.io.sources.protocol import WeightInfo
 from anyshard.models.io.sources.safetensors import SafetensorsSource
-from anyshard.models.matrices import Matrix, all_matrices
+from anyshard.models.matrices import Matrix, all_matrices, all_tables
 from anyshard.quant import (
     BLOCK,
     PANEL,
@@ -31,14 +31,17 @@ from anyshard.quant import (
     to_rows,
 )
 
-VERSION = 2
+VERSION = 3
+_LAYER_FIELDS = ("bits", "group_size", "zero_point", "rotated", "permuted")
 
 
 def write_index(folder: Path, quant_format: QuantFormat, formats: Mapping[str, QuantFormat], files: list[str]) -> None:
     """`formats` are those of each matrix, and `files` hold the weights. The index has a digest of every other file."""
     digests = {str(path.relative_to(folder)): _digest_of(path) for path in sorted(folder.rglob("*")) if path.is_file()}
-    index: dict[str, object] = {"version": VERSION, "bits": quant_format.bits, "group_size": quant_format.group_size}
-    layers = {name: {"bits": each.bits, "rotated": each.rotated} for name, each in formats.items()}
+    index = {"version": VERSION} | {
+        field: getattr(quant_format, field) for field in ("bits", "group_size", "zero_point")
+    }
+    layers = {name: {field: getattr(each, field) for field in _LAYER_FIELDS} for name, each in formats.items()}
     index |= {"layers": layers, "files": files, "digests": digests}
     (folder / QUANTIZED_INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
@@ -58,10 +61,11 @@ class QuantizedFolderSource(SafetensorsSource):
         with parsing(str(path), "content"):
             if index["version"] > VERSION:
                 raise CheckpointError(f"{folder.name} was written by a newer anyshard: upgrade it")
-            self._format = QuantFormat.unsized(index["bits"], index["group_size"])
+            # Version 1 has one format for all, and in version 2 layers differ only in their bits and rotation.
+            self._format = QuantFormat(0, 0, index["bits"], index["group_size"], index.get("zero_point", False))
             self._formats = {
-                name: replace(self._format, bits=layer["bits"], rotated=bool(layer["rotated"]))
-                for name, layer in index.get("layers", {}).items()  # version 1 has one format for all
+                name: replace(self._format, **{field: layer[field] for field in _LAYER_FIELDS if field in layer})
+                for name, layer in index.get("layers", {}).items()
             }
             self._listed = [str(name) for name in index["files"]]
             self._digests = {str(name): str(digest) for name, digest in index.get("digests", {}).items()}
@@ -75,6 +79,9 @@ class QuantizedFolderSource(SafetensorsSource):
 
     def format_of(self, matrix: str) -> QuantFormat:
         return self._formats.get(matrix, self._format)
+
+    def expected_formats(self, model: PreTrainedModel) -> dict[str, QuantFormat]:
+        return super().expected_formats(model) | self._formats
 
     def files(self) -> list[Path]:
         return self.folder.find_listed(self._listed)
@@ -107,13 +114,14 @@ class QuantizedFolderSource(SafetensorsSource):
 
     def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
         """Lists each layer's stored tensors as one quantized `weight`."""
-        self._set_tensors(self._open_files(open_files))
+        self._set_tensors(self.open_files(open_files))
         self._check_files(model)
         if changed := self.changed_settings():
             warnings.warn(f"{', '.join(changed)} of {self.folder.name} changed after it was quantized", stacklevel=4)
         self._stored = self.weights
         matrices = all_matrices(model).items()
         self._matrices = {name: each for name, each in matrices if each.parameter not in self._stored}
+        self._matrices |= {name: each for name, each in all_tables(model).items() if name in self._formats}
         weights = dict(self._stored)
         for name, matrix in self._matrices.items():
             layer_format = self.format_of(name).sized(matrix.outputs, matrix.inputs)
@@ -125,6 +133,9 @@ class QuantizedFolderSource(SafetensorsSource):
                 expected = WeightInfo(stack_shape + layer_format.column_scales_shape, torch.bfloat16)
                 self._require(f"{name}.column_scales", expected)
                 del weights[f"{name}.column_scales"]
+            if layer_format.permuted:
+                self._require(f"{name}.column_order", WeightInfo((*stack_shape, matrix.inputs), torch.int32))
+                del weights[f"{name}.column_order"]
             shape = tuple(model.get_parameter(matrix.parameter).shape)
             weights[matrix.parameter] = WeightInfo(shape, torch.float32, is_quantized=True)
         self.weights = weights
@@ -149,14 +160,18 @@ class QuantizedFolderSource(SafetensorsSource):
         self._read_packed(name, expert, rows, columns, out)
 
     def read_column_scales(self, name: str) -> Tensor:
-        key = f"{name.removesuffix('.weight')}.column_scales"
-        scales = torch.empty(self._stored[key].shape, dtype=torch.bfloat16)
-        self.read_floats(key, whole(self._stored[key].shape), scales)
-        return scales.view(torch.int16)
+        return self._read_whole(name, "column_scales").view(torch.int16)
+
+    def read_column_order(self, name: str) -> Tensor:
+        return self._read_whole(name, "column_order")
+
+    def _read_whole(self, name: str, member: str) -> Tensor:
+        tensor = self._tensors[f"{name.removesuffix('.weight')}.{member}"]
+        return tensor.copy_of(whole(tensor.shape))
 
     def _read_packed(self, layer: str, expert: int | None, rows: Ranges, columns: range, out: PackedWeight) -> None:
         first_block = columns.start // BLOCK
-        first_group = first_block // self._format.sized(0, self._matrices[layer].inputs).group_blocks
+        first_group = columns.start // out.format.group_width
         self._read_channels(f"{layer}.codes", expert, rows, first_block, out.codes)
         scales = out.scales.view(torch.float16).view(stored_scales_shape(out.format))
         self._read_channels(f"{layer}.scales", expert, rows, first_group, scales)

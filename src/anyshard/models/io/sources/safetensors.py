@@ -1,5 +1,6 @@
 """Float weights in safetensors files, as transformers writes them."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,6 @@ from anyshard.models.hf.multimodal import text_weights
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.json_files import read_json
 from anyshard.models.io.sources.protocol import FolderSource, WeightInfo
-from anyshard.quant import QuantFormat
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
@@ -27,11 +27,6 @@ class SafetensorsSource(FolderSource):
     @classmethod
     def recognizes(cls, folder: ModelFolder) -> bool:
         return True
-
-    def quant_format(self) -> QuantFormat | None:
-        if self.folder.raw_config.get("quantization_config"):
-            raise ValueError(f"{self.folder.name} was quantized by another tool: load the float model, and pass bits")
-        return None
 
     def files(self) -> list[Path]:
         path = self._single_file_or_index()
@@ -53,10 +48,13 @@ class SafetensorsSource(FolderSource):
         return path
 
     def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
-        stored = self._open_files(open_files)
-        self._set_tensors(convert_weights(model, text_weights(stored, model) if self.folder.is_multimodal else stored))
+        self._set_tensors(self.arrange(model, self.open_files(open_files)))
 
-    def _open_files(self, open_files: ExitStack) -> dict[str, LazyTensor]:
+    def arrange(self, model: PreTrainedModel, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """The stored tensors as the model has them."""
+        return convert_weights(model, text_weights(stored, model) if self.folder.is_multimodal else stored)
+
+    def open_files(self, open_files: ExitStack) -> dict[str, LazyTensor]:
         """Returns the files' tensors, by their stored names."""
         self._files = {path.name: open_files.enter_context(FileReader(path)) for path in self.files()}
         return {

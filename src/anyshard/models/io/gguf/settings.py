@@ -1,0 +1,69 @@
+"""The settings that a GGUF file states for its architecture."""
+
+import math
+from contextlib import ExitStack
+from typing import Any
+
+from anyshard.models.hf.lazy_tensor import LazyTensor
+from anyshard.models.io.foreign.method import read_all
+from anyshard.models.io.gguf.header import Header
+from anyshard.models.io.gguf.tensors import TensorReader
+
+_REQUIRED: Any = object()
+
+
+class Settings:
+    """It notes which have been asked for, so that none is ignored in silence."""
+
+    def __init__(self, header: Header, architecture: str) -> None:
+        self._header, self._prefix = header, f"{architecture}."
+        self._unused = {key for key in header.metadata if key.startswith(self._prefix)}
+
+    def get(self, name: str, default: Any = _REQUIRED) -> Any:
+        key = self._prefix + name
+        self._unused.discard(key)
+        value = self._header.metadata.get(key, default)
+        if value is _REQUIRED:
+            raise ValueError(f"it lacks the setting {key}")
+        if isinstance(value, float) and not 0 <= value < math.inf:
+            raise ValueError(f"its {key} is {value}")
+        return value
+
+    def count(self, name: str, default: Any = _REQUIRED) -> int:
+        """A positive number that is the same for all layers."""
+        value = self.get(name, default)
+        if isinstance(value, list) and len(set(value)) == 1:
+            value = value[0]
+        if type(value) is not int or value < 1:
+            raise ValueError(f"its {self._prefix}{name} is {value!r:.60}, and must be one positive number")
+        return value
+
+    def require(self, name: str, value: object) -> None:
+        """For a setting that the model in transformers cannot change."""
+        if (stated := self.get(name, value)) != value:
+            raise ValueError(f"its {self._prefix}{name} is {stated!r:.60}, and only {value!r} can be run")
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self._header.tensors
+
+    def vocabulary_size(self) -> int:
+        self.get("vocab_size", None)  # few files state it
+        if not self.has_tensor("token_embd.weight"):
+            raise ValueError("it lacks the tensor token_embd.weight")
+        return self._header.tensors["token_embd.weight"].shape[0]
+
+    def vector(self, name: str, length: int) -> list[float]:
+        """The positive values of a tensor that belongs to the config."""
+        stored = self._header.tensors.get(name)
+        if stored is None or stored.shape != (length,):
+            raise ValueError(f"it needs a tensor {name} of {length} values")
+        with ExitStack() as open_files:
+            tensor = TensorReader({name: stored}, open_files)[name]
+            assert isinstance(tensor, LazyTensor)
+            values = read_all(tensor).tolist()
+        if not all(0 < value < math.inf for value in values):
+            raise ValueError(f"its {name} holds a value that is not a positive number")
+        return values
+
+    def unused(self) -> list[str]:
+        return sorted(self._unused)
