@@ -1,13 +1,16 @@
 """Models from a stand-in for the hub, which has two revisions and can stop answering."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from gguf import GGMLQuantizationType as Type
 from huggingface_hub import constants
 
 import anyshard as ash
+from tests.foreign.files import rewrite_gguf
 from tests.tiny import save_with_tokenizer, tiny_model
 
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
@@ -17,7 +20,9 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
         if self.server.state == "drops connections":
-            return
+            return None
+        if self.server.state == "up" and self.path.startswith("/api/models/some/model"):
+            return self._list_files()
         revision, _, filename = self.path.removeprefix("/some/model/resolve/").partition("/")
         commit = COMMITS.get(revision, revision)
         path = self.server.root / commit / filename
@@ -34,6 +39,15 @@ class Hub(BaseHTTPRequestHandler):
             self.wfile.write(data)
 
     do_HEAD = do_GET
+
+    def _list_files(self):
+        folder = self.server.root / COMMITS["main"]
+        files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*.*")]
+        data = json.dumps({"id": "some/model", "sha": COMMITS["main"], "siblings": files}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
 
     def log_message(self, *args):
         pass
@@ -81,3 +95,19 @@ def test_a_cached_model_loads_at_once_while_the_hub_is_down(state, hub, run):
     hub.state, hub.requests = state, 0
     found = run(*command)
     assert found[:2] == (0, expected) and "using the cached some/model" in found[2] and hub.requests == 1
+
+
+def test_a_gguf_file_is_chosen_by_its_type(hub, run, tmp_path):
+    (folder := tmp_path / COMMITS["main"] / "Q4_0").mkdir()
+    rewrite_gguf("llama", folder / "model-Q4_0.gguf", [Type.Q4_0], split_max_tensors=20)
+    rewrite_gguf("llama", folder.parent / "model.Q8_0.gguf", [Type.Q8_0])
+    rewrite_gguf("llama", folder.parent / "mmproj-Q4_0.gguf")
+    options = ("--prompt", "hello", "--max-new-tokens", 3)
+    expected = run("generate", min(folder.iterdir()), *options)[:2]
+    assert expected[0] == 0 and run("generate", "some/model:Q4_0", *options)[:2] == expected
+    assert len(list((tmp_path / "cache").rglob("*.gguf"))) == 2
+    assert "It has Q4_0/model-Q4_0-00001-of-00002.gguf, model.Q8_0.gguf" in run("plan", "some/model:Q2_K")[2]
+    hub.state = "drops connections"
+    found = run("generate", "some/model:Q4_0", *options)
+    assert found[:2] == expected and "using the cached some/model" in found[2]
+    assert "did not list its files" in run("generate", "other/model:Q4_0", *options)[2]

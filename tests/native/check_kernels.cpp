@@ -1,6 +1,7 @@
 // Every kernel set that this CPU runs, against scalar integer arithmetic. It needs no Python, so it can run
 // under sanitizers and emulators. Buffers have their exact sizes, so that a sanitizer sees any overrun.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdio>
@@ -30,16 +31,20 @@ int code_at(const Format& f, const std::vector<uint32_t>& codes, int64_t channel
       &codes[((channel / kPanel) * f.blocks + column / kBlock) * f.bits * kPanel + channel % kPanel];
   const int quad = column % kBlock / 4;
   int code = 0;
-  for (int width = 8, below = 0; width > 0; below += f.bits & width, width /= 2) {
-    if (!(f.bits & width)) continue;
-    const uint32_t word = words[(below + quad % width) * kPanel];
-    code |= (word >> (column % 4 * 8 + quad / width * width) & ((1 << width) - 1)) << below;
+  const int part_bits = f.bits == kWideBits ? f.bits / 2 : f.bits;
+  for (int below = 0; below < f.bits;) {
+    for (int width = 8; width > 0; below += part_bits & width, width /= 2) {
+      if (!(part_bits & width)) continue;
+      const uint32_t word = words[(below + quad % width) * kPanel];
+      code |= (word >> (column % 4 * 8 + quad / width * width) & ((1 << width) - 1)) << below;
+    }
   }
   return code;
 }
 
-int64_t grid_at(const Format& f, int64_t channel, int64_t block) {
-  return (channel / kPanel * group_count(f) + block / f.group_blocks) * group_stride(f.zero_point) + channel % kPanel;
+int64_t grid_at(const Format& f, int64_t channel, int64_t column) {
+  const int64_t group = f.has_half_groups ? column / 16 : column / kBlock / f.group_blocks;
+  return (channel / kPanel * group_count(f) + group) * group_stride(f.zero_point) + channel % kPanel;
 }
 
 bool product_is_right(const KernelSet& kernel_set, const Format& f, int64_t m, std::mt19937& random) {
@@ -52,20 +57,25 @@ bool product_is_right(const KernelSet& kernel_set, const Format& f, int64_t m, s
   for (auto& half : scales) half = (random() & 0x83ff) | (10 + random() % 8) << 10;
   for (auto& value : x) value = normal(random);
   for (auto& value : bias) value = normal(random);
-  kernel_set.multiply(Matmul{{f, codes.data(), scales.data()}, bias.data(), false, x.data(), m, out.data(), f.n});
+  std::vector<int32_t> order(k);
+  std::iota(order.begin(), order.end(), 0);
+  const bool is_permuted = random() % 3 == 0;
+  if (is_permuted) std::ranges::shuffle(order, random);
+  const PackedWeight weight{f, codes.data(), scales.data(), nullptr, is_permuted ? order.data() : nullptr};
+  kernel_set.multiply(Matmul{weight, bias.data(), false, x.data(), m, out.data(), f.n});
 
   for (int64_t at = 0; at < m * f.n; ++at) {
     const int64_t row = at / f.n, channel = at % f.n;
     const auto input = [&](int64_t column) {
-      return column >= lead && column < lead + k ? x[row * k + column - lead] : 0;
+      return column >= lead && column < lead + k ? x[row * k + order[column - lead]] : 0;
     };
     double expected = bias[channel], reach = std::abs(expected);
     for (int64_t block = 0; block < f.blocks; ++block) {
-      const uint16_t* grid = &scales[grid_at(f, channel, block)];
-      const double scale = from_half(grid[0]), zero = f.zero_point ? from_half(grid[kPanel]) : shared_zero(f.bits);
       float step = 0;
       for (int i = 0; i < kBlock; ++i) step = std::fmax(step, std::abs(input(block * kBlock + i)) / 127);
       for (int64_t column = block * kBlock; step > 0 && column < (block + 1) * kBlock; ++column) {
+      const uint16_t* grid = &scales[grid_at(f, channel, column)];
+      const double scale = from_half(grid[0]), zero = f.zero_point ? from_half(grid[kPanel]) : shared_zero(f.bits);
         const double term = std::nearbyint(input(column) / step) * scale * step;
         const int code = code_at(f, codes, channel, column);
         expected += term * (code - zero);
@@ -187,13 +197,30 @@ bool encoding_is_right(const KernelSet& kernel_set, Format f, std::mt19937& rand
   kernel_set.encode(encoding);
   for (int64_t at = 0; at < f.n * k; ++at) {
     const int64_t channel = at / k, column = at % k;
-    const float* grid = &scales[grid_at(f, channel, column / kBlock)];
+    const float* grid = &scales[grid_at(f, channel, column)];
     const float weight = weights[(channel / kPanel * k + column) * kPanel + channel % kPanel];
     const float exact = weight / grid[0] + (f.zero_point ? grid[kPanel] : shared_zero(f.bits));
     if (code_at(f, codes, channel, column) != std::nearbyint(std::fmin(std::fmax(exact, 0), (1 << f.bits) - 1)))
       return false;
   }
   return true;
+}
+
+bool packing_is_right(const KernelSet& kernel_set, const Format& f, std::mt19937& random) {
+  const int64_t columns = f.blocks * kBlock;
+  std::vector<uint32_t> quads(f.n * f.blocks * kQuads), codes(code_count(f));
+  for (auto& quad : quads) quad = random() & ((1u << f.bits) - 1) * 0x01010101u;
+  kernel_set.pack({f, quads.data(), codes.data()});
+  for (int64_t at = 0; at < f.n * columns; ++at) {
+    if (code_at(f, codes, at / columns, at % columns) != static_cast<uint8_t>(quads[at / 4] >> at % 4 * 8)) return false;
+  }
+  return true;
+}
+
+// The forms that only other tools' files have.
+Format foreign_format(const Format& f, int choice) {
+  const int bits = std::array{2, 3, 6, kWideBits}[choice];
+  return make_format(f.n, f.k, f.lead, bits, 1, bits == 2, bits != kWideBits);
 }
 
 bool wide_product_is_right(const KernelSet& kernel_set, int64_t m, int64_t n, int64_t k, std::mt19937& random) {
@@ -319,6 +346,7 @@ int main() {
       if (!product_is_right(kernel_set, f, m, random) || !encoding_is_right(kernel_set, f, random) ||
           !rotation_is_right(kernel_set, f, m % 9, random) || !feedback_is_right(kernel_set, n % 20, f.bits, random) ||
           !grouped_product_is_right(kernel_set, f, m, random) ||
+          (trial % 3 == 0 && (!product_is_right(kernel_set, foreign_format(f, trial % 4), m, random) || !packing_is_right(kernel_set, f, random))) ||
           !wide_product_is_right(kernel_set, m % 4, n, k, random) ||
           !floats_are_right(*kernels, one_of({2, 8, 64, 80, 600}), random) ||
           (trial % 16 == 0 &&

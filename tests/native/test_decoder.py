@@ -17,7 +17,7 @@ REFUSED = (TypeError, ValueError, IndexError)
 
 
 def linear(inputs, outputs, stacked=1, bias=()):
-    quant_format, *tensors = packed_weight(quantized(nn.Linear(inputs, outputs), 8))
+    quant_format, *tensors, _ = packed_weight(quantized(nn.Linear(inputs, outputs), 8))
     codes, scales, column_scales = (None if each is None else torch.stack([each] * stacked) for each in tensors)
     weight = {"codes": codes, "scales": scales, "column_scales": column_scales}
     return _native.Linear(format=native_format(quant_format), **weight, bias=list(bias), stacked=stacked)

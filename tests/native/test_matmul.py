@@ -32,7 +32,7 @@ def refuses_each_spoiled_tensor(call, tensors):
 
 
 def test_multiply_checks_every_tensor(layer):
-    quant_format, codes, scales, column_scales = packed_weight(layer)
+    quant_format, codes, scales, column_scales, _ = packed_weight(layer)
     tensors = {"x": torch.randn(3, 70), "codes": codes, "scales": scales, "bias": layer.bias, "out": torch.zeros(3, 19)}
     tensors["column_scales"] = column_scales
     refuses_each_spoiled_tensor(lambda **given: kernel_set().multiply(native_format(quant_format), **given), tensors)
@@ -40,12 +40,31 @@ def test_multiply_checks_every_tensor(layer):
 
 
 def test_the_grouped_product_checks_every_tensor(layer):
-    quant_format, codes, scales, column_scales = packed_weight(layer)
+    quant_format, codes, scales, column_scales, _ = packed_weight(layer)
     tensors = {"x": torch.randn(3, 70), "codes": torch.stack([codes] * 2), "scales": torch.stack([scales] * 2)}
     tensors |= {"rows": torch.tensor([2, 0]), "experts": torch.tensor([0, 1]), "out": torch.zeros(2, 19)}
     tensors["column_scales"] = torch.stack([column_scales] * 2)
     refuses_each_spoiled_tensor(partial(kernel_set().multiply_grouped, native_format(quant_format)), tensors)
     torch.testing.assert_close(tensors["out"] + layer.bias, layer(tensors["x"])[[2, 0]])
+
+
+def test_packing_checks_every_tensor(layer):
+    tensors = {"quads": torch.zeros(19, 3, 8, dtype=torch.int32), "codes": layer.codes}
+    refuses_each_spoiled_tensor(partial(kernel_set().pack, _native.Format(**SIZES)), tensors)
+
+
+def test_a_column_order_cannot_read_outside_the_input(layer):
+    order = torch.tensor([-1, 70, 2**31 - 1, -(2**31), 10**6] * 14, dtype=torch.int32)
+    tensors = {"x": torch.randn(3, 70), "codes": layer.codes, "scales": layer.scales, "column_order": order}
+    out = torch.ones(3, 19)
+    refuses_each_spoiled_tensor(partial(kernel_set().multiply, _native.Format(**SIZES), bias=None, out=out), tensors)
+    assert not out.any()
+
+
+@pytest.mark.parametrize("changes", [{"bits": 9}, {"bits": 10, "zero_point": True}, {"has_half_groups": True}])
+def test_a_form_with_no_kernel_is_refused(changes):
+    with pytest.raises(ValueError, match="bits"):
+        _native.Format(**SIZES | changes)
 
 
 @pytest.mark.parametrize("step", ["fit", "encode"])

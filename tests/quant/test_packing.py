@@ -1,9 +1,13 @@
 """Codes that some other method chose."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+import anyshard as ash
 from anyshard.quant import linear_from_packed, pack
+from anyshard.quant.op import multiply_in_torch
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -21,6 +25,33 @@ def test_the_weight_is_exactly_the_one_given(bits, has_zero_points, n, k, group_
     expected = scales[:, group].float() * (codes - zero)
     assert layer.dequantize().equal(expected)
     torch.testing.assert_close(layer(torch.eye(k)), expected.T, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("bits", "group_size", "has_zero_points"), [(2, 16, True), (3, 16, False), (6, 16, False), (10, 32, False)]
+)
+@pytest.mark.parametrize(("n", "k"), [(19, 70), (1, 1), (33, 1104)])
+def test_the_forms_of_other_tools_files(bits, group_size, has_zero_points, n, k):
+    test_the_weight_is_exactly_the_one_given(bits, has_zero_points, n, k, group_size)
+    with pytest.raises(ValueError, match="bits must be|multiple of 32"):
+        ash.QuantizedLinear(k, n, bits=bits, group_size=group_size, zero_point=has_zero_points)
+
+
+def test_a_permuted_layer_is_a_plain_one_on_reordered_inputs():
+    torch.manual_seed(0)
+    packed, order = pack(torch.randint(16, (19, 70)), torch.randn(19, 3), bits=4, group_size=32), torch.randperm(70)
+    weight = packed._replace(format=replace(packed.format, permuted=True), column_order=order.int())
+    plain, layer, x = linear_from_packed(packed), linear_from_packed(weight), torch.randn(9, 70, requires_grad=True)
+    found, expected = layer(x), plain(x[:, order])
+    assert found.equal(expected) and layer.dequantize()[:, order].equal(plain.dequantize())
+    assert torch.autograd.grad(found.sum(), x)[0].equal(torch.autograd.grad(expected.sum(), x)[0])
+    torch.testing.assert_close(multiply_in_torch(x, weight, None), expected, rtol=1e-4, atol=1e-4)
+    state = layer.state_dict()
+    with pytest.raises(ValueError, match="each input once"):
+        plain.load_state_dict({**state, "column_order": state["column_order"] // 2})
+    del state["column_order"]
+    with pytest.raises(ValueError, match="column_order, which is missing"):
+        plain.load_state_dict(state)
 
 
 def test_a_weight_with_no_columns():

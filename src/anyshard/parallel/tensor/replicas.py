@@ -22,8 +22,9 @@ class _Hashed(NamedTuple):
 
 
 def mark_as_per_rank(module: nn.Module) -> None:
-    """Says that a module's plain tensors are this rank's part, and no copies."""
-    vars(module)["_is_per_rank"] = True
+    """Says that the plain tensors in a module and below it are this rank's part, and no copies."""
+    for each in module.modules():
+        vars(each)["_is_per_rank"] = True
 
 
 class Replicas:

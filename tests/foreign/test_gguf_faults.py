@@ -1,0 +1,139 @@
+"""Files that are cut, damaged or false, or that need what anyshard lacks."""
+
+import random
+import struct
+import tracemalloc
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+import anyshard as ash
+from anyshard.models.io.finding import find_model
+from anyshard.models.io.gguf.header import read_header
+from tests.foreign.files import rewrite_gguf
+
+ONES = np.ones(32, np.float32)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return rewrite_gguf("llama", tmp_path / "model.gguf", [Type.Q4_0])
+
+
+def overwrite(path, after, skipped, value):
+    data = bytearray(path.read_bytes())
+    start = data.index(after) + len(after) + skipped
+    data[start : start + len(value)] = value
+    path.write_bytes(data)
+
+
+def test_a_file_that_is_cut_anywhere(path):
+    data = path.read_bytes()
+    for length in [0, 3, 4, 20, *range(100, len(data), 997), len(data) - 33]:
+        path.write_bytes(data[:length])
+        with pytest.raises(ash.CheckpointError, match="model.gguf is (cut short|not a GGUF file)"):
+            ash.from_pretrained(path)
+
+
+@pytest.mark.parametrize(
+    ("after", "skipped", "value", "message"),
+    [
+        (b"GGUF", 0, struct.pack("<I", 9), "version 9"),
+        (b"GGUF", 0, struct.pack(">I", 3), "big-endian"),
+        (b"GGUF", 4, struct.pack("<Q", 1 << 60), "claims .* tensors"),
+        (b"GGUF", 12, struct.pack("<Q", 1 << 60), "claims .* settings"),
+        (b"GGUF", 20, struct.pack("<Q", 1 << 40), "header would take"),
+        (b"tokenizer.ggml.tokens", 8, struct.pack("<Q", 1 << 50), "items in a list"),
+        (b"tokenizer.ggml.tokens", 16, struct.pack("<Q", (1 << 64) - 1), "header would take"),
+        (b"tokenizer.ggml.scores", 8, struct.pack("<Q", 1 << 20), "header would take"),
+        (b"tokenizer.ggml.scores", 4, struct.pack("<I", 9), "header is not valid"),
+        (b"token_embd.weight", 0, struct.pack("<I", 1 << 30), "header would take"),
+        (b"token_embd.weight", 4, struct.pack("<Q", 33), "token_embd.weight cannot be Q4_0"),
+        (b"token_embd.weight", 12, struct.pack("<Q", 1 << 61), "does not start where token_embd.weight ends"),
+        (b"token_embd.weight", 20, struct.pack("<I", Type.Q8_0), "does not start where token_embd.weight ends"),
+        (b"token_embd.weight", 20, struct.pack("<I", 999), "token_embd.weight .* type number 999"),
+        (b"token_embd.weight", 24, struct.pack("<Q", 1 << 63), "does not start where"),
+    ],
+)
+def test_a_false_number_in_the_header(path, after, skipped, value, message):
+    overwrite(path, after, skipped, value)
+    tracemalloc.start()
+    with pytest.raises(ash.CheckpointError, match=message):
+        ash.from_pretrained(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**7
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_any_damage_to_the_header_is_a_value_error_that_names_the_file(path):
+    data, rng, refused = path.read_bytes(), random.Random(0), 0
+    length = min(each.offset for each in read_header(path).tensors.values())
+    for _ in range(300):
+        damaged = bytearray(data)
+        damaged[rng.choice([rng.randrange(1000), length - rng.randrange(2000)])] ^= 1 << rng.randrange(8)
+        path.write_bytes(damaged)
+        try:
+            find_model(path).config()
+        except ValueError as error:
+            refused += 1
+            assert "model.gguf" in str(error)
+    assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("changes", "extra", "message"),
+    [
+        ({"general.architecture": "rwkv7"}, {}, "architecture 'rwkv7'"),
+        ({"general.type": "adapter"}, {}, "is not a model"),
+        ({"llama.block_count": 10**9}, {}, "1,000,000,000 layers"),
+        ({"llama.block_count": 3}, {}, "lacks .* model.layers.2"),
+        ({"llama.block_count": 1}, {}, "no place for its tensor blk.1"),
+        ({"llama.feed_forward_length": 2**30}, {}, "gate_proj.weight has shape"),
+        ({"llama.attention.head_count": 0}, {}, "head_count is 0"),
+        ({"llama.attention.head_count_kv": [1, 2]}, {}, "one positive number"),
+        ({"llama.attention.causal": False}, {}, "attention.causal is False"),
+        ({"llama.rope.dimension_count": 4}, {}, "rope.dimension_count is 4"),
+        ({"llama.rope.scaling.type": "new"}, {}, "rope scaling is 'new'"),
+        ({"llama.rope.freq_base": float("nan")}, {}, "freq_base is nan"),
+        ({"llama.embedding_length": None}, {}, "lacks the setting llama.embedding_length"),
+        ({}, {"blk.0.attn_q_norm.weight": ONES}, "no place for its tensor blk.0.attn_q_norm.weight"),
+        ({}, {"rope_freqs.weight": ONES}, "rope_freqs.weight of 4 values"),
+        ({}, {"output_norm.weight": ONES.astype(np.int32)}, "output_norm.weight .* is I32"),
+        ({}, {"output_norm.weight": None}, "lacks 1 weight"),
+    ],
+)
+def test_a_model_that_cannot_be_run_as_the_file_says(changes, extra, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        ash.from_pretrained(rewrite_gguf("llama", tmp_path / "model.gguf", [Type.Q4_0], changes, extra))
+
+
+def test_a_setting_that_is_not_used_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="does not use: llama.attention.novelty"):
+        ash.from_pretrained(rewrite_gguf("llama", tmp_path / "model.gguf", (), {"llama.attention.novelty": 2}))
+
+
+def test_an_unknown_way_to_split_text_is_not_guessed(tmp_path):
+    with pytest.raises(ValueError, match="tokenizer.ggml.pre is 'new'"):
+        ash.LLM(rewrite_gguf("qwen3", tmp_path / "model.gguf", (), {"tokenizer.ggml.pre": "new"}))
+
+
+def test_a_scale_that_is_not_finite_names_its_layer(path):
+    (tensor,) = (each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "blk.1.ffn_up.weight")
+    tensor.data[5, :2] = 0xFF
+    with pytest.raises(ValueError, match="layers.1.mlp.up_proj: the scales hold NaN"):
+        ash.from_pretrained(path)
+
+
+def test_names_that_are_no_file(path):
+    (path.parent / "model-Q8_0.gguf").touch(), (path.parent / "other-Q8_0.gguf").touch()
+    for name, error, message in [
+        (path.with_name("absent.gguf"), FileNotFoundError, "absent.gguf does not exist"),
+        (path.parent, FileNotFoundError, "To load a GGUF file, name it"),
+        (f"{path.parent}:Q2_K", FileNotFoundError, "It has model-Q8_0.gguf, model.gguf, other-Q8_0.gguf"),
+        (f"{path.parent}:Q8_0", ValueError, "several files"),
+    ]:
+        with pytest.raises(error, match=message):
+            ash.from_pretrained(name)

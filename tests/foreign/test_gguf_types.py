@@ -1,0 +1,55 @@
+"""Each GGUF type, on rows from llama.cpp's quantizer, against the gguf package's own floats."""
+
+from contextlib import ExitStack
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from anyshard.models.io.foreign.codes import common_format
+from anyshard.models.io.gguf.blocks import BLOCK_TYPES, codes_of
+from anyshard.models.io.gguf.header import read_header
+from anyshard.models.io.gguf.tensors import TensorReader
+from anyshard.quant import linear_from_packed
+from tests.foreign.samples import GGUF_DATA
+
+STORED = {each.name: np.array(each.data) for each in gguf.GGUFReader(GGUF_DATA / "types.gguf").tensors}
+EXACT = (Type.Q4_0, Type.Q5_0, Type.Q8_0, Type.IQ4_NL, Type.MXFP4, Type.TQ1_0, Type.TQ2_0)
+
+
+def loaded(codes):
+    return linear_from_packed(codes.packed(range(codes.codes.shape[1]))).dequantize().numpy()
+
+
+def share_of_own_error(kind, found):
+    reference = gguf.dequantize(STORED[kind.name], kind)
+    return np.linalg.norm(found - reference) / np.linalg.norm(reference - STORED["F32"])
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES, ids=lambda kind: kind.name)
+def test_the_weights_are_the_files(kind):
+    share = share_of_own_error(kind, loaded(codes_of(kind, torch.from_numpy(STORED[kind.name]))))
+    assert share == 0 if kind in EXACT else share < 0.1
+
+
+@pytest.mark.parametrize("pair", ["Q4_0 Q8_0", "Q4_K Q5_0", "Q3_K Q6_K", "Q2_K Q3_K", "Q5_K Q6_K", "IQ2_S Q4_K"])
+def test_two_types_can_share_a_matrix(pair):
+    parts = {Type[name]: codes_of(Type[name], torch.from_numpy(STORED[name])) for name in pair.split()}
+    shared = common_format({each.format for each in parts.values()})
+    assert all(share_of_own_error(kind, loaded(each.widened(shared))) < 0.1 for kind, each in parts.items())
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_1, Type.Q5_1])
+def test_a_group_of_equal_weights_keeps_them(kind):
+    weights = np.repeat(np.array([[0.5, -0.25, 0, 3]], np.float32), 32, axis=1)
+    weights[0, -1] += 1e-5
+    data = gguf.quantize(weights, kind)
+    np.testing.assert_allclose(loaded(codes_of(kind, torch.from_numpy(data))), gguf.dequantize(data, kind), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["NVFP4", "Q1_0"])
+def test_a_type_that_is_lacking_is_named(name):
+    with ExitStack() as files, pytest.raises(ValueError, match=f"is {name} of shape .* cannot read"):
+        TensorReader(read_header(GGUF_DATA / "types.gguf").tensors, files)[name]
