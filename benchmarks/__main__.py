@@ -25,6 +25,8 @@ NAMES = (
     "scaling",
     "loading",
     "mixture",
+    "gguf_files",
+    "foreign_types",
     "linear",
     "rotation",
     "dispatch",

@@ -17,7 +17,7 @@ MODELS = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "Granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
-_CONVERTED = Path("build/models")
+CONVERTED = Path("build/models")
 _DECODING_ROUNDS = 7
 _starts = itertools.count(100)
 
@@ -75,7 +75,7 @@ class Rates(NamedTuple):
 
 
 def quantized_folder(model: str) -> Path:
-    if not (folder := _CONVERTED / model).exists():
+    if not (folder := CONVERTED / model).exists():
         write_quantized(ModelFolder(MODELS[model]), Widths(4, 32), folder)
     return folder
 
@@ -83,8 +83,8 @@ def quantized_folder(model: str) -> Path:
 def gguf_file(model: str) -> Path:
     from benchmarks.llama_cpp_peer import write_gguf
 
-    if not (path := _CONVERTED / f"{model}-Q4_0.gguf").exists():
-        _CONVERTED.mkdir(parents=True, exist_ok=True)
+    if not (path := CONVERTED / f"{model}-Q4_0.gguf").exists():
+        CONVERTED.mkdir(parents=True, exist_ok=True)
         write_gguf(MODELS[model], path)
     return path
 

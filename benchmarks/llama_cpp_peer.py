@@ -84,18 +84,30 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: ModelFolder) -> None:
     writer.add_chat_template(tokenizer.chat_template)
 
 
-def quantize_gguf(source: Path, path: Path, file_type: str, importance: dict[str, torch.Tensor], layers: int) -> None:
-    """Runs llama.cpp's quantizer. `importance` has the mean square of each input of transformers' layers."""
+def quantize_gguf(
+    source: Path,
+    path: Path,
+    file_type: str,
+    importance: dict[str, torch.Tensor] | None = None,
+    layers: int = 0,
+    pure: bool = False,
+) -> None:
+    """Runs llama.cpp's quantizer. `importance` has the mean square of each input of transformers' layers.
+
+    Unless the file is to be `pure`, the quantizer gives some matrices a wider type.
+    """
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    # A tied output layer is stored as the embedding, and is given its statistics.
-    rows = {names.get_name(name): each.float() for name, each in importance.items()}
-    rows["token_embd"] = rows.pop("output")
+    rows = {names.get_name(name): each.float() for name, each in (importance or {}).items()}
+    if rows:  # a tied output layer is stored as the embedding, and is given its statistics
+        rows["token_embd"] = rows.pop("output")
     entries = (llama_cpp.llama_model_imatrix_data * (len(rows) + 1))()  # the last stays empty, to mark the end
     for entry, (name, row) in zip(entries, rows.items()):
         entry.name, entry.size = f"{name}.weight".encode(), len(row)
         entry.data = ctypes.cast(row.data_ptr(), ctypes.POINTER(ctypes.c_float))
     settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype, settings.imatrix = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}"), entries
+    settings.ftype, settings.pure = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}"), pure
+    if rows:
+        settings.imatrix = entries
     if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
         raise RuntimeError(f"llama.cpp could not write {path}")
 

@@ -20,9 +20,10 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
         if self.server.state == "drops connections":
-            return None
-        if self.server.state == "up" and self.path.startswith("/api/models/some/model"):
-            return self._list_files()
+            return
+        if self.server.state == "up" and self.path == "/api/models/some/model" and self.server.lists_files:
+            self._list_files()
+            return
         revision, _, filename = self.path.removeprefix("/some/model/resolve/").partition("/")
         commit = COMMITS.get(revision, revision)
         path = self.server.root / commit / filename
@@ -58,7 +59,7 @@ def hub(tmp_path, monkeypatch):
     for seed, commit in enumerate(COMMITS.values()):
         save_with_tokenizer(tmp_path / commit, seed=seed, intermediate_size=64 + 32 * seed)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root, server.state, server.requests = tmp_path, "up", 0
+        server.root, server.state, server.requests, server.lists_files = tmp_path, "up", 0, False
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(
@@ -98,6 +99,7 @@ def test_a_cached_model_loads_at_once_while_the_hub_is_down(state, hub, run):
 
 
 def test_a_gguf_file_is_chosen_by_its_type(hub, run, tmp_path):
+    hub.lists_files = True
     (folder := tmp_path / COMMITS["main"] / "Q4_0").mkdir()
     rewrite_gguf("llama", folder / "model-Q4_0.gguf", [Type.Q4_0], split_max_tensors=20)
     rewrite_gguf("llama", folder.parent / "model.Q8_0.gguf", [Type.Q8_0])

@@ -17,6 +17,7 @@ from anyshard.quant.format import (
     PackedWeight,
     QuantFormat,
     count_panels,
+    is_finite,
     native_format,
 )
 from anyshard.quant.kinds import is_linear, is_plain_embedding, is_transposed, linear_shape
@@ -54,6 +55,7 @@ __all__ = [
     "count_panels",
     "encode",
     "is_better_unrotated",
+    "is_finite",
     "is_linear",
     "is_plain_embedding",
     "is_transposed",

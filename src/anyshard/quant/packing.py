@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from anyshard._kernels import kernel_set
-from anyshard.quant.format import BLOCK, PANEL, WIDE_BITS, PackedWeight, QuantFormat, native_format
+from anyshard.quant.format import BLOCK, PANEL, WIDE_BITS, PackedWeight, QuantFormat, is_finite, native_format
 
 # A 32-bit word holds a field of 4 consecutive columns, which are called a quad.
 _QUAD = 4
@@ -34,13 +34,13 @@ def pack(
         raise ValueError(f"{bits}-bit codes go from 0 to {2**bits - 1}, and these from {low} to {high}")
     shape = (n, math.ceil(k / quant_format.group_width))
     grids = {"scales": scales} if zero_points is None else {"scales": scales, "zero points": zero_points}
-    for name, values in grids.items():
+    grid = scales.new_zeros(n, quant_format.groups, len(grids), dtype=torch.float16)
+    for index, (name, values) in enumerate(grids.items()):
         if values.shape != shape:
             raise ValueError(f"the {name} must have the shape {shape}, not {tuple(values.shape)}")
-        if not values.half().isfinite().all():
+        if not is_finite(halves := values.detach().half()):
             raise ValueError(f"the {name} hold NaN, infinity, or a value too large for float16")
-    grid = torch.stack([values.detach().half() for values in grids.values()], dim=-1)
-    grid = functional.pad(grid, (0, 0, 0, quant_format.groups - shape[1]))  # a last half block may have no columns
+        grid[:, : shape[1], index] = halves  # a last half block may have no columns
     return PackedWeight(quant_format, _to_words(codes, quant_format), to_panels(grid).view(torch.int16))
 
 
@@ -57,10 +57,12 @@ def _to_words(codes: Tensor, quant_format: QuantFormat) -> Tensor:
     if quant_format.bits == WIDE_BITS:
         parts = codes & (2**_PART_BITS - 1), codes >> _PART_BITS
         return torch.cat([_to_words(part, replace(quant_format, bits=_PART_BITS)) for part in parts], dim=2)
-    padded = codes.new_zeros(quant_format.n, quant_format.blocks, BLOCK, dtype=torch.uint8)
-    padded.flatten(1)[:, : quant_format.k] = codes
+    padded = codes.to(torch.uint8)
+    if (spare := -quant_format.k % BLOCK) or padded.storage_offset() % _QUAD:
+        padded = functional.pad(padded, (0, spare))
+    quads = padded.contiguous().view(-1, _QUAD).view(torch.int32)
     words = codes.new_empty(quant_format.codes_shape, dtype=torch.int32)
-    kernel_set().pack(native_format(quant_format), padded.view(torch.int32), words)
+    kernel_set().pack(native_format(quant_format), quads, words)
     return words
 
 

@@ -52,7 +52,7 @@ class HubRepository:
             raise FileNotFoundError(f"{self.name} is neither a folder nor the name of a model on the hub") from None
         except Exception as error:  # as in `is_offline`
             return self._list_cached_files(error)
-        self.revision, self.is_offline = info.sha, False
+        self.is_offline = False
         return [each.rfilename for each in info.siblings or ()]
 
     def _list_cached_files(self, cause: Exception) -> list[str]:

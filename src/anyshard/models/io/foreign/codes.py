@@ -21,17 +21,16 @@ class Codes(NamedTuple):
     scales: Tensor  # float32 (rows, groups)
     zero_points: Tensor | None = None  # the same, if the format has any
 
-    def take(self, rows: Tensor | slice, groups: slice = slice(None)) -> "Codes":
-        width = self._group_width
-        columns = slice(groups.start and groups.start * width, groups.stop and groups.stop * width)
-        zero_points = None if self.zero_points is None else self.zero_points[rows, groups]
-        return Codes(self.format, self.codes[rows, columns], self.scales[rows, groups], zero_points)
+    def take(self, rows: Tensor) -> "Codes":
+        zero_points = None if self.zero_points is None else self.zero_points.index_select(0, rows)
+        return Codes(self.format, self.codes.index_select(0, rows), self.scales.index_select(0, rows), zero_points)
 
     def packed(self, columns: range) -> PackedWeight:
         """Some whole groups of columns."""
-        width = self._group_width
-        _, *tensors = self.take(slice(None), slice(columns.start // width, -(-columns.stop // width)))
-        return pack(*tensors, bits=self.format.bits, group_size=self.format.group_size)  # type: ignore[arg-type]
+        groups = slice(columns.start // self._group_width, -(-columns.stop // self._group_width))
+        codes, scales = self.codes[:, columns.start : columns.stop], self.scales[:, groups]
+        zero_points = None if self.zero_points is None else self.zero_points[:, groups]
+        return pack(codes, scales, zero_points, bits=self.format.bits, group_size=self.format.group_size)
 
     def values(self) -> Tensor:
         columns, width = self.codes.shape[1], self._group_width

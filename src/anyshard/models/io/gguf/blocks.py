@@ -8,13 +8,13 @@ import gguf
 import torch
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
-from gguf.quants import IQ4_NL, Q4_K
+from gguf.quants import IQ4_NL
 from torch import Tensor
 
 from anyshard.models.io.foreign.bit_fields import byte_fields, look_up
 from anyshard.models.io.foreign.codes import Codes, rounded
 from anyshard.models.io.foreign.mxfp4 import MXFP4_FORMAT, mxfp4_codes
-from anyshard.quant import BLOCK, HALF_BLOCK, QuantFormat
+from anyshard.quant import BLOCK, HALF_BLOCK, QuantFormat, is_finite
 
 FLOAT_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16, Type.F64: torch.float64}
 
@@ -43,10 +43,11 @@ def _half(field: Tensor) -> Tensor:
 def _with_minimums(codes: Tensor, scales: Tensor, minimums: Tensor) -> Parts:
     """For weights of the form `scale * code + minimum`."""
     zero_points = -minimums / scales
+    if is_finite(zero_points.half()):
+        return codes, scales, zero_points
     # A group with no scale to speak of has no zero point that float16 holds. It is one step of its minimum.
-    is_flat = ~(zero_points.abs() <= torch.finfo(torch.float16).max) & scales.isfinite()
-    if is_flat.any():
-        codes = codes.unflatten(1, (scales.shape[1], -1)) * ~is_flat[..., None]
+    is_flat = ~zero_points.half().isfinite() & scales.isfinite()
+    codes = codes.unflatten(1, (scales.shape[1], -1)) * ~is_flat[..., None]
     return codes, scales.where(~is_flat, minimums), zero_points.where(~is_flat, -1)
 
 
@@ -94,7 +95,12 @@ def _q3_k(blocks: Tensor) -> Parts:
 def _with_k_grid(codes: Tensor, grid: Tensor) -> Parts:
     """Q4_K and Q5_K begin with a scale and an offset, and a 6-bit factor of each for every group."""
     scale, offset, factors = grid.split([2, 2, 12], dim=1)
-    of_scale, of_offset = map(torch.from_numpy, Q4_K.get_scale_min(factors.contiguous().numpy()))
+    # Two words have the first 4 factors of each kind, and the top bits of the others, whose rest is in the third.
+    *firsts, nibbles = factors.contiguous().view(torch.int32).T.contiguous()
+    of_scale, of_offset = (
+        torch.stack([first & 0x3F3F3F3F, low & 0x0F0F0F0F | first >> 2 & 0x30303030], dim=1).view(torch.uint8)
+        for first, low in zip(firsts, (nibbles, nibbles >> 4))
+    )
     return _with_minimums(codes, _half(scale) * of_scale, -_half(offset) * of_offset)
 
 

@@ -1,0 +1,89 @@
+"""SmolLM2-1.7B in files from llama.cpp's quantizer, in anyshard and in llama.cpp, on 2 cores. Speculation is off.
+
+python -m benchmarks.gguf_files [Q4_0] [Q4_K_M] [Q8_0]
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import torch
+from llama_cpp import Llama
+from transformers import DynamicCache
+
+import anyshard as ash
+from anyshard.models.evaluation import Scores, default_texts, windows
+from anyshard.models.io.finding import find_model
+from benchmarks.contenders import CONVERTED, MODELS, Anyshard, Case, best_rates
+from benchmarks.divergence import WINDOW
+from benchmarks.llama_cpp_peer import LlamaCpp, logits_function, quantize_gguf, write_gguf
+from benchmarks.timing import print_table
+
+TYPES = ("Q4_0", "Q4_K_M", "Q8_0")
+CASES = (Case(1, 256, 3, 8), Case(1, 2048, 1, 8))
+TOKENS = 1024  # of prose, and as many of code
+_FIRST_TOKEN = """
+import json, sys, time
+start = time.perf_counter()
+from anyshard import LLM
+imported = time.perf_counter()
+with LLM(sys.argv[1]) as llm:
+    llm.chat([{"role": "user", "content": "What is the capital of France?"}], max_new_tokens=1)
+    print(json.dumps([time.perf_counter() - imported, time.perf_counter() - start]))
+"""
+
+
+def file_of(file_type: str) -> Path:
+    floats, path = CONVERTED / "1.7B-F16.gguf", CONVERTED / f"1.7B-quantizer-{file_type}.gguf"
+    if not path.exists():
+        if not floats.exists():
+            CONVERTED.mkdir(parents=True, exist_ok=True)
+            write_gguf(MODELS["1.7B"], floats, gguf.GGMLQuantizationType.F16)
+        quantize_gguf(floats, path, file_type)
+    return path
+
+
+def first_token(path: Path) -> dict[str, str]:
+    command = [sys.executable, "-c", _FIRST_TOKEN, str(path)]
+    runs = [json.loads(subprocess.check_output(command, timeout=300)) for _ in range(5)]
+    loading, in_all = map(statistics.median, zip(*runs))
+    return {"First token, after the imports": f"{loading:.1f} s", "First token, with the imports": f"{in_all:.1f} s"}
+
+
+@torch.no_grad()
+def agreement(path: Path) -> dict[str, str]:
+    tokenizer, texts = find_model(path).tokenizer(), default_texts()
+    peer = Llama(str(path), vocab_only=True, verbose=False)
+    ids = {text: peer.tokenize(text.encode(), special=True) for text in texts.values()}
+    is_same = all(tokenizer(text).input_ids == each for text, each in ids.items())
+    found = {f"The same ids, for {sum(map(len, ids.values())):,} tokens": "yes" if is_same else "no"}
+    model, peer_logits = ash.from_pretrained(path), logits_function(path, WINDOW)
+    for kind, text in texts.items():
+        scores = Scores()
+        for window in windows(tokenizer, text, TOKENS, WINDOW):
+            scores.add(window, model(window[None], past_key_values=DynamicCache()).logits[0], peer_logits(window))
+        found[f"KL from llama.cpp, on {kind}"] = f"{scores.kl:.4f}"
+    weight_bytes = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    return found | {"Weights in memory, to the file's size": f"{weight_bytes / path.stat().st_size:.3f}"}
+
+
+def speeds(path: Path) -> dict[str, str]:
+    found, peers = {}, [LlamaCpp(path, flash) for flash in (False, True)]
+    with ash.LLM(path, speculation=False) as llm:
+        for case in CASES:
+            rates = best_rates({"anyshard": [Anyshard(llm)], "llama.cpp": peers}, case)
+            for title, own, other in zip(("Prompt", "Decoding"), *rates.values()):
+                found[f"{title} at {case.length}"] = f"{own:.1f} / {other:.1f} = {own / other:.2f}"
+    return found
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(2)
+    columns = {}
+    for name in sys.argv[1:] or TYPES:
+        columns[name] = first_token(file_of(name)) | agreement(file_of(name)) | speeds(file_of(name))
+        print(columns[name], file=sys.stderr)
+    print_table(["", *columns], [[row, *(each[row] for each in columns.values())] for row in columns[name]])
