@@ -7,12 +7,13 @@ import json
 import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import gguf
 import torch
 from llama_cpp import Llama
-from transformers import DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 import anyshard as ash
 from anyshard.models.evaluation import Scores, default_texts, windows
@@ -61,11 +62,16 @@ def agreement(path: Path) -> dict[str, str]:
     is_same = all(tokenizer(text).input_ids == each for text, each in ids.items())
     found = {f"The same ids, for {sum(map(len, ids.values())):,} tokens": "yes" if is_same else "no"}
     model, peer_logits = ash.from_pretrained(path), logits_function(path, WINDOW)
+    exact = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+    scores = defaultdict[str, Scores](Scores)
     for kind, text in texts.items():
-        scores = Scores()
         for window in windows(tokenizer, text, TOKENS, WINDOW):
-            scores.add(window, model(window[None], past_key_values=DynamicCache()).logits[0], peer_logits(window))
-        found[f"KL from llama.cpp, on {kind}"] = f"{scores.kl:.4f}"
+            own, other = model(window[None], cache=DynamicCache()).logits[0], peer_logits(window)
+            unrounded = exact(window[None], use_cache=False).logits[0]
+            scores[f"KL from llama.cpp, on {kind}"].add(window, own, other)
+            scores["KL from float32 arithmetic: anyshard"].add(window, own, unrounded)
+            scores["KL from float32 arithmetic: llama.cpp"].add(window, other, unrounded)
+    found |= {title: f"{each.kl:.4f}" for title, each in sorted(scores.items(), reverse=True)}
     weight_bytes = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
     return found | {"Weights in memory, to the file's size": f"{weight_bytes / path.stat().st_size:.3f}"}
 

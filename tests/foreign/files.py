@@ -70,7 +70,7 @@ def packed_weights(model):
 @torch.no_grad()
 def logits_of(model, ids):
     """With a cache, so that the native decoder runs if it can."""
-    return model(ids, past_key_values=DynamicCache(config=model.config)).logits
+    return model(ids, cache=DynamicCache(config=model.config)).logits
 
 
 def usual_error(found, expected):

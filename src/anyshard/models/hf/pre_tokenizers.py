@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 
 def gguf_split_patterns() -> Mapping[str, str]:
-    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
-
+    try:
+        from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+    except ImportError:
+        raise RuntimeError("it needs transformers 5.21 or newer: run `pip install -U transformers`") from None
     return GGUF_PRE_TOKENIZER_SPLITS
