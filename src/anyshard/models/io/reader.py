@@ -1,9 +1,6 @@
 """Reads parts of a model's weights from any source, in the dtype or the quantized format that the model needs."""
 
-import operator
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import NamedTuple
 
@@ -15,11 +12,9 @@ from anyshard.layout import Box, Ranges, total, whole
 from anyshard.models.io.sources import WeightInfo, WeightSource
 from anyshard.models.matrices import Matrix
 from anyshard.models.progress import Checklist, Progress, no_progress
-from anyshard.models.threads import one_thread_each
 from anyshard.quant import BLOCK, PANEL, PackedWeight, QuantFormat, encode
 
 _SLAB_WEIGHTS = 1 << 21
-_MOST_SLABS_AT_ONCE = 8
 
 
 class Recipe(NamedTuple):
@@ -102,9 +97,10 @@ class WeightReader:
         if recipe.column_order is not None and result.column_order is not None:
             result.column_order.copy_(recipe.column_order)
         try:
-            if columns:
-                self._fill(matrix, recipe, rows, columns, result)
-            result.check_values()
+            for expert in matrix.expert_indices if columns else ():
+                out = result if expert is None else result.expert(expert)
+                self._fill(matrix, expert, recipe, rows, columns, out)
+                out.check_values()
         except ValueError as error:
             raise type(error)(f"{matrix.parameter.removesuffix('.weight')}: {error}") from None
         self._count(matrix.parameter)
@@ -113,25 +109,12 @@ class WeightReader:
     def packed_expert(self, matrix: Matrix, recipe: Recipe, expert: int) -> PackedWeight:
         """All of one weight of a stack."""
         result = PackedWeight.empty(recipe.format.sized(matrix.outputs, matrix.inputs))
-        for slab in self._slabs_of(matrix, expert, recipe, [(0, matrix.outputs)], range(matrix.inputs), result):
-            slab()
+        self._fill(matrix, expert, recipe, [(0, matrix.outputs)], range(matrix.inputs), result)
         return result._replace(column_scales=None if recipe.column_scales is None else recipe.column_scales[expert])
 
-    def _fill(self, matrix: Matrix, recipe: Recipe, rows: Ranges, columns: range, result: PackedWeight) -> None:
-        tasks: list[Callable[[], None]] = []
-        for expert in matrix.expert_indices:
-            tasks += self._slabs_of(
-                matrix, expert, recipe, rows, columns, result if expert is None else result.expert(expert)
-            )
-        with ExitStack() as stack:
-            is_parallel = self._source.converts_codes and len(tasks) > 1 and self.info(matrix.parameter).is_quantized
-            run = stack.enter_context(one_thread_each(_MOST_SLABS_AT_ONCE)).map if is_parallel else map
-            list(run(operator.call, tasks))
-
-    def _slabs_of(
+    def _fill(
         self, matrix: Matrix, expert: int | None, recipe: Recipe, rows: Ranges, columns: range, out: PackedWeight
-    ) -> Iterator[Callable[[], None]]:
-        """For each slab of `out`, a function that fills it."""
+    ) -> None:
         whole_format = recipe.format.sized(matrix.outputs, matrix.inputs)
         covered = whole_format.whole_groups(columns)
         column_scales = recipe.column_scales
@@ -140,8 +123,7 @@ class WeightReader:
             column_scales = column_scales.narrow(0, covered.start // BLOCK, whole_format.sized(0, len(covered)).blocks)
         first_block = (columns.start - out.format.lead - covered.start) // BLOCK
         slab_panels = max(1, _SLAB_WEIGHTS // (PANEL * max(1, whole_format.k)))
-
-        def fill(index: int, slab: Ranges) -> None:
+        for index, slab in enumerate(slabs(rows, slab_panels * PANEL)):
             panels = slice(index * slab_panels, (index + 1) * slab_panels)
             slab_format = whole_format.sized(total(slab), len(covered))
             own = PackedWeight(slab_format, out.codes[panels], out.scales[panels], column_scales)
@@ -151,8 +133,6 @@ class WeightReader:
                 wider = own._replace(codes=allocate(slab_format.codes_shape, torch.int32))
                 self._read_packed(matrix, expert, slab, covered, wider)
                 own.codes.copy_(wider.codes.narrow(1, first_block, out.format.blocks))
-
-        return (partial(fill, index, slab) for index, slab in enumerate(slabs(rows, slab_panels * PANEL)))
 
     def _read_packed(self, matrix: Matrix, expert: int | None, rows: Ranges, columns: range, out: PackedWeight) -> None:
         name = matrix.parameter

@@ -33,8 +33,6 @@ class WeightSource(Protocol):
 
     # By the model's names for them. The base model's prefix may be left out, and so may all but one name of a tie.
     weights: Mapping[str, WeightInfo]
-    # Whether reading codes takes many small ops. Several threads then each ask it for a slab.
-    converts_codes: bool = False
 
     @abstractmethod
     def read_floats(self, name: str, box: Box, out: Tensor) -> None:
