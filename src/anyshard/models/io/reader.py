@@ -122,7 +122,9 @@ class WeightReader:
             column_scales = column_scales if expert is None else column_scales[expert]
             column_scales = column_scales.narrow(0, covered.start // BLOCK, whole_format.sized(0, len(covered)).blocks)
         first_block = (columns.start - out.format.lead - covered.start) // BLOCK
-        slab_panels = max(1, _SLAB_WEIGHTS // (PANEL * max(1, whole_format.k)))
+        # A code takes at most half a float's bytes.
+        slab_weights = _SLAB_WEIGHTS * (2 if self.info(matrix.parameter).is_quantized else 1)
+        slab_panels = max(1, slab_weights // (PANEL * max(1, whole_format.k)))
         for index, slab in enumerate(slabs(rows, slab_panels * PANEL)):
             panels = slice(index * slab_panels, (index + 1) * slab_panels)
             slab_format = whole_format.sized(total(slab), len(covered))
