@@ -24,7 +24,7 @@ from benchmarks.llama_cpp_peer import LlamaCpp, logits_function, quantize_gguf, 
 from benchmarks.timing import print_table
 
 TYPES = ("Q4_0", "Q4_K_M", "Q8_0")
-CASES = (Case(1, 256, 3, 8), Case(1, 2048, 1, 8))
+CASE = Case(1, 256, 3, 8)
 TOKENS = 1024  # of prose, and as many of code
 _FIRST_TOKEN = """
 import json, sys, time
@@ -77,13 +77,13 @@ def agreement(path: Path) -> dict[str, str]:
 
 
 def speeds(path: Path) -> dict[str, str]:
-    found, peers = {}, [LlamaCpp(path, flash) for flash in (False, True)]
+    peers = [LlamaCpp(path, flash) for flash in (False, True)]
     with ash.LLM(path, speculation=False) as llm:
-        for case in CASES:
-            rates = best_rates({"anyshard": [Anyshard(llm)], "llama.cpp": peers}, case)
-            for title, own, other in zip(("Prompt", "Decoding"), *rates.values()):
-                found[f"{title} at {case.length}"] = f"{own:.1f} / {other:.1f} = {own / other:.2f}"
-    return found
+        rates = best_rates({"anyshard": [Anyshard(llm)], "llama.cpp": peers}, CASE)
+    return {
+        f"{title} at {CASE.length}": f"{own:.1f} / {other:.1f} = {own / other:.2f}"
+        for title, own, other in zip(("Prompt", "Decoding"), *rates.values())
+    }
 
 
 if __name__ == "__main__":

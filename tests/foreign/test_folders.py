@@ -31,7 +31,7 @@ def k_proj_of(folder):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_weights_are_the_tools(name):
+def test_the_weights_are_the_tools(name, small_slabs):
     model, original = ash.from_pretrained(FOLDERS / name), ash.from_pretrained(FOLDERS / "float")
     found, reference = model.get_submodule(K_PROJ).dequantize(), reference_of(name)
     own_error = relative_error(reference, original.get_submodule(K_PROJ).weight)
@@ -86,6 +86,22 @@ def test_act_order_in_compressed_tensors(tmp_path):
         tensors[f"{K_PROJ}.weight_g_idx"] = (order // 32).int()
 
     assert k_proj_of(rewrite_folder("int4", tmp_path / "copy", {}, shuffle)).equal(reference_of("int4")[:, order])
+
+
+def test_older_folders(tmp_path):
+    folder = rewrite_folder("gptq-4-act-order", tmp_path / "gptq", {"sym": True, "quant_method": "GPTQ"})
+    assert k_proj_of(folder).equal(reference_of("gptq-4-act-order"))
+    set_quantization(folder, None)
+    with pytest.raises(ValueError, match="has no quantization_config"):
+        ash.from_pretrained(folder)
+
+    def unpack_zero_points(tensors):
+        nibbles = tensors[f"{K_PROJ}.weight_zero_point"] >> torch.arange(0, 32, 4) & 15
+        tensors[f"{K_PROJ}.weight_zero_point"] = (nibbles - 8).view(-1, 1).to(torch.int8)
+
+    config = rewrite_folder("int4-asymmetric", tmp_path / "int4", {}, unpack_zero_points) / "config.json"
+    config.write_text(config.read_text().replace("quantization_config", "compression_config"))
+    assert k_proj_of(config.parent).equal(reference_of("int4-asymmetric"))
 
 
 def test_the_fp8_method_of_transformers(tmp_path):
@@ -169,6 +185,7 @@ def changing(member, change):
     return lambda tensors: tensors.pop(key) if change is None else tensors.update({key: change(tensors.get(key))})
 
 
+_IN_ACT_ORDER = {"num_bits": 4, "group_size": 32, "actorder": "group"}
 _TRANSFORM = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
 
 
@@ -182,7 +199,9 @@ _TRANSFORM = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
         ("awq", {"quant_method": "mxfp4"}, None, "none of its weights"),
         ("awq", {}, changing("act.scales", lambda _: torch.ones(3)), "scaled the activation"),
         ("gptq-4", {"checkpoint_format": "marlin"}, None, "layout 'marlin'"),
-        ("gptq-4", {"checkpoint_format": "gptq_v2"}, None, "sym or checkpoint_format is wrong"),
+        ("gptq-4", {"checkpoint_format": "gptq_v2"}, None, "checkpoint_format is wrong"),
+        ("gptq-4-act-order", {}, changing("g_idx", None), "k_proj.g_idx is missing"),
+        ("int4", {"config_groups": {"all": {"weights": _IN_ACT_ORDER}}}, None, "weight_g_idx is missing"),
         ("gptq-4", {"bits": 8}, None, "words for .* codes of 8 bits"),
         ("gptq-4", {"group_size": 0}, None, "group size is 0"),
         ("gptq-4", {}, changing("qzeros", None), "k_proj.qzeros is missing"),

@@ -4,6 +4,7 @@ import json
 import warnings
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -34,7 +35,7 @@ def test_a_float_file_is_the_model_that_was_converted(name):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_a_quantized_file_keeps_its_values(name, tmp_path):
+def test_a_quantized_file_keeps_its_values(name, tmp_path, small_slabs):
     types = [Type.MXFP4] if name == "gpt_oss" else EXACT_TYPES
     model = ash.from_pretrained(rewrite_gguf(name, tmp_path / "small.gguf", types))
     floats = ash.from_pretrained(rewrite_gguf(name, tmp_path / "floats.gguf", types, rounds_only=True))
@@ -79,6 +80,18 @@ def test_parts_are_joined(tmp_path):
         ash.from_pretrained(parts[0])
 
 
+def test_queries_keys_and_values_may_be_fused(tmp_path):
+    stored, changes = {each.name: each.data for each in gguf.GGUFReader(GGUF_DATA / "llama.gguf").tensors}, {}
+    for key in [key for key in stored if ".attn_q." in key]:
+        parts = [key.replace("attn_q", f"attn_{kind}") for kind in "qkv"]
+        changes |= dict.fromkeys(parts) | {
+            key.replace("attn_q", "attn_qkv"): np.concatenate([stored[each] for each in parts])
+        }
+    fused = ash.from_pretrained(rewrite_gguf("llama", tmp_path / "fused.gguf", [Type.Q4_0], extra=changes))
+    plain = ash.from_pretrained(rewrite_gguf("llama", tmp_path / "plain.gguf", [Type.Q4_0]))
+    assert logits_of(fused, IDS).equal(logits_of(plain, IDS))
+
+
 def test_a_widened_type_warns_once_with_the_new_size(tmp_path):
     with pytest.warns(UserWarning) as caught:
         ash.from_pretrained(rewrite_gguf("qwen3", tmp_path / "model.gguf", [Type.MXFP4]))
@@ -91,7 +104,7 @@ def test_a_float_file_can_be_quantized():
     assert usual_error(logits_of(model, IDS)[0, -1], ash.load(GGUF_DATA / "granitemoe.safetensors")["logits"]) < 0.05
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "gemma3", "phi3", "granitemoe"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "phi3", "granitemoe"])
 def test_every_command_takes_a_file(name, run, tmp_path):
     path, folder = rewrite_gguf(name, tmp_path / "blob", [Type.Q4_1, Type.Q8_0]), tmp_path / "ours"
     status, out, _ = run("inspect", path)

@@ -98,6 +98,8 @@ def test_any_damage_to_the_header_is_a_value_error_that_names_the_file(path):
         ({"llama.rope.dimension_count": 4}, {}, "rope.dimension_count is 4"),
         ({"llama.rope.scaling.type": "new"}, {}, "rope scaling is 'new'"),
         ({"llama.rope.freq_base": float("nan")}, {}, "freq_base is nan"),
+        ({"llama.rope.freq_base": 0.0}, {}, "freq_base is 0.0"),
+        ({"llama.expert_count": -1}, {}, "expert_count is -1"),
         ({"llama.embedding_length": None}, {}, "lacks the setting llama.embedding_length"),
         ({}, {"blk.0.attn_q_norm.weight": ONES}, "no place for its tensor blk.0.attn_q_norm.weight"),
         ({}, {"rope_freqs.weight": ONES}, "rope_freqs.weight of 4 values"),
@@ -115,9 +117,10 @@ def test_a_setting_that_is_not_used_is_named(tmp_path):
         ash.from_pretrained(rewrite_gguf("llama", tmp_path / "model.gguf", (), {"llama.attention.novelty": 2}))
 
 
-def test_an_unknown_way_to_split_text_is_not_guessed(tmp_path):
-    with pytest.raises(ValueError, match="tokenizer.ggml.pre is 'new'"):
-        ash.LLM(rewrite_gguf("qwen3", tmp_path / "model.gguf", (), {"tokenizer.ggml.pre": "new"}))
+@pytest.mark.parametrize(("name", "value"), [("pre", "new"), ("pre", None), ("merges", None), ("token_type", None)])
+def test_a_tokenizer_is_not_guessed(name, value, tmp_path):
+    with pytest.raises(ValueError, match=f"tokenizer.ggml.{name}"):
+        ash.LLM(rewrite_gguf("qwen3", tmp_path / "model.gguf", (), {f"tokenizer.ggml.{name}": value}))
 
 
 def test_a_scale_that_is_not_finite_names_its_layer(path):
@@ -128,7 +131,8 @@ def test_a_scale_that_is_not_finite_names_its_layer(path):
 
 
 def test_names_that_are_no_file(path):
-    (path.parent / "model-Q8_0.gguf").touch(), (path.parent / "other-Q8_0.gguf").touch()
+    for name in ("model-Q8_0.gguf", "other-Q8_0.gguf", "model.mmproj-Q8_0.gguf", "._model.gguf"):
+        (path.parent / name).touch()
     for name, error, message in [
         (path.with_name("absent.gguf"), FileNotFoundError, "absent.gguf does not exist"),
         (path.parent, FileNotFoundError, "To load a GGUF file, name it"),

@@ -74,8 +74,8 @@ bool product_is_right(const KernelSet& kernel_set, const Format& f, int64_t m, s
       float step = 0;
       for (int i = 0; i < kBlock; ++i) step = std::fmax(step, std::abs(input(block * kBlock + i)) / 127);
       for (int64_t column = block * kBlock; step > 0 && column < (block + 1) * kBlock; ++column) {
-      const uint16_t* grid = &scales[grid_at(f, channel, column)];
-      const double scale = from_half(grid[0]), zero = f.zero_point ? from_half(grid[kPanel]) : shared_zero(f.bits);
+        const uint16_t* grid = &scales[grid_at(f, channel, column)];
+        const double scale = from_half(grid[0]), zero = f.zero_point ? from_half(grid[kPanel]) : shared_zero(f.bits);
         const double term = std::nearbyint(input(column) / step) * scale * step;
         const int code = code_at(f, codes, channel, column);
         expected += term * (code - zero);
@@ -212,7 +212,8 @@ bool packing_is_right(const KernelSet& kernel_set, const Format& f, std::mt19937
   for (auto& quad : quads) quad = random() & ((1u << f.bits) - 1) * 0x01010101u;
   kernel_set.pack({f, quads.data(), codes.data()});
   for (int64_t at = 0; at < f.n * columns; ++at) {
-    if (code_at(f, codes, at / columns, at % columns) != static_cast<uint8_t>(quads[at / 4] >> at % 4 * 8)) return false;
+    if (code_at(f, codes, at / columns, at % columns) != static_cast<uint8_t>(quads[at / 4] >> at % 4 * 8))
+      return false;
   }
   return true;
 }
@@ -346,7 +347,8 @@ int main() {
       if (!product_is_right(kernel_set, f, m, random) || !encoding_is_right(kernel_set, f, random) ||
           !rotation_is_right(kernel_set, f, m % 9, random) || !feedback_is_right(kernel_set, n % 20, f.bits, random) ||
           !grouped_product_is_right(kernel_set, f, m, random) ||
-          (trial % 3 == 0 && (!product_is_right(kernel_set, foreign_format(f, trial % 4), m, random) || !packing_is_right(kernel_set, f, random))) ||
+          (trial % 3 == 0 && (!product_is_right(kernel_set, foreign_format(f, trial % 4), m, random) ||
+                              !packing_is_right(kernel_set, f, random))) ||
           !wide_product_is_right(kernel_set, m % 4, n, k, random) ||
           !floats_are_right(*kernels, one_of({2, 8, 64, 80, 600}), random) ||
           (trial % 16 == 0 &&

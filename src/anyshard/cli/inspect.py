@@ -33,7 +33,7 @@ def inspect(
     ] = False,
 ) -> None:
     """List a checkpoint's tensors, sizes and layouts."""
-    if not (path / NAME).exists() and not _is_checkpoint_file(path) and (listed := _foreign_tensors(path)):
+    if (listed := _foreign_tensors(path)) is not None:
         _list_foreign(listed)
         if verify:
             raise ValueError(f"{path} was written by another tool, and has no checksums to verify")
@@ -56,16 +56,15 @@ def inspect(
             _verify(readers)
 
 
-def _is_checkpoint_file(path: Path) -> bool:
-    """Those are listed without the seconds that importing transformers takes."""
-    return not is_gguf_file(path) if path.is_file() else not path.exists() and ":" not in str(path)
-
-
-def _foreign_tensors(path: Path) -> dict[str, "Listed"]:
+def _foreign_tensors(path: Path) -> dict[str, "Listed"] | None:
+    is_model_folder = (path / "config.json").exists() and not (path / NAME).exists()
+    is_choice_of_gguf = ":" in str(path) and not path.exists()
+    if not (is_model_folder or is_choice_of_gguf or is_gguf_file(path)):
+        return None  # without the seconds that importing transformers takes
     from anyshard.models.io.finding import find_model
     from anyshard.models.io.listing import foreign_tensors
 
-    return foreign_tensors(find_model(path)) if not path.is_dir() or (path / "config.json").exists() else {}
+    return foreign_tensors(find_model(path))
 
 
 def _list_foreign(tensors: dict[str, "Listed"]) -> None:
@@ -75,7 +74,7 @@ def _list_foreign(tensors: dict[str, "Listed"]) -> None:
     for each in tensors.values():
         by_type[each.kind] += each.nbytes
     shares = ", ".join(f"{size_text(nbytes)} of {kind}" for kind, nbytes in by_type.most_common())
-    out.print(f"{len(tensors)} tensors, {size_text(by_type.total())}: {shares}")
+    out.print(f"{len(tensors)} tensors, {size_text(by_type.total())}" + (f": {shares}" if shares else ""))
 
 
 def _files_of(path: Path) -> list[Path]:

@@ -4,9 +4,8 @@ The result is the same to the bit on any number of threads: torch runs each op o
 shared out in pieces whose sizes are fixed.
 """
 
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Mapping
+from concurrent.futures import Executor
 from dataclasses import replace
 
 import torch
@@ -18,6 +17,7 @@ from anyshard.models.calibration.streaming import StreamedModel
 from anyshard.models.hf.language_model import window_length
 from anyshard.models.io.reader import Recipe
 from anyshard.models.progress import Checklist, Progress
+from anyshard.models.threads import one_thread_each
 from anyshard.quant import QuantFormat, choose_column_scales, column_squares, is_better_unrotated, sample_rows
 
 _TOKENS = 256
@@ -39,7 +39,7 @@ class Measurements:
         costs = {f"run {name}": _RUN_COST * each.size for name, each in streamed.matrices.items()}
         costs |= {f"scale {name}": each.size for name, each in streamed.matrices.items()}
         checklist = Checklist(progress, "measuring", costs)
-        with _fixed_order_of_sums() as pool:
+        with one_thread_each() as pool:
             statistics, self.failure = _measure_inputs(streamed, ids, pool, checklist)
             for name in streamed.matrices:
                 self._choose_scales(name, statistics.mean_squares(name), pool)
@@ -60,7 +60,7 @@ class Measurements:
         self._input_squares[name], self.column_scales[name] = input_squares[0], torch.stack(scales)
 
     def recipes(self, formats: Mapping[str, QuantFormat]) -> dict[str, Recipe]:
-        with _fixed_order_of_sums():
+        with one_thread_each():
             return {name: self._recipe(name, quant_format) for name, quant_format in formats.items()}
 
     def _recipe(self, name: str, quant_format: QuantFormat) -> Recipe:
@@ -93,15 +93,3 @@ def _measure_inputs(
     except Exception as failure:  # a model that needs more than ids can still be quantized
         return statistics, failure
     return statistics, None
-
-
-@contextmanager
-def _fixed_order_of_sums() -> Iterator[Executor]:
-    """Puts torch on one thread, and yields a pool with as many threads as it had."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-            yield pool
-    finally:
-        torch.set_num_threads(threads)

@@ -72,7 +72,7 @@ class ModelFolder:
         path = self.find("config.json")
         if path is None and Path(self.name, CALIBRATION_NAME).exists():
             raise FileNotFoundError(f"{self.name} holds an unfinished calibration: run its command again to resume it")
-        if path is None and (gguf_file := min(Path(self.name).glob("*.gguf"), default=None)):
+        if path is None and (gguf_file := min(Path(self.name).glob("[!.]*.gguf"), default=None)):
             raise FileNotFoundError(f"{self.name} has no config.json. To load a GGUF file, name it, as in {gguf_file}")
         if path is None:
             raise FileNotFoundError(f"{self.name} has no config.json, so it is not a transformers model")
@@ -90,7 +90,8 @@ class ModelFolder:
         """What the config says of another tool's quantizing, if anything."""
         text_config = self.raw_config.get("text_config")
         of_text_model = text_config.get("quantization_config") if isinstance(text_config, dict) else None
-        return self.raw_config.get("quantization_config") or of_text_model
+        # The last is where compressed-tensors first kept it.
+        return self.raw_config.get("quantization_config") or of_text_model or self.raw_config.get("compression_config")
 
     def config(self) -> PreTrainedConfig:
         """The config of the causal language model. For a multimodal checkpoint, that is its text model."""

@@ -18,16 +18,16 @@ class Listed(NamedTuple):
     nbytes: int
 
 
-def foreign_tensors(folder: ModelFolder) -> dict[str, Listed]:
-    """It is empty for a folder of plain tensors, and for one whose method anyshard cannot read."""
+def foreign_tensors(folder: ModelFolder) -> dict[str, Listed] | None:
+    """It gives None for a folder of plain tensors, and for one whose method anyshard cannot read."""
     if isinstance(folder, GgufModel):
         return {name: Listed(each.type.name, each.shape, each.nbytes) for name, each in folder.header.tensors.items()}
     if not ForeignFolderSource.recognizes(folder):
-        return {}
+        return None
     try:
         source = ForeignFolderSource(folder)
     except ValueError:
-        return {}
+        return None
     with ExitStack() as open_files:
         stored = source.stored_tensors(open_files)
     return {

@@ -24,6 +24,8 @@ def match_weights(model: PreTrainedModel, source: FolderSource, source_name: str
 
     parameters = dict(model.named_parameters(remove_duplicate=False))
     if missing := [name for name in parameters if name not in weights.names]:
+        if any(name.endswith((".qweight", ".weight_packed")) for name in weights.names) and not source.quant_format():
+            raise ValueError(f"{source_name} holds quantized weights, but its config.json has no quantization_config")
         raise ValueError(
             f"{source_name} lacks {len(missing)} weight(s) that its config calls for, such as {missing[0]}"
         )

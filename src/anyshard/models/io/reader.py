@@ -1,6 +1,9 @@
 """Reads parts of a model's weights from any source, in the dtype or the quantized format that the model needs."""
 
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -12,9 +15,11 @@ from anyshard.layout import Box, Ranges, total, whole
 from anyshard.models.io.sources import WeightInfo, WeightSource
 from anyshard.models.matrices import Matrix
 from anyshard.models.progress import Checklist, Progress, no_progress
+from anyshard.models.threads import one_thread_each
 from anyshard.quant import BLOCK, PANEL, PackedWeight, QuantFormat, encode
 
 _SLAB_WEIGHTS = 1 << 21
+_MOST_SLABS_AT_ONCE = 8
 
 
 class Recipe(NamedTuple):
@@ -97,10 +102,8 @@ class WeightReader:
         if recipe.column_order is not None and result.column_order is not None:
             result.column_order.copy_(recipe.column_order)
         try:
-            for expert in matrix.expert_indices if columns else ():
-                out = result if expert is None else result.expert(expert)
-                self._fill(matrix, expert, recipe, rows, columns, out)
-                out.check_values()
+            if columns:
+                self._fill(matrix, recipe, rows, columns, result)
         except ValueError as error:
             raise type(error)(f"{matrix.parameter.removesuffix('.weight')}: {error}") from None
         self._count(matrix.parameter)
@@ -109,12 +112,26 @@ class WeightReader:
     def packed_expert(self, matrix: Matrix, recipe: Recipe, expert: int) -> PackedWeight:
         """All of one weight of a stack."""
         result = PackedWeight.empty(recipe.format.sized(matrix.outputs, matrix.inputs))
-        self._fill(matrix, expert, recipe, [(0, matrix.outputs)], range(matrix.inputs), result)
+        for slab in self._slabs_of(matrix, expert, recipe, [(0, matrix.outputs)], range(matrix.inputs), result):
+            slab()
         return result._replace(column_scales=None if recipe.column_scales is None else recipe.column_scales[expert])
 
-    def _fill(
+    def _fill(self, matrix: Matrix, recipe: Recipe, rows: Ranges, columns: range, result: PackedWeight) -> None:
+        tasks: list[Callable[[], None]] = []
+        for expert in matrix.expert_indices:
+            tasks += self._slabs_of(
+                matrix, expert, recipe, rows, columns, result if expert is None else result.expert(expert)
+            )
+        with ExitStack() as stack:
+            is_converted = self._source.converts_codes and self.info(matrix.parameter).is_quantized
+            run = stack.enter_context(one_thread_each(_MOST_SLABS_AT_ONCE)).map if is_converted else map
+            list(run(operator.call, tasks))
+            result.check_values()
+
+    def _slabs_of(
         self, matrix: Matrix, expert: int | None, recipe: Recipe, rows: Ranges, columns: range, out: PackedWeight
-    ) -> None:
+    ) -> Iterator[Callable[[], None]]:
+        """For each slab of `out`, a function that fills it."""
         whole_format = recipe.format.sized(matrix.outputs, matrix.inputs)
         covered = whole_format.whole_groups(columns)
         column_scales = recipe.column_scales
@@ -125,7 +142,8 @@ class WeightReader:
         # A code takes at most half a float's bytes.
         slab_weights = _SLAB_WEIGHTS * (2 if self.info(matrix.parameter).is_quantized else 1)
         slab_panels = max(1, slab_weights // (PANEL * max(1, whole_format.k)))
-        for index, slab in enumerate(slabs(rows, slab_panels * PANEL)):
+
+        def fill(index: int, slab: Ranges) -> None:
             panels = slice(index * slab_panels, (index + 1) * slab_panels)
             slab_format = whole_format.sized(total(slab), len(covered))
             own = PackedWeight(slab_format, out.codes[panels], out.scales[panels], column_scales)
@@ -135,6 +153,8 @@ class WeightReader:
                 wider = own._replace(codes=allocate(slab_format.codes_shape, torch.int32))
                 self._read_packed(matrix, expert, slab, covered, wider)
                 own.codes.copy_(wider.codes.narrow(1, first_block, out.format.blocks))
+
+        return (partial(fill, index, slab) for index, slab in enumerate(slabs(rows, slab_panels * PANEL)))
 
     def _read_packed(self, matrix: Matrix, expert: int | None, rows: Ranges, columns: range, out: PackedWeight) -> None:
         name = matrix.parameter

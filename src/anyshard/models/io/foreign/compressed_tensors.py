@@ -37,6 +37,7 @@ class _Scheme(NamedTuple):
     group_size: int | None
     tile: tuple[int, int] | None  # the rows and columns that share a scale, unless that is a channel or the whole
     is_symmetric: bool
+    needs_groups: bool  # a tensor that gives each column's
 
     def fits(self, scales: LazyTensor, outputs: int, inputs: int) -> bool:
         if self.tile is None:
@@ -84,7 +85,7 @@ class CompressedTensors(Method):
             raise ValueError(f"the shapes of {layer}'s weight and scales fit none of the config's groups")
         if len({each.tile for each in schemes if count_groups(inputs, each.group_size) > 1}) > 1:
             raise ValueError(f"the shapes of {layer}'s weight and scales fit several of the config's groups")
-        scheme = max(schemes, key=lambda each: (each.bits, each.is_symmetric))
+        scheme = max(schemes, key=lambda each: (each.bits, each.is_symmetric, not each.needs_groups))
         if is_float:
             return fp8_matrix(stored, scales, scheme.tile, layer)
         return _integer_matrix(tensors, layer, scheme, stored, scales, inputs)
@@ -97,7 +98,8 @@ def _scheme_of(weights: Mapping[str, Any]) -> _Scheme:
         raise ValueError(f"its weights are of type {kind!r} with {bits!r} bits by {strategy!r}, which cannot be read")
     group_size = group_size_of(weights.get("group_size")) if strategy in (None, "group") else None
     tile = tile_of(weights["block_structure"]) if strategy == "block" else (1, group_size) if group_size else None
-    return _Scheme(kind == "float", bits, group_size, tile, bool(weights.get("symmetric", True)))
+    needs_groups = group_size is not None and weights.get("actorder") in (True, "group", "dynamic")
+    return _Scheme(kind == "float", bits, group_size, tile, bool(weights.get("symmetric", True)), needs_groups)
 
 
 def _integer_matrix(
@@ -106,13 +108,13 @@ def _integer_matrix(
     outputs, bits, group_size = stored.shape[0], scheme.bits, scheme.group_size
     grid = outputs, count_groups(inputs, group_size)
     order = zeros = None
-    if f"{layer}.weight_g_idx" in tensors.left:
+    if scheme.needs_groups or f"{layer}.weight_g_idx" in tensors.left:
         groups = read_all(tensors.take(f"{layer}.weight_g_idx", INTEGERS, (inputs,)))
         order = None if (groups == -1).all() else column_order_of(groups, group_size, f"{layer}.weight_g_idx")
     if not scheme.is_symmetric or f"{layer}.weight_zero_point" in tensors.left:
-        is_packed = stored.dtype is torch.int32 and scales.shape.numel() > 1
-        shape = (count_words(outputs, bits), grid[1]) if is_packed else tuple(scales.shape)
-        zeros = tensors.take(f"{layer}.weight_zero_point", [torch.int32 if is_packed else torch.int8], shape)
+        zeros = tensors.take(f"{layer}.weight_zero_point", [torch.int32, torch.int8])
+        if zeros.shape != ((count_words(outputs, bits), grid[1]) if zeros.dtype is torch.int32 else scales.shape):
+            raise ValueError(f"{layer}.weight_zero_point has shape {tuple(zeros.shape)}, which does not fit its scales")
 
     def unsigned(values: Tensor, count: int) -> Tensor:
         return word_fields(values, bits, count) if values.dtype is torch.int32 else values.short() + 2 ** (bits - 1)

@@ -39,6 +39,7 @@ class Gptq(Method):
         self._stores_one_less = layout == "gptq"
         self._bits, self._group_size = _checked_bits(settings.get("bits")), group_size_of(settings.get("group_size"))
         self._is_symmetric = settings.get("sym", True)
+        self._needs_groups = bool(settings.get("desc_act")) and not settings.get("static_groups")
         self._layers_differ = bool(settings.get("dynamic"))
 
     def usual_format(self) -> QuantFormat:
@@ -51,7 +52,7 @@ class Gptq(Method):
         words = tensors.take(f"{layer}.qweight", [torch.int32], (None, None))
         (word_count, outputs), bits, group_size = words.shape, self._bits, self._group_size
         inputs, order = word_count * 32 // bits, None
-        if f"{layer}.g_idx" in tensors.left:  # the first files have none
+        if f"{layer}.g_idx" in tensors.left or self._needs_groups:  # the first files have none
             groups = read_all(tensors.take(f"{layer}.g_idx", INTEGERS, (None,)))
             inputs = len(groups)
             if self._layers_differ:
@@ -67,10 +68,11 @@ class Gptq(Method):
         def zero_points() -> Tensor:
             return self._zero_points(read_all(zeros), bits, outputs).T
 
-        has_zero_points = bool((zero_points() != 2 ** (bits - 1)).any())
-        if has_zero_points and self._is_symmetric and not self._layers_differ:
+        distinct, middle = zero_points().unique().tolist(), 2 ** (bits - 1)
+        has_zero_points = distinct != [middle]
+        if self._is_symmetric and distinct in ([middle - 1], [middle + 1]):
             raise ValueError(
-                f"{layer}.qzeros is not what symmetric weights have: the config's sym or checkpoint_format is wrong"
+                f"{layer}.qzeros is off by one for symmetric weights: the config's checkpoint_format is wrong"
             )
 
         def read(rows: range) -> Codes:

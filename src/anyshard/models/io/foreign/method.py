@@ -1,5 +1,6 @@
 """What each method of quantizing a transformers folder provides."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ class StoredTensors:
     def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
         self.left = dict(tensors)
         self._last_read: tuple[LazyTensor, Tensor] | None = None
+        self._lock = threading.Lock()
 
     def layers_with(self, suffix: str) -> list[str]:
         return [name.removesuffix(suffix) for name in self.left if name.endswith(suffix)]
@@ -42,10 +44,10 @@ class StoredTensors:
 
     def columns_as_rows(self, tensor: LazyTensor, columns: range) -> Tensor:
         """Some columns of a matrix. They lie all over its bytes, so the last matrix that was read is kept."""
-        if self._last_read is None or self._last_read[0] is not tensor:
-            self._last_read = None  # so that two are never held
-            self._last_read = tensor, read_all(tensor)
-        return self._last_read[1][:, columns.start : columns.stop].T
+        with self._lock:
+            if self._last_read is None or self._last_read[0] is not tensor:
+                self._last_read = tensor, read_all(tensor)
+            return self._last_read[1][:, columns.start : columns.stop].T
 
 
 class Method(ABC):

@@ -38,7 +38,7 @@ def config_of(architecture: Architecture, settings: Settings) -> Config:
         "num_attention_heads": heads,
         "num_key_value_heads": settings.count("attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "rms_norm_eps": settings.get("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": settings.positive("attention.layer_norm_rms_epsilon"),
         "rope_parameters": rope_parameters(settings, rotated_dims),
         "tie_word_embeddings": not settings.has_tensor("output.weight"),
     }
@@ -51,7 +51,7 @@ def _nothing_more(settings: Settings, config: Config) -> Config:
 
 def _biases(settings: Settings) -> Config:
     return {
-        "attention_bias": settings.has_tensor("blk.0.attn_q.bias"),
+        "attention_bias": settings.has_tensor("blk.0.attn_q.bias") or settings.has_tensor("blk.0.attn_qkv.bias"),
         "mlp_bias": settings.has_tensor("blk.0.ffn_up.bias"),
     }
 
@@ -105,14 +105,14 @@ def _gemma2(settings: Settings, config: Config) -> Config:
     return _gemma_scalar(config, layers_of_27b=46) | {
         "sliding_window": settings.count("attention.sliding_window", 4096),
         "layer_types": _layer_types(settings, config, period=2),
-        "attn_logit_softcapping": settings.get("attn_logit_softcapping", 50.0),
-        "final_logit_softcapping": settings.get("final_logit_softcapping", 30.0),
+        "attn_logit_softcapping": settings.positive("attn_logit_softcapping", 50.0),
+        "final_logit_softcapping": settings.positive("final_logit_softcapping", 30.0),
     }
 
 
 def _gemma3(settings: Settings, config: Config) -> Config:
     window = settings.get("attention.sliding_window", 0)
-    local_rope = {"rope_type": "default", "rope_theta": settings.get("rope.freq_base_swa", 10000.0)}
+    local_rope = {"rope_type": "default", "rope_theta": settings.positive("rope.freq_base_swa", 10000.0)}
     return _gemma_scalar(config, layers_of_27b=62) | {
         "sliding_window": window or config["max_position_embeddings"],
         "layer_types": _layer_types(settings, config, period=6 if window else 1),
@@ -137,7 +137,7 @@ def _granite(settings: Settings, config: Config) -> Config:
         "attention_multiplier": settings.get("attention.scale", 0.0) or config["head_dim"] ** -0.5,
         "embedding_multiplier": settings.get("embedding_scale", 0.0) or 1.0,
         "residual_multiplier": settings.get("residual_scale", 0.0) or 1.0,
-        "logits_scaling": settings.get("logit_scale"),
+        "logits_scaling": settings.positive("logit_scale"),
     }
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import gguf
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from anyshard.layout import Box
 from anyshard.models.experts import ExpertsSpec, Stack
@@ -23,6 +23,8 @@ def arrange(model: PreTrainedModel, architecture: str, stored: Mapping[str, Lazy
     names = gguf.get_tensor_name_map(_ARCHITECTURE_NUMBERS[architecture], config.num_hidden_layers)
     _, _, rotates_neighbours, norm_offset = ARCHITECTURES[architecture]
     weights: dict[str, LazyTensor] = {}
+    if config.model_type != "phi3":
+        _divide_fused_attention(left, config)
     for name, spec in survey.experts.items():
         weights |= _experts(name, spec, left)
     for name in model.state_dict():
@@ -45,6 +47,14 @@ def arrange(model: PreTrainedModel, architecture: str, stored: Mapping[str, Lazy
 
 def _block_of(name: str) -> str:
     return "blk." + str(numbered_layer_of(name)).rpartition(".")[2]
+
+
+def _divide_fused_attention(left: dict[str, LazyTensor], config: PreTrainedConfig) -> None:
+    """The converter can put queries, keys and values in one tensor, for a model that has three."""
+    heads = {"q": config.num_attention_heads, "k": config.num_key_value_heads, "v": config.num_key_value_heads}
+    for key in [key for key in left if ".attn_qkv." in key]:
+        parts = left.pop(key).split([count * config.head_dim for count in heads.values()])
+        left.update({key.replace("qkv", kind): part for kind, part in zip(heads, parts)})
 
 
 def _in_halves(tensor: LazyTensor, head_dim: int, name: str) -> LazyTensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 MAGIC = b"GGUF"
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
+_NO_MODEL = re.compile(r"mmproj|(^|/)\.")
 _MOST_NAMED = 30
 
 
@@ -27,8 +28,8 @@ def part_names(name: str) -> list[str]:
 
 
 def _model_files(names: Iterable[str]) -> list[str]:
-    """The first part of each model among a repository's files. Projectors of images are no models."""
-    files = (name for name in names if name.endswith(".gguf") and not os.path.basename(name).startswith("mmproj"))
+    """The first part of each model among a repository's files. Hidden files and projectors of images are none."""
+    files = (name for name in names if name.endswith(".gguf") and not _NO_MODEL.search(name))
     return sorted({part_names(name)[0] for name in files})
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from gguf.gguf_reader import READER_SUPPORTED_VERSIONS
+
 from anyshard.checkpoint.header import CheckpointError
 from anyshard.models.io.gguf.header import Header, read_header
 from anyshard.models.io.gguf.naming import MAGIC, part_names
@@ -38,4 +40,7 @@ def _checked_to_be_gguf(path: Path) -> Path:
         raise CheckpointError(
             f"{path} is not a GGUF file: " + (f"it starts with {start!r}" if start else "it is empty")
         )
+    version = int.from_bytes(start[len(MAGIC) :], "little")
+    if 0 < version < 256 and version not in READER_SUPPORTED_VERSIONS:  # any other is no version at all
+        raise CheckpointError(f"{path} has GGUF version {version}, and only {READER_SUPPORTED_VERSIONS} can be read")
     return path

@@ -17,10 +17,10 @@ def rope_parameters(settings: Settings, rotated_dims: int) -> dict[str, Any]:
     trained = settings.count("rope.scaling.original_context_length", context)
     kind = settings.get("rope.scaling.type", "linear")
     factor = settings.get("rope.scaling.factor", settings.get("rope.scale_linear", 1.0)) or 1.0
-    plain = {"rope_type": "default", "rope_theta": settings.get("rope.freq_base", 10000.0)}
+    plain = {"rope_type": "default", "rope_theta": settings.positive("rope.freq_base", 10000.0)}
     if settings.has_tensor(_LONG_DIVISORS):
         short, long = (settings.vector(name, rotated_dims // 2) for name in (_SHORT_DIVISORS, _LONG_DIVISORS))
-        return plain | _divided(short, long, trained, context, settings.get("rope.scaling.attn_factor", 1.0))
+        return plain | _divided(short, long, trained, context, settings.positive("rope.scaling.attn_factor", 1.0))
     settings.require("rope.scaling.attn_factor", 1.0)
     if settings.has_tensor(_DIVISORS):  # all that a file keeps of Llama 3's formula
         settings.require("rope.scaling.factor", 1.0)

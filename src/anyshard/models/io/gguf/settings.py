@@ -25,9 +25,14 @@ class Settings:
         value = self._header.metadata.get(key, default)
         if value is _REQUIRED:
             raise ValueError(f"it lacks the setting {key}")
-        if isinstance(value, float) and not 0 <= value < math.inf:
+        if isinstance(value, (int, float)) and not 0 <= value < math.inf:
             raise ValueError(f"its {key} is {value}")
         return value
+
+    def positive(self, name: str, default: Any = _REQUIRED) -> float:
+        if not isinstance(value := self.get(name, default), (int, float)) or not value:
+            raise ValueError(f"its {self._prefix}{name} is {value!r:.60}, and must be a positive number")
+        return float(value)
 
     def count(self, name: str, default: Any = _REQUIRED) -> int:
         """A positive number that is the same for all layers."""

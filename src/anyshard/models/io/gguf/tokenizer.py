@@ -52,6 +52,9 @@ class Vocabulary:
         kind, ids = self._get("model"), {token: index for index, token in enumerate(self.tokens)}
         if kind not in ("gpt2", "llama"):
             raise ValueError(f"its kind is {kind!r}, and only 'gpt2' and 'llama' can be read")
+        for name in ("token_type", "merges" if kind == "gpt2" else "scores"):
+            if self._get(name) is None:
+                raise ValueError(f"it lacks tokenizer.ggml.{name}")
         backend = self._byte_level(ids) if kind == "gpt2" else self._sentencepiece(ids)
         backend.add_tokens(self._added_tokens())
         special_ids = {name: self.special_id(key) for name, key in _SPECIAL_IDS.items()}
@@ -67,7 +70,7 @@ class Vocabulary:
 
     def _byte_level(self, ids: dict[str, int]) -> Tokenizer:
         name, patterns = self._get("pre"), gguf_split_patterns()
-        merges = [tuple(merge.split(" ", 1)) for merge in self._get("merges", [])]
+        merges = [tuple(merge.split(" ", 1)) for merge in self._get("merges")]
         backend = Tokenizer(models.BPE(ids, merges, ignore_merges=name in _LIKE_LLAMA3))
         steps: list[pre_tokenizers.PreTokenizer] = []
         if name in patterns:
@@ -96,7 +99,7 @@ class Vocabulary:
         """Those that are found whole in a text. Phi-3's take the spaces that follow them."""
         is_phi3 = self._metadata["general.architecture"] == "phi3" and self._get("model") == "llama"
         added = []
-        for token, kind in zip(self.tokens, self._get("token_type", [])):
+        for token, kind in zip(self.tokens, self._get("token_type"), strict=True):
             if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN) or token in _END_TOKENS:
                 is_special = kind != TokenType.USER_DEFINED or token in _END_TOKENS
                 rstrip = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")

@@ -25,6 +25,8 @@ _WIDENED = 1.15
 
 
 class ForeignSource(FolderSource):
+    converts_codes = True
+
     @abstractmethod
     def _open_tensors(self, model: PreTrainedModel, open_files: ExitStack) -> Stored:
         """The files' weights, by their stored names."""

@@ -38,7 +38,7 @@ class ForeignFolderSource(ForeignSource):
         self.safetensors = SafetensorsSource(folder)
         with self._naming_the_model():
             settings = folder.quantization_config or {}
-            if (name := settings.get("quant_method")) not in _METHODS:
+            if (name := str(settings.get("quant_method")).lower()) not in _METHODS:
                 raise ValueError(
                     f"it was quantized by another tool, with the method {name!r}, and anyshard reads only "
                     f"{', '.join(_METHODS)}. Load the float model, and pass bits"

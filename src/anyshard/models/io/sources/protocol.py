@@ -33,6 +33,9 @@ class WeightSource(Protocol):
 
     # By the model's names for them. The base model's prefix may be left out, and so may all but one name of a tie.
     weights: Mapping[str, WeightInfo]
+    # Whether reading codes takes many small ops. Several threads then each ask it for a slab, since dividing each
+    # op is several times slower wherever another program keeps a core busy.
+    converts_codes: bool = False
 
     @abstractmethod
     def read_floats(self, name: str, box: Box, out: Tensor) -> None:
@@ -121,7 +124,8 @@ class FolderSource(WeightSource, ABC):
         has_same_groups = widths.group_size in (DEFAULT_GROUP_SIZE, stored.group_size)
         if widths.bits not in (None, stored.bits) or widths.size is not None or not has_same_groups:
             raise ValueError(
-                f"{name} holds {stored.bits}-bit weights in groups of {stored.group_size}, and keeps its widths"
+                f"{name} mostly holds {stored.bits}-bit weights in groups of {stored.group_size} once it is loaded, "
+                "and keeps its widths"
             )
         formats = self.expected_formats(model) if widths.layer_bits else {}
         for matrix, bits in bits_by_pattern(formats, widths.layer_bits).items():
