@@ -152,7 +152,7 @@ def killed_overwrite(store, *arguments):
     return any(codes)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_kill_at_any_stage_leaves_the_old_checkpoint_or_the_new(victim, on_ranks, tmp_path, tmp_path_factory):
     (tmp_path / "notes.safetensors").write_text("not ours")
     outcomes = []

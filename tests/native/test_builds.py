@@ -55,15 +55,17 @@ def test_the_widest_vectors_give_the_same_bits():
     assert_same_bits(digests("emulated"))
 
 
-@pytest.mark.build("clang")
+@pytest.mark.build("sanitized")
 @pytest.mark.build("other")
 def test_on_the_other_architecture():
     theirs = digests("other", NEWER_CPU)
     assert list(theirs) == ["neon_dot" if OTHER == "aarch64" else "avx2", "portable"]
-    assert_same_bits(theirs | digests("clang"))
+    assert_same_bits(theirs | digests("sanitized"))
     assert list(digests("other", OLDER_CPU)) == ["portable"]
 
 
+@pytest.mark.slow
 @pytest.mark.build("clang")
 def test_with_clang():
     assert list(digests("clang")) == list(kernel_sets())
+    assert_same_bits(digests("clang"))

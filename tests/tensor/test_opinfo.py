@@ -11,7 +11,7 @@ from tests.opinfo.sweep import Sweep
 MAKE_PLAIN_TENSORS = ("masked.var", "masked.std")
 
 
-@pytest.mark.parametrize("mode", ["gradients", "awkward"])
+@pytest.mark.parametrize("mode", [pytest.param("gradients", marks=pytest.mark.slow), "awkward"])
 @pytest.mark.filterwarnings("ignore")
 def test_a_seeded_part_of_the_sweep(mode):
     verdicts = list(Sweep(mode).run(random.Random(mode).sample(operators(), 150), count=2))

@@ -111,6 +111,7 @@ def test_on_ragged_shards():
     check_programs(ash.init(), range(PROGRAMS))
 
 
+@pytest.mark.slow
 @on(4)
 def test_on_a_mesh_of_two_axes():
     check_programs(ash.init((2, 2)), range(PROGRAMS, 2 * PROGRAMS))

@@ -283,7 +283,7 @@ void multiply(const Matmul& p, int64_t band, int64_t task) {
   const Format& f = p.weight.format;
   const int64_t first_row = band * kBandRows, rows = least(kBandRows, p.m - first_row);
   const int64_t stride = tasks_per_band(p) * kStrip;  // in channels, from one of the task's strips to the next
-  Strip strips[kStreams];
+  Strip strips[kStreams] = {};
   Totals totals[kBandRows];
   int count = 0;
   for (int64_t channel = task * kStrip; count < kStreams && channel < f.n; channel += stride, ++count) {
