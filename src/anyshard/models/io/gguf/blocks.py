@@ -152,8 +152,8 @@ def _format(bits: int, group_size: int = BLOCK, zero_point: bool = False) -> Qua
 _BITS_THROUGH_FLOATS = {
     Type.TQ1_0: 2,
     Type.TQ2_0: 2,
-    Type.IQ1_S: 5,
-    Type.IQ1_M: 6,
+    Type.IQ1_S: 6,
+    Type.IQ1_M: 7,
     Type.IQ2_XXS: 6,
     Type.IQ2_XS: 6,
     Type.IQ2_S: 6,
