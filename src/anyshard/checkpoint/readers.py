@@ -44,6 +44,16 @@ def _mismatch(source: str, name: str) -> CheckpointError:
     return CheckpointError(f"{source} is damaged: the tensor {name} does not match its checksum")
 
 
+def read_at(descriptor: int, buffer: memoryview, offset: int, source: str) -> None:
+    """Fills `buffer` from `offset` in an open file. `source` is for the error message."""
+    while buffer:
+        count = os.preadv(descriptor, [buffer], offset)
+        if not count:
+            raise CheckpointError(f"{source} was cut short while it was being read")
+        buffer = buffer[count:]
+        offset += count
+
+
 def file_identity(descriptor: int) -> str:
     """Text that two open files share only if they are one and the same, and unchanged."""
     status = os.fstat(descriptor)
@@ -152,12 +162,7 @@ class FileReader:
 
     def _fetch(self, buffer: memoryview, offset: int) -> None:
         """Fills `buffer` from `offset` in the file's data, without verifying it."""
-        while buffer:
-            count = os.preadv(self._file.fileno(), [buffer], self.header.data_start + offset)
-            if not count:
-                raise CheckpointError(f"{self.source} was cut short while it was being read")
-            buffer = buffer[count:]
-            offset += count
+        read_at(self._file.fileno(), buffer, self.header.data_start + offset, self.source)
 
     def _read_chunk(self, name: str, entry: Entry, chunk: int, buffer: memoryview) -> None:
         """Reads and verifies one whole chunk of a tensor."""

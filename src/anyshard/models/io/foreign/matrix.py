@@ -11,7 +11,7 @@ from anyshard.layout import Box, Shape
 from anyshard.models.hf.lazy_tensor import LazyTensor
 from anyshard.models.io.foreign.codes import WIDE_FORMAT, Codes, per_column, rounded
 from anyshard.quant import BLOCK, HALF_BLOCK, QuantFormat
-from anyshard.tensor import take
+from anyshard.rules import as_indices
 
 _HALF_BLOCK_FORMAT = QuantFormat(0, 0, 6, HALF_BLOCK, zero_point=False)
 
@@ -41,11 +41,10 @@ class ForeignMatrix:
 
     def lazy_tensor(self, dtype: torch.dtype, values: Callable[[range, Tensor], Tensor]) -> LazyTensor:
         """A tensor in the model's shape, whose elements `values` gives for some rows and columns."""
-        stack = self.shape[0] if len(self.shape) == 3 else 1
 
         def read(box: Box, out: Tensor) -> None:
-            columns = torch.cat([torch.arange(*each) for each in box[-1]])
-            experts = take(torch.arange(stack), 0, box[0]).tolist() if len(self.shape) == 3 else [0]
+            columns = as_indices(box[-1], out.device)
+            experts = as_indices(box[0], out.device).tolist() if len(self.shape) == 3 else [0]
             for expert, matrix in zip(experts, out if len(self.shape) == 3 else [out]):
                 first = expert * self.shape[-2]
                 matrix.copy_(torch.cat([values(range(first + a, first + b), columns) for a, b in box[-2]]))

@@ -1,6 +1,5 @@
 """Reads parts of a GGUF file's tensors."""
 
-import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -12,8 +11,7 @@ import torch
 from torch import Tensor
 
 from anyshard._buffers import memory_of
-from anyshard.checkpoint.header import CheckpointError
-from anyshard.checkpoint.readers import file_identity
+from anyshard.checkpoint.readers import file_identity, read_at
 from anyshard.layout import Box
 from anyshard.models.hf.lazy_tensor import LazyTensor
 from anyshard.models.io.foreign.codes import Codes
@@ -65,9 +63,6 @@ class TensorReader:
     def _read_rows(self, tensor: GgufTensor, rows: range) -> Tensor:
         row_bytes = tensor.nbytes // prod(tensor.shape[:-1])
         data = torch.empty(len(rows), row_bytes, dtype=torch.uint8, device="cpu")
-        unread, offset = memory_of(data), tensor.offset + rows.start * row_bytes
-        while unread:
-            if not (count := os.preadv(self._files[tensor.path].fileno(), [unread], offset)):
-                raise CheckpointError(f"{tensor.path} was cut short while it was being read")
-            unread, offset = unread[count:], offset + count
+        offset = tensor.offset + rows.start * row_bytes
+        read_at(self._files[tensor.path].fileno(), memory_of(data), offset, str(tensor.path))
         return data
