@@ -118,9 +118,24 @@ def hooks_around(module: nn.Module) -> list[Any]:
     return [hook for table in tables for hook in table.values()]
 
 
+def own_hooks(module: nn.Module) -> list[Any]:
+    """The same, without the hooks of all modules."""
+    tables = [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+    return [hook for table in tables for hook in table.values()]
+
+
 def member_tables(module: nn.Module) -> list[dict[str, Any]]:
     """Where a module's submodules, parameters and buffers are kept."""
     return [module._modules, module._parameters, module._buffers]
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Where `module.weight` looks for a parameter by its name. `parameters()` reads its items instead."""
+    return module._parameters
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    module._parameters = table
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Any]]:
@@ -213,6 +228,20 @@ def backward_needs(node: Any) -> bool:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` returns
         return True
+
+
+def is_asked_for(accumulator: Any) -> bool:
+    """Whether the running backward pass is an `autograd.grad` that returns this leaf's gradient."""
+    try:
+        torch._C._will_engine_execute_node(accumulator)
+    except RuntimeError:
+        return True
+    return False
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The pair of hooks through which autograd is saving tensors, if any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def function_of(node: object) -> type | None:

@@ -6,11 +6,13 @@ from anyshard.comm.group import Group
 from anyshard.comm.launch import launch
 from anyshard.comm.startup import init, subcontext, world_context
 from anyshard.comm.tracing import on_behalf_of, trace
+from anyshard.comm.transport import Routes
 
 __all__ = [
     "COMPUTED_TOLERANCE",
     "Group",
     "MeshContext",
+    "Routes",
     "SingleProcess",
     "Summary",
     "all_reduce",

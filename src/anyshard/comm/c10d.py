@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from anyshard.comm.failures import POLL_SECONDS
-from anyshard.comm.transport import Transport
+from anyshard.comm.transport import Routes, Transport
 
 # Only sums of these are left to the back end. Gloo's max drops NaN, and it rounds half floats at every hop.
 _SUMMED_NATIVELY = (torch.float32, torch.float64, torch.int32, torch.int64)
@@ -58,6 +59,14 @@ class C10d(Transport):
     def all_to_all(
         self, data: Tensor, sent: Sequence[int], received: Sequence[int], purpose: str = "all_to_all"
     ) -> Tensor:
+        return self._start_all_to_all(data, sent, received)()
+
+    def start_exchange(self, data: Tensor, routes: Routes) -> Callable[[], Tensor]:
+        if list(routes.starts) != [0, *accumulate(routes.sent)][:-1] or sum(routes.sent) != len(data):
+            data = torch.cat([data.narrow(0, start, count) for start, count in zip(routes.starts, routes.sent)])
+        return self._start_all_to_all(data, routes.sent, routes.received)
+
+    def _start_all_to_all(self, data: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
         result = data.new_empty(sum(received))
         width = data.element_size()
         bytes_in = [count * width for count in received]
@@ -65,8 +74,12 @@ class C10d(Transport):
         work = dist.all_to_all_single(
             _as_bytes(result), _as_bytes(data), bytes_in, bytes_out, self.group, async_op=True
         )
-        self._wait(work, data)
-        return result
+
+        def wait() -> Tensor:
+            self._wait(work, data)
+            return result
+
+        return wait
 
     def _wait(self, work: dist.Work, data: Tensor) -> None:
         # On a GPU it is the stream that waits, and not this thread.

@@ -5,7 +5,7 @@ import socket
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +20,10 @@ from anyshard.comm.failures import Failures
 from anyshard.comm.hosts import Location, cores_per_rank, own_location, ranks_by_host
 from anyshard.comm.reductions import REDUCE_OPS
 from anyshard.comm.tracing import is_tracing, record
-from anyshard.comm.transport import Transport
+from anyshard.comm.transport import Routes, Transport
 from anyshard.comm.turns import Turn
+
+Result = TypeVar("Result")
 
 
 class Group:
@@ -104,11 +106,23 @@ class Group:
             return lambda: None
         with self._turn:
             wait = self._record_and_route("all_reduce", flat, flat.nbytes).start_sum(flat)
-        return partial(self._finish_sum, wait)
+        return partial(self._finish, wait)
 
-    def _finish_sum(self, wait: Callable[[], object]) -> None:
+    def start_exchange(self, kind: str, flat: Tensor, routes: Routes) -> Callable[[], Tensor]:
+        """Begins to send each rank a part of `flat`. The function waits for what all ranks have sent here.
+
+        `kind` is its name in a trace.
+        """
+        if self.size == 1:
+            return lambda: flat.narrow(0, routes.starts[0], routes.sent[0])
+        bytes_sent = (sum(routes.sent) - routes.sent[self.rank]) * flat.element_size()
+        with self._turn:
+            wait = self._record_and_route(kind, flat, bytes_sent).start_exchange(flat, routes)
+        return partial(self._finish, wait)
+
+    def _finish(self, wait: Callable[[], Result]) -> Result:
         try:
-            wait()
+            return wait()
         except RuntimeError:
             self.failures.check()  # which raises the cause, if a rank has reported one
             raise

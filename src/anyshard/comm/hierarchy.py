@@ -23,7 +23,7 @@ from anyshard.comm.c10d import C10d
 from anyshard.comm.hosts import Location, cores_per_rank
 from anyshard.comm.reductions import reduce_rows, widened
 from anyshard.comm.shared import SharedMemory
-from anyshard.comm.transport import Transport
+from anyshard.comm.transport import Routes, Transport
 
 if sys.platform == "linux":
     from anyshard._native import Channel, Host, Network
@@ -77,6 +77,9 @@ class Hierarchy(Transport):
         if self.background is None:
             return self.everyone.start_sum(data)
         return self._thread.submit(self.background.all_reduce, data, "sum").result
+
+    def start_exchange(self, data: Tensor, routes: Routes) -> Callable[[], Tensor]:
+        return self.everyone.start_exchange(data, routes)
 
     def broadcast(self, data: Tensor, source: int) -> None:
         if self._is_small(len(data), data):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from anyshard.comm import settings
-from anyshard.comm.transport import Transport
+from anyshard.comm.transport import Routes, Transport
 
 if sys.platform == "linux":
     from anyshard._native import Channel, Route
@@ -28,7 +28,7 @@ _CHANNELS = 2  # for the caller, and for the background thread
 
 
 class SharedMemory(Transport):
-    """Collectives through a native channel. Sums in the background have a second one, and a thread."""
+    """Collectives through a native channel. Those in the background have a second one, and a thread."""
 
     def __init__(
         self,
@@ -64,13 +64,23 @@ class SharedMemory(Transport):
 
     def start_sum(self, data: Tensor) -> Callable[[], object]:
         assert self.background is not None
+        return self._start(self.background.all_reduce, data, "sum")
+
+    def start_exchange(self, data: Tensor, routes: Routes) -> Callable[[], Tensor]:
+        assert self.background is not None
+        # Made on this thread: malloc keeps the memory of each thread apart, and the caller could not reuse it.
+        result = data.new_empty(sum(routes.received))
+        return self._start(self.background._exchange_into, result, "exchange", data, routes)
+
+    def _start(self, collective: Callable[..., Any], *args: Any) -> Callable[[], Any]:
         is_idle = self._last is None or self._last.done()
-        self._last = self._thread.submit(self.background.all_reduce, data, "sum")
+        started = self._thread.submit(collective, *args)
+        self._last = _ending_of(started)
         # With no core to spare, the thread and its caller would only slow each other. The wait has a limit,
         # because a peer may need this rank for something else before it gets here.
         if is_idle and self._cores_per_rank <= torch.get_num_threads():
             wait([self._last], _YIELD_SECONDS)
-        return self._last.result
+        return started.result
 
     def broadcast(self, data: Tensor, source: int) -> None:
         routes = [Route(start=0, sent=0, received=0)] * self.size
@@ -96,13 +106,23 @@ class SharedMemory(Transport):
         self, purpose: str, data: Tensor, starts: Sequence[int], sent: Sequence[int], received: Sequence[int]
     ) -> Tensor:
         """Sends each rank `sent` elements of `data` from its start, and returns what all ranks sent here."""
-        result, width = data.new_empty(sum(received)), data.element_size()
-        routes = [
+        return self._exchange_into(data.new_empty(sum(received)), purpose, data, Routes(starts, sent, received))
+
+    def _exchange_into(self, result: Tensor, purpose: str, data: Tensor, routes: Routes) -> Tensor:
+        width = data.element_size()
+        in_bytes = [
             Route(start=start * width, sent=outgoing * width, received=incoming * width)
-            for start, outgoing, incoming in zip(starts, sent, received)
+            for start, outgoing, incoming in zip(*routes)
         ]
-        self.channel.all_to_all(f"{purpose} of {data.dtype}", data, result, routes)
+        self.channel.all_to_all(f"{purpose} of {data.dtype}", data, result, in_bytes)
         return result
+
+
+def _ending_of(task: Future[Any]) -> Future[None]:
+    """A future that ends with the task, and does not keep its result alive."""
+    ending: Future[None] = Future()
+    task.add_done_callback(lambda _: ending.set_result(None))
+    return ending
 
 
 def connect(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +10,14 @@ from anyshard.comm.reductions import reduce_rows
 
 # Up to this size, an all-reduce is one exchange of everything. Above it, each rank reduces a part.
 _SMALL_BYTES = 1 << 14
+
+
+class Routes(NamedTuple):
+    """For each rank, where its part of this rank's data starts, that part's length, and how much it sends here."""
+
+    starts: Sequence[int]
+    sent: Sequence[int]
+    received: Sequence[int]
 
 
 class Transport(ABC):
@@ -40,6 +48,10 @@ class Transport(ABC):
     @abstractmethod
     def start_sum(self, data: Tensor) -> Callable[[], object]:
         """Begins an all-reduce in the background, and returns a function that waits for it."""
+
+    @abstractmethod
+    def start_exchange(self, data: Tensor, routes: Routes) -> Callable[[], Tensor]:
+        """Begins an all-to-all in the background, whose parts may overlap. The function waits for its result."""
 
     def all_reduce(self, data: Tensor, op: str) -> None:
         count, size = len(data), self.size

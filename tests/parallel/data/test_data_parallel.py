@@ -27,7 +27,11 @@ def pair(make, **options):
 
 
 def assert_same_gradients(model, dense, **tolerance):
-    assert_close(*([p.grad for p in each.parameters()] for each in (model, dense)), **tolerance)
+    assert_close(*([whole(p.grad) for p in each.parameters()] for each in (model, dense)), **tolerance)
+
+
+def wholes(state):
+    return {key: wholes(value) if isinstance(value, dict) else whole(value) for key, value in state.items()}
 
 
 class Branching(nn.Module):
@@ -55,13 +59,15 @@ class Branching(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize("shard", [False, True])
 @on(2, 3, both_transports=True)
-def test_random_models_splits_and_accumulation_match_one_process():
+def test_random_models_splits_and_accumulation_match_one_process(shard):
     mesh, usual = ash.init(), buckets._CPU_BYTES
     for seed in range(24):
         rng = random.Random(seed)
         buckets._CPU_BYTES, reduction = rng.choice([1, 500, usual]), rng.choice(["mean", "mean", "sum"])
-        model, dense, rank = pair(lambda seed=seed: Branching(seed), reduction=reduction)
+        sharding = {"shard": True, "shares": ragged_sizes(rng, 7, mesh.size())} if shard else {}
+        model, dense, rank = pair(lambda seed=seed: Branching(seed), reduction=reduction, **sharding)
         buckets._CPU_BYTES = usual
         optimizers = [torch.optim.AdamW(each.parameters(), lr=0.01) for each in (model, dense)]
         for _ in range(4):
@@ -85,9 +91,9 @@ def test_random_models_splits_and_accumulation_match_one_process():
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad(set_to_none)
-        assert_close(model.state_dict(), dense.state_dict())
-        assert_close(*(optimizer.state_dict()["state"] for optimizer in optimizers))
-        flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+        assert_close(wholes(model.state_dict()), dense.state_dict())
+        assert_close(*(wholes(optimizer.state_dict()["state"]) for optimizer in optimizers))
+        flat = torch.cat([whole(each).detach().flatten() for each in model.parameters()])
         assert ash.all_reduce(flat.clone(), mesh, "max").equal(flat)
 
 

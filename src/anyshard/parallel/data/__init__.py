@@ -1,6 +1,17 @@
-"""Data parallelism: every rank holds the whole model, and a part of the batch."""
+"""Data parallelism: every rank runs the whole model, on a part of the batch."""
 
 from anyshard.parallel.data.data_parallel import DataParallel
-from anyshard.parallel.data.loaders import ShardSampler, lockstep
+from anyshard.parallel.data.loaders import lockstep
+from anyshard.parallel.data.requests import serve_others
+from anyshard.parallel.data.sampler import ShardSampler
+from anyshard.parallel.data.sharding import is_data_shard, is_sharded, shard_parameters
 
-__all__ = ["DataParallel", "ShardSampler", "lockstep"]
+__all__ = [
+    "DataParallel",
+    "ShardSampler",
+    "is_data_shard",
+    "is_sharded",
+    "lockstep",
+    "serve_others",
+    "shard_parameters",
+]

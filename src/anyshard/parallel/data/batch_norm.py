@@ -1,7 +1,6 @@
 """Batch norm with the statistics of all ranks' rows.
 
-Ranks need not run the same layers, or any. Before each exchange all say what they are waiting for, and those
-that want something else join in with no rows.
+Ranks need not run the same layers, or any. Those that are waiting for something else join in with no rows.
 """
 
 from collections.abc import Callable
@@ -13,18 +12,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from anyshard.comm import MeshContext
+from anyshard.parallel.data.requests import Kind, Request, Service
 
 _KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-# A greater request is served first: forward before backward, and later calls' gradients before earlier ones'.
-_DONE, _BACKWARD, _FORWARD = range(3)
-
-
-class _Request(NamedTuple):
-    """Says which exchange a rank is waiting for."""
-
-    phase: int
-    detail: int  # forward: 1 if grad mode is on, or else 0; backward: the number of the forward call
-    layer: int
 
 
 class _Statistics(NamedTuple):
@@ -43,12 +33,14 @@ class NormalizedOutput(NamedTuple):
     zero_grad: Tensor
 
 
-class MergedBatchNorm:
+class MergedBatchNorm(Service):
     """Replaces the `forward` of a module's batch norm layers with one that, in training, uses all ranks' rows."""
 
     def __init__(self, module: nn.Module, context: MeshContext) -> None:
-        self._context = context
+        super().__init__(context)
         self._calls = 0
+        self._own_values: Tensor | None = None
+        self._answer: _Statistics | Tensor | None = None
         self._names: list[str] = []
         self._layers: list[Any] = []
         # Gives the factor by which this rank's gradients will be scaled.
@@ -63,7 +55,7 @@ class MergedBatchNorm:
                 self._layers.append(layer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"outputs": [], "weight_of_pass": partial(float, 1)}
+        return super().__getstate__() | {"outputs": [], "weight_of_pass": partial(float, 1)}
 
     def _forward(self, index: int, input: Tensor) -> Tensor:
         layer = self._layers[index]
@@ -71,7 +63,7 @@ class MergedBatchNorm:
             return type(layer).forward(layer, input)
         if input.ndim < 2 or input.shape[1] != layer.num_features:
             raise ValueError(f"{self._names[index]} has {layer.num_features} channels, and got {tuple(input.shape)}")
-        y = _Normalize.apply(input, self, _Request(_FORWARD, int(torch.is_grad_enabled()), index))
+        y = _Normalize.apply(input, self, self.request(Kind.STATISTICS, index, int(torch.is_grad_enabled())))
         if y.requires_grad:
             self.outputs.append(NormalizedOutput(get_gradient_edge(y), y.new_zeros(()).expand_as(y)))
         if layer.affine and layer.bias is not None:
@@ -81,43 +73,40 @@ class MergedBatchNorm:
         # `_Normalize` saves its output for the backward pass, so the caller must not get that tensor to modify.
         return y.to(input.dtype, copy=not layer.affine)
 
-    def serve_others(self) -> None:
-        """Joins the other ranks' exchanges until every rank has called this. Call it before and after backward."""
-        self.exchange(_Request(_DONE, 0, 0), None)
-
-    def exchange(self, request: _Request, values: Tensor | None) -> _Statistics | Tensor | None:
-        """Joins each exchange that any rank asks for, until this rank's own request has been served.
+    def exchange(self, request: Request, values: Tensor | None) -> _Statistics | Tensor | None:
+        """Asks for statistics, with the grad mode as its detail, or for sums, with the number of the forward call.
 
         `values` has three rows of one number for each channel, or is None if this rank has nothing to add. A forward
         request gives counts, means and variances, and gets the merged statistics. A backward one gets the rows' sums.
         """
-        (group,) = self._context.groups
-        device = self._context.device
-        while True:
-            gathered = group.all_gather(torch.tensor(request, device=device), [len(request)] * group.size)
-            requests = [_Request(*row) for row in gathered.view(-1, len(request)).tolist()]
-            served = max(requests)
-            if served.phase == _DONE:
-                return None
-            self._check_forward_requests([each for each in requests if each.phase == _FORWARD])
-            if served == request and values is not None:
-                given = values
-            else:
-                given = torch.zeros(3, self._layers[served.layer].num_features, dtype=torch.float64, device=device)
-            by_rank = group.all_gather(given, [given.numel()] * group.size).view(group.size, *given.shape)
-            # Every rank merges, whether it asked or not, so that the running statistics stay equal.
-            result = self._merge(served.layer, *by_rank.unbind(1)) if served.phase == _FORWARD else by_rank.sum(0)
-            if served == request:
-                return result
+        self._own_values = values
+        self.ask(request)
+        return self._answer
 
-    def _check_forward_requests(self, requests: list[_Request]) -> None:
+    def serve(self, requests: list[Request | None]) -> bool:
+        (group,) = self.context.groups
+        made = [each for each in requests if each is not None]
+        served = max(made, key=lambda request: request.detail)  # later calls' gradients come first
+        is_forward, is_own = served.kind == Kind.STATISTICS, served == requests[group.rank]
+        if is_forward:
+            self._check_forward_requests(made)
+        given = self._own_values if is_own else None
+        if given is None:
+            channels = self._layers[served.item].num_features
+            given = torch.zeros(3, channels, dtype=torch.float64, device=self.context.device)
+        by_rank = group.all_gather(given, [given.numel()] * group.size).view(group.size, *given.shape)
+        # Every rank merges, whether it asked or not, so that the running statistics stay equal.
+        self._answer = self._merge(served.item, *by_rank.unbind(1)) if is_forward else by_rank.sum(0)
+        return is_own
+
+    def _check_forward_requests(self, requests: list[Request]) -> None:
         grad_modes = {request.detail for request in requests}
         if len(grad_modes) > 1:
             raise RuntimeError(
                 "batch norm is in training mode under no_grad on some ranks only, and would be merged with the "
                 "others' training batches: call eval() before evaluating"
             )
-        layers = {request.layer for request in requests}
+        layers = {request.item for request in requests}
         if len(layers) > 1:
             names = " and ".join(self._names[index] for index in sorted(layers))
             raise RuntimeError(f"the ranks reached {names} at once, so their batches cannot be merged")
@@ -149,7 +138,7 @@ class _Normalize(torch.autograd.Function):
     """Normalizes each channel by the mean and variance of all ranks' rows. Both directions communicate."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, owner: MergedBatchNorm, request: _Request) -> Tensor:
+    def forward(ctx: Any, x: Tensor, owner: MergedBatchNorm, request: Request) -> Tensor:
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         ctx.dims = [0, *range(2, x.ndim)]
         local = None
@@ -160,7 +149,7 @@ class _Normalize(torch.autograd.Function):
         merged = owner.exchange(request, local)
         assert isinstance(merged, _Statistics)
         ctx.owner = owner
-        ctx.request = _Request(_BACKWARD, merged.call, request.layer)
+        ctx.request = owner.request(Kind.GRADIENT_SUMS, request.item, merged.call)
         ctx.inverse_std = merged.inverse_std
         ctx.count = merged.values_per_channel
         y = (x - _per_channel(merged.mean, x)) * _per_channel(merged.inverse_std, x)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
 
 from anyshard.tensor import ShardedTensor, get_spec, wrap_local
 
@@ -17,6 +18,14 @@ _ALIGNMENT = 16  # elements; vectorized optimizers need aligned gradients
 def local_part(tensor: Tensor) -> Tensor:
     """Returns the values that this rank holds, detached from autograd."""
     return tensor.detach().to_local() if isinstance(tensor, ShardedTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def accumulator_of(parameter: Tensor) -> Node:
+    """Returns the autograd node that receives a parameter's gradient, even if the parameter is frozen for now."""
+    was_trained = parameter.requires_grad
+    node = get_gradient_edge(parameter.requires_grad_()).node
+    parameter.requires_grad_(was_trained)
+    return node
 
 
 @dataclass(eq=False)

@@ -16,11 +16,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _torch
 from anyshard.comm import single_axis_context
+from anyshard.layout import check_shares
 from anyshard.parallel.data import interop
 from anyshard.parallel.data.batch_norm import MergedBatchNorm
 from anyshard.parallel.data.buckets import local_part
 from anyshard.parallel.data.reducer import Reducer
-from anyshard.tensor import ShardedTensor, get_spec, tensors_in
+from anyshard.parallel.data.requests import Kind, serve_others
+from anyshard.parallel.data.sharding import ShardedGradients, ShardedParameters, is_data_shard, shard_parameters
+from anyshard.tensor import ShardedTensor, get_spec, map_tensors, tensors_in
 
 # For each wrapped module, the function that unhooks its reducer. Only a module's latest wrapper may take gradients.
 _close_reducer: weakref.WeakKeyDictionary[nn.Module, Callable[[], object]] = weakref.WeakKeyDictionary()
@@ -49,17 +52,31 @@ class DataParallel(nn.Module):
 
     A rank's loss is taken to be a mean over its rows, or with `reduction="sum"` a sum. With `sync_batch_norm`,
     batch norm uses the statistics of all ranks' rows. All ranks must run the same number of backward passes.
+
+    With `shard`, a rank holds only its share of the parameters, and so of the gradients and the optimizer's state.
+    The module may then be on the meta device, and may compute in a narrower `compute_dtype`.
     """
 
     def __init__(
-        self, module: nn.Module, mesh: DeviceMesh, *, reduction: str = "mean", sync_batch_norm: bool = False
+        self,
+        module: nn.Module,
+        mesh: DeviceMesh,
+        *,
+        reduction: str = "mean",
+        sync_batch_norm: bool = False,
+        shard: bool = False,
+        shares: Sequence[float] | None = None,
+        compute_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.module = module
         self._context = single_axis_context(mesh, "DataParallel works")
-        self._context.require_same("the options of DataParallel", [reduction, sync_batch_norm])
-        if reduction not in ("mean", "sum"):
-            raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}')
+        with self._context.shared_errors():
+            shares = None if shares is None else check_shares(shares, self._context.size)
+            _check_options(reduction, shard, shares, compute_dtype)
+        options = [reduction, sync_batch_norm, shard, shares, str(compute_dtype)]
+        self._context.require_same("the options of DataParallel", options)
+        self._compute_dtype = compute_dtype
         self._averages = reduction == "mean"
         self._reduces = True  # False under `no_sync`
         self._rows_may_come_second = any(getattr(each, "batch_first", True) is False for each in module.modules())
@@ -70,9 +87,14 @@ class DataParallel(nn.Module):
         self._reached = _ReachedOutputs(-1, set())
         self._pass: _Pass | None = None
         self._forward_thread = threading.get_ident()
-        self._check_ranks_agree()
+        self._check_ranks_agree(shard)
+        self._sharded: ShardedParameters | None = None
+        if shard:
+            shard_parameters(module, self._context, shares)
+            self._sharded = ShardedParameters(module, self._context, compute_dtype)
         for tensor in self._shared_tensors().values():
-            self._context.broadcast(local_part(tensor))
+            if not is_data_shard(tensor):
+                self._context.broadcast(local_part(tensor))
         self._batch_norm = MergedBatchNorm(module, self._context) if sync_batch_norm else None
         self._prepare()
 
@@ -85,7 +107,7 @@ class DataParallel(nn.Module):
         named = (*self.module.named_parameters(), *self.module.named_buffers())
         return {name: tensor for name, tensor in named if tensor not in ignored}
 
-    def _check_ranks_agree(self) -> None:
+    def _check_ranks_agree(self, shard: bool) -> None:
         entries = {}
         with self._context.shared_errors():
             interop.refuse_ddp_inside(self.module)
@@ -93,9 +115,11 @@ class DataParallel(nn.Module):
                 if isinstance(each, DataParallel) and each._context is not self._context:
                     raise ValueError(f"{name or 'the module'} is a DataParallel over other ranks: they do not nest")
             for name, tensor in self._shared_tensors().items():
-                if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                if nn.parameter.is_lazy(tensor) or (tensor.is_meta and not shard):
                     raise ValueError(f"{name} has no values yet: initialize the module first")
-                if self._is_on_own_axis(tensor):
+                if is_data_shard(tensor) and not shard:
+                    raise ValueError(f"{name} is sharded for data parallelism: pass shard=True")
+                if self._is_on_own_axis(tensor) and not is_data_shard(tensor):
                     raise ValueError(f"{name} is spread over the mesh axis that DataParallel was given")
                 entries[name] = _describe(tensor)
         self._context.require_same_entries("the module", entries | {"the order of the tensors": [*entries]})
@@ -110,21 +134,26 @@ class DataParallel(nn.Module):
         """Readies the reducer for a pass, after any failed one and after parameters are frozen, cast or replaced."""
         if self._pass is not None and _torch.backward_id() < 0:  # the last backward pass raised
             self._pass = None
+            if self._sharded:
+                self._sharded.end_pass()
             if self._reducer:
                 self._reducer.abandon()
         # A parameter that is frozen for a while keeps its slot, and any gradient that is waiting there.
         known = self._reducer.parameters if self._reducer else set()
         ignored = interop.ignored_tensors(self.module)
         trained = [each for each in self.module.parameters() if each.requires_grad or each in known]
-        parameters = [each for each in trained if each not in ignored]
+        parameters = [each for each in trained if each not in ignored and not self._is_sharded(each)]
         keys = [(id(parameter), parameter.dtype, parameter.device) for parameter in parameters]
         if self._reducer is not None and keys == self._parameter_keys and self._reducer.close.alive:
             return
 
+        if any(map(is_data_shard, parameters)):
+            raise RuntimeError("a sharded parameter has been replaced or copied: wrap the module in a new DataParallel")
         if close := _close_reducer.get(self.module):
             close()
         old = self._reducer
-        self._reducer = Reducer(parameters, self._context, self._averages, self._on_gradient)
+        sharded = self._sharded.report_to(self._on_gradient) if self._sharded else ShardedGradients([])
+        self._reducer = Reducer(parameters, self._context, self._averages, self._on_gradient, sharded)
         self._parameter_keys = keys
         if old:
             self._reducer.take_over(old)
@@ -132,7 +161,12 @@ class DataParallel(nn.Module):
         if self._batch_norm:
             self._batch_norm.weight_of_pass = partial(_weight_of_pass, weakref.ref(self))
 
+    def _is_sharded(self, parameter: Tensor) -> bool:
+        return self._sharded is not None and parameter in self._sharded
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._compute_dtype is not None:
+            args, kwargs = map_tensors(self._in_compute_dtype, (args, kwargs))
         if _torch.backward_id() < 0:
             self._forward_thread = threading.get_ident()
         if not torch.is_grad_enabled():
@@ -149,6 +183,9 @@ class DataParallel(nn.Module):
                 if tensor.grad_fn is not None:
                     tensor.grad_fn.register_prehook(partial(self._on_output, self._rows))
         return output
+
+    def _in_compute_dtype(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._compute_dtype) if tensor.is_floating_point() else tensor
 
     def _count_rows(self, inputs: object) -> float:
         """Returns the size of the batch, if it is clear from the first dims of the input tensors."""
@@ -200,7 +237,7 @@ class DataParallel(nn.Module):
         return value if 0 <= value < math.inf else math.nan
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """Backward passes inside send nothing. They join the next one outside, each with its weight."""
+        """Backward passes inside join the next one outside, each with its weight. Unsharded, they send nothing."""
         frame = inspect.currentframe()
         # Losses that are divided already must add up, as those of passes that each reduce do.
         return self._reducing(interop.divides_its_losses(frame and frame.f_back))
@@ -219,13 +256,19 @@ class DataParallel(nn.Module):
         assert self._reducer is not None and self._pass is not None
         current = self._pass
         self._pass = None  # stays None if the ranks raise
-        if self._batch_norm:
-            self._batch_norm.serve_others()
+        self._reducer.forget_cleared_passes()
+        self._serve_others()
+        overlaps = not self._batch_norm and not self._sharded
         total_loss = self._reducer.begin(
-            current.weight, loss, reduces=self._reduces, overlaps=not self._batch_norm, always_counts=always_counts
+            current.weight, loss, reduces=self._reduces, overlaps=overlaps, always_counts=always_counts
         )
         self._pass = current
         return total_loss
+
+    def _serve_others(self) -> None:
+        """Takes part in the other ranks' requests until they too have come to the start or the end of a pass."""
+        if self._batch_norm or self._sharded:
+            serve_others(self._context, Kind.ALL_DONE if self._reduces else Kind.EDGE_OF_ACCUMULATING_PASS)
 
     def _forget_other_backward(self) -> None:
         """Drops the reached outputs if they belong to another backward pass than the running one."""
@@ -267,13 +310,15 @@ class DataParallel(nn.Module):
         self._end_pass().finish(is_weight_wrong)
 
     def _end_pass(self) -> Reducer:
-        """Waits for the batch norm exchanges of the other ranks' passes, and returns the reducer to finish with."""
+        """Waits for the other ranks' passes, and returns the reducer to finish with."""
         assert self._reducer is not None
         self._pass = None
         self._has_new_forward = False
         if self._batch_norm:
             self._batch_norm.outputs.clear()
-            self._batch_norm.serve_others()
+        self._serve_others()
+        if self._sharded:
+            self._sharded.end_pass()
         return self._reducer
 
     def _matches_rows(self, weight: float) -> bool:
@@ -295,11 +340,24 @@ class DataParallel(nn.Module):
             state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
 
 
+def _check_options(reduction: str, shard: bool, shares: object, compute_dtype: torch.dtype | None) -> None:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}')
+    if not shard and shares is not None:
+        raise ValueError("shares divide the parameters, and need shard=True. ShardSampler's divide the batch")
+    if not shard and compute_dtype is not None:
+        raise ValueError("compute_dtype needs shard=True. Without it, use torch.autocast")
+    if compute_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+        raise ValueError(f"compute_dtype must be torch.bfloat16, float16 or float32, not {compute_dtype!r}")
+
+
 def _describe(tensor: Tensor) -> str:
     """Returns what the ranks must agree on about a parameter or a buffer."""
     text = f"{tuple(tensor.shape)} {tensor.dtype}"
     if isinstance(tensor, ShardedTensor):
         text += f" as {tensor.placements}"
+    if tensor.is_meta:
+        text += ", on the meta device"
     if not tensor.requires_grad:
         text += ", frozen"
     return text

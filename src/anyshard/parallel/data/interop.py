@@ -1,5 +1,7 @@
 """What other libraries expect of a data-parallel wrapper, and the uses that would reduce a gradient twice."""
 
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 
 from torch import Tensor, nn
@@ -17,6 +19,19 @@ def ignored_tensors(module: nn.Module) -> set[Tensor]:
         return set()
     named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     return {tensor for name, tensor in named if name in names}
+
+
+def initializers(root: nn.Module) -> dict[nn.Module, Callable[[], object]]:
+    """For each module that has one, the function that gives it its first values."""
+    found: dict[nn.Module, Callable[[], object]] = {}
+    for module in root.modules():
+        # torch's attention layers have theirs under the second name.
+        if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+            found[module] = reset
+    for model in root.modules():  # a transformers model knows better, and an inner one best
+        if hasattr(type(model), "_init_weights"):
+            found |= {module: partial(getattr(model, "_init_weights"), module) for module in model.modules()}  # noqa: B009
+    return found
 
 
 def refuse_ddp_inside(module: nn.Module) -> None:

@@ -12,13 +12,13 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from anyshard import _torch
 from anyshard.comm import MeshContext
 from anyshard.parallel.data import sparse
-from anyshard.parallel.data.buckets import Slot, local_part, make_buckets
+from anyshard.parallel.data.buckets import Slot, accumulator_of, local_part, make_buckets
+from anyshard.parallel.data.sharding.gradients import ShardedGradients
 
 
 class Reducer:
@@ -29,9 +29,18 @@ class Reducer:
     """
 
     def __init__(
-        self, parameters: Sequence[Tensor], context: MeshContext, averages: bool, on_gradient: Callable[[], None]
+        self,
+        parameters: Sequence[Tensor],
+        context: MeshContext,
+        averages: bool,
+        on_gradient: Callable[[], None],
+        sharded: ShardedGradients,
     ) -> None:
-        """`on_gradient` is a bound method that runs before each gradient, and calls `begin` if no pass has begun."""
+        """`on_gradient` is a bound method that runs before each gradient, and calls `begin` if no pass has begun.
+
+        `sharded` has the gradients of the parameters that are not among these, and gets the same weights.
+        """
+        self._sharded = sharded
         self._context = context
         self._averages = averages
         self._on_gradient = weakref.WeakMethod(on_gradient)
@@ -39,7 +48,7 @@ class Reducer:
         self._buckets = make_buckets(parameters)
         self._slots = [slot for bucket in self._buckets for slot in bucket.slots]
         # An accumulator lives, and keeps its hooks, only while something holds it.
-        self._accumulators = [_accumulator(slot.parameter) for slot in self._slots]
+        self._accumulators = [accumulator_of(slot.parameter) for slot in self._slots]
         hooks = [
             node.register_prehook(partial(_gradient_hook, weakref.ref(self), index))
             for index, node in enumerate(self._accumulators)
@@ -85,13 +94,17 @@ class Reducer:
         self._is_accumulating = True
         self._versions = self._grad_versions()
 
+    def forget_cleared_passes(self) -> None:
+        """Follows a `zero_grad` that came while passes were waiting for a reduction. Call it before `begin`."""
+        if self._is_accumulating and self._was_cleared():
+            self._reset()
+            self._sharded.forget_waiting()
+
     def begin(self, weight: float, loss: float, *, reduces: bool, overlaps: bool, always_counts: bool) -> float:
         """Starts a backward pass, and returns the loss of all passes and ranks. A NaN weight is unknown.
 
         With `always_counts`, a rank of weight 0 adds its gradients as if its weight were 1.
         """
-        if self._is_accumulating and self._was_cleared():
-            self._reset()
         earlier_weight = self._weight
         self._weight += weight
         if weight:
@@ -100,6 +113,7 @@ class Reducer:
         divisor = total_weight if self._averages and total_weight else 1.0
 
         self._scale = self._effective_weight(weight, always_counts) / divisor
+        self._sharded.begin(self._effective_weight(weight, always_counts), divisor if reduces else None)
         self._reduces = reduces
         self._overlaps = reduces and overlaps
         if not self._is_accumulating:
@@ -135,17 +149,19 @@ class Reducer:
 
     def _was_cleared(self) -> bool:
         """Whether `zero_grad` has dropped the passes that were waiting for a reduction."""
-        used = [slot for slot in self._slots if slot.is_used]
-        if not used:
-            return False
-        set_to_none = [slot.parameter.grad is None for slot in used]
+        grads = self._waiting_gradients()
+        set_to_none = [grad is None for grad in grads]
         if any(set_to_none):
             return all(set_to_none)
-        was_written = self._versions != self._grad_versions()
-        return was_written and not any(slot.view.any() for slot in used)
+        was_written = bool(grads) and self._versions != self._grad_versions()
+        return was_written and not any(local_part(grad).any() for grad in grads if grad is not None)
+
+    def _waiting_gradients(self) -> list[Tensor | None]:
+        used = [slot.parameter for slot in self._slots if slot.is_used]
+        return [parameter.grad for parameter in (*used, *self._sharded.waiting)]
 
     def _grad_versions(self) -> list[int]:
-        return [_torch.version(slot.parameter.grad) for slot in self._slots if slot.parameter.grad is not None]
+        return [_torch.version(grad) for grad in self._waiting_gradients() if grad is not None]
 
     def _keep_earlier_gradients(self, slots: list[Slot]) -> None:
         """Arranges for what `.grad` holds already to be added, unscaled, to the result of the next reduction."""
@@ -205,6 +221,7 @@ class Reducer:
 
         With `is_weight_wrong` on any rank, the reduction raises on all.
         """
+        self._sharded.end()
         if not self._reduces:
             self._is_accumulating = True
             self._versions = self._grad_versions()
@@ -262,6 +279,7 @@ class Reducer:
         self._wait()
         for slot in self._slots:
             slot.parameter.grad = None
+        self._sharded.abandon()
         self._reset()
 
 
@@ -274,14 +292,6 @@ class UnknownWeight(ValueError):
             "the model's inputs: call "
             "model.backward(loss, weight=...) with the number of items that the loss is a mean of"
         )
-
-
-def _accumulator(parameter: Tensor) -> Node:
-    """Returns the autograd node that receives a parameter's gradient, even if the parameter is frozen for now."""
-    was_trained = parameter.requires_grad
-    node = get_gradient_edge(parameter.requires_grad_()).node
-    parameter.requires_grad_(was_trained)
-    return node
 
 
 def _remove_hooks(hooks: list[RemovableHandle]) -> None:

@@ -2,7 +2,7 @@
 
 from anyshard.parallel.tensor.calls import Calls
 from anyshard.parallel.tensor.gradients import is_within_region
-from anyshard.parallel.tensor.guards import LayerGuard, RegionGuard, is_harmless_hook, refuse_optimizers_of
+from anyshard.parallel.tensor.guards import LayerGuard, RegionGuard, is_harmless_hook
 from anyshard.parallel.tensor.layers import (
     ColumnForward,
     EmbeddingForward,
@@ -42,7 +42,6 @@ __all__ = [
     "linear_from_float32",
     "linear_to_float32",
     "narrow_dtype",
-    "refuse_optimizers_of",
     "scatter_output",
     "slice_parameters",
     "sum_gradients",

@@ -1,20 +1,15 @@
 """Refuses the uses of a split layer that could not give one process's result."""
 
-import functools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch import nn
 
-from anyshard._torch import has_hooks, hooks_around
+from anyshard._torch import has_hooks, hooks_around, own_hooks
 from anyshard.parallel.tensor.region import Region
 
 # Hooks from here know of the split, and do nothing for one token in inference unless attention weights are asked for.
 _HARMLESS_HOOKS = ("anyshard.", "transformers.utils.output_capturing")
-_replaced = WeakTensorKeyDictionary()  # gives each parameter's name
 
 
 class LayerGuard:
@@ -27,11 +22,17 @@ class LayerGuard:
 
     def __call__(self, sublayer: nn.Module, args: object) -> None:
         for name, layer in self._layers.items():
-            if getattr(sublayer, _last_part(name)) is not layer or has_hooks(layer, self._forwards[name]):
+            if getattr(sublayer, _last_part(name)) is not layer or self._is_hooked(name):
                 raise RuntimeError(
                     f"{name} is split over ranks, so a hook or an adapter on it would see only this rank's features. "
                     "Put the hook on the module around it, or load the model with mesh=None"
                 )
+
+    def _is_hooked(self, name: str) -> bool:
+        layer = self._layers[name]
+        if not has_hooks(layer, self._forwards[name]):
+            return False
+        return layer.forward is not self._forwards[name] or not all(map(is_harmless_hook, own_hooks(layer)))
 
 
 class RegionGuard:
@@ -61,26 +62,3 @@ def is_harmless_hook(hook: object) -> bool:
 
 def _last_part(name: str) -> str:
     return name.rpartition(".")[2]
-
-
-def refuse_optimizers_of(parameters: Iterable[tuple[str, Tensor]]) -> None:
-    """Takes the parameters that a split has replaced. An optimizer that still has them would silently skip them."""
-    _watch_optimizers()
-    for name, parameter in parameters:
-        _replaced[parameter] = name
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_check_optimizer)
-
-
-def _check_optimizer(optimizer: Optimizer, *_: object) -> None:
-    for group in optimizer.param_groups if _replaced else ():
-        for parameter in group["params"]:
-            # One that gets gradients still serves another model.
-            if parameter in _replaced and parameter.requires_grad and parameter.grad is None:
-                raise RuntimeError(
-                    f"the optimizer holds the {_replaced[parameter]} that parallelize has replaced: "
-                    "make the optimizer after splitting the model"
-                )

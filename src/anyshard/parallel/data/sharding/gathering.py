@@ -1,0 +1,251 @@
+"""Gathers a block when a forward pass reads one of its parameters, and lets go of it when its module returns.
+
+Outside a forward pass, `module.weight` is the sharded parameter. Nothing is freed by force: a gathered block is an
+ordinary tensor, which lives for as long as any code holds it.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from anyshard import _torch
+from anyshard.comm import MeshContext
+from anyshard.parallel.data.buckets import accumulator_of
+from anyshard.parallel.data.requests import Kind, serve_others
+from anyshard.parallel.data.sharding.blocks import Block
+from anyshard.parallel.data.sharding.gradients import ShardedGradients
+from anyshard.parallel.data.sharding.layouts import grid_of, parts_of
+from anyshard.parallel.data.sharding.prefetching import Prefetcher
+from anyshard.parallel.data.sharding.saving import Saver
+from anyshard.parallel.data.sharding.transfers import Transfers
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether the module's own parameters are gathered for each forward pass."""
+    return isinstance(_torch.parameter_table(module), _GatheringTable)
+
+
+@dataclass
+class _Call:
+    """A module's running forward pass, which holds the blocks that were gathered for it."""
+
+    module: nn.Module
+    blocks: list[int] = field(default_factory=list)
+
+
+@dataclass
+class _Gathered:
+    flat: Tensor
+    # Each parameter's values, by whether they are in autograd's graph.
+    tensors: dict[bool, tuple[Tensor, ...]] = field(default_factory=dict)
+
+
+class ShardedParameters:
+    """Lets a module whose parameters `shard_parameters` has replaced run its own code."""
+
+    def __init__(self, root: nn.Module, context: MeshContext, compute_dtype: torch.dtype | None) -> None:
+        self._context, grid = context, grid_of(root.parameters(), context)
+        self._blocks: list[Block] = []
+        self._owners: list[nn.Module] = []  # of each block
+        self._hooks = []
+        for earlier in {
+            table.owner for table in map(_torch.parameter_table, root.modules()) if hasattr(table, "owner")
+        }:
+            earlier._detach()
+        for part in parts_of(root):
+            self._blocks += [Block(each, grid, compute_dtype) for each in part.blocks]
+            self._owners += [part.module] * len(part.blocks)
+            if next(part.module.parameters(), None) is not None:
+                self._hooks.append(part.module.register_forward_pre_hook(self._enter, prepend=True))
+                self._hooks.append(part.module.register_forward_hook(self._leave, always_call=True))
+        self._places: dict[Tensor, tuple[int, int]] = {
+            parameter: (index, position)
+            for index, block in enumerate(self._blocks)
+            for position, parameter in enumerate(block.parameters)
+        }
+        self._modules = list(root.modules())
+        for module in self._modules:
+            _torch.set_parameter_table(module, _GatheringTable(self, module))
+        self._transfers = Transfers(context, self._blocks)
+        self._start_idle()
+
+    def _start_idle(self) -> None:
+        self._prefetcher = Prefetcher(self._transfers, len(self._blocks))
+        self._calls: list[_Call] = []
+        self._gathered: dict[int, _Gathered] = {}
+        self._saving = ExitStack()
+        self._on_gradient: Callable[[], Callable[[], None] | None] = lambda: None
+        self._watched_backward = -1
+        self._accumulators: dict[Tensor, Node] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        transient = ("_prefetcher", "_calls", "_gathered", "_saving", "_on_gradient", "_accumulators")
+        return {name: value for name, value in vars(self).items() if name not in transient}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_idle()
+
+    def __contains__(self, parameter: Tensor) -> bool:
+        return parameter in self._places
+
+    def _detach(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for module in self._modules:
+            _torch.set_parameter_table(module, dict(_torch.parameter_table(module).items()))
+
+    def report_to(self, on_gradient: Callable[[], None]) -> ShardedGradients:
+        """`on_gradient` is a bound method that runs before each block's gradients, and begins a pass if none has."""
+        self._on_gradient = weakref.WeakMethod(on_gradient)
+        return self._transfers.gradients
+
+    def end_pass(self) -> None:
+        """Drops what was gathered for a backward pass, since the optimizer is about to change it."""
+        self._prefetcher.clear()
+        self._transfers.settle()
+
+    # The forward pass
+
+    def _enter(self, module: nn.Module, args: object) -> None:
+        is_outermost = not self._calls or self._calls[0].module is module
+        if is_outermost and _torch.backward_id() < 0:
+            self._drop_calls()  # Ctrl-C skips even a hook that is always called
+            self._prefetcher.clear()
+            if torch.is_grad_enabled():
+                self._saving.enter_context(Saver(self._block_in, self._version_of, self._gather_again).hooks())
+        self._calls.append(_Call(module))
+
+    def _leave(self, module: nn.Module, args: object, output: object) -> None:
+        if not self._calls or self._calls[-1].module is not module:  # an earlier hook has raised
+            return
+        written = [index for index in self._calls.pop().blocks if _torch.version(self._gathered.pop(index).flat)]
+        if not self._calls and _torch.backward_id() < 0:
+            self._drop_calls()
+            self._prefetcher.clear()
+            if sys.exception() is None:
+                serve_others(self._context, Kind.END_OF_FORWARD)
+        if written:
+            raise RuntimeError(
+                f"the forward pass of a {type(self._owners[written[0]]).__name__} has written to a parameter, of which "
+                "it had only a gathered copy. Write to sharded parameters between steps"
+            )
+
+    def _drop_calls(self) -> None:
+        self._calls.clear()
+        self._gathered.clear()
+        self._saving.close()
+
+    def value_of(self, parameter: Tensor) -> Tensor:
+        """What the module's code gets for one of its parameters."""
+        is_recomputing = torch.is_grad_enabled() and _torch.backward_id() >= 0
+        if not (self._calls or is_recomputing) or parameter not in self._places:
+            return parameter
+        index, position = self._places[parameter]
+        block, gathered = self._blocks[index], self._gathered.get(index) or self._gather(index)
+        is_tracked = torch.is_grad_enabled() and parameter.requires_grad
+        if is_tracked not in gathered.tensors:
+            gathered.tensors[is_tracked] = (
+                self._track(index, gathered.flat) if is_tracked else block.views_of(gathered.flat)
+            )
+        return block.as_the_module_had_it(position, gathered.tensors[is_tracked][position])
+
+    def _gather(self, index: int) -> _Gathered:
+        gathered = _Gathered(
+            self._gather_again(index) if _torch.backward_id() >= 0 else self._prefetcher.forward(index)
+        )
+        if self._calls:
+            owner = next((call for call in self._calls if call.module is self._owners[index]), self._calls[-1])
+            owner.blocks.append(index)
+            self._gathered[index] = gathered
+        return gathered
+
+    def _track(self, index: int, flat: Tensor) -> tuple[Tensor, ...]:
+        block = self._blocks[index]
+        for parameter in block.parameters:
+            if parameter.requires_grad and parameter not in self._accumulators:
+                self._accumulators[parameter] = accumulator_of(parameter)
+                self._accumulators[parameter].register_prehook(_refuse_gradient)
+        return _Track.apply(self, index, flat, *block.parameters)
+
+    def _block_in(self, tensor: Tensor) -> int | None:
+        address = tensor.untyped_storage().data_ptr()
+        for index, gathered in self._gathered.items() if address else ():
+            if gathered.flat.untyped_storage().data_ptr() == address and gathered.flat.dtype is tensor.dtype:
+                return index
+        return None
+
+    def _version_of(self, index: int) -> int:
+        return self._blocks[index].version()
+
+    # The backward pass
+
+    def _gather_again(self, index: int) -> Tensor:
+        if not self._transfers.gradients.is_in_pass and self._watched_backward != _torch.backward_id() >= 0:
+            self._watched_backward = _torch.backward_id()
+            _torch.after_backward(self._end_other_backward)
+        return self._prefetcher.backward(index)
+
+    def _end_other_backward(self) -> None:
+        """Ends one that fills no `.grad`, such as `autograd.grad` with respect to an input."""
+        self._prefetcher.clear()
+        serve_others(self._context, Kind.END_OF_FORWARD)
+
+    def _send_gradients(self, index: int, grads: tuple[Tensor | None, ...]) -> None:
+        wanted: list[Tensor | None] = []
+        for parameter, grad in zip(self._blocks[index].parameters, grads):
+            accumulator = self._accumulators.get(parameter)
+            if accumulator is not None and _torch.is_asked_for(accumulator):
+                raise RuntimeError("autograd.grad cannot give the gradient of a sharded parameter: call backward")
+            wanted.append(grad if accumulator is not None and _torch.backward_needs(accumulator) else None)
+        on_gradient = self._on_gradient()
+        if on_gradient is None:
+            raise RuntimeError("a sharded module needs its DataParallel for a backward pass, and that has been deleted")
+        on_gradient()
+        self._prefetcher.release(index)
+        self._transfers.send_gradients(index, wanted)
+
+
+class _GatheringTable(dict[str, Any]):
+    """Takes the place of a module's table of parameters."""
+
+    def __init__(self, owner: ShardedParameters, module: nn.Module) -> None:
+        super().__init__(_torch.parameter_table(module).items())
+        self.owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = super().__getitem__(name)
+        return parameter if parameter is None else self.owner.value_of(parameter)
+
+
+class _Track(torch.autograd.Function):
+    """Gives a gathered block's parameters. Its backward runs once all of them have their gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, owner: ShardedParameters, index: int, flat: Tensor, *parameters: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.owner, ctx.index = owner, index
+        ctx.set_materialize_grads(False)
+        # Detached, or autograd would take them for views, and keep the block alive as their base.
+        return tuple(view.detach() for view in owner._blocks[index].views_of(flat))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        ctx.owner._send_gradients(ctx.index, grads)
+        return (None,) * (3 + len(grads))
+
+
+def _refuse_gradient(grads: tuple[Tensor | None, ...]) -> None:
+    if grads[0] is not None:
+        raise RuntimeError(
+            "the loss uses a sharded parameter outside the module's forward pass, where each rank would find only "
+            "its own part of the gradient. Compute that term in a forward method, from attributes such as self.weight"
+        )
