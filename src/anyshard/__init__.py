@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from anyshard.checkpoint import CheckpointError, load, load_sharded, save, save_sharded
+from anyshard.checkpoint import CheckpointError, Checkpoints, load, load_sharded, save, save_sharded
 from anyshard.comm import all_reduce, init, launch, trace
 from anyshard.layout import Partial, Replicate, Shard
 from anyshard.models.quantize import quantize
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "CheckpointError",
+    "Checkpoints",
     "DataParallel",
     "Partial",
     "QuantizedLinear",

@@ -3,5 +3,6 @@
 from anyshard.checkpoint.directories import load_sharded, save_sharded
 from anyshard.checkpoint.files import load, save
 from anyshard.checkpoint.header import CheckpointError
+from anyshard.checkpoint.series import Checkpoints
 
-__all__ = ["CheckpointError", "load", "load_sharded", "save", "save_sharded"]
+__all__ = ["CheckpointError", "Checkpoints", "load", "load_sharded", "save", "save_sharded"]

@@ -80,7 +80,7 @@ def assign(
     _check_coverage(entries)
     if differing:
         listed = _abbreviate(differing)
-        warnings.warn(f"the ranks' copies differ, and only the first rank's is saved: {listed}", stacklevel=3)
+        warnings.warn(f"the ranks' copies differ, and only the first rank's is saved: {listed}", stacklevel=4)
     return entries
 
 

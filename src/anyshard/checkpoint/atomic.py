@@ -4,16 +4,22 @@ import os
 import secrets
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from anyshard.checkpoint.paths import Place, Url
 
 TEMPORARY_NAMES = r"\.anyshard-[0-9a-f]{16}\.tmp"
 
 
+def replacing(place: Place) -> AbstractContextManager[BinaryIO]:
+    """Yields a new file to write. If the block ends without an error, that file takes the place of the old one."""
+    return place.replacing() if isinstance(place, Url) else _replacing_path(place)
+
+
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Yields a new file to write. If the block ends without an error, that file takes the place of `path`."""
+def _replacing_path(path: Path) -> Iterator[BinaryIO]:
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device; for a folder, open raises
         with open(path, "wb", buffering=0) as file:
             yield file

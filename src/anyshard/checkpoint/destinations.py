@@ -51,7 +51,8 @@ class DestinationMatcher:
     It only reads `into`, so a mismatch is raised before any of the caller's values is overwritten.
     """
 
-    def __init__(self, source: str, stored: Mapping[str, Stored]) -> None:
+    def __init__(self, source: str, stored: Mapping[str, Stored], records_ties: bool = True) -> None:
+        self._records_ties = records_ties
         self._source = source
         self._stored = stored
         self._filled: dict[object, _Filled] = {}  # by the tensor's identity
@@ -192,7 +193,7 @@ class DestinationMatcher:
         if is_partial or not is_dense or tensor.is_meta or is_expanded(tensor.shape, tensor.stride()):
             raise self._mismatch(path, "a meta, sparse, expanded or pending tensor cannot be filled")
         first = self._filled.setdefault(identity_of(tensor), _Filled(saved.name, tensor))
-        if first.name != saved.name:
+        if first.name != saved.name and self._records_ties:
             raise self._mismatch(path, f"`into` ties {first.name} to {saved.name}, which were saved apart")
         saved.destination = tensor
 

@@ -5,62 +5,103 @@ import os
 import re
 import secrets
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from anyshard._buffers import allocate, copyable
+from anyshard._buffers import allocate, check_storage, copyable
+from anyshard.checkpoint import dcp
 from anyshard.checkpoint.assignment import assign, part_of
 from anyshard.checkpoint.atomic import TEMPORARY_NAMES, replacing
+from anyshard.checkpoint.background import BackgroundSave, Context, finish_earlier_save
 from anyshard.checkpoint.header import CheckpointError, Json, dtype_name
 from anyshard.checkpoint.loading import Loader
-from anyshard.checkpoint.manifest import SHARD_NAMES, Manifest
-from anyshard.checkpoint.paths import refuse_url, refuse_url_unless_local
-from anyshard.checkpoint.readers import FileReader
+from anyshard.checkpoint.manifest import NAME, SHARD_NAMES, Manifest, ManifestEntry
+from anyshard.checkpoint.paths import Place, place_of
+from anyshard.checkpoint.pieces import DirectoryReader
 from anyshard.checkpoint.staging import locked
 from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
-from anyshard.comm import world_context
-from anyshard.layout import Box, intersect, local_positions, total, whole
-from anyshard.rules import as_indices
+from anyshard.comm import MeshContext, world_context
+
+_OWN_NAMES = re.compile(f"{SHARD_NAMES}|{TEMPORARY_NAMES}")
 
 
-def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
-    """Every rank calls this with the same structure, and writes its part to a directory that all can see.
+class _Contents(NamedTuple):
+    """What one save writes."""
 
-    What several ranks hold is written once. Until the call ends, the directory's old checkpoint stays whole.
+    structure: Json
+    entries: dict[str, ManifestEntry]
+    files: list[str]  # each rank's
+    own_pieces: dict[str, Tensor]
+
+
+def save_sharded(state: Any, directory: str | os.PathLike[str], *, background: bool = False) -> BackgroundSave | None:
+    """Every rank calls this with the same structure, and writes its part to a directory or a URL that all can see.
+
+    What several ranks hold is written once. Until the save ends, the directory's old checkpoint stays whole.
+    With `background`, it returns once it has copied this rank's part, with an object whose `result()` waits.
     """
+    return save_directory(state, directory, background)
+
+
+def save_directory(
+    state: Any,
+    directory: str | os.PathLike[str] | Place,
+    background: bool,
+    afterwards: Callable[[], None] | None = None,
+) -> BackgroundSave | None:
+    """The first rank calls `afterwards` once the checkpoint is complete."""
     context = world_context()
+    finish_earlier_save(context)
     with context.shared_errors():
-        refuse_url(directory)
-        directory = Path(directory)
-        encoded = Encoder(state)
+        place, encoded = place_of(directory), Encoder(state)
     described = {name: f"{dtype_name(x.dtype)} {tuple(x.shape)}" for name, x in encoded.tensors.items()}
     context.require_same_entries("the state", described)
     parts = {name: part_of(tensor) for name, tensor in encoded.tensors.items()}
-    token = context.all_gather_json(secrets.token_hex(8))[0]
-    files = [f"anyshard-{token}-{rank}.safetensors" for rank in range(context.size)]
-    own_file = files[context.rank]
+    tokens, in_background = zip(*context.all_gather_json([secrets.token_hex(8), background]))
+    MeshContext.check_same("whether to save in the background", list(in_background))
+    files = [f"anyshard-{tokens[0]}-{rank}.safetensors" for rank in range(context.size)]
     entries = assign(encoded, parts, files, context)
-    own_pieces = {name: parts[name].values for name, entry in entries.items() if own_file in entry.pieces}
+    own_pieces = {name: parts[name].values for name, entry in entries.items() if files[context.rank] in entry.pieces}
+    if background:
+        with context.shared_errors():
+            own_pieces = _copies_of(own_pieces)
+    write = partial(_write, _Contents(encoded.structure, entries, files, own_pieces), place, afterwards)
+    return BackgroundSave(write) if background else write(context)
 
+
+def _copies_of(pieces: dict[str, Tensor]) -> dict[str, Tensor]:
+    """They lie in one buffer on the CPU, which can have huge pages, and goes back to the system as a whole."""
+    widest_first = sorted(pieces.items(), key=lambda item: -item[1].element_size())  # so that each is aligned
+    sizes = [piece.nbytes for _, piece in widest_first]
+    copies = {}
+    for (name, piece), place in zip(widest_first, allocate((sum(sizes),), torch.uint8).split(sizes)):
+        check_storage(piece)
+        copies[name] = place.view(piece.dtype).view(piece.shape)
+        values = piece.detach().resolve_conj().resolve_neg()
+        copyable(copies[name]).copy_(copyable(values))
+    return copies
+
+
+def _write(contents: _Contents, directory: Place, afterwards: Callable[[], None] | None, context: Context) -> None:
+    structure, entries, files, own_pieces = contents
     with ExitStack() as cleanup:
         with context.shared_errors():
             if context.rank == 0:
                 find_leftovers = _prepare_directory(directory, files, cleanup)
 
         with context.shared_errors():
-            own_digest = _write_shard(directory / own_file, own_pieces) if own_pieces else None
+            own_digest = _write_shard(directory / files[context.rank], own_pieces) if own_pieces else None
         digests = {file: digest for file, digest in zip(files, context.all_gather_json(own_digest)) if digest}
 
         outdated = []
         with context.shared_errors():
             if context.rank == 0:
-                _publish(Manifest(encoded.structure, entries, digests), directory)
+                _publish(Manifest(structure, entries, digests), directory)
                 outdated = find_leftovers()
 
         # Freeing the old files' disk space is a good part of a save's time, so the ranks share that too.
@@ -69,9 +110,11 @@ def save_sharded(state: Any, directory: str | os.PathLike[str]) -> None:
             _delete(directory, outdated[context.rank :: context.size])
         with context.shared_errors():  # no rank goes on before the lock is free
             cleanup.close()
+            if afterwards and context.rank == 0:
+                afterwards()
 
 
-def _prepare_directory(directory: Path, new_files: list[str], cleanup: ExitStack) -> Callable[[], list[str]]:
+def _prepare_directory(directory: Place, new_files: list[str], cleanup: ExitStack) -> Callable[[], list[str]]:
     """Creates and locks the directory, deletes its leftovers, and returns a function that finds them again.
 
     When `cleanup` closes, it deletes the leftovers once more and unlocks. After a failed save they are the new files.
@@ -85,14 +128,14 @@ def _prepare_directory(directory: Path, new_files: list[str], cleanup: ExitStack
     return find_leftovers
 
 
-def _write_shard(path: Path, pieces: dict[str, Tensor]) -> str:
+def _write_shard(path: Place, pieces: dict[str, Tensor]) -> str:
     """Writes one rank's file, and returns its digest."""
     writer = Writer(flat_structure(pieces), pieces)
     with replacing(path) as file:
         return writer.write(file, (pieces[name] for name in writer.names))
 
 
-def _publish(manifest: Manifest, directory: Path) -> None:
+def _publish(manifest: Manifest, directory: Place) -> None:
     """Makes the new files the directory's checkpoint, by replacing its manifest."""
     unseen = [file for file in manifest.digests if not (directory / file).is_file()]
     if unseen:
@@ -100,7 +143,7 @@ def _publish(manifest: Manifest, directory: Path) -> None:
     manifest.write(directory)
 
 
-def _listed_shards(directory: Path) -> set[str] | None:
+def _listed_shards(directory: Place) -> set[str] | None:
     """Returns the files that the directory's manifest lists, or None if the manifest is damaged."""
     try:
         return set(Manifest.read(directory).digests)
@@ -110,23 +153,41 @@ def _listed_shards(directory: Path) -> set[str] | None:
         return None
 
 
-def _leftovers(directory: Path, known: set[str], has_lock: bool) -> list[str]:
+def _leftovers(directory: Place, known: set[str], has_lock: bool) -> list[str]:
     """Returns the files that the manifest does not list, among the `known` ones of this save and the one it replaces.
 
     Files of other saves count too, unless a running job or a damaged manifest may need them.
     """
     listed = _listed_shards(directory)
-    present = set(os.listdir(directory))
+    present = {place.name for place in directory.iterdir()}
     if has_lock and listed is not None:
-        candidates = {name for name in present if re.fullmatch(f"{SHARD_NAMES}|{TEMPORARY_NAMES}", name)}
+        candidates = {name for name in present if _OWN_NAMES.fullmatch(name)}
     else:
         candidates = present & known
     return sorted(candidates - (listed or set()))
 
 
-def _delete(directory: Path, names: list[str]) -> None:
+def _delete(directory: Place, names: list[str]) -> None:
     for name in names:
         (directory / name).unlink(missing_ok=True)
+
+
+def delete_checkpoint(directory: Place) -> None:
+    """Deletes its files, and the directory if it has no others."""
+    with locked(directory):
+        shards = [place.name for place in directory.iterdir() if _OWN_NAMES.fullmatch(place.name)]
+        _delete(directory, [NAME, *shards])  # without its manifest, what a kill leaves is no checkpoint
+    with suppress(OSError):
+        directory.rmdir()
+
+
+def verify_checkpoint(directory: Place, context: Context) -> None:
+    """The ranks share the reading of every byte, and all raise if one is wrong."""
+    with context.shared_errors(), locked(directory, shared=True):
+        manifest = Manifest.read(directory)
+        for file in list(manifest.digests)[context.rank :: context.size]:
+            with manifest.open(directory, file) as reader:
+                sum(reader.verify())
 
 
 def load_sharded(
@@ -135,20 +196,27 @@ def load_sharded(
     """Loads on any ranks, mesh and split. Each rank reads the parts that its tensors in `into` hold.
 
     Tensors that `into` does not give come back whole and plain. In a process group, every rank calls this.
+    It also reads what torch.distributed.checkpoint has saved.
     """
     context = world_context()
+    finish_earlier_save(context)
     with ExitStack() as cleanup:
         with context.shared_errors():
-            refuse_url_unless_local(directory)
-            directory = Path(directory)
-            cleanup.enter_context(locked(directory, shared=True))
-            manifest = Manifest.read(directory)
-            loader = Loader(str(directory), _on_own_gpu(manifest.structure), manifest.tensors, into, map_location)
-        context.require_same(f"the checkpoint in {directory.name}", manifest.digests)
-        reader = _DirectoryReader(directory, manifest, cleanup)
+            place = place_of(directory, to_read=True)
+            cleanup.enter_context(locked(place, shared=True))
+            is_dcp = not (place / NAME).is_file() and (place / dcp.INDEX_NAME).is_file()
+            if is_dcp:
+                theirs = dcp.DcpDirectory(place, set(into) if isinstance(into, dict) else None)
+                structure, tensors, digests, read = theirs.structure, theirs.tensors, {}, theirs.read
+            else:
+                manifest = Manifest.read(place)
+                structure, tensors, digests = _on_own_gpu(manifest.structure), manifest.tensors, manifest.digests
+                read = DirectoryReader(place, manifest, cleanup).read
+            loader = Loader(str(place), structure, tensors, into, map_location, records_ties=not is_dcp)
+        context.require_same(f"the checkpoint in {place.name}", digests)
         with context.shared_errors():
-            for name in manifest.tensors:
-                loader.read(name, reader.read)
+            for name in tensors:
+                loader.read(name, read)
     with context.shared_errors():
         return loader.result()
 
@@ -156,45 +224,3 @@ def load_sharded(
 def _on_own_gpu(structure: Json) -> Json:
     """Drops the GPU index from each tensor's node, so that a rank loads to its own GPU and not to the saver's."""
     return json.loads(re.sub(r'"cuda:\d+", (true|false)\]', r'"cuda", \1]', json.dumps(structure)))
-
-
-class _DirectoryReader:
-    """Reads any box of a tensor from the pieces that overlap it. Files open on first use, and close with `cleanup`."""
-
-    def __init__(self, directory: Path, manifest: Manifest, cleanup: ExitStack) -> None:
-        self._directory = directory
-        self._manifest = manifest
-        self._cleanup = cleanup
-        self._readers: dict[str, FileReader] = {}
-
-    def read(self, name: str, destination: Tensor, box: Box | None) -> None:
-        entry = self._manifest.tensors[name]
-        box = box or whole(entry.shape)
-        for file, piece in entry.pieces.items():
-            overlap = [intersect(wanted, held) for wanted, held in zip(box, piece)]
-            if all(overlap):
-                reader = self._reader_of(file)
-                _read_piece(reader, name, _relative_to(piece, overlap), destination, _relative_to(box, overlap))
-
-    def _reader_of(self, file: str) -> FileReader:
-        if file not in self._readers:
-            self._readers[file] = self._cleanup.enter_context(self._manifest.open(self._directory, file))
-        return self._readers[file]
-
-
-def _relative_to(outer: Box, inner: Box) -> Box:
-    """Returns where `inner` lies in a tensor that holds just the elements of `outer`."""
-    return [local_positions(inner_ranges, outer_ranges) for inner_ranges, outer_ranges in zip(inner, outer)]
-
-
-def _read_piece(reader: FileReader, name: str, source_box: Box, destination: Tensor, destination_box: Box) -> None:
-    """Copies a box of the piece that a file holds to a box of `destination`."""
-    if all(len(ranges) == 1 for ranges in destination_box):
-        slices = tuple(slice(*ranges[0]) for ranges in destination_box)
-        reader.read(name, destination[slices], source_box)
-        return
-    # No view covers several ranges of a dim, so the values are read first and then scattered.
-    values = allocate(tuple(map(total, source_box)), destination.dtype)
-    reader.read(name, values, source_box)
-    grid = torch.meshgrid([as_indices(ranges, destination.device) for ranges in destination_box], indexing="ij")
-    copyable(destination).index_put_(grid, copyable(values).to(destination.device))

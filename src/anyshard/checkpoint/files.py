@@ -11,7 +11,7 @@ from anyshard._buffers import allocate, copyable
 from anyshard.checkpoint.atomic import replacing
 from anyshard.checkpoint.header import Header, Json
 from anyshard.checkpoint.loading import Loader
-from anyshard.checkpoint.paths import refuse_url, refuse_url_unless_local
+from anyshard.checkpoint.paths import Url, place_of
 from anyshard.checkpoint.readers import FileReader, StreamReader
 from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
@@ -20,7 +20,7 @@ from anyshard.tensor import ShardedTensor, get_spec, take_box
 
 
 def save(obj: Any, path_or_stream: Any) -> None:
-    """Writes tensors and plain values, nested in any way, to a path, a socket or a binary file object.
+    """Writes tensors and plain values, nested in any way, to a path, a URL, a socket or a binary file object.
 
     A path is replaced in one step. Modules and optimizers stand for their state dicts. Sharded tensors are
     gathered one at a time, so all their ranks must call this, and each writes what it was given.
@@ -34,9 +34,7 @@ def save(obj: Any, path_or_stream: Any) -> None:
         for context in contexts:
             stack.enter_context(context.shared_errors())
         try:
-            if _is_path(path_or_stream):
-                refuse_url(path_or_stream)
-            target = replacing(path_or_stream) if _is_path(path_or_stream) else nullcontext(path_or_stream)
+            target = replacing(place_of(path_or_stream)) if _is_path(path_or_stream) else nullcontext(path_or_stream)
             with target as stream:
                 writer.write(stream, values)
         except Exception:
@@ -59,13 +57,13 @@ def load(path_or_stream: Any, into: Any = None, map_location: torch.device | str
     """
     if not _is_path(path_or_stream):
         return _load_stream(path_or_stream, into, map_location)
-    refuse_url_unless_local(path_or_stream)
-    if os.path.isdir(path_or_stream):
-        raise IsADirectoryError(f"{path_or_stream} is a directory: a sharded checkpoint needs load_sharded")
-    if not os.path.isfile(path_or_stream):
-        with open(path_or_stream, "rb", buffering=0) as pipe:
+    place = place_of(path_or_stream, to_read=True)
+    if place.is_dir():
+        raise IsADirectoryError(f"{place} is a directory: a sharded checkpoint needs load_sharded")
+    if not isinstance(place, Url) and not place.is_file():
+        with open(place, "rb", buffering=0) as pipe:
             return _load_stream(pipe, into, map_location)
-    with FileReader(path_or_stream) as reader:
+    with FileReader(place) as reader:
         loader = Loader(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
         for name in reader.header.entries:
             loader.read(name, reader.read)
@@ -74,7 +72,7 @@ def load(path_or_stream: Any, into: Any = None, map_location: torch.device | str
 
 def _is_path(target: object) -> bool:
     # fsspec's open local files are path-like too.
-    return isinstance(target, (str, os.PathLike)) and not hasattr(target, "read")
+    return isinstance(target, (str, os.PathLike, Url)) and not hasattr(target, "read")
 
 
 def _structure_of(header: Header) -> Json:

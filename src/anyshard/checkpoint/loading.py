@@ -32,7 +32,10 @@ class Loader:
         stored: Mapping[str, Stored],
         into: Any,
         map_location: torch.device | str | None,
+        *,
+        records_ties: bool = True,
     ) -> None:
+        """A source that does not record ties has a tied tensor under each of its names."""
         self._source = source
         self._stored = stored
         self._into = into
@@ -48,7 +51,7 @@ class Loader:
                 if leaf.is_tensor:
                     self._devices[leaf.name] = forced_device or leaf.saved_device
         if into is not None:
-            DestinationMatcher(source, stored).fit(self._saved, into)
+            DestinationMatcher(source, stored, records_ties).fit(self._saved, into)
 
     @torch.no_grad()
     def read(self, name: str, read_tensor: ReadTensor) -> None:

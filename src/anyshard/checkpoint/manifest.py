@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from itertools import chain, combinations
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from anyshard.checkpoint.header import (
     is_quantized_dtype,
     parsing,
 )
+from anyshard.checkpoint.paths import Place
 from anyshard.checkpoint.readers import FileReader
 from anyshard.layout import Box, Ranges, Shape, intersect, total
 
@@ -56,13 +56,13 @@ class Manifest:
     tensors: dict[str, ManifestEntry]
     digests: dict[str, str]  # by file
 
-    def write(self, directory: Path) -> None:
+    def write(self, directory: Place) -> None:
         tensors = {name: [dtype_name(t.dtype), t.shape, t.pieces] for name, t in self.tensors.items()}
         text = json.dumps({"structure": self.structure, "tensors": tensors, "files": self.digests})
         save({"version": VERSION, "manifest": text.encode()}, directory / NAME)
 
     @staticmethod
-    def read(directory: Path) -> "Manifest":
+    def read(directory: Place) -> "Manifest":
         path = directory / NAME
         if not path.is_file():
             raise FileNotFoundError(f"{directory} is not a sharded checkpoint: it has no {NAME}")
@@ -74,7 +74,7 @@ class Manifest:
                 )
             return _parse(json.loads(saved["manifest"]))
 
-    def open(self, directory: Path, file: str) -> FileReader:
+    def open(self, directory: Place, file: str) -> FileReader:
         """Opens one of the listed files, and checks that it is the one that this manifest was written with."""
         if not (directory / file).is_file():
             raise CheckpointError(f"{directory} lacks {file}, which its manifest lists")

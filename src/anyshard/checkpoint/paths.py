@@ -1,18 +1,105 @@
-"""Refuses URLs. As a path, `s3://bucket/run` would silently become a local folder named `s3:`."""
+"""Tells URLs from paths. As a path, `s3://bucket/run` would silently become a local folder named `s3:`."""
 
 import os
+import posixpath
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
 
 # pathlib leaves one slash of the two.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:/")
+_READ_AHEAD_BYTES = 8 << 20
 
 
 def refuse_url(path: str | os.PathLike[str]) -> None:
     if _URL.match(os.fsdecode(path)):
-        raise ValueError(f"{path} is a URL, and anyshard takes only paths. `save` and `load` also take an open file")
+        raise ValueError(f"{path} is a URL, and a model's folder must be a path")
 
 
 def refuse_url_unless_local(path: str | os.PathLike[str]) -> None:
     """For reading, which goes on for a local folder of such a name."""
     if not os.path.exists(path):
         refuse_url(path)
+
+
+@dataclass(frozen=True)
+class Url:
+    """A file or a directory in one of fsspec's file systems, with the few methods of a `Path` that checkpoints use."""
+
+    store: Any
+    path: str
+
+    def __str__(self) -> str:
+        return self.store.unstrip_protocol(self.path)  # which leaves out any password
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(self.store, posixpath.join(self.path, name))
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    def is_file(self) -> bool:
+        self.store.invalidate_cache()  # another rank may have written it
+        return self.store.isfile(self.path)
+
+    def is_dir(self) -> bool:
+        self.store.invalidate_cache()
+        return self.store.isdir(self.path)
+
+    def iterdir(self) -> list["Url"]:
+        paths = self.store.ls(self.path, detail=False) if self.is_dir() else []  # a bucket has no empty directories
+        return [self / posixpath.basename(path.rstrip("/")) for path in paths]
+
+    def mkdir(self, parents: bool, exist_ok: bool) -> None:
+        self.store.makedirs(self.path, exist_ok=exist_ok)
+
+    def rmdir(self) -> None:
+        if self.is_dir():
+            self.store.rmdir(self.path)
+
+    def unlink(self, missing_ok: bool) -> None:
+        with suppress(*[FileNotFoundError] if missing_ok else []):
+            self.store.rm_file(self.path)
+
+    def open_to_read(self) -> BinaryIO:
+        return self.store.open(self.path, "rb", block_size=_READ_AHEAD_BYTES)
+
+    @contextmanager
+    def replacing(self) -> Iterator[BinaryIO]:
+        """Yields a new file to write. The store shows it only once it is committed, as object stores do an upload."""
+        with self.store.transaction:
+            file = self.store.open(self.path, "wb")
+            try:
+                yield file
+            except BaseException:
+                with suppress(AttributeError):
+                    file.closed = True  # or it would close itself, at which some stores publish what they have
+                raise
+            file.close()
+
+
+Place = Path | Url
+
+
+def place_of(target: str | os.PathLike[str] | Url, *, to_read: bool = False) -> Place:
+    """A local file or folder whose name looks like a URL can still be read."""
+    if isinstance(target, Url):
+        return target
+    text = os.fsdecode(target)
+    if not _URL.match(text) or (to_read and os.path.exists(text)):
+        return Path(text)
+    if "://" not in text:
+        raise ValueError(f"{text} is a URL that has lost a slash, as a Path does to it: give it as a str")
+    import fsspec
+
+    # A transaction belongs to the whole instance, so this one is not shared with the caller's code.
+    store, path = fsspec.url_to_fs(text, skip_instance_cache=True)
+    return Path(path) if isinstance(store, fsspec.get_filesystem_class("file")) else Url(store, path)
+
+
+def open_to_read(place: Place) -> BinaryIO:
+    return place.open_to_read() if isinstance(place, Url) else open(place, "rb", buffering=0)

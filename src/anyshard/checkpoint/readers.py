@@ -15,6 +15,7 @@ from torch import Tensor
 from anyshard._buffers import SLAB_BYTES, allocate, copyable, is_raw, memory_of, prefault, slabs
 from anyshard.checkpoint.checksums import Checksums
 from anyshard.checkpoint.header import CHECKSUM_BYTES, CHUNK_BYTES, CheckpointError, Entry, read_header
+from anyshard.checkpoint.paths import Place, Url, open_to_read
 from anyshard.checkpoint.streams import Source
 from anyshard.layout import Box, Shape, whole
 from anyshard.tensor import take_box
@@ -117,10 +118,11 @@ class _CachedChunk(NamedTuple):
 class FileReader:
     """Reads any part of any tensor of a file, and verifies each chunk that it touches."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.source = os.fspath(path)
-        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-        self._threads = ThreadPoolExecutor(min(_MAX_THREADS, torch.get_num_threads()))
+    def __init__(self, place: Place) -> None:
+        self.source, self._is_local = str(place), not isinstance(place, Url)
+        self._file = open_to_read(place)
+        # A remote file has one position, so one thread reads it.
+        self._threads = ThreadPoolExecutor(min(_MAX_THREADS, torch.get_num_threads()) if self._is_local else 1)
         self._last_chunk = _CachedChunk(-1, memoryview(b""))
         try:
             self._read_header_and_checksums()
@@ -129,7 +131,8 @@ class FileReader:
             raise
 
     def _read_header_and_checksums(self) -> None:
-        size = os.fstat(self._file.fileno()).st_size
+        size = self._file.seek(0, os.SEEK_END)
+        self._file.seek(0)
         if not size:
             raise CheckpointError(f"{self.source} is empty")
         self.header = header = read_header(Source(self._file).read, self.source)
@@ -162,7 +165,11 @@ class FileReader:
 
     def _fetch(self, buffer: memoryview, offset: int) -> None:
         """Fills `buffer` from `offset` in the file's data, without verifying it."""
-        read_at(self._file.fileno(), buffer, self.header.data_start + offset, self.source)
+        if self._is_local:
+            read_at(self._file.fileno(), buffer, self.header.data_start + offset, self.source)
+        else:
+            self._file.seek(self.header.data_start + offset)
+            Source(self._file).read_into(buffer, "its tensors")
 
     def _read_chunk(self, name: str, entry: Entry, chunk: int, buffer: memoryview) -> None:
         """Reads and verifies one whole chunk of a tensor."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from anyshard.checkpoint.paths import refuse_url
+from anyshard.checkpoint.paths import Place, Url, refuse_url
 from anyshard.comm.settings import timeout_seconds
 
 STAGING_NAME = ".anyshard-partial"
@@ -18,8 +18,11 @@ _WARN_AFTER_SECONDS = 5
 
 
 @contextmanager
-def locked(directory: Path, *, shared: bool = False) -> Iterator[bool]:
+def locked(directory: Place, *, shared: bool = False) -> Iterator[bool]:
     """Locks a directory, so that jobs take turns. Yields False where the file system has no locks."""
+    if isinstance(directory, Url):
+        yield False
+        return
     descriptor = os.open(directory, os.O_RDONLY)
     try:
         yield _lock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, directory)

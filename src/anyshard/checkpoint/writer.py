@@ -1,6 +1,7 @@
 """Writes one file's bytes, in one pass."""
 
 import io
+import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -31,8 +32,10 @@ class Writer:
         sink = Sink(stream)
         checksums = Checksums()
         sink.write(memoryview(self._header))
-        # A write to a file keeps one core busy. A socket's reader may well need the other.
-        has_spare_core = isinstance(stream, io.FileIO) and torch.get_num_threads() > 1
+        # A write to a file keeps one core busy. A socket's reader may well need the other, as training does
+        # beside a save in the background.
+        is_in_foreground = threading.current_thread() is threading.main_thread()
+        has_spare_core = isinstance(stream, io.FileIO) and is_in_foreground and torch.get_num_threads() > 1
         with ThreadPoolExecutor(1) as helper:
             for tensor in values:
                 for data in bytes_of(tensor):

@@ -4,7 +4,7 @@ from anyshard.comm.agreement import COMPUTED_TOLERANCE, Summary, require_alike
 from anyshard.comm.context import MeshContext, SingleProcess, all_reduce, context_of, single_axis_context
 from anyshard.comm.group import Group
 from anyshard.comm.launch import launch
-from anyshard.comm.startup import init, subcontext, world_context
+from anyshard.comm.startup import init, spare_world_context, subcontext, world_context
 from anyshard.comm.tracing import on_behalf_of, trace
 from anyshard.comm.transport import Routes
 
@@ -22,6 +22,7 @@ __all__ = [
     "on_behalf_of",
     "require_alike",
     "single_axis_context",
+    "spare_world_context",
     "subcontext",
     "trace",
     "world_context",

@@ -204,6 +204,12 @@ def _report_uncaught_error() -> None:
             group.failures.report(error)
 
 
+def interrupt_all(reason: str) -> None:
+    """Makes this rank's collectives on every mesh raise from now on. Any thread may call it."""
+    for group in list(_groups.values()):
+        group.failures.interrupt(reason)
+
+
 def single_axis_context(mesh: DeviceMesh, what: str) -> MeshContext:
     """Returns the context of a mesh that must have one axis. `what` starts the error, as in "DataParallel works"."""
     context = context_of(mesh)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import anyshard._torch as _torch
-from anyshard.comm import settings
+from anyshard.comm import restarts, settings
 from anyshard.comm.context import MeshContext, SingleProcess, context_of
 from anyshard.comm.reaching import choose_interface, require_reachable
 
@@ -62,17 +62,20 @@ def init(
 
 def _join_job() -> None:
     """Starts the process group that the environment describes, as torchrun sets it."""
-    if os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]) == os.environ["WORLD_SIZE"]:
+    is_on_one_host = os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]) == os.environ["WORLD_SIZE"]
+    if is_on_one_host and not restarts.may_restart():
         dist.init_process_group(_backend(), timeout=_timeout())
     else:
         store, rank, world = next(dist.rendezvous("env://", timeout=_timeout()))
         store.set_timeout(_timeout())
-        # torchrun's store outlives an attempt that fails.
-        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        choose_interface(os.environ["MASTER_ADDR"])
-        require_reachable(store, rank, world)
+        store = restarts.store_of_attempt(store, rank, world)
+        if not is_on_one_host:
+            choose_interface(os.environ["MASTER_ADDR"])
+            require_reachable(store, rank, world)
         dist.init_process_group(_backend(), store=store, rank=rank, world_size=world, timeout=_timeout())
     atexit.register(shut_down)
+    if restarts.may_restart() and not is_on_one_host:
+        restarts.end_when_a_host_is_lost(context_of(init()))
 
 
 def world_context() -> MeshContext | SingleProcess:
@@ -81,6 +84,17 @@ def world_context() -> MeshContext | SingleProcess:
         return SingleProcess()
     devices = _devices_served()
     return context_of(init(device="cpu" if "cpu" in devices else devices[0]))
+
+
+def spare_world_context() -> MeshContext | SingleProcess:
+    """The same ranks in a process group of their own, for a thread that works beside the main one. All call it."""
+    if not dist.is_initialized():
+        return SingleProcess()
+    key = (dist.group.WORLD, "spare")
+    if key not in _meshes:
+        _meshes[key] = DeviceMesh.from_group(dist.new_group(timeout=_timeout(), backend="gloo"), "cpu")
+        context_of(_meshes[key]).all_gather_json(None)  # which connects them, while threads can still be started
+    return context_of(_meshes[key])
 
 
 def subcontext(context: MeshContext, ranks: Sequence[int]) -> MeshContext | None:

@@ -30,7 +30,7 @@ class Watch:
         self._rank, self._locations = (group.rank, group.locations) if group else (0, [])
         self._ends: dict[int, socket.socket] = {}
         self._callbacks: list[Callable[[str], object]] = []
-        self._loss: str | None = None
+        self.loss: str | None = None
         self._has_ended = threading.Event()
         if group and len(ranks_by_host(self._locations)) > 1:
             ends = group.open_sockets([(rank, 0) for rank in range(1, group.size)]) or {}
@@ -45,8 +45,8 @@ class Watch:
     def on_loss(self, callback: Callable[[str], object]) -> None:
         """It gets a description, on a thread of the watch. It may be called twice."""
         self._callbacks.append(callback)
-        if self._loss is not None:
-            callback(self._loss)
+        if self.loss is not None:
+            callback(self.loss)
 
     @contextmanager
     def keeping(self) -> Iterator[None]:
@@ -55,12 +55,18 @@ class Watch:
             yield
         except Exception as error:
             self._has_ended.wait(_VERDICT_SECONDS)
-            if self._loss is not None:
-                raise RuntimeError(self._loss) from error
-            if self._ends:
-                self._say(f"{self._locations[self._rank]} failed: {describe(error)}".encode())
+            if self.loss is not None:
+                raise RuntimeError(self.loss) from error
+            self.say_last_words(error)
             raise
-        self._say(_FAREWELL)
+        self.say_last_words(None)
+
+    def say_last_words(self, error: BaseException | None) -> None:
+        """Tells the peers why this rank ends. With no error, they do not count it as lost."""
+        if error is None:
+            self._say(_FAREWELL)
+        elif self._ends:
+            self._say(f"{self._locations[self._rank]} failed: {describe(error)}".encode())
 
     def _say(self, last_words: bytes) -> None:
         for end in self._ends.values():
@@ -71,15 +77,15 @@ class Watch:
         with selectors.DefaultSelector() as selector:
             for peer in peers:
                 selector.register(self._ends[peer], selectors.EVENT_READ, peer)
-            while self._loss is None and selector.get_map():
+            while self.loss is None and selector.get_map():
                 key, _ = selector.select()[0]
                 selector.unregister(key.fileobj)
-                self._loss = self._last_words(key.data)
+                self.loss = self._last_words(key.data)
         self._has_ended.set()
-        if self._loss is not None:
-            self._say(self._loss.encode())
+        if self.loss is not None:
+            self._say(self.loss.encode())
             for callback in self._callbacks:
-                callback(self._loss)
+                callback(self.loss)
 
     def _last_words(self, peer: int) -> str | None:
         """Why a peer whose connection has stirred is lost, or None if it has left in good order."""

@@ -1,0 +1,1 @@
+"""What lets other libraries train anyshard's models: peft, and transformers' Trainer."""
