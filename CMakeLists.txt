@@ -16,6 +16,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 option(ANYSHARD_MODULE "Build the Python module" ON)
 option(ANYSHARD_CHECKS "Build the program that checks the kernels without Python" OFF)
 option(ANYSHARD_EMULATED_KERNELS "Let that program check AVX-512's vector width on any CPU" OFF)
+set(ANYSHARD_ONLY_ISA "" CACHE STRING "Build only this instruction set, beside the portable kernels")
 
 # Every target of this project gets these.
 add_library(settings INTERFACE)
@@ -33,6 +34,11 @@ target_compile_options(core PRIVATE -ffp-contract=off -fno-math-errno)
 
 # Only an instruction set's own file is built with its flags, so the library loads on any CPU.
 function(add_isa name)
+  if(ANYSHARD_ONLY_ISA AND NOT ANYSHARD_ONLY_ISA STREQUAL name)
+    return()
+  endif()
+  string(TOUPPER ${name} macro)
+  set_property(SOURCE csrc/kernels/kernel_set.cpp APPEND PROPERTY COMPILE_DEFINITIONS ANYSHARD_HAS_${macro})
   target_sources(core PRIVATE csrc/kernels/isa/${name}.cpp)
   set_source_files_properties(csrc/kernels/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()

@@ -44,3 +44,11 @@ def mesh_on_hosts(hosts, sockets=True):
         mock.patch.dict(os.environ, ANYSHARD_SOCKETS=str(int(sockets))),
     ):
         return spare_mesh()
+
+
+def saved_for_all(model, folder):
+    """Every rank calls this with the same transformers or peft model. The folder is complete when it returns."""
+    if dist.get_rank() == 0:
+        model.save_pretrained(folder)
+    ash.all_reduce(torch.zeros(()), ash.init())
+    return folder

@@ -17,15 +17,15 @@ extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot;
 
 namespace {
 
-#if defined(__x86_64__)
+#if defined(ANYSHARD_HAS_AVX_VNNI)
 // Older compilers' __builtin_cpu_supports does not know this one.
 bool has_avx_vnni() {
   unsigned a, b, c, d;
   return __builtin_cpu_supports("avx2") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
 }
-#elif defined(__aarch64__) && defined(__linux__)
+#elif defined(ANYSHARD_HAS_NEON_DOT) && defined(__linux__)
 bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
-#elif defined(__aarch64__)
+#elif defined(ANYSHARD_HAS_NEON_DOT)
 bool has_dot_product() { return true; }  // every Arm Mac has it
 #endif
 
@@ -146,13 +146,18 @@ void KernelSet::feed_back(const Feedback& p) const {
 
 std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> found;
-#if defined(__x86_64__)
+#if defined(ANYSHARD_HAS_AVX512_VNNI)
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")) {
     found.emplace_back("avx512_vnni", &kAvx512Vnni);
   }
+#endif
+#if defined(ANYSHARD_HAS_AVX_VNNI)
   if (has_avx_vnni()) found.emplace_back("avx_vnni", &kAvxVnni);
+#endif
+#if defined(ANYSHARD_HAS_AVX2)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", &kAvx2);
-#elif defined(__aarch64__)
+#endif
+#if defined(ANYSHARD_HAS_NEON_DOT)
   if (has_dot_product()) found.emplace_back("neon_dot", &kNeonDot);
 #endif
   found.emplace_back("portable", &kPortable);

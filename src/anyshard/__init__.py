@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from anyshard.checkpoint import CheckpointError, Checkpoints, load, load_sharded, save, save_sharded
 from anyshard.comm import all_reduce, init, launch, trace
+from anyshard.integrations import watch_for_libraries
 from anyshard.layout import Partial, Replicate, Shard
 from anyshard.models.quantize import quantize
 from anyshard.parallel.data import DataParallel, ShardSampler, lockstep
@@ -13,6 +14,7 @@ from anyshard.tensor import ShardedTensor, distribute, from_dtensor, register_ru
 
 if TYPE_CHECKING:
     from anyshard.engine.llm import LLM
+    from anyshard.integrations.trainer import Trainer
     from anyshard.models.loading import from_pretrained
     from anyshard.models.parallelize import parallelize
 
@@ -27,6 +29,7 @@ __all__ = [
     "Shard",
     "ShardSampler",
     "ShardedTensor",
+    "Trainer",
     "all_reduce",
     "distribute",
     "from_dtensor",
@@ -48,9 +51,12 @@ __all__ = [
 # transformers takes seconds to import, and only these need it.
 _LAZY = {
     "LLM": "anyshard.engine.llm",
+    "Trainer": "anyshard.integrations.trainer",
     "from_pretrained": "anyshard.models.loading",
     "parallelize": "anyshard.models.parallelize",
 }
+
+watch_for_libraries()
 
 
 def __dir__() -> list[str]:

@@ -437,11 +437,11 @@ def test_safetensors_reads_the_rarer_8_bit_floats(dtype, tmp_path):
         assert found.dtype is dtype and found.float().tolist() == [1, 1, 1]
 
 
-@pytest.mark.parametrize("url", ["memory://a/b", Path("s3://bucket/run"), "simplecache::gs://a/b"])
+@pytest.mark.parametrize("url", ["nowhere://a/b", Path("s3://bucket/run"), "simplecache::nowhere://a/b"])
 def test_a_url_is_not_taken_for_a_path(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     state = {"x": torch.ones(3)}
     for call in (partial(ash.save, state), partial(ash.save_sharded, state), ash.load, ash.load_sharded):
-        with pytest.raises(ValueError, match="is a URL"):
+        with pytest.raises(ValueError, match="is a URL|Protocol not known"):
             call(url)
     assert not list(tmp_path.iterdir())

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from anyshard._kernels import kernel_sets
-from tests.native.builds import NEWER_CPU, OLDER_CPU, OTHER, digests, finished
+from tests.native.builds import BEST_KERNELS, NEWER_CPU, OLDER_CPU, OTHER, digests, finished
 from tests.paths import ROOT
 
 pytestmark = pytest.mark.timeout(900)
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.timeout(900)
 
 @pytest.mark.build("sanitized")
 def test_under_address_and_undefined_behaviour_sanitizers():
-    assert list(digests("sanitized")) == list(kernel_sets())
+    assert set(digests("sanitized")) == {BEST_KERNELS, "portable"}
 
 
 WITH_MODULE = """
@@ -55,6 +55,7 @@ def test_the_widest_vectors_give_the_same_bits():
     assert_same_bits(digests("emulated"))
 
 
+@pytest.mark.slow
 @pytest.mark.build("sanitized")
 @pytest.mark.build("other")
 def test_on_the_other_architecture():

@@ -41,7 +41,9 @@ def test_no_package_reads_the_private_attributes_of_another():
             continue
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and is_private(node.attr) and not is_own(node):
-                is_of_transformers = str(path.parent) == "models/hf" and node.attr not in ours
+                is_of_transformers = (
+                    str(path.parent).startswith(("models/hf", "integrations")) and node.attr not in ours
+                )
                 is_documented = ast.unparse(node.value) in ("aten", "os")
                 if node.attr not in members[path.parent] and not is_of_transformers and not is_documented:
                     trespasses.append(f"{path}:{node.lineno} {ast.unparse(node)}")
@@ -58,7 +60,8 @@ def test_the_dependencies_are_what_the_source_imports():
         elif isinstance(node, ast.ImportFrom):
             imported.add(node.module.partition(".")[0])
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    requirements = project["dependencies"] + project["optional-dependencies"]["serve"]
+    extras = project["optional-dependencies"]
+    requirements = project["dependencies"] + extras["serve"] + extras["train"]
     assert {re.match(r"\w+", each)[0] for each in requirements} == imported - sys.stdlib_module_names - {"anyshard"}
 
 

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from anyshard.checkpoint.manifest import ManifestEntry
 from anyshard.checkpoint.paths import Place, open_to_read
 from anyshard.checkpoint.pieces import overlaps, put_box
 from anyshard.checkpoint.streams import Source
-from anyshard.checkpoint.structure import Encoder, identity_of
+from anyshard.checkpoint.structure import Encoder, identity_of, require_keys
 from anyshard.layout import Box, total, whole
 from anyshard.tensor import take_box
 
@@ -51,7 +51,7 @@ class _Span(NamedTuple):
 class DcpDirectory:
     """Describes the directory as a manifest does, with its `structure` and `tensors`, and reads any box of those."""
 
-    def __init__(self, directory: Place, wanted_keys: set[Any] | None) -> None:
+    def __init__(self, directory: Place, wanted_keys: Collection[Any] | None) -> None:
         """It leaves out the keys at the top that are not wanted, if some are."""
         self._directory = directory
         self._spans: dict[tuple[str, str], _Span] = {}  # by the key, and a tensor's piece
@@ -64,6 +64,7 @@ class DcpDirectory:
             paths = {key: (index.get("planner_data") or {}).get(key, (key,)) for key in index["state_dict_metadata"]}
             states = {key: each.state or {} for key, each in index["state_dict_metadata"].items()}
             keys = [key for key, path in paths.items() if wanted_keys is None or path[0] in wanted_keys]
+            require_keys(wanted_keys or (), [path[0] for path in paths.values()])
             entries = {key: _entry_of(states[key]) for key in keys if "chunks" in states[key]}
             # These take no memory. The encoder names them, and finds their places in the structure.
             stand_ins = {key: torch.empty((), dtype=each.dtype).expand(each.shape) for key, each in entries.items()}

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from anyshard.checkpoint.manifest import NAME, SHARD_NAMES, Manifest, ManifestEn
 from anyshard.checkpoint.paths import Place, place_of
 from anyshard.checkpoint.pieces import DirectoryReader
 from anyshard.checkpoint.staging import locked
-from anyshard.checkpoint.structure import Encoder, flat_structure
+from anyshard.checkpoint.structure import Encoder, entries_of, flat_structure
 from anyshard.checkpoint.writer import Writer
 from anyshard.comm import MeshContext, world_context
 
@@ -191,12 +191,16 @@ def verify_checkpoint(directory: Place, context: Context) -> None:
 
 
 def load_sharded(
-    directory: str | os.PathLike[str], into: Any = None, map_location: torch.device | str | None = None
+    directory: str | os.PathLike[str],
+    into: Any = None,
+    map_location: torch.device | str | None = None,
+    *,
+    keys: Collection[Any] | None = None,
 ) -> Any:
     """Loads on any ranks, mesh and split. Each rank reads the parts that its tensors in `into` hold.
 
     Tensors that `into` does not give come back whole and plain. In a process group, every rank calls this.
-    It also reads what torch.distributed.checkpoint has saved.
+    Of a saved dict, `keys` picks some entries. It also reads what torch.distributed.checkpoint has saved.
     """
     context = world_context()
     finish_earlier_save(context)
@@ -206,11 +210,14 @@ def load_sharded(
             cleanup.enter_context(locked(place, shared=True))
             is_dcp = not (place / NAME).is_file() and (place / dcp.INDEX_NAME).is_file()
             if is_dcp:
-                theirs = dcp.DcpDirectory(place, set(into) if isinstance(into, dict) else None)
+                theirs = dcp.DcpDirectory(place, keys)
                 structure, tensors, digests, read = theirs.structure, theirs.tensors, {}, theirs.read
             else:
                 manifest = Manifest.read(place)
                 structure, tensors, digests = _on_own_gpu(manifest.structure), manifest.tensors, manifest.digests
+                if keys is not None:
+                    structure, names = entries_of(structure, keys)
+                    tensors = {name: each for name, each in tensors.items() if name in names}
                 read = DirectoryReader(place, manifest, cleanup).read
             loader = Loader(str(place), structure, tensors, into, map_location, records_ties=not is_dcp)
         context.require_same(f"the checkpoint in {place.name}", digests)

@@ -40,7 +40,7 @@ class Checkpoints:
         return None if place is None else str(place)
 
     def load(self, into: Any = None, map_location: torch.device | str | None = None) -> Any:
-        """As `load_sharded`, from the `latest` checkpoint. If there is none, it returns None and leaves `into` alone."""
+        """As `load_sharded`, from the `latest` checkpoint. With none, it returns None and leaves `into` alone."""
         place = self._latest()
         return None if place is None else load_sharded(place, into, map_location)  # type: ignore[arg-type]
 

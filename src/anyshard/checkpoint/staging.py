@@ -63,11 +63,14 @@ def staging_in(directory: Path) -> Iterator[Path]:
 
 def publish(staging: Path, index: str) -> None:
     """Moves the staged files into place. `index`, which names the others, goes last, once they are on disk."""
-    for path in sorted(staging.iterdir(), key=lambda path: path.name == index):
+    files = [path for path in staging.rglob("*") if not path.is_dir()]
+    for path in sorted(files, key=lambda path: path.name == index):
+        target = staging.parent / path.relative_to(staging)
+        target.parent.mkdir(parents=True, exist_ok=True)
         _sync(path)
         if path.name == index:
-            _sync(staging.parent)
-        path.replace(staging.parent / path.name)
+            _sync(target.parent)
+        path.replace(target)
     _sync(staging.parent)
 
 

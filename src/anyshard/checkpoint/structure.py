@@ -6,7 +6,7 @@ docs/checkpoint-format.md lists the nodes.
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +62,23 @@ def flat_structure(names: Iterable[str]) -> Json:
     for name in names:
         node += [name, ["tensor", name, "cpu", False]]
     return node
+
+
+def entries_of(structure: Json, keys: Collection[Any]) -> tuple[Json, set[str]]:
+    """The structure of some entries of a dict, and the names of their tensors."""
+    node: Any = structure
+    if type(node) is not list or node[0] not in _MAPPINGS:
+        raise ValueError("keys picks entries of a dict, and the checkpoint holds none")
+    entries = {decode(key, []): (key, value) for key, value in zip(node[2::2], node[3::2])}
+    require_keys(keys, entries)
+    picked = [*node[:2], *(part for key in entries if key in keys for part in entries[key])]
+    decode(picked, leaves := list[Leaf]())
+    return picked, {leaf.name for leaf in leaves}
+
+
+def require_keys(wanted: Collection[Any], saved: Collection[Any]) -> None:
+    if missing := [key for key in wanted if key not in saved]:
+        raise ValueError(f"the checkpoint has no {missing[0]!r}, but only {list(dict.fromkeys(saved))}")
 
 
 class Encoder:

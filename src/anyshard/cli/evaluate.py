@@ -32,6 +32,7 @@ def evaluate(
     context: Annotated[int, typer.Option(min=2, help="The tokens that the model reads at a time.")] = 512,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
     revision: options.Revision = None,
+    adapter: options.Adapter = None,
 ) -> None:
     """Measure a model's perplexity and size, and how far it is from a float model."""
     widths, log = options.parse_widths(bits, group_size, layer_bits, size), display.console(stderr=True)
@@ -44,7 +45,7 @@ def evaluate(
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(usable_threads())
     with display.plain_warnings(log), display.progress_bar(log) as progress:
-        folder = find_model(model, revision)
+        folder = find_model(model, revision, adapter)
         reference = None if against is None else find_model(against)
         reports = compare(folder, widths, reference, content, tokens, context, progress)
     (_print_json if as_json else _print_table)(reports)

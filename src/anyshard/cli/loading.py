@@ -50,11 +50,13 @@ def model_flags(
     speculation: options.Speculation = True,
     draft_model: options.DraftModel = None,
     revision: options.Revision = None,
+    adapter: options.Adapter = None,
 ) -> Settings:
     count, cores = _count_ranks(ranks)
     return Settings(
         model=model,
         revision=revision,
+        adapter=adapter,
         widths=options.parse_widths(bits, group_size, layer_bits, size),
         shares=options.parse_shares(shares, count),
         finds_shares=shares == "auto",
@@ -86,7 +88,12 @@ def join_ranks(settings: Settings) -> MeshContext:
     """Under torchrun. A model's folder may differ from host to host, so loading compares its contents instead."""
     context = context_of(init())
     context.require_same("anyshard's version", version("anyshard"))
-    paths = {"model": None, "revision": None, "draft_model": settings.draft_model is not None}
+    paths = {
+        "model": None,
+        "revision": None,
+        "adapter": settings.adapter is not None,
+        "draft_model": settings.draft_model is not None,
+    }
     context.require_same_entries("the command", asdict(settings) | asdict(settings.widths) | paths | {"widths": None})
     return context
 

@@ -24,6 +24,9 @@ Model = Annotated[
     ),
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, a tag or a commit of a model on the hub.")]
+Adapter = Annotated[
+    str | None, typer.Option(help="A peft adapter, in a folder or on the hub, to merge into the model.")
+]
 Bits = Annotated[int | None, typer.Option(min=1, max=8, help="Quantize the linear layers to this many bits.")]
 LayerBits = Annotated[
     list[str] | None,

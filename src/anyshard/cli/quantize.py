@@ -33,6 +33,7 @@ def quantize(
         int | None, typer.Option(min=1, help=f"With --calibrate: how much text.  [default: {Calibration.tokens}]")
     ] = None,
     revision: options.Revision = None,
+    adapter: options.Adapter = None,
 ) -> None:
     """Write a quantized model as a folder that loads on any number of ranks.
 
@@ -54,7 +55,7 @@ def quantize(
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
     try:
         with display.plain_warnings(log), display.progress_bar(log) as progress:
-            write_quantized(find_model(model, revision), widths, output, progress, calibration)
+            write_quantized(find_model(model, revision, adapter), widths, output, progress, calibration)
     finally:
         signal.signal(signal.SIGTERM, before)
     log.print(f"wrote {size_text(sum(path.stat().st_size for path in output.iterdir()))} to {output}")

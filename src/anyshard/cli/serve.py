@@ -1,6 +1,5 @@
 """anyshard serve"""
 
-import importlib.util
 import os
 import signal
 import socket
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from anyshard._extras import require_extra
 from anyshard.cli import display, loading, options
 from anyshard.engine.settings import Settings
 
@@ -33,8 +33,7 @@ def serve(
     max_queue: Annotated[int, typer.Option(min=1, help="How many answers may wait or run at once.")] = 512,
 ) -> None:
     """Serve a model behind the OpenAI API, with a chat page."""
-    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
-        raise RuntimeError(f"serving needs {', '.join(missing)}: run `pip install '.[serve]'` in anyshard's folder")
+    require_extra("serve", "serving", *_PACKAGES)
     if api_key is None:  # typer would take an empty variable for none, and leave the server open
         api_key = os.environ.get("ANYSHARD_API_KEY")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):

@@ -42,6 +42,7 @@ class LLM:
         prefix_reuse: bool = True,
         speculation: bool = True,
         draft_model: str | os.PathLike[str] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> None:
         cores = None
         if ranks == "auto":
@@ -53,6 +54,7 @@ class LLM:
         settings = Settings(
             model=os.fspath(name_or_path),
             revision=revision,
+            adapter=None if adapter is None else os.fspath(adapter),
             shares=check_shares(given, len(given) if given is not None and ranks == 1 else ranks),
             finds_shares=isinstance(shares, str),
             split=split,

@@ -19,6 +19,7 @@ DEFAULT_CACHE_BYTES = 4 * 10**9
 class Settings:
     model: str
     revision: str | None = None
+    adapter: str | None = None
     shares: list[float]  # one for each rank
     finds_shares: bool = False  # by measuring the ranks, in place of those
     split: str = "auto"
@@ -47,14 +48,14 @@ class Settings:
     @cached_property
     def folder(self) -> "ModelFolder":
         """It is kept, and goes to the ranks with the settings, so that all files come from one commit of the hub."""
-        return _folder(self.model, self.revision)
+        return _folder(self.model, self.revision, self.adapter)
 
     @cached_property
     def draft_folder(self) -> "ModelFolder | None":
-        return None if self.draft_model is None else _folder(self.draft_model, None)
+        return None if self.draft_model is None else _folder(self.draft_model, None, None)
 
 
-def _folder(name: str, revision: str | None) -> "ModelFolder":
+def _folder(name: str, revision: str | None, adapter: str | None) -> "ModelFolder":
     from anyshard.models.io.finding import find_model  # which takes seconds, as it needs transformers
 
-    return find_model(name, revision)
+    return find_model(name, revision, adapter)

@@ -26,10 +26,10 @@ from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.reader import Recipe, WeightReader
 from anyshard.models.io.sources import find_source
 from anyshard.models.matrices import Matrix, all_matrices, all_tables
-from anyshard.models.passes.adapting import adapt_to_quantization, adapt_to_split
+from anyshard.models.passes.adapting import adapt_to_quantization, adapt_to_sharding, adapt_to_split
 from anyshard.models.passes.comparing import require_same_request, require_same_weights
 from anyshard.models.passes.earlier_states import accept_any_output_width
-from anyshard.models.passes.reading import read_quantized_layers, read_remaining, restore_read_weights
+from anyshard.models.passes.reading import read_data_shards, read_quantized_layers, read_remaining, restore_read_weights
 from anyshard.models.passes.replacing import replace_layers
 from anyshard.models.passes.splitting import split_layers
 from anyshard.models.plan import ModelPlan, make_plan, plan_for_formats
@@ -50,6 +50,9 @@ def from_pretrained(
     attn_implementation: str | None = None,
     revision: str | None = None,
     layer_bits: Mapping[str, int] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    data_mesh: DeviceMesh | None = None,
+    data_shares: Sequence[float] | None = None,
 ) -> Any:
     """Loads a causal language model from a folder, a GGUF file or the hub, split over `mesh` and quantized to `bits`.
 
@@ -58,14 +61,38 @@ def from_pretrained(
     A GGUF file on the hub is named as `repository:Q4_K_M`.
     The output layer gets two more bits. `layer_bits` sets widths by name, as in `{"*.down_proj": 6}`.
     `revision` is a branch, a tag or a commit of a model on the hub.
+    `adapter` is one of peft's, in a folder or on the hub, which is merged into the weights.
+    With `data_mesh`, a rank reads only its share of the parameters, for `DataParallel(model, data_mesh, shard=True)`.
     Outputs are whole, plain tensors on every rank.
     """
     context = None if mesh is None else single_axis_context(mesh, "a model is split")
     with context.shared_errors() if context else nullcontext():
         widths = Widths(bits, group_size, {} if layer_bits is None else layer_bits)
-    return load_model(
-        partial(find_model, name_or_path, revision), mesh, widths, shares, dtype, attn_implementation
-    ).model
+    find_folder = partial(find_model, name_or_path, revision, adapter)
+    data = _data_axis(data_mesh, data_shares, context)
+    with data.context.reporting_failure() if data else nullcontext():
+        return load_model(find_folder, mesh, widths, shares, dtype, attn_implementation, data=data).model
+
+
+class DataAxis(NamedTuple):
+    """The ranks among which a model's parameters are sharded for training."""
+
+    context: MeshContext
+    shares: Sequence[float]
+
+
+def _data_axis(mesh: DeviceMesh | None, shares: Sequence[float] | None, split: MeshContext | None) -> DataAxis | None:
+    if mesh is None:
+        if shares is not None:
+            raise ValueError("data_shares needs data_mesh")
+        return None
+    context = single_axis_context(mesh, "a model is sharded")
+    with context.shared_errors():
+        shares = check_shares(shares, context.size)
+        if context is split and context.size > 1:
+            raise ValueError("mesh and data_mesh must be different axes: to shard a model alone, leave mesh out")
+    context.require_same("data_shares", shares)
+    return DataAxis(context, shares)
 
 
 class Loaded(NamedTuple):
@@ -84,6 +111,7 @@ def load_model(
     attn_implementation: str | None = None,
     progress: Progress = no_progress,
     recipes: Mapping[str, Recipe] | None = None,
+    data: DataAxis | None = None,
 ) -> Loaded:
     """Runs the passes of loading in order. If one raises on any rank, it raises on all.
 
@@ -92,8 +120,10 @@ def load_model(
     context = None if mesh is None else single_axis_context(mesh, "a model is split")
     with context.shared_errors() if context else nullcontext():
         shares = check_shares(shares, context.size if context else 1)
-    with open_model(find_folder, context, widths, shares, dtype, attn_implementation, progress, recipes) as opened:
-        return read_model(opened, context, shares, progress)
+    with open_model(
+        find_folder, context, widths, shares, dtype, attn_implementation, progress, recipes, data
+    ) as opened:
+        return read_model(opened, context, shares, progress, data=data)
 
 
 class Opened(NamedTuple):
@@ -115,6 +145,7 @@ def open_model(
     attn_implementation: str | None = None,
     progress: Progress = no_progress,
     recipes: Mapping[str, Recipe] | None = None,
+    data: DataAxis | None = None,
 ) -> Iterator[Opened]:
     """The passes that all ranks take part in, whatever each will hold."""
     shared_errors = context.shared_errors if context else nullcontext
@@ -129,9 +160,9 @@ def open_model(
             weights = match_weights(model, source, folder.name)
             compute_buffers(model)
             model.generation_config = folder.generation_config()
-        if context:
-            require_same_request(context, model, widths, source, shares)
-            require_same_weights(context, model, weights, source)
+        for axis in filter(None, [context, data and data.context]):
+            require_same_request(axis, model, widths, source, shares)
+            require_same_weights(axis, model, weights, source)
 
         # Choose how each matrix is quantized, unless the files say.
         matrices = source.quantized_matrices(model) if widths.quantizes or source.quant_format() else {}
@@ -150,6 +181,7 @@ def read_model(
     shares: Sequence[float],
     progress: Progress,
     cut: StageCut | None = None,
+    data: DataAxis | None = None,
 ) -> Loaded:
     """The passes that read this rank's part of the model, or of a stage of it, which is split over `context`."""
     model, weights, matrices, recipes = opened
@@ -175,15 +207,19 @@ def read_model(
         replace_layers(model, {name: layer for name, layer in quantized.items() if name not in plan.layers})
         calls = Calls(context) if context else None
         if calls:
-            split_layers(model, calls, weights, plan, quantized)
-        read_remaining(model, weights, context)
+            split_layers(model, calls, None if data else weights, plan, quantized)
+        if data:
+            read_data_shards(model, weights, *data)
+        read_remaining(model, weights, data.context if data else context)
         mark_as_initialized(model)
 
     # Adapt the model's own code to its new layers.
-    if recipes and not cut:
+    if recipes and not cut and not data:
         install_fast_path(model, plan, context)
     if calls:
         adapt_to_split(model, calls, plan)
     if recipes:
         adapt_to_quantization(model)
+    if data:
+        adapt_to_sharding(model)
     return Loaded(model, formats, size, plan)

@@ -1,6 +1,6 @@
 """Linear layers with 1 to 8 bit weights and int8 activations."""
 
-from anyshard.quant.codec import encode
+from anyshard.quant.codec import encode, merged_format, requantize
 from anyshard.quant.column_scales import (
     choose_column_scales,
     column_squares,
@@ -30,7 +30,14 @@ from anyshard.quant.layers import (
     quantize_linear,
 )
 from anyshard.quant.op import multiply
-from anyshard.quant.packed_module import PackedModule, accept_any_width, packed_weight, stored_scales_shape, tie
+from anyshard.quant.packed_module import (
+    PackedModule,
+    accept_any_width,
+    packed_weight,
+    replace_packed_weight,
+    stored_scales_shape,
+    tie,
+)
 from anyshard.quant.packing import pack, to_panels, to_rows
 from anyshard.quant.rotation import as_floats
 from anyshard.quant.stack import QuantizedStack
@@ -62,12 +69,15 @@ __all__ = [
     "keep_embedding_scale",
     "linear_from_packed",
     "linear_shape",
+    "merged_format",
     "multiply",
     "native_format",
     "pack",
     "packed_weight",
     "quantize_linear",
     "quantize_weights",
+    "replace_packed_weight",
+    "requantize",
     "sample_rows",
     "stored_scales_shape",
     "tie",

@@ -1,6 +1,7 @@
 """Converts float weights to codes and scales, and back."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -26,6 +27,24 @@ def encode(weight: Tensor, out: PackedWeight) -> None:
             rows = weight.detach()[first * PANEL : (first + step) * PANEL].cpu()
             panels, rows_format = slice(first, first + step), quant_format.sized(len(rows), quant_format.k)
             _encode_rows(rows, PackedWeight(rows_format, codes[panels], scales[panels], out.column_scales))
+
+
+def merged_format(quant_format: QuantFormat) -> QuantFormat:
+    """That of a quantized weight once a change has been added to it.
+
+    An adapter's changes are smaller than the steps of a few bits, so rounding to those again would lose most of them.
+    """
+    return replace(quant_format, bits=8, group_size=BLOCK, zero_point=False, permuted=False)
+
+
+def requantize(weight: PackedWeight, values: Tensor) -> PackedWeight:
+    """New values for a weight, in its `merged_format` and with its column scales."""
+    target = merged_format(weight.format)
+    column_scales = None if weight.column_scales is None else weight.column_scales.cpu()
+    with_lead = PackedWeight.empty(replace(target, k=target.lead + target.k, lead=0))
+    encode(functional.pad(values, (target.lead, 0)), with_lead._replace(column_scales=column_scales))
+    codes, scales = (each.to(weight.codes.device) for each in (with_lead.codes, with_lead.scales))
+    return PackedWeight(target, codes, scales, weight.column_scales)
 
 
 def _encode_rows(rows: Tensor, out: PackedWeight) -> None:

@@ -82,8 +82,7 @@ class PackedModule(nn.Module):
             for name, tensor in saved.named_tensors.items():
                 fits = name in own and own[name].shape == tensor.shape
                 tensors[name] = own[name] if fits else self.codes.new_empty(tensor.shape, dtype=tensor.dtype)
-        for module in self._twins or [self]:
-            set_packed_weight(module, PackedWeight(saved.format, **tensors))
+        replace_packed_weight(self, PackedWeight(saved.format, **tensors))
 
     def _checked_weight(self, given: dict[str, Tensor], prefix: str, stated: dict[str, Any] | None) -> PackedWeight:
         """The weight in a state dict, whose metadata may state its format."""
@@ -130,6 +129,12 @@ def tie(layer: PackedModule, twin: PackedModule) -> None:
     twins = [*(twin._twins or [twin]), layer]
     for each in twins:
         each._twins = twins
+
+
+def replace_packed_weight(module: PackedModule, weight: PackedWeight) -> None:
+    """The same as `set_packed_weight`, for all the modules that are tied to this one."""
+    for each in module._twins or [module]:
+        set_packed_weight(each, weight)
 
 
 def set_packed_weight(module: PackedModule, weight: PackedWeight) -> None:

@@ -6,6 +6,7 @@ from torch import nn
 
 from anyshard import _torch
 from anyshard.models.hf.native_parts import Unsupported
+from anyshard.parallel.data import is_sharded
 from anyshard.parallel.tensor import is_harmless_hook
 from anyshard.quant import PackedModule, QuantizedEmbedding
 
@@ -37,5 +38,7 @@ def require_unpatched(model: nn.Module, loaded: dict[str, ModuleCode]) -> None:
         hooks = [hook for table in _torch.hook_tables(module) for hook in table.values()]
         if name and not all(map(is_harmless_hook, hooks)):
             raise Unsupported(f"{name} has a hook")
+        if is_sharded(module):
+            raise Unsupported("its parameters are sharded for training")
         if module.training and not isinstance(module, (PackedModule, QuantizedEmbedding)):
             raise Unsupported(f"{name or 'it'} is in training mode")

@@ -8,8 +8,16 @@ from anyshard.models.io.gguf.model import GgufModel
 from anyshard.models.io.gguf.naming import is_gguf_file
 
 
-def find_model(name_or_path: str | os.PathLike[str], revision: str | None = None) -> ModelFolder:
+def find_model(
+    name_or_path: str | os.PathLike[str], revision: str | None = None, adapter: str | os.PathLike[str] | None = None
+) -> ModelFolder:
     """A GGUF file is named by its path, or as `repository:Q4_K_M`. Nothing is read or downloaded yet."""
+    folder = _find_base_model(name_or_path, revision)
+    folder.adapter = None if adapter is None else ModelFolder(adapter)
+    return folder
+
+
+def _find_base_model(name_or_path: str | os.PathLike[str], revision: str | None) -> ModelFolder:
     name = os.path.expanduser(os.fspath(name_or_path))
     refuse_url_unless_local(name)
     if is_gguf_file(name):

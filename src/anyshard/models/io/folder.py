@@ -38,6 +38,8 @@ _TOKENIZER_JSON_FILES = (
 class ModelFolder:
     """A local folder, or a repository on the hub whose files are downloaded as they are asked for."""
 
+    adapter: "ModelFolder | None" = None  # of peft's, to merge into the weights as they are read
+
     def __init__(self, name_or_path: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.path.expanduser(os.fspath(name_or_path))
         refuse_url_unless_local(self.name)
@@ -74,6 +76,8 @@ class ModelFolder:
             raise FileNotFoundError(f"{self.name} holds an unfinished calibration: run its command again to resume it")
         if path is None and (gguf_file := min(Path(self.name).glob("[!.]*.gguf"), default=None)):
             raise FileNotFoundError(f"{self.name} has no config.json. To load a GGUF file, name it, as in {gguf_file}")
+        if path is None and self.find("adapter_config.json"):
+            raise FileNotFoundError(f"{self.name} holds only an adapter: give it as the adapter of its base model")
         if path is None:
             raise FileNotFoundError(f"{self.name} has no config.json, so it is not a transformers model")
         return path
@@ -103,7 +107,7 @@ class ModelFolder:
         if (getattr(config, "num_hidden_layers", None) or 0) < 0:
             raise ValueError(f"{self.config_path} sets a negative number of layers")
         if self.find("adapter_config.json"):
-            raise ValueError(f"{self.name} has an adapter, which would be left out: merge it into the weights first")
+            raise ValueError(f"{self.name} has an adapter, which would be left out: give it a folder of its own")
         config.name_or_path = self.name
         for each in (config, config.get_text_config()):  # or peft and transformers would look for that tool's layers
             vars(each).pop("quantization_config", None)

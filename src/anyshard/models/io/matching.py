@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from anyshard.models.families import family_of
 from anyshard.models.hf.conversions import is_expected_to_be_unused
 from anyshard.models.hf.skeleton import FLOAT_DTYPES
+from anyshard.models.io.adapted import AdaptedReader
 from anyshard.models.io.reader import WeightReader, slabs
 from anyshard.models.io.sources import FolderSource, WeightSource
 
@@ -46,7 +47,7 @@ def match_weights(model: PreTrainedModel, source: FolderSource, source_name: str
         _warn_of_float_layers(source, model, weights, source_name)
     if widening := source.widening():
         warnings.warn(widening, stacklevel=6)
-    return weights
+    return weights if source.folder.adapter is None else AdaptedReader(model, source, weights, source.folder.adapter)
 
 
 def _follow_buffers(model: PreTrainedModel, weights: WeightReader) -> dict[str, Tensor]:

@@ -31,6 +31,8 @@ class Recipe(NamedTuple):
 
 
 class WeightReader:
+    adapter_digest: int | None = None  # of an adapter's weights, if one is merged into these
+
     def __init__(self, source: WeightSource, names: Mapping[str, str] | None = None) -> None:
         """`names` gives the source's name for each of the model's. By default they are the same."""
         self._source = source
@@ -66,7 +68,7 @@ class WeightReader:
         buffer = torch.empty(min(slab_rows, info.shape[0]), *info.shape[1:], dtype=info.dtype)
 
         def read(slab: Ranges) -> Tensor:
-            self._source.read_floats(self.names[name], [slab, *whole(info.shape[1:])], buffer[: total(slab)])
+            self._read_into(name, [slab, *whole(info.shape[1:])], buffer[: total(slab)])
             return buffer[: total(slab)]
 
         return fingerprint(map(read, slabs([(0, info.shape[0])], slab_rows)))
@@ -167,8 +169,11 @@ class WeightReader:
 
     def _read(self, name: str, box: Box) -> Tensor:
         result = allocate(tuple(map(total, box)), self.info(name).dtype)
-        self._source.read_floats(self.names[name], box, result)
+        self._read_into(name, box, result)
         return result
+
+    def _read_into(self, name: str, box: Box, out: Tensor) -> None:
+        self._source.read_floats(self.names[name], box, out)
 
     def _read_converted(self, name: str, box: Box, dtype: torch.dtype) -> Tensor:
         """Converts a slab at a time, so that a large weight is never in memory twice."""

@@ -10,7 +10,10 @@ from anyshard.models.hf.parameters import keep_dtype_known
 from anyshard.models.hf.saving import forbid_save_pretrained, replace_save_pretrained, transformers_models_in
 from anyshard.models.io.save_float import save_pretrained
 from anyshard.models.plan import ModelPlan
+from anyshard.parallel.data import is_data_shard
 from anyshard.parallel.tensor import Calls, is_split
+from anyshard.quant import PackedModule
+from anyshard.tensor import ShardedTensor, get_spec
 
 
 def adapt_to_split(model: nn.Module, calls: Calls, plan: ModelPlan) -> None:
@@ -25,6 +28,15 @@ def adapt_to_split(model: nn.Module, calls: Calls, plan: ModelPlan) -> None:
             calls.start_at(module, is_next_token)
             generate_in_step(module, context)
         replace_save_pretrained(module, partial(save_pretrained, module, context))
+
+
+def adapt_to_sharding(model: nn.Module) -> None:
+    """For a model whose parameters are sharded for data parallelism."""
+    for module in transformers_models_in(model):
+        shard = next((each for each in module.parameters() if is_data_shard(each)), None)
+        is_quantized = any(isinstance(each, PackedModule) for each in module.modules())
+        if isinstance(shard, ShardedTensor) and not is_quantized:
+            replace_save_pretrained(module, partial(save_pretrained, module, get_spec(shard).context))
 
 
 def adapt_to_quantization(model: nn.Module) -> None:

@@ -27,6 +27,7 @@ def require_same_weights(
     context: MeshContext, model: PreTrainedModel, weights: WeightReader, source: FolderSource
 ) -> None:
     """Compares every stored byte that the model uses, unless all ranks are known to read the same ones."""
+    context.require_same("the checksum of the adapter", weights.adapter_digest)
     identity = source.identity()
     copies = context.all_gather_json(identity or f"of rank {context.rank}")
     if len(set(copies)) == 1:

@@ -1,6 +1,6 @@
 """Reads the quantized layers of a skeleton, and the tensors that every rank holds whole."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import torch
@@ -11,6 +11,7 @@ from anyshard.models.io.reader import Recipe, WeightReader
 from anyshard.models.matrices import Matrix
 from anyshard.models.plan import ModelPlan
 from anyshard.models.survey import Survey
+from anyshard.parallel.data import shard_parameters
 from anyshard.quant import (
     QuantizedEmbedding,
     QuantizedLinear,
@@ -83,6 +84,11 @@ def read_quantized_layers(
             if name not in plan.layers:
                 keep_embedding_scale(layers[name], module)
     return layers
+
+
+def read_data_shards(model: nn.Module, weights: WeightReader, context: MeshContext, shares: Sequence[float]) -> None:
+    """Reads this rank's share of the parameters, for data parallelism."""
+    shard_parameters(model, context, shares, lambda name, dtype, box: weights.floats(name, dtype, dict(enumerate(box))))
 
 
 def read_remaining(model: nn.Module, weights: WeightReader, context: MeshContext | None) -> None:

@@ -7,7 +7,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from anyshard.comm import MeshContext
-from anyshard.layout import ResolvedShard
+from anyshard.layout import ResolvedShard, local_shape
 from anyshard.models.hf.experts import GatheringExpertsForward, SplitExpertsForward
 from anyshard.models.io.reader import WeightReader
 from anyshard.models.plan import ExpertsPlan, ModelPlan
@@ -36,9 +36,12 @@ from anyshard.tensor import sharded_like, wrap_local
 
 
 def split_layers(
-    model: nn.Module, calls: Calls, weights: WeightReader, plan: ModelPlan, quantized: Mapping[str, nn.Module]
+    model: nn.Module, calls: Calls, weights: WeightReader | None, plan: ModelPlan, quantized: Mapping[str, nn.Module]
 ) -> None:
-    """Gives each layer of the plan its part in `quantized`, or else this rank's floats. It does not communicate."""
+    """Gives each layer of the plan its part in `quantized`, or else this rank's floats. It does not communicate.
+
+    Without `weights`, the floats stay on the meta device.
+    """
     splitter = _Splitter(model, calls, weights, quantized)
     for sublayer in plan.sublayers:
         region = Region(calls, sublayer.row_layer)
@@ -88,7 +91,7 @@ def _guard_sublayer(model: nn.Module, sublayer: SublayerPlan, region: Region) ->
 
 class _Splitter:
     def __init__(
-        self, model: nn.Module, calls: Calls, weights: WeightReader, quantized: Mapping[str, nn.Module]
+        self, model: nn.Module, calls: Calls, weights: WeightReader | None, quantized: Mapping[str, nn.Module]
     ) -> None:
         self._model, self._calls, self._weights, self._quantized = model, calls, weights, quantized
         self._sharded: dict[Tensor, nn.Parameter] = {}  # by the original, so that a tie stays one
@@ -154,7 +157,11 @@ class _Splitter:
         if original not in self._sharded:
             context, placement = self._calls.context, split.placement(dim)
             wanted = {dim: split.used[context.rank]} if isinstance(placement, ResolvedShard) else {}
-            local = self._weights.floats(name, original.dtype, wanted).to(context.device)
+            if self._weights is None:
+                shape = local_shape((placement,), tuple(original.shape), context.coordinate)
+                local = original.detach().new_empty(shape)
+            else:
+                local = self._weights.floats(name, original.dtype, wanted).to(context.device)
             part = wrap_local(local, context, tuple(original.shape), (placement,), is_of_model=True)
             sharded = sharded_like(part, original)
             vars(sharded).update(vars(original))  # marks such as transformers' for a weight that is initialized

@@ -1,6 +1,7 @@
 """Data parallelism: every rank runs the whole model, on a part of the batch."""
 
-from anyshard.parallel.data.data_parallel import DataParallel
+from anyshard.parallel.data.data_parallel import DataParallel, batch_context
+from anyshard.parallel.data.interop import after_sharding
 from anyshard.parallel.data.loaders import lockstep
 from anyshard.parallel.data.requests import serve_others
 from anyshard.parallel.data.sampler import ShardSampler
@@ -9,6 +10,8 @@ from anyshard.parallel.data.sharding import is_data_shard, is_sharded, shard_par
 __all__ = [
     "DataParallel",
     "ShardSampler",
+    "after_sharding",
+    "batch_context",
     "is_data_shard",
     "is_sharded",
     "lockstep",

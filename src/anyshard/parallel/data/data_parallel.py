@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _torch
-from anyshard.comm import single_axis_context
+from anyshard.comm import MeshContext, single_axis_context
 from anyshard.layout import check_shares
 from anyshard.parallel.data import interop
 from anyshard.parallel.data.batch_norm import MergedBatchNorm
@@ -92,6 +92,8 @@ class DataParallel(nn.Module):
         if shard:
             shard_parameters(module, self._context, shares)
             self._sharded = ShardedParameters(module, self._context, compute_dtype)
+            for adapt in interop.after_sharding:
+                adapt(module)
         for tensor in self._shared_tensors().values():
             if not is_data_shard(tensor):
                 self._context.broadcast(local_part(tensor))
@@ -338,6 +340,13 @@ class DataParallel(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for key in [key for key in state_dict if key.startswith(prefix)]:  # when this is part of a larger module
             state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+
+
+def batch_context(model: DataParallel) -> MeshContext:
+    """That of the ranks among which the batch is divided, for a wrapper that averages."""
+    if not model._averages:
+        raise ValueError('this needs a DataParallel with reduction="mean"')
+    return model._context
 
 
 def _check_options(reduction: str, shard: bool, shares: object, compute_dtype: torch.dtype | None) -> None:

@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from anyshard import _torch
 
 _TWICE = "so its gradients would be reduced twice"
+# Each is called with a module that has just been sharded, to adapt the code of the library that it comes from.
+after_sharding: list[Callable[[nn.Module], None]] = []
 
 
 def ignored_tensors(module: nn.Module) -> set[Tensor]:

@@ -12,6 +12,7 @@ from anyshard.parallel.tensor.layers import (
     SplitForward,
     is_split,
 )
+from anyshard.parallel.tensor.low_rank import LowRankTerm, sees_own_features, split_low_rank_terms
 from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region
 from anyshard.parallel.tensor.parts import OwnFeatures, install_kernel
 from anyshard.parallel.tensor.products import linear_from_float32, linear_to_float32, narrow_dtype
@@ -26,6 +27,7 @@ __all__ = [
     "GatheringForward",
     "GatheringRowForward",
     "LayerGuard",
+    "LowRankTerm",
     "OwnFeatures",
     "Padded",
     "Region",
@@ -43,6 +45,8 @@ __all__ = [
     "linear_to_float32",
     "narrow_dtype",
     "scatter_output",
+    "sees_own_features",
     "slice_parameters",
+    "split_low_rank_terms",
     "sum_gradients",
 ]

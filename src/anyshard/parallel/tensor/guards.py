@@ -2,14 +2,17 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 from torch import nn
 
-from anyshard._torch import has_hooks, hooks_around, own_hooks
+from anyshard._torch import hooks_around, own_hooks
+from anyshard.parallel.tensor.low_rank import without_low_rank_terms
 from anyshard.parallel.tensor.region import Region
 
 # Hooks from here know of the split, and do nothing for one token in inference unless attention weights are asked for.
-_HARMLESS_HOOKS = ("anyshard.", "transformers.utils.output_capturing")
+# LoRA's only pass on the adapters' names.
+_HARMLESS_HOOKS = ("anyshard.", "transformers.utils.output_capturing", "peft.tuners.lora.model")
 
 
 class LayerGuard:
@@ -22,17 +25,13 @@ class LayerGuard:
 
     def __call__(self, sublayer: nn.Module, args: object) -> None:
         for name, layer in self._layers.items():
-            if getattr(sublayer, _last_part(name)) is not layer or self._is_hooked(name):
+            member = getattr(sublayer, _last_part(name))
+            is_replaced = without_low_rank_terms(member) is not layer or layer.forward is not self._forwards[name]
+            if is_replaced or not all(map(is_harmless_hook, [*own_hooks(member), *own_hooks(layer)])):
                 raise RuntimeError(
                     f"{name} is split over ranks, so a hook or an adapter on it would see only this rank's features. "
-                    "Put the hook on the module around it, or load the model with mesh=None"
+                    "Use peft's LoRA, put the hook on the module around it, or load the model with mesh=None"
                 )
-
-    def _is_hooked(self, name: str) -> bool:
-        layer = self._layers[name]
-        if not has_hooks(layer, self._forwards[name]):
-            return False
-        return layer.forward is not self._forwards[name] or not all(map(is_harmless_hook, own_hooks(layer)))
 
 
 class RegionGuard:
@@ -57,7 +56,8 @@ class RegionGuard:
 
 
 def is_harmless_hook(hook: object) -> bool:
-    return getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS)
+    function = hook.func if isinstance(hook, partial) else hook
+    return getattr(function, "__module__", "").startswith(_HARMLESS_HOOKS)
 
 
 def _last_part(name: str) -> str:

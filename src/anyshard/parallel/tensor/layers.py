@@ -30,8 +30,8 @@ class SplitForward(OwnFeatures):
         super().__init__(context, split)
         self.layer: Any = layer
 
-    def install(self, weight: nn.Parameter | nn.Module) -> None:
-        """Turns the layer into a split one, with this sharded weight or kernel."""
+    def install(self, weight: Tensor | nn.Module) -> None:
+        """Turns the layer into a split one, with this weight or kernel."""
         if isinstance(weight, nn.Module):
             self.layer.weight = None
             install_kernel(self.layer, "kernel", weight)
@@ -54,6 +54,10 @@ class _LinearForward(SplitForward):
             return self.part_of(self.layer.weight, 1 - dim).T
         return self.part_of(self.layer.weight, dim)
 
+    def kernel_part_of(self, whole: Tensor) -> Tensor:
+        """The part of a matrix of (outputs, inputs) that this rank's kernel stands for."""
+        return take(whole, 0, self.used)
+
     def _narrow_dtype(self, x: Tensor, weight: Tensor | None) -> torch.dtype | None:
         return narrow_dtype(x, weight) if self.context.size > 1 else None
 
@@ -66,7 +70,7 @@ class ColumnForward(_LinearForward):
     ) -> None:
         """With `reads_region`, the input is within the region already, so its gradient is summed further back."""
         super().__init__(layer, region, split, transposed=transposed)
-        self._reads_region = reads_region
+        self.reads_region = reads_region
 
     def __call__(self, input: Tensor) -> Tensor:
         y = self._apply_own_part(input)
@@ -77,7 +81,7 @@ class ColumnForward(_LinearForward):
         weight = self._own_weight(dim=0)
         bias = None if self.layer.bias is None else self.part_of(self.layer.bias, dim=0)
         narrow = self._narrow_dtype(input, weight) if input.requires_grad and torch.is_grad_enabled() else None
-        x = input if self._reads_region else self.region.enter(input, torch.float32 if narrow else input.dtype)
+        x = input if self.reads_region else self.region.enter(input, torch.float32 if narrow else input.dtype)
         if weight is None:
             y = self.layer.kernel(x).to(input.dtype)
             return y if bias is None else y + bias
@@ -103,6 +107,9 @@ class GatheringForward(ColumnForward):
 class RowForward(_LinearForward):
     """Takes this rank's input features, and returns the whole output. The bias is a plain parameter."""
 
+    def kernel_part_of(self, whole: Tensor) -> Tensor:
+        return take(whole, 1, self.used)
+
     def __call__(self, input: Tensor) -> Tensor:
         x = take(input, -1, self.padded.real) if self.is_padded else input
         weight, bias = self._own_weight(dim=1), self.layer.bias
@@ -125,6 +132,9 @@ class GatheringRowForward(RowForward):
     def __init__(self, layer: nn.Module, region: Region, split: Split, outputs: Split) -> None:
         super().__init__(layer, region, split, transposed=False)
         self.outputs = outputs
+
+    def kernel_part_of(self, whole: Tensor) -> Tensor:
+        return take(whole, 0, self.outputs.used[self.context.rank])
 
     def __call__(self, input: Tensor) -> Tensor:
         assert self.split.runs is not None and self.outputs.runs is not None

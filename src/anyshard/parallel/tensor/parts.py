@@ -1,5 +1,7 @@
 """Takes one rank's features out of a parameter or an activation."""
 
+import inspect
+import traceback
 from typing import Any
 
 from torch import Tensor, nn
@@ -62,7 +64,9 @@ def install_kernel(owner: nn.Module, name: str, kernel: nn.Module) -> None:
 
 
 def _refuse_state_dict(layer: nn.Module, prefix: str, keep_vars: bool) -> None:
-    if not keep_vars:
+    # peft asks for the whole state, and keeps only the adapters'.
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    if not keep_vars and not any(caller.startswith("peft.") for caller in callers):
         raise NotImplementedError(
             "a split quantized model has no state dict. Write a folder with `anyshard quantize`, which "
             "loads on any number of ranks"

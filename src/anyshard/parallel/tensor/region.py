@@ -52,8 +52,22 @@ class Region:
                 f"a column layer before {self._name} was called on its own, and returns only this rank's features",
                 stacklevel=1,
             )
-        elif self._shared_random_states is None:
+        else:
+            self.draw_own_numbers()
+
+    def draw_own_numbers(self) -> None:
+        if self._shared_random_states is None and self.context.size > 1:
             self._shared_random_states = self._calls.randomness.fork()
+
+    def draw_shared_numbers(self) -> None:
+        """For code within the region that works on a whole tensor, up to the next column layer."""
+        if self._shared_random_states is not None:
+            self._calls.randomness.join(self._shared_random_states)
+            self._shared_random_states = None
+
+    def another(self, name: str) -> "Region":
+        """A new region of the same model."""
+        return Region(self._calls, name)
 
     def reduce(self, x: Tensor) -> Tensor:
         """Takes the row layer's output, and returns its sum over the ranks."""
@@ -76,11 +90,10 @@ class Region:
             joined.grad_fn.register_prehook(partial(require_summed_gradients, own.grad_fn, self._name, model))
 
     def close(self) -> None:
-        if self._shared_random_states is not None:
-            self._calls.randomness.join(self._shared_random_states)
+        self.draw_shared_numbers()
         if self.is_open:
             self._calls.region_closers.remove(self.close)
-        self._last_input = self._last_copy = self._shared_random_states = None
+        self._last_input = self._last_copy = None
         self.is_open = False
 
     def before_sublayer(self, *_: object) -> None:

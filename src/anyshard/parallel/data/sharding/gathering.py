@@ -77,7 +77,7 @@ class ShardedParameters:
         self._start_idle()
 
     def _start_idle(self) -> None:
-        self._prefetcher = Prefetcher(self._transfers, len(self._blocks))
+        self._prefetcher = Prefetcher(self._transfers, self._owners)
         self._calls: list[_Call] = []
         self._gathered: dict[int, _Gathered] = {}
         self._saving = ExitStack()

@@ -6,6 +6,7 @@ parameters lie on one rank, and the ranks' parts, joined in rank order, are the 
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -52,14 +53,23 @@ def parts_of(root: nn.Module) -> Iterator[Part]:
     seen = interop.ignored_tensors(root)
     seen |= {each.weight for each in root.modules() if getattr(each, "sparse", None) is True}  # type: ignore[misc]
     for module, has_submodules in _divide(root, is_root=True):
-        by_dtype = defaultdict(list)
+        by_kind = defaultdict(list)
         for parameter in module.parameters(recurse=has_submodules):
             if parameter not in seen and parameter.ndim:
                 seen.add(parameter)
-                by_dtype[parameter.dtype].append(parameter)
+                by_kind[parameter.dtype, _proportions(parameter)].append(parameter)
         # A request has a bit for each parameter of a block.
-        blocks = [each[at : at + EXACT_BITS] for each in by_dtype.values() for at in range(0, len(each), EXACT_BITS)]
+        blocks = [each[at : at + EXACT_BITS] for each in by_kind.values() for at in range(0, len(each), EXACT_BITS)]
         yield Part(module, has_submodules, blocks)
+
+
+def _proportions(parameter: Tensor) -> frozenset[tuple[int, Fraction]]:
+    """How the model's ranks divide it. One cut is fair on all of those only if it is among parameters that are alike."""
+    placement = model_placement(parameter)
+    if not isinstance(placement, ResolvedShard):
+        return frozenset()
+    runs = placement.runs
+    return frozenset((owner, Fraction(runs.local_size(owner), runs.size)) for owner, _ in runs.period)
 
 
 def _divide(module: nn.Module, is_root: bool = False) -> Iterator[tuple[nn.Module, bool]]:

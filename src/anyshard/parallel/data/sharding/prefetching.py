@@ -1,6 +1,6 @@
 """Gathers each block while the one before it is in use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -30,9 +30,10 @@ class _Order:
 
 
 class Prefetcher:
-    def __init__(self, transfers: Transfers, count: int) -> None:
-        self._transfers = transfers
-        self._forward, self._backward = _Order(count, 1), _Order(count, -1)
+    def __init__(self, transfers: Transfers, owners: Sequence[object]) -> None:
+        """Blocks that have the same owner, a module, are in use together."""
+        self._transfers, self._owners = transfers, owners
+        self._forward, self._backward = _Order(len(owners), 1), _Order(len(owners), -1)
         self._ahead: dict[int, Callable[[], Tensor]] = {}  # one block at most
         self._in_use: dict[int, Tensor] = {}  # by the backward pass, whose nodes each ask for theirs
 
@@ -41,8 +42,7 @@ class Prefetcher:
 
     def backward(self, index: int) -> Tensor:
         if index not in self._in_use:
-            # The last one stays, as a layer may be two blocks, such as a weight and an adapter of another dtype.
-            self._in_use = dict(list(self._in_use.items())[-1:])
+            self._in_use = {each: flat for each, flat in self._in_use.items() if self._owners[each] is self._owners[index]}
             self._in_use[index] = self._take(index, self._backward)
         return self._in_use[index]
 

@@ -1,0 +1,100 @@
+"""peft's LoRA layer, around a quantized or a split one."""
+
+import warnings
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from peft.tuners.tuners_utils import check_adapters_to_merge
+from torch import Tensor, nn
+
+from anyshard.parallel.tensor import LowRankTerm, is_split, sees_own_features, split_low_rank_terms
+from anyshard.quant import (
+    PackedWeight,
+    QuantizedLinear,
+    is_transposed,
+    packed_weight,
+    replace_packed_weight,
+    requantize,
+)
+
+
+def kernel_of(layer: nn.Module) -> QuantizedLinear | None:
+    """What holds a linear layer's quantized weight, or this rank's part of it."""
+    if isinstance(layer, nn.Embedding):
+        return None
+    kernel = layer.kernel if is_split(layer) else layer
+    return kernel if isinstance(kernel, QuantizedLinear) else None
+
+
+class QuantizedLora(lora.Linear):
+    """Only merging differs from a float layer's."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._unmerged: PackedWeight | None = None
+
+    def _get_in_out_features(self, module: Any) -> tuple[int, int]:
+        outputs, inputs = module.weight.shape[::-1] if is_transposed(module) else module.weight.shape
+        return inputs, outputs
+
+    def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
+        require_plain_lora(self, config, "a quantized layer")
+        super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
+
+    def get_delta_weight(self, adapter: str) -> Tensor:
+        """Of (outputs, inputs), as a quantized weight is, whatever kind of layer it stands for."""
+        term: Any = self.lora_B[adapter], self.lora_A[adapter]
+        up, down = (each.weight.float() for each in term)
+        return up @ down * self.scaling[adapter]
+
+    @torch.no_grad()
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        """Quantizing refuses NaN, so every merge is a safe one."""
+        names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
+        if not names:
+            return
+        if any(self.lora_bias[name] for name in names):
+            raise NotImplementedError("an adapter with lora_bias cannot be merged into a quantized layer")
+        layer, kernel = self.get_base_layer(), self._kernel()
+        delta = torch.stack([self.get_delta_weight(name) for name in names]).sum(0)
+        own_delta = vars(layer)["forward"].kernel_part_of(delta) if is_split(layer) else delta
+        before = packed_weight(kernel)
+        replace_packed_weight(kernel, requantize(before, kernel.dequantize() + own_delta))
+        self._unmerged = self._unmerged or before
+        self.merged_adapters += names
+        if before.format.bits < kernel.bits:
+            warnings.warn(f"merged layers take {kernel.bits} bits: fewer would lose most of the adapter", stacklevel=1)
+
+    def unmerge(self) -> None:
+        if self._unmerged is not None:
+            replace_packed_weight(self._kernel(), self._unmerged)
+        self._unmerged = None
+        self.merged_adapters.clear()
+
+    def _kernel(self) -> QuantizedLinear:
+        kernel = kernel_of(self.get_base_layer())
+        assert kernel is not None
+        return kernel
+
+
+class SplitLora(lora.Linear):
+    """Around a float layer that sees only this rank's features."""
+
+    def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
+        require_plain_lora(self, config, "a split layer")
+        super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
+
+
+def require_plain_lora(wrapper: lora.Linear, config: Any, what: str) -> None:
+    if variant := wrapper.resolve_lora_variant(config=config):
+        raise NotImplementedError(f"{what} takes plain LoRA, and not {type(variant).__name__}")
+
+
+def split_adapters(name: str, wrapper: lora.Linear) -> None:
+    """Makes each of a wrapper's adapters work on the features that its layer does."""
+    layer = wrapper.get_base_layer()
+    if sees_own_features(layer):
+        members: Any = wrapper.lora_dropout, wrapper.lora_A, wrapper.lora_B
+        terms = [LowRankTerm(*(each[adapter] for each in members)) for adapter in wrapper.lora_A]
+        split_low_rank_terms(wrapper, layer, name, terms)

@@ -1,0 +1,109 @@
+"""Every patch on peft. It has no interface through which a library could add its kinds of layers."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import peft
+import wrapt
+from peft.tuners import lora, tuners_utils
+from peft.utils import save_and_load
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import Tensor, nn
+
+from anyshard.checkpoint.paths import refuse_url
+from anyshard.checkpoint.staging import publish
+from anyshard.integrations.lora import QuantizedLora, SplitLora, kernel_of, split_adapters
+from anyshard.parallel.tensor import is_split, sees_own_features
+from anyshard.quant import PackedModule, PackedWeight, QuantizedEmbedding, QuantizedLinear, is_transposed
+from anyshard.tensor import ShardedTensor
+
+Original = Callable[..., Any]
+_MODEL_CARD = "README.md"
+
+
+def patch_peft() -> None:
+    for owner, name, wrapper in (
+        (tuners_utils, "_maybe_include_all_linear_layers", _include_quantized_layers),
+        (tuners_utils.BaseTuner, "inject_adapter", _inject_adapter),
+        (lora.LoraModel, "_create_new_module", _create_new_module),
+        (save_and_load, "_gather_state_dict_for_save", _gather_state),
+        (peft.PeftModel, "save_pretrained", _save_pretrained),
+    ):
+        wrapt.wrap_function_wrapper(owner, name, wrapper)
+
+
+def _include_quantized_layers(original: Original, _: object, args: Any, kwargs: Any) -> Any:
+    """For `target_modules="all-linear"`."""
+    config, model = args
+    targets = getattr(config, "target_modules", None)
+    config = original(config, model)
+    if isinstance(targets, str) and targets.lower() == "all-linear":
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        config.target_modules |= {name for name, layer in _free_quantized_layers(model) if layer is not head}
+    return config
+
+
+def _free_quantized_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Those that are not the inner part of another layer."""
+    found: list[tuple[str, nn.Module]] = []
+    for prefix, parent in model.named_modules():
+        if not (is_split(parent) or isinstance(parent, (QuantizedEmbedding, tuners_utils.BaseTunerLayer))):
+            children = parent.named_children()
+            found += [
+                (f"{prefix}.{name}".lstrip("."), each) for name, each in children if isinstance(each, QuantizedLinear)
+            ]
+    return found
+
+
+def _create_new_module(original: Original, _: object, args: Any, kwargs: Any) -> nn.Module:
+    config, adapter_name, target = args
+    if kwargs.get("parameter_name") is None and (kernel_of(target) or sees_own_features(target)):
+        if not isinstance(target, QuantizedLinear):
+            config.fan_in_fan_out = is_transposed(target)
+        kind = QuantizedLora if kernel_of(target) else SplitLora
+        return kind(target, adapter_name, config=config, is_target_conv_1d_layer=is_transposed(target), **kwargs)
+    return original(*args, **kwargs)
+
+
+def _inject_adapter(original: Original, tuner: Any, args: Any, kwargs: Any) -> None:
+    original(*args, **kwargs)
+    for name, module in list(tuner.model.named_modules()):
+        if isinstance(module, (QuantizedLora, SplitLora)):
+            split_adapters(name, module)
+        if isinstance(module, AuxiliaryTrainingWrapper) and any(isinstance(x, PackedModule) for x in module.modules()):
+            raise ValueError(f"{name} is quantized, so it cannot be trained in full: make it one of the target_modules")
+
+
+def _gather_state(original: Original, _: object, args: Any, kwargs: Any) -> dict[str, Tensor]:
+    """With an adapter on the output layer, peft saves that layer too. A quantized one has not changed."""
+    state = {key: each for key, each in original(*args, **kwargs).items() if not _is_packed(key)}
+    return {key: each.full_tensor() if isinstance(each, ShardedTensor) else each for key, each in state.items()}
+
+
+def _is_packed(key: str) -> bool:
+    return key.endswith(
+        tuple(f".{owner}.{field}" for owner in ("base_layer", "kernel") for field in PackedWeight._fields)
+    )
+
+
+def _save_pretrained(original: Original, model: nn.Module, args: Any, kwargs: Any) -> None:
+    """All ranks may call it with one folder. So each writes to a folder of its own, and then moves whole files."""
+    has_ranks = any(map(is_split, model.modules())) or any(isinstance(x, ShardedTensor) for x in model.parameters())
+    if not has_ranks:
+        return original(*args, **kwargs)
+
+    def save(save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        refuse_url(save_directory)
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".anyshard-", dir=folder) as staging:
+            if (folder / _MODEL_CARD).exists():  # which peft updates
+                shutil.copy(folder / _MODEL_CARD, staging)
+            original(staging, *args, **kwargs)
+            publish(Path(staging), "adapter_config.json")
+
+    return save(*args, **kwargs)

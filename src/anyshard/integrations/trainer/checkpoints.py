@@ -1,0 +1,146 @@
+"""Writes a Trainer's checkpoints as sharded directories, which load on any ranks."""
+
+import os
+import random
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import nn
+from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer_utils import rotate_checkpoints
+from transformers.utils import SAFE_WEIGHTS_NAME
+
+from anyshard.checkpoint import Checkpoints, load_sharded, save, save_sharded
+from anyshard.comm import MeshContext, world_context
+from anyshard.comm.randomness import generators_of
+from anyshard.integrations.trainer.gathering import gather_objects
+from anyshard.parallel.data import is_data_shard
+from anyshard.quant import PackedModule
+from anyshard.tensor import ShardedTensor
+
+_VERSION = 1
+
+
+class SavingTrainer(transformers.Trainer):
+    """The part of `anyshard.Trainer` that saves and loads."""
+
+    model: Any
+    _context: MeshContext  # of the ranks that divide the batch
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """With `resume_from_checkpoint=True`, it goes on from the newest checkpoint that verifies.
+
+        If there is none it starts afresh, so one call serves a run's first start and its restarts.
+        """
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = Checkpoints(str(self.args.output_dir)).latest()
+            if resume_from_checkpoint is None and self.is_world_process_zero():
+                warnings.warn(f"{self.args.output_dir} has no checkpoint of anyshard's: starting afresh", stacklevel=2)
+        return super().train(os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """transformers writes its small files first, so a folder that has our manifest is complete."""
+        world, run = world_context(), self._get_output_dir(trial)
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            with self._context.reporting_failure():
+                super()._save_checkpoint(model, trial)
+        finally:
+            self.args.save_total_limit = limit
+        state = {"version": _VERSION, "model": self._model_state()}
+        if not self.args.save_only_model:
+            state |= self._optimizer_state() | {"generators": _gather_generators(self._context)}
+        save_sharded(state, Path(run, f"checkpoint-{self.state.global_step}"))
+        with world.shared_errors():
+            if world.rank == 0:
+                rotate_checkpoints(run, limit, self.state.best_model_checkpoint, use_mtime=True)
+
+    def _model_state(self) -> Any:
+        """Under peft, or in a quantized model, what training cannot change is left to the model's own files."""
+        if not _is_adapted(self.model) and not any(isinstance(each, PackedModule) for each in self.model.modules()):
+            return self.model
+        return {
+            name: tensor.detach()
+            for name, tensor in self.model.state_dict(keep_vars=True).items()
+            if tensor.requires_grad or not (isinstance(tensor, nn.Parameter) or self._is_packed(name))
+        }
+
+    def _is_packed(self, name: str) -> bool:
+        return isinstance(self.model.get_submodule(name.rpartition(".")[0]), PackedModule)
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # without accelerate's wrapper
+        return {"optimizer": optimizer, "scheduler": self.lr_scheduler, "scaler": self.accelerator.scaler}
+
+    def _load(self, checkpoint: str, into: dict[str, Any]) -> dict[str, Any]:
+        if load_sharded(checkpoint, keys=["version"])["version"] > _VERSION:
+            raise ValueError(f"{checkpoint} was saved by a newer anyshard: upgrade it")
+        return load_sharded(checkpoint, into, keys=list(into))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._load(resume_from_checkpoint, {"model": self._model_state()})
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and not self.args.save_only_model:
+            self._load(checkpoint, self._optimizer_state())
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and not self.args.save_only_model:
+            _restore_generators(self._load(checkpoint, {"generators": None})["generators"], self._context)
+
+    def _leave_to_the_sharded_state(self, *args: Any) -> None:
+        pass
+
+    _save_optimizer_and_scheduler = _save_scaler = _save_rng_state = _load_scaler = _leave_to_the_sharded_state  # type: ignore[assignment]
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Every rank calls this. It writes a folder that plain transformers, or plain peft, loads."""
+        if _internal_call and not _is_adapted(self.model):  # a checkpoint, for which no rank must gather the model
+            os.makedirs(str(output_dir), exist_ok=True)
+        else:
+            super().save_model(output_dir, _internal_call)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        world, folder = world_context(), Path(str(output_dir or self.args.output_dir))
+        parameters = list(self.model.parameters())
+        if not any(isinstance(each, ShardedTensor) for each in parameters):
+            with world.shared_errors():
+                super()._save(output_dir, state_dict)
+            return
+        with world.shared_errors():
+            folder.mkdir(parents=True, exist_ok=True)
+        with world.shared_errors():
+            if self._context.rank == 0 or any(map(is_data_shard, parameters)):
+                if hasattr(self.model, "save_pretrained"):
+                    self.model.save_pretrained(folder)
+                else:
+                    save(self.model, folder / SAFE_WEIGHTS_NAME if world.rank == 0 else os.devnull)
+            if world.rank == 0:
+                if tokenizer := self.processing_class or getattr(self.data_collator, "tokenizer", None):
+                    tokenizer.save_pretrained(folder)
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+
+def _is_adapted(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def _gather_generators(context: MeshContext) -> list[Any]:
+    own = random.getstate(), np.random.get_state(), [each.get_state() for each in generators_of(context)]
+    return gather_objects(context, own)
+
+
+def _restore_generators(saved: list[Any], context: MeshContext) -> None:
+    """On more ranks than were saved, some share a state."""
+    of_python, of_numpy, of_torch = saved[context.rank % len(saved)]
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    for generator, state in zip(generators_of(context), of_torch):
+        generator.set_state(state)

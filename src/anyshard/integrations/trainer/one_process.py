@@ -1,0 +1,115 @@
+"""Lets transformers and accelerate take each rank for the only process, which has the batches of all.
+
+So they count steps, order samples, schedule and log as one process does, and never add DDP or repeat a sample.
+Only the collator knows better: it keeps this rank's part of each batch.
+"""
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate import Accelerator, PartialState
+from accelerate.data_loader import prepare_data_loader
+from accelerate.utils import DistributedType
+from torch.utils.data import DataLoader
+from transformers import TrainingArguments
+
+from anyshard.comm import MeshContext, world_context
+from anyshard.layout import apportion, check_shares
+
+_REFUSED_ARGUMENTS = ("deepspeed", "fsdp", "parallelism_config", "auto_find_batch_size", "torch_compile")
+
+
+@dataclass
+class BatchShares:
+    """Each rank's part of a batch."""
+
+    training: Sequence[float]
+    evaluation: Sequence[float]
+
+
+def as_one_process(
+    given: TrainingArguments, context: MeshContext, batch_shares: Sequence[float] | None
+) -> tuple[TrainingArguments, BatchShares]:
+    """A copy of the arguments, whose batch sizes are those of all ranks together. Every rank calls this."""
+    args, world = copy.copy(given), world_context()
+    with world.shared_errors():
+        _refuse_other_parallelism(args)
+        batch_shares = None if batch_shares is None else check_shares(batch_shares, context.size)
+    args.data_seed = args.seed if args.data_seed is None else args.data_seed
+    args.eval_use_gather_object = False  # the ranks' results are joined before the loop sees them
+    is_total = args.accelerator_config.split_batches  # type: ignore[union-attr]
+    shares = []
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
+        sizes = context.all_gather_json(getattr(args, name))
+        setattr(args, name, sizes[context.rank] if is_total else sum(sizes))
+        shares.append(check_shares(batch_shares or sizes, context.size))
+    world.require_same_entries("the Trainer", _deciding_arguments(args) | {"the batch's shares": shares})
+
+    # accelerate keeps one state for the whole process, which the program's other code may rely on.
+    state = object.__new__(PartialState)
+    vars(state).update(vars(PartialState()), distributed_type=DistributedType.NO, num_processes=1)
+    vars(state).update(process_index=world.rank, local_process_index=int(os.environ.get("LOCAL_RANK", world.rank)))
+    args.distributed_state, args._n_gpu = state, min(1, args.n_gpu)
+    return args, BatchShares(*shares)
+
+
+def _refuse_other_parallelism(args: TrainingArguments) -> None:
+    for name in _REFUSED_ARGUMENTS:
+        if getattr(args, name, None):
+            raise ValueError(f"anyshard.Trainer does not take the argument {name}")
+    if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
+        raise ValueError("anyshard.Trainer does not take batch_rebalance: give batch_shares")
+    if not args.dataloader_in_order:
+        raise ValueError("the ranks must have the same batch at each step, so dataloader_in_order must be on")
+
+
+def _deciding_arguments(args: TrainingArguments) -> dict[str, str]:
+    """Those that may not differ between ranks, as they decide which steps run, and on what."""
+    names = (
+        "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps max_steps num_train_epochs "
+        "data_seed dataloader_drop_last train_sampling_strategy learning_rate lr_scheduler_type warmup_steps "
+        "weight_decay max_grad_norm optim adam_beta1 adam_beta2 adam_epsilon bf16 fp16 save_only_model"
+    )
+    return {name: repr(getattr(args, name, None)) for name in names.split()}
+
+
+class OneProcessAccelerator(Accelerator):  # type: ignore[misc]
+    distributed_type = DistributedType.NO
+    num_processes = 1
+
+    def prepare_data_loader(self, data_loader: DataLoader[Any], device_placement: bool | None = None, **_: Any) -> Any:
+        return prepare_data_loader(
+            data_loader,
+            self.device,
+            num_processes=1,
+            process_index=0,
+            put_on_device=True,
+            dispatch_batches=False,
+            use_seedable_sampler=True,
+            data_seed=self.dataloader_config.data_seed,
+            non_blocking=self.non_blocking,
+        )
+
+    def gather(self, tensor: Any) -> Any:
+        return tensor
+
+    def pad_across_processes(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return tensor
+
+
+@dataclass
+class OwnPartCollator:
+    """Collates this rank's samples of a batch. If it has none, the result is an empty dict."""
+
+    collate: Callable[[list[Any]], Any]
+    shares: Sequence[float]
+    rank: int
+
+    def __call__(self, samples: list[Any]) -> Any:
+        counts = apportion(len(samples), self.shares)
+        start = sum(counts[: self.rank])
+        own = samples[start : start + counts[self.rank]]
+        return self.collate(own) if own else {}

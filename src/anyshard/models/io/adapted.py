@@ -1,0 +1,98 @@
+"""Reads a model's weights with an adapter merged into them."""
+
+import threading
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from anyshard._extras import require_extra
+from anyshard.layout import Box
+from anyshard.models.io.folder import ModelFolder
+from anyshard.models.io.json_files import blaming
+from anyshard.models.io.reader import Recipe, WeightReader
+from anyshard.models.io.sources import FolderSource, WeightInfo
+from anyshard.models.matrices import Matrix
+from anyshard.quant import QuantFormat, linear_from_packed, merged_format
+from anyshard.tensor import take_box
+
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+class AdaptedReader(WeightReader):
+    """A weight that the adapter changes reads as floats, however it is stored. One whole layer is held at a time."""
+
+    def __init__(self, model: PreTrainedModel, source: FolderSource, base: WeightReader, folder: ModelFolder) -> None:
+        super().__init__(source, base.names)
+        require_extra("train", "an adapter", "peft")
+        from anyshard.models.hf.adapters import Adapter
+
+        config_path = folder.find("adapter_config.json")
+        if config_path is None or not any(map(folder.find, _WEIGHT_FILES)):
+            raise FileNotFoundError(f"{folder.name} is no adapter: it needs adapter_config.json and {_WEIGHT_FILES[0]}")
+        with blaming(f"the adapter {folder.name}"):
+            self._adapter = Adapter(config_path.parent, model)
+        self.adapter_digest = self._adapter.digest
+        self._base, self._base_source = base, source
+        matrices = source.quantized_matrices(model) if source.quant_format() else {}
+        self._matrices = {matrix.parameter: (name, matrix) for name, matrix in matrices.items()}
+        self._lock = threading.Lock()
+        self._merged: dict[str, Tensor] = {}
+        self._untied: set[str] = set()
+        self._untie_changed_weights(model)
+
+    def _untie_changed_weights(self, model: PreTrainedModel) -> None:
+        """An adapter on the output layer leaves the embedding as it was."""
+        names_of = defaultdict(list)
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            names_of[parameter].append(name)
+        for parameter, names in names_of.items():
+            if len(names) == 1 or not any(name in self._adapter for name in names):
+                continue
+            for name in names[1:]:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(parameter)))
+            model.config.tie_word_embeddings = False
+            self._untied.update(names)
+
+    def _is_changed(self, name: str) -> bool:
+        return name in self._adapter or name in self._untied
+
+    def info(self, name: str) -> WeightInfo:
+        stored = super().info(name)
+        return WeightInfo(stored.shape, torch.float32) if self._is_changed(name) else stored
+
+    def stored_recipe(self, matrix: Matrix, quant_format: QuantFormat) -> Recipe:
+        recipe = super().stored_recipe(matrix, quant_format)
+        return (
+            Recipe(merged_format(quant_format), recipe.column_scales) if self._is_changed(matrix.parameter) else recipe
+        )
+
+    def _read_into(self, name: str, box: Box, out: Tensor) -> None:
+        if not self._is_changed(name):
+            super()._read_into(name, box, out)
+            return
+        with self._lock:
+            if name not in self._merged:
+                self._merged = {}  # so that two layers are never held
+                is_adapted = name in self._adapter
+                self._merged = (
+                    self._adapter.merged(name, self._unadapted) if is_adapted else {name: self._unadapted(name)}
+                )
+            values = self._merged[name]
+        out.copy_(take_box(values, box))
+
+    def _unadapted(self, name: str) -> Tensor:
+        if not self._base.info(name).is_quantized:
+            return self._base.floats(name, torch.float32)
+        twins = (each for parameter, each in self._matrices.items() if self.names[parameter] == self.names[name])
+        layer, matrix = self._matrices.get(name) or next(twins)
+        packed = self._base.packed(matrix, self._base.stored_recipe(matrix, self._base_source.format_of(layer)))
+        if matrix.experts is None:
+            values = linear_from_packed(packed).dequantize()
+        else:
+            values = torch.stack(
+                [linear_from_packed(packed.expert(each)).dequantize() for each in range(matrix.experts)]
+            )
+        return values.mT.contiguous() if matrix.is_transposed else values

@@ -1,0 +1,208 @@
+import copy
+import os
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from accelerate.state import AcceleratorState
+from peft import PeftModel
+from torch.nn.utils.rnn import pad_sequence
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments
+
+import anyshard as ash
+from tests.integrations.test_peft import adapted, logits, trained
+from tests.ranks import on
+from tests.tiny import tiny_model
+
+
+def samples(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    rows = [torch.randint(3, 101, (2 + index * 5 % 9,), generator=generator) for index in range(count)]
+    return [{"input_ids": row, "labels": row.masked_fill(row % 5 == 0, -100)} for row in rows]
+
+
+def collate(rows):
+    ids, labels = ([row[name] for row in rows] for name in ("input_ids", "labels"))
+    return {"input_ids": pad_sequence(ids, True, 60), "labels": pad_sequence(labels, True, -100)}
+
+
+def accuracy(prediction):
+    counted = prediction.label_ids != -100
+    hits = (prediction.predictions == prediction.inputs)[counted]
+    return {
+        "rows": len(counted),
+        "labels": int(counted.sum()),
+        "sum": int(prediction.predictions[counted].sum()),
+        "hits": hits.sum(),
+    }
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(samples(31, 0))
+
+
+def trainer_for(kind, model, folder, batch_size, options=None, dataset=None, **arguments):
+    settings = {
+        "max_steps": 10, "gradient_accumulation_steps": 2, "learning_rate": 0.01, "adam_epsilon": 1e-4,
+        "weight_decay": 0.1, "warmup_steps": 2, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 5,
+        "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False, "include_for_metrics": ["inputs"],
+        "include_num_input_tokens_seen": "all",
+    }  # fmt: skip
+    sizes = {"per_device_train_batch_size": batch_size, "per_device_eval_batch_size": batch_size}
+    trainer = kind(
+        model,
+        TrainingArguments(folder, **settings | sizes | arguments),
+        collate,
+        dataset or samples(31, 0),
+        samples(8, 1),
+        compute_metrics=accuracy,
+        preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
+        **options or {},
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def figures(trainer):
+    names = ("loss", "grad_norm", "learning_rate", "epoch", "eval_loss", "eval_rows", "eval_labels", "eval_sum")
+    return [{name: float(entry[name]) for name in names if name in entry} for entry in trainer.state.log_history]
+
+
+def run(kind, make, folder, batch_size, options=None, resume=None, **arguments):
+    try:
+        trainer = trainer_for(kind, make(), folder, batch_size, options, **arguments)
+        trainer.train(resume)
+        return figures(trainer), trained(trainer.model)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def one_process(make, **arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        return run(transformers.Trainer, make, folder, 6, **arguments)
+
+
+def assert_all_close(results, expected):
+    for each in results:
+        assert_close(each, expected, atol=2e-4, rtol=2e-4)
+
+
+def lora():
+    return adapted(tiny_model())
+
+
+def on_three_ranks(way, folder):
+    mesh = ash.init()
+    size = (3, 1, 2)[mesh.get_rank()]
+    if way == "plain":
+        return run(ash.Trainer, tiny_model, folder, size)
+    if way == "sharded":
+        options = {"shard": True, "shares": (1, 2, 0), "batch_shares": (1, 0, 2)}
+        return run(ash.Trainer, tiny_model, folder, 2, options, use_cpu=True, gradient_checkpointing=True)
+    if way == "stream":
+        return run(ash.Trainer, tiny_model, folder, size, dataset=Stream())
+    return run(ash.Trainer, lambda: adapted(ash.parallelize(tiny_model(), mesh)), folder, 6)
+
+
+@pytest.mark.parametrize("way", ["plain", "sharded", "stream", "split lora"])
+def test_ten_steps_on_three_ranks_match_transformers_in_one_process(way, on_ranks, tmp_path):
+    expected = one_process(lora if way == "split lora" else tiny_model, dataset=Stream() if way == "stream" else None)
+    assert expected[0][5]["eval_rows"] == 8
+    assert_all_close(on_ranks(3, on_three_ranks, way, tmp_path), expected)
+
+
+def split_and_sharded(folder):
+    mesh = ash.init((2, 2), names=("dp", "tp"))
+    size, options = (2, 4)[mesh["dp"].get_local_rank()], {"mesh": mesh["dp"], "shard": True}
+    return run(ash.Trainer, lambda: ash.parallelize(tiny_model(), mesh["tp"]), folder, size, options, max_steps=3)
+
+
+def test_split_and_sharded(on_ranks, tmp_path):
+    assert_all_close(on_ranks(4, split_and_sharded, tmp_path), one_process(tiny_model, max_steps=3))
+
+
+class StopOnOneRank(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == 7 and state.is_world_process_zero
+
+
+def saving_run(make, folder, options):
+    arguments = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 2}
+    return run(ash.Trainer, make, folder, 6, options, True, accelerator_config={"split_batches": True}, **arguments)
+
+
+@pytest.mark.filterwarnings("ignore:.*starting afresh")
+@pytest.mark.parametrize("make", [tiny_model, lora])
+def test_a_run_resumes_within_an_epoch_on_other_ranks(make, on_ranks, tmp_path):
+    on_ranks(3, saving_run, make, tmp_path, {"shard": True, "callbacks": [StopOnOneRank()]})
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-4", "checkpoint-6"]
+    next((tmp_path / "checkpoint-6").glob("anyshard-*")).unlink()
+    assert_all_close(on_ranks(2, saving_run, make, tmp_path, {}), one_process(make))
+    if make is lora:
+        assert logits(PeftModel.from_pretrained(tiny_model(), tmp_path / "checkpoint-10")).isfinite().all()
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@on(2)
+def test_the_best_model_is_loaded_saved_and_predicts(shard, tmp_path):
+    arguments = {
+        "save_strategy": "steps",
+        "save_steps": 1,
+        "eval_steps": 1,
+        "max_steps": 3,
+        "bf16": shard,
+        "use_cpu": True,
+    }
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "save_total_limit": 1}
+    trainer = trainer_for(ash.Trainer, tiny_model(), tmp_path, 2, {"shard": shard}, **arguments, **best)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+    trainer.save_model(tmp_path / "out")
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_close(trained(saved), trained(trainer.model))
+    (row,) = samples(1, 3)
+    assert np.mean(trainer.predict([row]).predictions == saved(row["input_ids"][None]).logits.argmax(-1).numpy()) >= 0.5
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+class Regression(torch.nn.Module):
+    """Its loss is a mean over rows, and it takes no count."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = torch.nn.Embedding(101, 1)
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.table(input_ids[:, 0]).square().mean()}
+
+
+def regression(folder):
+    def as_floats(rows):
+        return collate(rows) | {"labels": torch.zeros(len(rows))}
+
+    is_alone = folder is None
+    kind, size = (transformers.Trainer, 6) if is_alone else (ash.Trainer, (5, 1)[ash.init().get_rank()])
+    with tempfile.TemporaryDirectory() as own:
+        trainer = trainer_for(kind, copy.deepcopy(Regression()), folder or own, size, eval_strategy="no")
+        trainer.data_collator = as_floats
+        trainer.train()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    return figures(trainer), trained(trainer.model)
+
+
+def test_a_model_that_takes_no_count_of_labels(on_ranks, tmp_path):
+    assert_all_close(on_ranks(2, regression, tmp_path), regression(None))
+
+
+@on(2)
+def test_arguments_that_differ_or_divide_the_work_again_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="disagree on max_steps of the Trainer"):
+        trainer_for(ash.Trainer, tiny_model(), tmp_path, 2, max_steps=1 + ash.init().get_rank())
+    with pytest.raises(ValueError, match="does not take the argument auto_find_batch_size"):
+        trainer_for(ash.Trainer, tiny_model(), tmp_path, 2, auto_find_batch_size=True)
+    AcceleratorState._reset_state(reset_partial_state=True)
