@@ -31,6 +31,7 @@ NAMES = (
     "rotation",
     "dispatch",
     "data_parallel",
+    "training",
     "checkpoint",
     "endurance",
 )

@@ -101,6 +101,25 @@ def sharded(folder: Path) -> list[list[str]]:
     ]
 
 
+def background(folder: Path) -> str:
+    """The stall is the time until the call returns. The writing then takes cores from whatever runs meanwhile."""
+    mesh, place = ash.init(), folder / "sharded"
+    state = {name: ash.distribute(x, mesh, [ash.Shard(0)], src=None) for name, x in gibibyte().items()}
+    under_way = []
+    blocking, stall, rest = interleaved(
+        {
+            "blocking": partial(ash.save_sharded, state, place),
+            "stall": lambda: under_way.append(ash.save_sharded(state, place, background=True)),
+            "rest": lambda: under_way.pop().result(),
+        },
+        15,
+    ).values()
+    return (
+        f"a blocking save takes {blocking:.2f} s. One in the background stalls for {stall:.2f} s, which is "
+        f"{stall / blocking:.2f} of that, and ends {rest:.2f} s later."
+    )
+
+
 def extra_memory(path: Path) -> str:
     def mebibytes(field: str) -> float:
         return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
@@ -135,5 +154,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else "/dev/shm") as name:
         memory = ash.launch(extra_memory, Path(name, "file"), ranks=1, timeout=600)[0]
         rows = single_files(Path(name)) + ash.launch(sharded, Path(name), ranks=2, timeout=600)[0]
+        stalls = ["On tmpfs, " + ash.launch(background, Path(name), ranks=2, timeout=600)[0]]
+    with tempfile.TemporaryDirectory(dir="build") as name:
+        stalls.append("On a disk, " + ash.launch(background, Path(name), ranks=2, timeout=600)[0])
     print_table(["Job", "anyshard", "The fastest peer", "Ratio"], rows)
-    print(memory, scaling(), sep="\n")
+    print(*stalls, memory, scaling(), sep="\n")

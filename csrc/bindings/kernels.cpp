@@ -134,6 +134,24 @@ void pack(const KernelSet& kernel_set, const Format& format, nb::handle quads_te
   kernel_set.pack(packing);
 }
 
+void decode(const KernelSet& kernel_set, const Format& format, nb::handle codes_tensor, nb::handle scales_tensor,
+            int64_t first_block, nb::handle out_tensor) {
+  const PackedBuffers packed(codes_tensor, scales_tensor, nb::none(), nb::none());
+  const Buffer out(out_tensor, "the output");
+  const std::vector<int64_t> shape = out.shape();
+  require(shape.size() == 2 && shape[0] % kBlock == 0, "the output must have a row for each column of some blocks");
+  require(shape[1] >= ceil_div(format.n, kPanel) * kPanel, "the output's rows must hold whole panels");
+  const int64_t blocks = shape[0] / kBlock;
+  require(0 <= first_block && first_block <= format.blocks - blocks, "the weight does not have those blocks");
+  const Decoding decoding{.weight = packed.weight(format),
+                          .first_block = first_block,
+                          .blocks = blocks,
+                          .out = out.floats(checked_product({shape[0], shape[1]})),
+                          .out_stride = shape[1]};
+  nb::gil_scoped_release unlocked;
+  kernel_set.decode(decoding);
+}
+
 void feed_back(const KernelSet& kernel_set, const Format& format, nb::handle weights_tensor, nb::handle targets_tensor,
                nb::handle shares_tensor, nb::handle costs_tensor, uint8_t trials, nb::handle rounded_tensor,
                nb::handle scales_tensor) {
@@ -183,6 +201,7 @@ void bind_kernels(nb::module_& m) {
       .def("feed_back", feed_back, "format"_a, nb::kw_only(), "weights"_a, "targets"_a, "shares"_a, "costs"_a,
            "trials"_a, "rounded"_a, "scales"_a)
       .def("pack", pack, "format"_a, "quads"_a, "codes"_a)
+      .def("decode", decode, "format"_a, "codes"_a, "scales"_a, "first_block"_a, "out"_a)
       .def("fit", encoding_step<&KernelSet::fit>, "format"_a, "weights"_a, "scales"_a, "codes"_a)
       .def("encode", encoding_step<&KernelSet::encode>, "format"_a, "weights"_a, "scales"_a, "codes"_a);
 

@@ -15,6 +15,7 @@
 #include "attention/attend.h"
 #include "elementwise.h"
 #include "matmul/activations.h"
+#include "matmul/decode.h"
 #include "matmul/encode.h"
 #include "matmul/feedback.h"
 #include "matmul/multiply.h"
@@ -23,9 +24,9 @@
 namespace anyshard {
 namespace {
 
-constexpr Kernels kKernels = {kTileRows, kBandRows,    tasks_per_band, quantize_tile,   multiply,     rotate_panel,
-                              fit_panel, encode_panel, pack_panel,     feed_back_panel, attend,       merge,
-                              activate,  soft_cap,     exponentiate,   find_largest,    multiply_wide};
+constexpr Kernels kKernels = {kTileRows, kBandRows,    tasks_per_band, quantize_tile, multiply,        rotate_panel,
+                              fit_panel, encode_panel, pack_panel,     decode_block,  feed_back_panel, attend,
+                              merge,     activate,     soft_cap,       exponentiate,  find_largest,    multiply_wide};
 
 }  // namespace
 }  // namespace anyshard

@@ -140,6 +140,10 @@ void KernelSet::pack(const Packing& p) const {
   run(ceil_div(p.format.n, kPanel), 1, [&](int64_t i) { kernels->pack_panel(p, i); });
 }
 
+void KernelSet::decode(const Decoding& d) const {
+  run(d.blocks, 1, [&](int64_t i) { kernels->decode_block(d, i); });
+}
+
 void KernelSet::feed_back(const Feedback& p) const {
   run(ceil_div(p.format.n, kPanel), 1, [&](int64_t i) { kernels->feed_back_panel(p, i); });
 }

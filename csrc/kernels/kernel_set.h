@@ -78,6 +78,7 @@ struct KernelSet {
   // Chooses the codes for the given scales.
   void encode(const Encoding& encoding) const;
   void pack(const Packing& packing) const;
+  void decode(const Decoding& decoding) const;
   void feed_back(const Feedback& feedback) const;
 };
 

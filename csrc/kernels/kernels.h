@@ -50,6 +50,14 @@ struct Rotation {
   const uint16_t* column_scales;
 };
 
+// Some blocks of a weight's stored values, to be written as floats.
+struct Decoding {
+  PackedWeight weight;
+  int64_t first_block, blocks;
+  float* out;  // [column][channel], with the channels of whole panels
+  int64_t out_stride;
+};
+
 // One group of columns, to be rounded with error feedback. Its format has the group's width as k.
 struct Feedback {
   Format format;
@@ -117,6 +125,7 @@ struct Kernels {
   void (*fit_panel)(const Encoding&, int64_t panel);
   void (*encode_panel)(const Encoding&, int64_t panel);
   void (*pack_panel)(const Packing&, int64_t panel);
+  void (*decode_block)(const Decoding&, int64_t block);
   void (*feed_back_panel)(const Feedback&, int64_t panel);
   void (*attend)(const Attention&, int64_t span);
   void (*merge)(const PartialAttention& into, const PartialAttention& next, int64_t width);

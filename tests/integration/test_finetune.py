@@ -1,12 +1,13 @@
-"""The example, stopped on one mesh and resumed on another, against plain PyTorch in one process."""
+"""The examples, stopped on one mesh and resumed on another."""
 
 import random
 
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from examples import finetune
+from examples import finetune, qlora
 from tests.tiny import save_with_tokenizer
 
 LINES = [f"{n} is {' and '.join(['even', 'odd'][k % 2] for k in range(n, n + n % 4 + 1))}" for n in range(23)]
@@ -61,3 +62,20 @@ def test_stopped_on_a_2x2_mesh_and_resumed_on_3_ranks(name, batch_size, on_ranks
     ids = AutoTokenizer.from_pretrained(tmp_path / "tuned")(LINES[3], return_tensors="pt").input_ids
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     assert exported(ids, labels=ids).loss.item() == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name", [None, pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=[pytest.mark.hub, pytest.mark.slow])]
+)
+def test_qlora_writes_an_adapter_that_plain_peft_loads(name, on_ranks, tmp_path):
+    name = name or str(save_with_tokenizer(tmp_path / "model"))
+    (tmp_path / "text").write_text("\n".join(LINES))
+    common = [str(tmp_path / "text"), str(tmp_path / "tuned"), "--model", name, "--steps"]
+    early, late = (
+        on_ranks(ranks, qlora.train, qlora.parse([*common, steps]))[0] for ranks, steps in ((3, "4"), (2, "8"))
+    )
+    assert late < early
+    ids = AutoTokenizer.from_pretrained(name)(LINES[3], return_tensors="pt").input_ids
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    before = model(ids, labels=ids).loss
+    assert PeftModel.from_pretrained(model, tmp_path / "tuned")(ids, labels=ids).loss < before

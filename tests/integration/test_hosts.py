@@ -7,10 +7,12 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from itertools import pairwise
 
 import psutil
 import pytest
 
+from tests.integration import elastic_job
 from tests.paths import ROOT
 from tests.tiny import save_with_tokenizer
 
@@ -38,20 +40,23 @@ def hosts():
                 f"-n {name} link set lo up",
             )
 
-        def start(*programs, ranks=(1, 1), timeout=20, interface="wire"):
-            """One torchrun on each host."""
-            environment = os.environ | {"GLOO_SOCKET_IFNAME": interface, "HF_HUB_OFFLINE": "1"}
+        def torchrun(index, runner, program, timeout=20, interface="wire", **variables):
+            environment = os.environ | {"GLOO_SOCKET_IFNAME": interface, "HF_HUB_OFFLINE": "1"} | variables
             environment["ANYSHARD_TIMEOUT"] = str(timeout)
-            processes = []
-            for i, (name, program) in enumerate(zip(names, programs)):
-                host = ["ip", "netns", "exec", name, "sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "sh"]
-                runner = f"--nnodes 2 --node-rank {i} --nproc-per-node {ranks[i]} --master-addr 10.0.0.1"
-                command = [*host, sys.executable, "-m", "torch.distributed.run", *runner.split(), *map(str, program)]
-                pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-                processes.append(stack.enter_context(subprocess.Popen(command, env=environment, **pipes)))
-                stack.callback(processes[-1].terminate)
-            return processes
+            host = ["ip", "netns", "exec", names[index], "sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "sh"]
+            command = [*host, sys.executable, "-m", "torch.distributed.run", *runner.split(), *map(str, program)]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            process = stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
+            stack.callback(process.terminate)
+            return process
 
+        def start(*programs, ranks=(1, 1), **options):
+            """One torchrun on each host."""
+            runner = "--nnodes 2 --node-rank {} --nproc-per-node {} --master-addr 10.0.0.1"
+            return [torchrun(i, runner.format(i, ranks[i]), each, **options) for i, each in enumerate(programs)]
+
+        start.torchrun = torchrun
+        start.plug_in = lambda: ip(f"-n {names[1]} link set wire up")
         start.unplug = lambda: ip(f"-n {names[1]} link set wire down")
         start.names = names
         yield start
@@ -126,6 +131,11 @@ def ask(hosts, tokens):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
+def kill(torchrun):
+    for process in (*psutil.Process(torchrun.pid).children(), torchrun):
+        process.kill()
+
+
 def line_with(text, stream):
     return next(line for line in stream if text in line)
 
@@ -150,8 +160,7 @@ def test_a_lost_host_is_named_within_15_seconds_and_an_idle_one_is_kept(split, f
         if fault == "cut":
             hosts.unplug()
         else:
-            for process in (*psutil.Process(second.pid).children(), second):
-                process.kill()
+            kill(second)
         start = time.monotonic()
         message = json.loads(line_with('"error"', client.stdout))["error"]["message"]
     cause = "has not answered for 10 seconds" if fault == "cut" else "has ended, or was killed"
@@ -160,3 +169,41 @@ def test_a_lost_host_is_named_within_15_seconds_and_an_idle_one_is_kept(split, f
     if fault == "cut":
         assert f"(10.0.0.1) {cause}" in line_with("error: ", second.stderr)
     assert time.monotonic() - start < 15 and first.wait(30)
+
+
+def undisturbed(folder, steps):
+    return {step: loss for step, _, loss in elastic_job.train(folder, steps)}
+
+
+def test_training_goes_on_without_a_killed_host_and_takes_it_back(hosts, on_ranks, tmp_path):
+    def start(index):
+        runner = "--nnodes 1:2 --max-restarts 9 --rdzv-backend c10d --rdzv-endpoint 10.0.0.1:29400 --rdzv-id job "
+        runner += f"--local-addr 10.0.0.{index + 1} --rdzv-conf is_host={1 - index},last_call_timeout=1"
+        program = [elastic_job.__file__, tmp_path / "run"]
+        return hosts.torchrun(index, runner, program, timeout=1800, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+
+    def read_until(ranks):
+        """Until there have been some saves on this many ranks."""
+        seen = 0
+        while seen < 3 * elastic_job.SAVE_EVERY:
+            line = first.stdout.readline()
+            assert line, first.stderr.read()
+            reports.append(tuple(map(float, line.split())))
+            seen += reports[-1][1] == ranks
+
+    first, second, reports = start(0), start(1), []
+    read_until(ranks=2)
+    hosts.unplug()  # as when the power fails, and no connection is closed
+    kill(second)
+    read_until(ranks=1)
+    hosts.plug_in()
+    second = start(1)
+    read_until(ranks=2)
+    (tmp_path / "run" / "stop").touch()
+    assert (first.wait(60), second.wait(60)) == (0, 0)
+
+    steps = [step for step, _, _ in reports]
+    (expected,) = on_ranks(1, undisturbed, tmp_path / "alone", max(steps))
+    assert [loss for _, _, loss in reports] == pytest.approx([expected[step] for step in steps], rel=1e-9)
+    # A save that is still under way in the background is lost too.
+    assert all(-2 * elastic_job.SAVE_EVERY < later - earlier <= 1 for earlier, later in pairwise(steps))

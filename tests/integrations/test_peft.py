@@ -6,7 +6,7 @@ import torch
 from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from torch import nn
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import anyshard as ash
 from anyshard.cli import app
@@ -71,11 +71,11 @@ def test_lora_on_a_split_model_trains_saves_loads_and_merges(family, shares, opt
     assert_close(trained(model), trained(dense), atol=1e-4, rtol=1e-4)
     expected = logits(model)
     model.save_pretrained(tmp_path)
-    assert_near(logits(PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)), expected, 1e-5)
+    assert_near(logits(plain := PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)), expected, 1e-5)
     assert_near(logits(PeftModel.from_pretrained(ash.parallelize(copy.deepcopy(base), mesh), tmp_path)), expected, 1e-5)
     with model.disable_adapter():
         assert_near(logits(model), logits(base), 1e-5)
-    assert_near(logits(model.merge_and_unload()), logits(dense.merge_and_unload()), 1e-4)
+    assert_near(logits(model.merge_and_unload()), logits(plain.merge_and_unload()), 1e-5)
 
 
 @on(2)
@@ -136,6 +136,33 @@ def test_lora_on_a_quantized_model_whole_and_split(family, tmp_path):
             merged = model.merge_and_unload()
         with torch.no_grad():
             assert_near(merged(IDS).logits, before, 0.05)
+
+
+def mixture(family):
+    sizes = {"vocab_size": 101, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 16}
+    experts = {"num_key_value_heads": 2, "intermediate_size": 96, "num_experts_per_tok": 2, "num_local_experts": 2}
+    more = {"mlp_only_layers": [0], "moe_intermediate_size": 96} if family == "qwen3_moe" else {}
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes, **experts, **more))
+
+
+@pytest.mark.filterwarnings("ignore:left in floats", "ignore:merged layers")
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@on(2)
+def test_lora_on_experts(family, tmp_path):
+    mesh, folder = ash.init(), saved_for_all(mixture(family), tmp_path / "base")
+    targets = {"target_parameters": ["gate_up_proj", "experts.down_proj"]} if family == "gpt_oss" else {}
+    dense = adapted(AutoModelForCausalLM.from_pretrained(folder), **targets)
+    assert any("experts" in name for name in trained(dense))
+    adapter = saved_for_all(dense, tmp_path / "adapter")
+    for options in ({"mesh": mesh}, {"bits": 8}, {"mesh": mesh, "bits": 8}):
+        within = 0.1 if "bits" in options else 1e-4
+        model = PeftModel.from_pretrained(ash.from_pretrained(folder, **options), adapter, is_trainable=True)
+        assert_near(gradient(model), gradient(dense), within)
+        assert_near(logits(model.merge_and_unload()), logits(dense), within)
+    assert_near(logits(ash.from_pretrained(folder, mesh, adapter=adapter)), logits(dense), 1e-4)
+    sharded = ash.DataParallel(copy.deepcopy(dense), mesh, shard=True)
+    assert_close(train(sharded, 2), train(dense, 2), atol=1e-4, rtol=1e-4)
 
 
 @on(2)

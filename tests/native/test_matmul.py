@@ -53,6 +53,15 @@ def test_packing_checks_every_tensor(layer):
     refuses_each_spoiled_tensor(partial(kernel_set().pack, _native.Format(**SIZES)), tensors)
 
 
+def test_decoding_checks_every_tensor_and_its_blocks(layer):
+    tensors = {"codes": layer.codes, "scales": layer.scales, "out": torch.zeros(64, 32)}
+    decode = partial(kernel_set().decode, _native.Format(**SIZES))
+    refuses_each_spoiled_tensor(partial(decode, first_block=1), tensors)
+    for first_block in (-1, 2, 2**63 - 1):
+        with pytest.raises(ValueError, match="does not have those blocks"):
+            decode(first_block=first_block, **tensors)
+
+
 def test_a_column_order_cannot_read_outside_the_input(layer):
     order = torch.tensor([-1, 70, 2**31 - 1, -(2**31), 10**6] * 14, dtype=torch.int32)
     tensors = {"x": torch.randn(3, 70), "codes": layer.codes, "scales": layer.scales, "column_order": order}

@@ -1,13 +1,14 @@
 """Codes that some other method chose."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 import anyshard as ash
-from anyshard.quant import linear_from_packed, pack
-from anyshard.quant.op import multiply_in_torch
+from anyshard.quant import linear_from_packed, pack, packed_weight
+from anyshard.quant.op import input_gradient, multiply_in_torch
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -24,6 +25,8 @@ def test_the_weight_is_exactly_the_one_given(bits, has_zero_points, n, k, group_
     zero = zero_points[:, group] if has_zero_points else 2 ** (bits - 1) if bits > 1 else 0.5
     expected = scales[:, group].float() * (codes - zero)
     assert layer.dequantize().equal(expected)
+    with mock.patch("anyshard.quant.op._SLAB_WEIGHTS", 1 << 12):
+        assert input_gradient(torch.eye(n), packed_weight(layer)).equal(expected)
     torch.testing.assert_close(layer(torch.eye(k)), expected.T, rtol=1e-4, atol=1e-4)
 
 

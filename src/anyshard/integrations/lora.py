@@ -12,7 +12,7 @@ from anyshard.parallel.tensor import LowRankTerm, is_split, sees_own_features, s
 from anyshard.quant import (
     PackedWeight,
     QuantizedLinear,
-    is_transposed,
+    QuantizedStack,
     packed_weight,
     replace_packed_weight,
     requantize,
@@ -27,16 +27,29 @@ def kernel_of(layer: nn.Module) -> QuantizedLinear | None:
     return kernel if isinstance(kernel, QuantizedLinear) else None
 
 
+def add_to_weight(module: QuantizedLinear | QuantizedStack, delta: Tensor) -> PackedWeight:
+    """Returns the weight that the module had."""
+    before, values = packed_weight(module), module.dequantize() + delta
+    if isinstance(module, QuantizedStack):
+        experts = [requantize(before.expert(index), each) for index, each in enumerate(values)]
+        tensors = {name: torch.stack([getattr(each, name) for each in experts]) for name in experts[0].named_tensors}
+        after = PackedWeight(experts[0].format, **tensors)
+    else:
+        after = requantize(before, values)
+    replace_packed_weight(module, after)
+    if before.format.bits < after.format.bits:
+        warnings.warn(
+            f"merged layers take {after.format.bits} bits: fewer would lose most of the adapter", stacklevel=1
+        )
+    return before
+
+
 class QuantizedLora(lora.Linear):
     """Only merging differs from a float layer's."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._unmerged: PackedWeight | None = None
-
-    def _get_in_out_features(self, module: Any) -> tuple[int, int]:
-        outputs, inputs = module.weight.shape[::-1] if is_transposed(module) else module.weight.shape
-        return inputs, outputs
 
     def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
         require_plain_lora(self, config, "a quantized layer")
@@ -59,12 +72,9 @@ class QuantizedLora(lora.Linear):
         layer, kernel = self.get_base_layer(), self._kernel()
         delta = torch.stack([self.get_delta_weight(name) for name in names]).sum(0)
         own_delta = vars(layer)["forward"].kernel_part_of(delta) if is_split(layer) else delta
-        before = packed_weight(kernel)
-        replace_packed_weight(kernel, requantize(before, kernel.dequantize() + own_delta))
+        before = add_to_weight(kernel, own_delta)
         self._unmerged = self._unmerged or before
         self.merged_adapters += names
-        if before.format.bits < kernel.bits:
-            warnings.warn(f"merged layers take {kernel.bits} bits: fewer would lose most of the adapter", stacklevel=1)
 
     def unmerge(self) -> None:
         if self._unmerged is not None:

@@ -3,7 +3,8 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,18 @@ from torch import Tensor, nn
 
 from anyshard.checkpoint.paths import refuse_url
 from anyshard.checkpoint.staging import publish
+from anyshard.integrations import parameter_lora
 from anyshard.integrations.lora import QuantizedLora, SplitLora, kernel_of, split_adapters
+from anyshard.models.hf.experts import ExpertsForward
 from anyshard.parallel.tensor import is_split, sees_own_features
-from anyshard.quant import PackedModule, PackedWeight, QuantizedEmbedding, QuantizedLinear, is_transposed
+from anyshard.quant import (
+    PackedModule,
+    PackedWeight,
+    QuantizedEmbedding,
+    QuantizedLinear,
+    QuantizedStack,
+    is_transposed,
+)
 from anyshard.tensor import ShardedTensor
 
 Original = Callable[..., Any]
@@ -27,36 +37,45 @@ _MODEL_CARD = "README.md"
 
 def patch_peft() -> None:
     for owner, name, wrapper in (
-        (tuners_utils, "_maybe_include_all_linear_layers", _include_quantized_layers),
         (tuners_utils.BaseTuner, "inject_adapter", _inject_adapter),
         (lora.LoraModel, "_create_new_module", _create_new_module),
+        (lora.ParamWrapper, "get_param", parameter_lora.get_param),
+        (lora.ParamWrapper, "_activate_lora", parameter_lora.activate_lora),
+        (lora.ParamWrapper, "merge", parameter_lora.merge),
+        (lora.ParamWrapper, "unmerge", parameter_lora.unmerge),
         (save_and_load, "_gather_state_dict_for_save", _gather_state),
+        (peft, "prepare_model_for_kbit_training", _prepare_for_training),
+        (peft.utils, "prepare_model_for_kbit_training", _prepare_for_training),
         (peft.PeftModel, "save_pretrained", _save_pretrained),
     ):
         wrapt.wrap_function_wrapper(owner, name, wrapper)
 
 
-def _include_quantized_layers(original: Original, _: object, args: Any, kwargs: Any) -> Any:
-    """For `target_modules="all-linear"`."""
-    config, model = args
-    targets = getattr(config, "target_modules", None)
-    config = original(config, model)
-    if isinstance(targets, str) and targets.lower() == "all-linear":
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-        config.target_modules |= {name for name, layer in _free_quantized_layers(model) if layer is not head}
-    return config
+@contextmanager
+def _looking_like_floats(model: nn.Module) -> Iterator[None]:
+    """Lets peft choose the targets that it would in the float model, so that an adapter fits both.
+
+    A quantized layer passes for an `nn.Linear` meanwhile, and a quantized stack for a parameter.
+    """
+    with ExitStack() as undo:
+        for parent in list(model.modules()):
+            forward = vars(parent).get("forward")
+            for stack in forward.spec.stacks if isinstance(forward, ExpertsForward) else ():
+                if isinstance(member := getattr(parent, stack.name), QuantizedStack):
+                    stand_in = parameter_lora.stand_in_for(parent, stack)
+                    setattr(parent, stack.name, stand_in)
+                    undo.callback(_put_back, parent, stack.name, member)
+            # These have a quantized layer only as an inner part.
+            for layer in () if is_split(parent) or isinstance(parent, QuantizedEmbedding) else parent.children():
+                if isinstance(layer, QuantizedLinear) and not isinstance(layer, nn.Linear):
+                    undo.callback(setattr, layer, "__class__", type(layer))
+                    layer.__class__ = type(type(layer).__name__, (type(layer), nn.Linear), {})
+        yield
 
 
-def _free_quantized_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Those that are not the inner part of another layer."""
-    found: list[tuple[str, nn.Module]] = []
-    for prefix, parent in model.named_modules():
-        if not (is_split(parent) or isinstance(parent, (QuantizedEmbedding, tuners_utils.BaseTunerLayer))):
-            children = parent.named_children()
-            found += [
-                (f"{prefix}.{name}".lstrip("."), each) for name, each in children if isinstance(each, QuantizedLinear)
-            ]
-    return found
+def _put_back(parent: nn.Module, name: str, member: nn.Module) -> None:
+    delattr(parent, name)
+    parent.add_module(name, member)
 
 
 def _create_new_module(original: Original, _: object, args: Any, kwargs: Any) -> nn.Module:
@@ -70,12 +89,23 @@ def _create_new_module(original: Original, _: object, args: Any, kwargs: Any) ->
 
 
 def _inject_adapter(original: Original, tuner: Any, args: Any, kwargs: Any) -> None:
-    original(*args, **kwargs)
+    with _looking_like_floats(tuner.model):
+        original(*args, **kwargs)
     for name, module in list(tuner.model.named_modules()):
         if isinstance(module, (QuantizedLora, SplitLora)):
             split_adapters(name, module)
         if isinstance(module, AuxiliaryTrainingWrapper) and any(isinstance(x, PackedModule) for x in module.modules()):
             raise ValueError(f"{name} is quantized, so it cannot be trained in full: make it one of the target_modules")
+
+
+def _prepare_for_training(original: Original, _: object, args: Any, kwargs: Any) -> nn.Module:
+    """It turns on activation checkpointing only for the kinds of quantized models that it knows."""
+    model = args[0] if args else kwargs["model"]
+    with ExitStack() as undo:
+        if any(isinstance(each, PackedModule) for each in model.modules()) and not hasattr(model, "is_loaded_in_8bit"):
+            model.is_loaded_in_8bit = True
+            undo.callback(delattr, model, "is_loaded_in_8bit")
+        return original(*args, **kwargs)
 
 
 def _gather_state(original: Original, _: object, args: Any, kwargs: Any) -> dict[str, Tensor]:

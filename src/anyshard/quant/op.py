@@ -10,8 +10,10 @@ from anyshard import _torch
 from anyshard._buffers import check_storage
 from anyshard._kernels import kernel_set
 from anyshard.quant.codec import stored_values, to_columns, to_stored_inputs
-from anyshard.quant.format import BLOCK, PackedWeight, QuantFormat, native_format
+from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, count_panels, native_format
 from anyshard.quant.packing import to_rows
+
+_SLAB_WEIGHTS = 1 << 22
 
 
 def check_input(x: Tensor, k: int) -> None:
@@ -91,8 +93,28 @@ def dequantize(weight: PackedWeight) -> Tensor:
 
 def input_gradient(grad: Tensor, weight: PackedWeight) -> Tensor:
     """`grad @ dequantize(weight)`, but it rotates the result, which is smaller than the weight."""
-    blocks = (grad.float() @ _stored(weight).flatten(1)).unflatten(-1, (weight.format.blocks, BLOCK))
-    return to_columns(blocks, weight).to(grad.dtype)
+    is_tracked = grad.requires_grad and torch.is_grad_enabled()
+    if is_tracked or type(grad) is not Tensor or not grad.is_cpu or _torch.is_intercepted():
+        stored = grad.float() @ _stored(weight).flatten(1)
+    else:
+        stored = _times_stored(grad.float(), weight)
+    return to_columns(stored.unflatten(-1, (weight.format.blocks, BLOCK)), weight).to(grad.dtype)
+
+
+def _times_stored(grad: Tensor, weight: PackedWeight) -> Tensor:
+    """Decodes a slab of columns at a time, so that no whole float weight is ever held."""
+    quant_format = weight.format
+    rows, columns = grad.reshape(grad.shape[:-1].numel(), quant_format.n), quant_format.blocks * BLOCK
+    result = rows.new_empty(len(rows), columns)
+    stride = (count_panels(quant_format.n) + 1) * PANEL  # one more, as a power of two would crowd few cache sets
+    slab_blocks = max(1, _SLAB_WEIGHTS // (stride * BLOCK))
+    buffer = rows.new_empty(min(slab_blocks * BLOCK, columns), stride)
+    for first_block in range(0, quant_format.blocks, slab_blocks):
+        part = result[:, first_block * BLOCK : (first_block + slab_blocks) * BLOCK]
+        slab = buffer[: part.shape[1]]
+        kernel_set().decode(native_format(quant_format), weight.codes, weight.scales, first_block, slab)
+        torch.mm(rows, slab[:, : quant_format.n].T, out=part)
+    return result.view(*grad.shape[:-1], columns)
 
 
 def op_arguments(weight: PackedWeight) -> tuple[Any, ...]:

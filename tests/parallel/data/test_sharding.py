@@ -197,7 +197,9 @@ def test_beside_an_axis_that_splits_the_model(from_folder, tmp_path):
     own = local_elements(model.parameters())
     shares = (1 / 3, 2 / 3) if from_folder else (0.5, 0.5)
     of_axis = ash.all_reduce(torch.tensor(own), mesh["dp"]).item()
-    assert own / of_axis == pytest.approx(shares[mesh["dp"].get_local_rank()], 0.15) and of_axis < dense.num_parameters()
+    assert (
+        own / of_axis == pytest.approx(shares[mesh["dp"].get_local_rank()], 0.15) and of_axis < dense.num_parameters()
+    )
     train_beside(model, dense, mesh["dp"].get_local_rank(), [(2, 1), (0, 3)])
     split.save_pretrained(tmp_path / "out")
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), wholes(model.state_dict()))

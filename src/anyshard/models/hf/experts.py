@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from anyshard.layout import Ranges
 from anyshard.models.experts import ExpertsSpec, Stack
 from anyshard.parallel.tensor import (
     OwnFeatures,
@@ -20,6 +21,7 @@ from anyshard.parallel.tensor import (
     narrow_dtype,
 )
 from anyshard.quant import QuantizedStack
+from anyshard.tensor import take
 
 Linear = Callable[[Tensor, Tensor], Tensor]
 
@@ -31,12 +33,20 @@ class _Routes(NamedTuple):
     experts: Tensor
 
 
+class LowRankFactors(NamedTuple):
+    """What an adapter adds to each weight of a stack: `up @ down`."""
+
+    down: Tensor  # (experts, rank, inputs)
+    up: Tensor  # (experts, outputs, rank)
+
+
 class ExpertsForward:
     """Runs all of a layer's chosen experts with one grouped product for each stack."""
 
     def __init__(self, module: nn.Module, spec: ExpertsSpec) -> None:
         self.module: Any = module
         self.spec = spec
+        self.adapters: dict[str, list[LowRankFactors]] = {}  # by the stack's name, during a call
 
     def __call__(self, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
         run: Any = self._run_all_pairs if self.spec.takes_all_pairs else self._run_chosen
@@ -81,6 +91,8 @@ class ExpertsForward:
             inner = _multiply(self._enter(x, torch.float32), weight, stack, routes, partial(_from_float32, narrow))
         else:
             inner = _multiply(self._enter(x, x.dtype), weight, stack, routes, functional.linear)
+        if self.adapters.get(stack.name):
+            inner = self._with_adapters(inner, self._enter(x, torch.float32), stack, routes)
         if stack.bias is None:
             return inner
         return inner + self._own(stack, stack.bias, 1)[routes.experts].to(inner.dtype)
@@ -89,9 +101,30 @@ class ExpertsForward:
         stack = self.spec.down
         weight = self._own(stack, stack.name, stack.input_dim)
         if isinstance(weight, nn.Module):
-            return weight(inner, *routes)
-        narrow = narrow_dtype(inner, weight)
-        return _multiply(inner, weight, stack, routes, partial(_to_float32, narrow) if narrow else functional.linear)
+            addends = weight(inner, *routes)
+        elif narrow := narrow_dtype(inner, weight):
+            addends = _multiply(inner, weight, stack, routes, partial(_to_float32, narrow))
+        else:
+            addends = _multiply(inner, weight, stack, routes, functional.linear)
+        return self._with_adapters(addends, inner, stack, routes)
+
+    def _with_adapters(self, y: Tensor, x: Tensor, stack: Stack, routes: _Routes) -> Tensor:
+        outputs, inputs = self.own_features(stack)
+        untransposed = stack._replace(is_transposed=False)
+        for down, up in self.adapters.get(stack.name, ()):
+            down, up = take(self._shared(down), 2, inputs), take(self._shared(up), 1, outputs)
+            low = _multiply(x.to(down.dtype), down, untransposed, routes, functional.linear)
+            in_order = _Routes(torch.arange(len(low), device=low.device), routes.experts)
+            y = y + _multiply(low, up, untransposed, in_order, functional.linear).to(y.dtype)
+        return y
+
+    def own_features(self, stack: Stack) -> tuple[Ranges, Ranges]:
+        """The outputs and the inputs of a stack that this rank works on."""
+        return [(0, stack.outputs)], [(0, stack.inputs)]
+
+    def _shared(self, whole: Tensor) -> Tensor:
+        """Takes a tensor that all ranks hold, and use for their own features."""
+        return whole
 
     def _own(self, stack: Stack, name: str, dim: int) -> Any:
         """This rank's part of a stack or of its bias, which has the inner features along `dim`.
@@ -128,6 +161,13 @@ class SplitExpertsForward(ExpertsForward):
         member = getattr(self.module, name)
         return member if isinstance(member, QuantizedStack) else self._features[stack].part_of(member, dim)
 
+    def own_features(self, stack: Stack) -> tuple[Ranges, Ranges]:
+        (outputs, inputs), own = super().own_features(stack), self._features[stack].used
+        return (own, inputs) if stack == self.spec.up else (outputs, own)
+
+    def _shared(self, whole: Tensor) -> Tensor:
+        return copy_to_region(whole, self._region.context)
+
     def _enter(self, x: Tensor, gradient_dtype: torch.dtype) -> Tensor:
         return self._region.enter(x, gradient_dtype)
 
@@ -143,6 +183,11 @@ class GatheringExpertsForward(SplitExpertsForward):
         self.inner = inner
         used = outputs.used[region.context.rank]
         self.own_outputs = slice(*used[0]) if used else slice(0, 0)
+
+    def own_features(self, stack: Stack) -> tuple[Ranges, Ranges]:
+        if stack == self.spec.up:
+            return super().own_features(stack)
+        return [(self.own_outputs.start, self.own_outputs.stop)], [(0, stack.inputs)]
 
     def _down(self, inner: Tensor, routes: _Routes) -> Tensor:
         context, own = self._region.context, self.own_outputs

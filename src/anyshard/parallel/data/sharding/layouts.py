@@ -64,7 +64,7 @@ def parts_of(root: nn.Module) -> Iterator[Part]:
 
 
 def _proportions(parameter: Tensor) -> frozenset[tuple[int, Fraction]]:
-    """How the model's ranks divide it. One cut is fair on all of those only if it is among parameters that are alike."""
+    """How the model's ranks divide it. One cut is fair on all of those only among parameters that are alike."""
     placement = model_placement(parameter)
     if not isinstance(placement, ResolvedShard):
         return frozenset()

@@ -42,7 +42,9 @@ class Prefetcher:
 
     def backward(self, index: int) -> Tensor:
         if index not in self._in_use:
-            self._in_use = {each: flat for each, flat in self._in_use.items() if self._owners[each] is self._owners[index]}
+            self._in_use = {
+                each: flat for each, flat in self._in_use.items() if self._owners[each] is self._owners[index]
+            }
             self._in_use[index] = self._take(index, self._backward)
         return self._in_use[index]
 
