@@ -4,7 +4,7 @@ NATIVE := $(shell find csrc tests/native -name "*.cpp" -o -name "*.h")
 OTHER := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 
-.PHONY: run test check format system-packages
+.PHONY: run test slow-test check format system-packages slow-system-packages
 
 run: .venv/installed
 	$(BIN)/anyshard generate HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2 --bits 8 \
@@ -13,6 +13,9 @@ run: .venv/installed
 # The tests start hundreds of processes, which should not each compile the source.
 test: check system-packages
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
+
+slow-test: .venv/installed slow-system-packages
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m slow
 
 check: .venv/installed
 	$(BIN)/ruff check
@@ -26,10 +29,14 @@ format: .venv/installed
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(NATIVE)
 
-# For the tests of the other architecture's kernels, of Clang, and of several hosts.
+# For the tests of several hosts.
 system-packages:
-	@(command -v $(OTHER)-linux-gnu-g++ && command -v qemu-$(OTHER) && command -v clang++ && command -v ip) >/dev/null || \
-		($(APT) update && $(APT) install -y g++-$(subst _,-,$(OTHER))-linux-gnu qemu-user clang iproute2 >/dev/null)
+	@command -v ip >/dev/null || ($(APT) update && $(APT) install -y iproute2 >/dev/null)
+
+# For the tests of the other architecture's kernels, and of Clang.
+slow-system-packages: system-packages
+	@(command -v $(OTHER)-linux-gnu-g++ && command -v qemu-$(OTHER) && command -v clang++) >/dev/null || \
+		($(APT) update && $(APT) install -y g++-$(subst _,-,$(OTHER))-linux-gnu qemu-user clang >/dev/null)
 
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv

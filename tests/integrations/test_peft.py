@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model, prepare_model_for_kbit_training
 from torch import nn
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -118,6 +118,7 @@ def test_lora_on_a_quantized_model_whole_and_split(family, tmp_path):
     folder = saved_for_all(tiny_model(family), tmp_path / "base")
     one, split = (ash.from_pretrained(folder, mesh, bits=4) for mesh in (None, ash.init()))
     base = dequantized(folder, one)
+    assert prepare_model_for_kbit_training(split).is_gradient_checkpointing
     dense, one, split = map(adapted, (copy.deepcopy(base), one, split))
     assert trained(one).keys() == trained(split).keys() == trained(dense).keys()
     for index, model in enumerate((one, split)):

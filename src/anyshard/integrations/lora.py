@@ -1,13 +1,14 @@
 """peft's LoRA layer, around a quantized or a split one."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.tuners import lora
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 
+from anyshard._torch import has_hooks
 from anyshard.parallel.tensor import LowRankTerm, is_split, sees_own_features, split_low_rank_terms
 from anyshard.quant import (
     PackedWeight,
@@ -45,7 +46,7 @@ def add_to_weight(module: QuantizedLinear | QuantizedStack, delta: Tensor) -> Pa
 
 
 class QuantizedLora(lora.Linear):
-    """Only merging differs from a float layer's."""
+    """Around a quantized layer, which may be split too."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -54,6 +55,23 @@ class QuantizedLora(lora.Linear):
     def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
         require_plain_lora(self, config, "a quantized layer")
         super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Adds to the layer's output in place. peft makes three more tensors of that size, which scatter the heap."""
+        names = [name for name in self.active_adapters if name in self.lora_A]
+        if args or kwargs or self.disable_adapters or self.merged or not self._may_add_in_place(x, names):
+            return super().forward(x, *args, **kwargs)
+        y = self.base_layer(x)
+        for name in names:
+            low, up = self.lora_A[name](self.lora_dropout[name](x)), cast(nn.Linear, self.lora_B[name])
+            y.view(-1, y.shape[-1]).addmm_(low.reshape(-1, low.shape[-1]), up.weight.T, alpha=self.scaling[name])
+        return y
+
+    def _may_add_in_place(self, x: Tensor, names: list[str]) -> bool:
+        """A split layer counts as hooked."""
+        ups: list[Any] = [self.lora_B[name] for name in names]
+        is_plain = not any(map(has_hooks, [self.base_layer, *ups])) and not torch.is_autocast_enabled(x.device.type)
+        return is_plain and all(up.bias is None and up.weight.dtype is x.dtype for up in ups)
 
     def get_delta_weight(self, adapter: str) -> Tensor:
         """Of (outputs, inputs), as a quantized weight is, whatever kind of layer it stands for."""

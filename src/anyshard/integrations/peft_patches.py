@@ -44,8 +44,6 @@ def patch_peft() -> None:
         (lora.ParamWrapper, "merge", parameter_lora.merge),
         (lora.ParamWrapper, "unmerge", parameter_lora.unmerge),
         (save_and_load, "_gather_state_dict_for_save", _gather_state),
-        (peft, "prepare_model_for_kbit_training", _prepare_for_training),
-        (peft.utils, "prepare_model_for_kbit_training", _prepare_for_training),
         (peft.PeftModel, "save_pretrained", _save_pretrained),
     ):
         wrapt.wrap_function_wrapper(owner, name, wrapper)
@@ -96,16 +94,6 @@ def _inject_adapter(original: Original, tuner: Any, args: Any, kwargs: Any) -> N
             split_adapters(name, module)
         if isinstance(module, AuxiliaryTrainingWrapper) and any(isinstance(x, PackedModule) for x in module.modules()):
             raise ValueError(f"{name} is quantized, so it cannot be trained in full: make it one of the target_modules")
-
-
-def _prepare_for_training(original: Original, _: object, args: Any, kwargs: Any) -> nn.Module:
-    """It turns on activation checkpointing only for the kinds of quantized models that it knows."""
-    model = args[0] if args else kwargs["model"]
-    with ExitStack() as undo:
-        if any(isinstance(each, PackedModule) for each in model.modules()) and not hasattr(model, "is_loaded_in_8bit"):
-            model.is_loaded_in_8bit = True
-            undo.callback(delattr, model, "is_loaded_in_8bit")
-        return original(*args, **kwargs)
 
 
 def _gather_state(original: Original, _: object, args: Any, kwargs: Any) -> dict[str, Tensor]:

@@ -1,4 +1,5 @@
 import copy
+import os
 import random
 from contextlib import nullcontext
 
@@ -60,10 +61,11 @@ class Branching(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
 @pytest.mark.parametrize("shard", [False, True])
-@on(2, 3, both_transports=True)
+@on(1, 2, 3, both_transports=True)
 def test_random_models_splits_and_accumulation_match_one_process(shard):
     mesh, usual = ash.init(), buckets._CPU_BYTES
-    for seed in range(24):
+    is_slow = shard and os.environ["ANYSHARD_SHARED_MEMORY"] == "0"  # each block takes several calls of gloo
+    for seed in range(6 if is_slow else 24):
         rng = random.Random(seed)
         buckets._CPU_BYTES, reduction = rng.choice([1, 500, usual]), rng.choice(["mean", "mean", "sum"])
         sharding = {"shard": True, "shares": ragged_sizes(rng, 7, mesh.size())} if shard else {}

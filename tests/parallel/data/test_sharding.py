@@ -126,7 +126,8 @@ def test_evaluating_and_generating_while_a_rank_has_nothing_to_do():
     model = ash.DataParallel(copy.deepcopy(dense), mesh, shard=True)
     for length in ash.lockstep([[2, 5, 3], [4]][mesh.get_rank()], mesh):
         if length is not None:
-            assert model.module.generate(ids, max_new_tokens=length).equal(dense.generate(ids, max_new_tokens=length))
+            with torch.inference_mode(length > 3):
+                assert_close(*(each.generate(ids, max_new_tokens=length) for each in (model.module, dense)))
 
 
 @on(2)

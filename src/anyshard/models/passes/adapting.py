@@ -42,3 +42,7 @@ def adapt_to_sharding(model: nn.Module) -> None:
 def adapt_to_quantization(model: nn.Module) -> None:
     forbid_save_pretrained(model)
     keep_dtype_known(model)
+    for module in transformers_models_in(model):
+        # peft's prepare_model_for_kbit_training turns on activation checkpointing only for the kinds of quantized
+        # models that it knows. This is the one mark of those that nothing else reads.
+        vars(module)["hqq_quantized"] = True

@@ -40,7 +40,7 @@ class ShardSampler(Sampler[Any]):
             raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}")
         self._size, self._shuffle, self._seed, self._batch_size = len(dataset), shuffle, seed, batch_size
         self._shares = check_shares(shares, self._context.size)
-        self._epoch = 0
+        self.epoch = 0
         self._start_from(None, resumes=False)
 
     def _start_from(self, used: Tensor | None, resumes: bool) -> None:
@@ -49,14 +49,10 @@ class ShardSampler(Sampler[Any]):
         self._drawn = 0  # the items that this rank has yielded
         self._delivered: list[int] | None = None  # each rank's items that `lockstep` has passed on
 
-    @property
-    def epoch(self) -> int:
-        return self._epoch
-
     def set_epoch(self, epoch: int) -> None:
-        if epoch != self._epoch or not self._resumes:
+        if epoch != self.epoch or not self._resumes:
             self._start_from(None, resumes=False)
-        self._epoch = epoch
+        self.epoch = epoch
 
     def __len__(self) -> int:
         """That of a whole epoch, also in one that is resumed."""
@@ -69,7 +65,7 @@ class ShardSampler(Sampler[Any]):
     def __iter__(self) -> Iterator[Any]:
         # A generator, as a DataLoader with workers calls `iter` twice and drops the first result.
         self._start_from(self._used if self._resumes else None, resumes=False)
-        generator = torch.Generator().manual_seed(self._seed + self._epoch)
+        generator = torch.Generator().manual_seed(self._seed + self.epoch)
         order = torch.randperm(self._size, generator=generator) if self._shuffle else torch.arange(self._size)
         own = order[self._places()[self._context.rank]]
         items = own.tolist() if self._batch_size is None else map(Tensor.tolist, self._batches_of(own))
@@ -109,7 +105,7 @@ class ShardSampler(Sampler[Any]):
             counts = self._delivered or self._context.all_gather_json(self._drawn)
             for rank, (places, count) in enumerate(zip(self._places(), counts)):
                 used[places[: count * self._item_size(rank)]] = True
-        progress = {"epoch": self._epoch, "used": np.packbits(used.numpy()).tobytes()}
+        progress = {"epoch": self.epoch, "used": np.packbits(used.numpy()).tobytes()}
         return {"version": _STATE_VERSION} | self._order_settings | progress
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -119,7 +115,7 @@ class ShardSampler(Sampler[Any]):
         for name, value in self._order_settings.items():
             if state[name] != value:
                 raise ValueError(f"the sampler was saved with {name} {state[name]}, and this one has {value}")
-        self._epoch = state["epoch"]
+        self.epoch = state["epoch"]
         used = np.unpackbits(np.frombuffer(state["used"], np.uint8), count=self._size)
         self._start_from(torch.from_numpy(used).bool(), resumes=True)
 

@@ -40,11 +40,14 @@ class _Call:
     blocks: list[int] = field(default_factory=list)
 
 
-@dataclass
 class _Gathered:
-    flat: Tensor
-    # Each parameter's values, by whether they are in autograd's graph.
-    tensors: dict[bool, tuple[Tensor, ...]] = field(default_factory=dict)
+    def __init__(self, flat: Tensor) -> None:
+        self.flat = flat
+        self.tensors: dict[bool, tuple[Tensor, ...]] = {}  # each parameter's, by whether autograd tracks them
+        self._version = None if flat.is_inference() else _torch.version(flat)
+
+    def was_written(self) -> bool:
+        return self._version is not None and self._version != _torch.version(self.flat)
 
 
 class ShardedParameters:
@@ -126,7 +129,7 @@ class ShardedParameters:
     def _leave(self, module: nn.Module, args: object, output: object) -> None:
         if not self._calls or self._calls[-1].module is not module:  # an earlier hook has raised
             return
-        written = [index for index in self._calls.pop().blocks if _torch.version(self._gathered.pop(index).flat)]
+        written = [index for index in self._calls.pop().blocks if self._gathered.pop(index).was_written()]
         if not self._calls and _torch.backward_id() < 0:
             self._drop_calls()
             self._prefetcher.clear()
