@@ -25,9 +25,12 @@ CASES = {
     "diffllama": ("parameters that are not made on the meta device", None, False),
     "olmo": ("no float parameter left at 8 bits", True, False),
 }
+SLOW_CASES = ("glm4", "gemma3", "bloom", "diffllama")
 
 
-@pytest.mark.parametrize("model_type", CASES)
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_CASES)) for name in CASES]
+)
 def test_a_family_matches_transformers(model_type, on_ranks, tmp_path):
     save(model_type, tmp_path, **{"tie_word_embeddings": True} if model_type == "olmo" else {})
     result, (_, has_heads, has_experts) = on_ranks(3, check, tmp_path)[0], CASES[model_type]

@@ -1,4 +1,3 @@
-import copy
 import os
 import tempfile
 
@@ -14,6 +13,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArgument
 
 import anyshard as ash
 from tests.integrations.test_peft import adapted, logits, trained
+from tests.paths import DATA
 from tests.ranks import on
 from tests.tiny import tiny_model
 
@@ -181,18 +181,22 @@ class Regression(torch.nn.Module):
         return {"loss": self.table(input_ids[:, 0]).square().mean()}
 
 
-def regression(folder):
-    def as_floats(rows):
-        return collate(rows) | {"labels": torch.zeros(len(rows))}
+def as_floats(rows):
+    return collate(rows) | {"labels": torch.zeros(len(rows))}
 
-    is_alone = folder is None
-    kind, size = (transformers.Trainer, 6) if is_alone else (ash.Trainer, (5, 1)[ash.init().get_rank()])
+
+def regression(folder, resume=None, **arguments):
+    kind, size = (transformers.Trainer, 6) if folder is None else (ash.Trainer, (5, 1)[ash.init().get_rank()])
     with tempfile.TemporaryDirectory() as own:
-        trainer = trainer_for(kind, copy.deepcopy(Regression()), folder or own, size, eval_strategy="no")
+        trainer = trainer_for(kind, Regression(), folder or own, size, eval_strategy="no", **arguments)
         trainer.data_collator = as_floats
-        trainer.train()
+        trainer.train(resume)
     AcceleratorState._reset_state(reset_partial_state=True)
     return figures(trainer), trained(trainer.model)
+
+
+def test_a_version_1_checkpoint_is_resumed(on_ranks, tmp_path):
+    assert_all_close(on_ranks(2, regression, tmp_path, DATA / "trainer-checkpoint-v1"), regression(None))
 
 
 def test_a_model_that_takes_no_count_of_labels(on_ranks, tmp_path):

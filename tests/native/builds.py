@@ -1,6 +1,6 @@
 """Builds of the C++ in which warnings are errors, and runs of their `check_kernels`.
 
-They take minutes, so they run beside the other tests.
+They take minutes, so they run beside the other tests, on whatever time those leave idle.
 """
 
 import functools
@@ -51,7 +51,7 @@ def _script(name):
         steps += [f"qemu-{OTHER} -cpu {cpu} ./check_kernels > {cpu}.digests" for cpu in (NEWER_CPU, OLDER_CPU)]
     else:
         steps.append("./check_kernels > native.digests")
-    return "rm -f *.digests && " + " && ".join(f"nice -n 19 {step}" for step in steps)
+    return "rm -f *.digests && " + " && ".join(f"chrt --idle 0 {step}" for step in steps)
 
 
 @functools.cache

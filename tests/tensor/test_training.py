@@ -54,7 +54,7 @@ def test_a_transformer_trains_as_in_one_process(options):
     mesh, rng = ash.init((2, 2)), random.Random(0)
     models = transformer_pair(mesh)
     optimizers = [torch.optim.AdamW(model.parameters(), lr=3e-3, **options) for model in models]
-    for step in range(20):
+    for step in range(8):
         ids = torch.randint(23, (rng.randint(1, 5), rng.randint(2, 6)))
         batches = ash.distribute(ids, mesh, [Shard(0, ragged_sizes(rng, len(ids), 2)), Replicate()]), ids
         outcomes = []

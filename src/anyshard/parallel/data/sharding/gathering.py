@@ -58,9 +58,8 @@ class ShardedParameters:
         self._blocks: list[Block] = []
         self._owners: list[nn.Module] = []  # of each block
         self._hooks = []
-        for earlier in {
-            table.owner for table in map(_torch.parameter_table, root.modules()) if hasattr(table, "owner")
-        }:
+        tables = map(_torch.parameter_table, root.modules())
+        for earlier in {table.owner for table in tables if isinstance(table, _GatheringTable)}:
             earlier._detach()
         for part in parts_of(root):
             self._blocks += [Block(each, grid, compute_dtype) for each in part.blocks]
