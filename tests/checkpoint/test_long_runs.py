@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 from torch import nn
 from torch.distributed import tensor as dtensor
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.testing import assert_close
 
 import anyshard as ash
@@ -123,7 +124,9 @@ def test_a_series_keeps_the_last_few_and_finds_the_newest_that_verifies(is_remot
     with pytest.warns(UserWarning, match="skipping .*checkpoint-10"):
         loaded = series.load(state_of(0, dim=1))
     assert loaded["step"] == 9 and loaded["x"].full_tensor().equal(state_of(9)["x"].full_tensor())
-    damage(9)
+    series.save(state_of(11), 11)
+    assert files_of(9) and not files_of(10)
+    damage(9), damage(11)
     with pytest.warns(UserWarning), pytest.raises(ash.CheckpointError, match="no checkpoint in .* verifies"):
         series.load(loaded)
 
@@ -181,6 +184,21 @@ def test_a_dcp_directory_is_read_into_any_layout(tmp_path):
     into = {"model": tied(), "x": ash.distribute(whole * 0, mesh, [ash.Shard(1, (1, 0, 4))])}
     ash.load_sharded(tmp_path, into, keys=into)
     assert_close([into["model"].state_dict(), into["x"].full_tensor()], [plain["model"], whole])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("by_name", [False, True])
+def test_an_optimizer_from_dcp_gets_each_parameters_own_state(by_name, tmp_path):
+    old, new = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+    old(torch.randn(3, 2)).square().sum().backward()
+    (optimizer := torch.optim.AdamW(old.parameters())).step()
+    state = get_optimizer_state_dict(old, optimizer) if by_name else optimizer.state_dict()
+    dcp.save({"model": old.state_dict(), "optimizer": state}, checkpoint_id=tmp_path, no_dist=True)
+    resumed = torch.optim.AdamW(list(new.parameters())[:: -1 if by_name else 1])
+    ash.load_sharded(tmp_path, {"model": new, "optimizer": resumed})
+    assert_close(
+        [resumed.state[each] for each in new.parameters()], [optimizer.state[each] for each in old.parameters()]
+    )
 
 
 class Touching:

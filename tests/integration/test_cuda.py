@@ -101,10 +101,10 @@ def split_model():
     assert_close(ash.load(io.BytesIO(stream.getvalue())), dense.state_dict())
 
 
-def training_with_an_empty_batch():
+def training_with_an_empty_batch(**options):
     mesh = ash.init(device="cuda")
     dense, ids = tiny_model().cuda().train(), padded_batch()["input_ids"].cuda()
-    model = ash.DataParallel(copy.deepcopy(dense), mesh)
+    model = ash.DataParallel(copy.deepcopy(dense), mesh, **options)
     mine = ids.split([2, 0, 1])[mesh.get_rank()]
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9) for each in (model, dense)]
     for _ in range(3):
@@ -113,7 +113,11 @@ def training_with_an_empty_batch():
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    assert_close(list(model.parameters()), list(dense.parameters()), rtol=1e-3, atol=1e-4)
+    assert_close(list(map(whole, model.parameters())), list(dense.parameters()), rtol=1e-3, atol=1e-4)
+
+
+def sharded_training():
+    training_with_an_empty_batch(shard=True, shares=(0, 1, 2))
 
 
 def batch_norm_over_ragged_rows():
@@ -207,6 +211,7 @@ BODIES = [
     batch_norm_over_ragged_rows,
     training,
     training_with_an_empty_batch,
+    sharded_training,
     split_model,
     sampling_from_inputs_on_the_cpu,
     a_gpu_holds_only_its_part,

@@ -71,7 +71,7 @@ class DcpDirectory:
             nested: dict[Any, Any] = {}
             for key in keys:
                 _put_at(nested, paths[key], stand_ins[key] if key in entries else self._load(key, ""))
-            encoded = Encoder(_with_lists(nested))
+            encoded = Encoder(_restored(nested))
             key_of = {identity_of(tensor): key for key, tensor in stand_ins.items()}
             self._keys = {name: key_of[identity_of(tensor)] for name, tensor in encoded.tensors.items()}
         self.structure = encoded.structure
@@ -135,10 +135,15 @@ def _put_at(nested: dict[Any, Any], path: tuple[Any, ...], value: Any) -> None:
     nested[path[-1]] = value
 
 
-def _with_lists(nested: Any) -> Any:
-    """In DCP's paths, whole numbers stand for the places of a list."""
+def _restored(nested: Any) -> Any:
+    """Undoes what DCP's paths lose. Whole numbers in them stand for the places of a list."""
     if not isinstance(nested, dict):
         return nested
     if nested and set(nested) == set(range(len(nested))):
-        return [_with_lists(nested[place]) for place in range(len(nested))]
-    return {key: _with_lists(value) for key, value in nested.items()}
+        return [_restored(nested[place]) for place in range(len(nested))]
+    if nested.keys() == {"state", "param_groups"}:  # of an optimizer, whose indices DCP has turned into text
+        groups = _restored(nested["param_groups"])
+        indices = {str(index): index for group in groups for index in group["params"]}
+        state = {indices.get(key, key): _restored(value) for key, value in nested["state"].items()}
+        return {"state": state, "param_groups": groups}
+    return {key: _restored(value) for key, value in nested.items()}

@@ -64,6 +64,8 @@ class DestinationMatcher:
         self._match(saved, into, ())
         # Optimizers come last, as their state may follow tensors from anywhere in `into`.
         for match in self._optimizers:
+            if is_stateful(match.target):
+                self._order_by_name(match.saved["param_groups"], match.target.param_groups)
             self._lay_out_state(match.saved, match.target)
 
     def _mismatch(self, path: KeyPath, problem: str) -> ValueError:
@@ -196,6 +198,24 @@ class DestinationMatcher:
         if first.name != saved.name and self._records_ties:
             raise self._mismatch(path, f"`into` ties {first.name} to {saved.name}, which were saved apart")
         saved.destination = tensor
+
+    def _order_by_name(self, saved_groups: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+        """DCP's `get_state_dict` lists parameters by name, and an optimizer pairs them with its own by position."""
+        for saved, group in zip(saved_groups, groups):
+            names = [name for name in saved["params"] if isinstance(name, str)]
+            if not names:
+                continue
+            ordered = []
+            for parameter in group["params"]:
+                filled = self._filled.get(identity_of(parameter))
+                endings = (name for name in names if filled and f".{filled.name}".endswith(f".{name}"))
+                ordered.append(max(endings, key=len, default=""))
+            if sorted(ordered) != sorted(names):
+                raise ValueError(
+                    f"{self._source} names the parameters of its optimizer, such as {names[0]}: `into` needs their "
+                    "module too, and an optimizer with the same groups"
+                )
+            saved["params"] = ordered
 
     def _lay_out_state(self, saved: dict[str, Any], optimizer: Any) -> None:
         """Gives the tensors of an optimizer's state empty destinations, laid out like their parameters.

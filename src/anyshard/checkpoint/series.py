@@ -23,12 +23,14 @@ class Checkpoints:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep must be None or a whole number of at least 1, not {keep!r}")
         self._directory, self._keep = place_of(directory), keep
+        self._damaged: set[int] = set()  # steps that must not count among those that are kept
 
     def save(self, state: Any, step: int, *, background: bool = False) -> BackgroundSave | None:
         """As `save_sharded`, to `checkpoint-<step>`. Older ones are deleted only once it is complete."""
         world_context().require_same("the step", repr(step))
         if type(step) is not int or step < 0:
             raise ValueError(f"step must be a whole number of at least 0, not {step!r}")
+        self._damaged.discard(step)
         return save_directory(state, self._place_of(step), background, afterwards=partial(self._delete_before, step))
 
     def latest(self) -> str | None:
@@ -54,6 +56,7 @@ class Checkpoints:
             try:
                 verify_checkpoint(self._place_of(step), context)
             except CheckpointError as error:
+                self._damaged.add(step)
                 if step == steps[-1]:
                     raise CheckpointError(f"no checkpoint in {self._directory} verifies. The oldest: {error}") from None
                 warnings.warn(f"skipping {self._place_of(step)}: {error}", stacklevel=3)
@@ -76,7 +79,7 @@ class Checkpoints:
     def _delete_before(self, newest: int) -> None:
         """Deletes all but the last few, and what killed saves have left."""
         steps = [step for step in self._steps() if step <= newest and self._place_of(step).is_dir()]
-        kept = [step for step in steps if self._is_complete(step)][: self._keep]
+        kept = [step for step in steps if self._is_complete(step) and step not in self._damaged][: self._keep]
         for step in steps:
             if step not in kept:
                 delete_checkpoint(self._place_of(step))

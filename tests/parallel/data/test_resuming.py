@@ -53,6 +53,9 @@ def test_a_sampler_alone_and_a_loader_without_one(tmp_path):
     sampler, loader = ash.load_sharded(tmp_path, [ash.ShardSampler(range(9), mesh, (1, 0)), loader])
     assert ash.all_reduce(torch.tensor(seen + list(sampler)).bincount(minlength=9), mesh).tolist() == [1] * 9
     assert list(loader) == [[1, 2], [1, None]][mesh.get_rank()]
+    assert loader.state_dict()["steps"] == 0  # so that the next epoch is whole
+    with pytest.raises(ValueError, match="would have another order"):
+        ash.lockstep(DataLoader(range(4), shuffle=True), mesh).load_state_dict(loader.state_dict() | {"steps": 1})
     with pytest.raises(ValueError, match="saved with length 9"):
         ash.ShardSampler(range(8), mesh).load_state_dict(sampler.state_dict())
     with pytest.raises(ValueError, match="saved on 3 rank"):

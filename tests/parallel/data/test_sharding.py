@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
 import anyshard as ash
@@ -183,6 +184,45 @@ def test_a_meta_model_starts_the_same_on_any_shares():
     dense.load_state_dict(states[0][1])
     assert dense.model.layers[1].mlp.up_proj.weight.std().item() == pytest.approx(0.02, 0.1)
     train_beside(models[1], dense, mesh.get_rank(), [(1, 2)])
+
+
+@on(2)
+def test_a_parents_init_and_a_tie_do_not_depend_on_the_shares():
+    mesh, states = ash.init(), []
+    for shares in ((1, 0), (2, 3)):
+        with torch.device("meta"):
+            module = nn.Sequential(
+                nn.Embedding(5, 8, padding_idx=0), nn.Transformer(8, 2, 1, 1, 16, batch_first=True), nn.Linear(8, 5)
+            )
+        module[2].weight = module[0].weight
+        torch.manual_seed(mesh.get_rank())
+        states.append(wholes(ash.DataParallel(module, mesh, shard=True, shares=shares).state_dict()))
+    assert_close(*states, rtol=0, atol=0)
+    assert not states[0]["0.weight"][0].any()
+    module = nn.Linear(2, 2, device="meta")
+    module.register_buffer("mask", torch.ones(2, dtype=torch.bool, device="meta"))
+    with pytest.raises(ValueError, match="mask is on the meta device"):
+        ash.DataParallel(module, mesh, shard=True)
+
+
+@on(2)
+def test_under_a_checkpoint_and_other_hooks_on_saved_tensors():
+    (model, dense, rank), x = pair(layers, shard=True), torch.randn(2, 16).double().requires_grad_()
+    checkpoint(model, x[rank][None], use_reentrant=False).square().mean().backward()
+    with torch.autograd.graph.save_on_cpu():
+        loss = model(x[rank][None]).square().mean()
+    loss.backward()
+    (2 * dense(x).square().mean()).backward()
+    assert_same_gradients(model, dense)
+
+
+@on(2)
+def test_batch_norm_keeps_its_dtype():
+    model, dense, _ = pair(
+        lambda: nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), shard=True, compute_dtype=torch.bfloat16
+    )
+    dense[0].bfloat16()
+    assert model(x := torch.randn(5, 3)).equal(dense(x.bfloat16()))
 
 
 @pytest.mark.parametrize("from_folder", [False, True])

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.data import RandomSampler
 
 from anyshard.comm import MeshContext, context_of
 from anyshard.parallel.data.requests import serve_others
@@ -65,6 +66,8 @@ class _Lockstep(Generic[Batch]):
                 f"the loader was saved on {state['ranks']} rank(s), and cannot tell which samples those had: to resume "
                 f"on {self._context.size}, it must be a DataLoader with a ShardSampler"
             )
+        elif state["steps"] and isinstance(getattr(self._loader, "sampler", None), RandomSampler):
+            raise ValueError("a loader that shuffles would have another order this time: give it a ShardSampler")
         else:
             self._steps = self._steps_to_skip = state["steps"]
 
@@ -85,6 +88,7 @@ class _Lockstep(Generic[Batch]):
                     except StopIteration:
                         batch, has_ended = None, True
             if not self._count_step(has_batch=not has_ended):
+                self._steps = 0
                 return
             yield batch
             self._serve_others()

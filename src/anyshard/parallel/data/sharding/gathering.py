@@ -21,7 +21,7 @@ from anyshard.parallel.data.buckets import accumulator_of
 from anyshard.parallel.data.requests import Kind, serve_others
 from anyshard.parallel.data.sharding.blocks import Block
 from anyshard.parallel.data.sharding.gradients import ShardedGradients
-from anyshard.parallel.data.sharding.layouts import grid_of, parts_of
+from anyshard.parallel.data.sharding.layouts import batch_norm_parameters, grid_of, parts_of
 from anyshard.parallel.data.sharding.prefetching import Prefetcher
 from anyshard.parallel.data.sharding.saving import Saver
 from anyshard.parallel.data.sharding.transfers import Transfers
@@ -61,8 +61,11 @@ class ShardedParameters:
         tables = map(_torch.parameter_table, root.modules())
         for earlier in {table.owner for table in tables if isinstance(table, _GatheringTable)}:
             earlier._detach()
+        of_batch_norms = batch_norm_parameters(root)
         for part in parts_of(root):
-            self._blocks += [Block(each, grid, compute_dtype) for each in part.blocks]
+            self._blocks += [
+                Block(each, grid, None if each[0] in of_batch_norms else compute_dtype) for each in part.blocks
+            ]
             self._owners += [part.module] * len(part.blocks)
             if next(part.module.parameters(), None) is not None:
                 self._hooks.append(part.module.register_forward_pre_hook(self._enter, prepend=True))
@@ -248,6 +251,6 @@ class _Track(torch.autograd.Function):
 def _refuse_gradient(grads: tuple[Tensor | None, ...]) -> None:
     if grads[0] is not None:
         raise RuntimeError(
-            "the loss uses a sharded parameter outside the module's forward pass, where each rank would find only "
-            "its own part of the gradient. Compute that term in a forward method, from attributes such as self.weight"
+            "the loss uses a sharded parameter outside the module's forward pass, or through parameters(), where each "
+            "rank would find only a part of its gradient. Compute that term in a forward method, as from self.weight"
         )

@@ -3,14 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from anyshard import _torch
 from anyshard.parallel.data import interop
 from anyshard.parallel.data.buckets import local_part
-from anyshard.parallel.data.sharding.layouts import Part, is_data_shard
+from anyshard.parallel.data.sharding.layouts import Part
+from anyshard.tensor import ShardedTensor, get_spec, map_tensors, tensors_in
 
 
 class Places:
@@ -40,6 +43,7 @@ class Initializer:
     def __init__(self, root: nn.Module, places: Places, device: torch.device) -> None:
         self._root, self._places, self._device = root, places, device
         self._names = [name for name, tensor in _named_tensors(root) if tensor.is_meta]
+        self._unsigned: dict[Tensor, int] = {}  # each with its version, as any value of theirs may be meant
         functions = interop.initializers(root) if self._names else {}
         self._functions = {module: function for module, function in functions.items() if _has_no_values(module)}
 
@@ -50,24 +54,52 @@ class Initializer:
                 if tensor is not None and tensor.is_meta:
                     self._places.put(tensor, self._unset_like(tensor))
         for module in modules:
-            function = self._functions.pop(module, None)
-            if function and not _is_tied_to_a_finished_part(module):
-                function()
+            if function := self._functions.pop(module, None):
+                # All that a layer can find sharded is a weight that is tied to an earlier one.
+                with _WritingWholes(keeps_values=not list(module.children())):
+                    function()
 
     def _unset_like(self, tensor: Tensor) -> Tensor:
         unset = torch.full(tensor.shape, _unset_value(tensor.dtype), dtype=tensor.dtype, device=self._device)
+        if not tensor.dtype.is_signed:
+            self._unsigned[unset] = _torch.version(unset)
         return nn.Parameter(unset, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else unset
+
+    def _is_unset(self, tensor: Tensor) -> bool:
+        if not tensor.dtype.is_signed:
+            return self._unsigned.get(tensor) == _torch.version(tensor)
+        values = local_part(tensor)
+        return bool((values.isnan() | (values == _unset_value(values.dtype))).any())
 
     def check(self) -> None:
         tensors = dict(_named_tensors(self._root))
         for name in self._names:
-            values = local_part(tensors[name])
-            is_unset = values.isnan() | (values == _unset_value(values.dtype))
-            if values.dtype.is_signed and is_unset.any():
+            if self._is_unset(tensors[name]):
                 raise ValueError(
                     f"{name} is on the meta device, and nothing initializes it: give its module a reset_parameters "
                     "method, or make it on a real device"
                 )
+
+
+class _WritingWholes(TorchFunctionMode):
+    """A module's code may also write to earlier parts, which are sharded by then. Each such write runs on the whole."""
+
+    def __init__(self, keeps_values: bool) -> None:
+        super().__init__()
+        self._keeps_values = keeps_values
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        target = next(tensors_in([args, kwargs]), None)
+        is_write = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+        if not is_write or not isinstance(target, ShardedTensor):
+            return func(*args, **kwargs)
+        if not self._keeps_values:
+            args, kwargs = map_tensors(lambda x: x.full_tensor() if isinstance(x, ShardedTensor) else x, (args, kwargs))
+            whole = func(*args, **kwargs)
+            get_spec(target).context.broadcast(whole)
+            target.copy_(whole)
+        return target
 
 
 def _unset_value(dtype: torch.dtype) -> float:
@@ -84,11 +116,6 @@ def _has_no_values(module: nn.Module) -> bool:
     """Whether initializing it would overwrite no parameter's values."""
     needs_values = any(tensor.is_meta for _, tensor in _named_tensors(module))
     return needs_values and all(parameter.is_meta for parameter in module.parameters())
-
-
-def _is_tied_to_a_finished_part(module: nn.Module) -> bool:
-    tensors = [tensor for _, tensor in _named_tensors(module)]
-    return not list(module.children()) and all(map(is_data_shard, tensors))
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:

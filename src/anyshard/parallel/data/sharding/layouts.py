@@ -52,15 +52,22 @@ def parts_of(root: nn.Module) -> Iterator[Part]:
     """
     seen = interop.ignored_tensors(root)
     seen |= {each.weight for each in root.modules() if getattr(each, "sparse", None) is True}  # type: ignore[misc]
+    of_batch_norms = batch_norm_parameters(root)
     for module, has_submodules in _divide(root, is_root=True):
         by_kind = defaultdict(list)
         for parameter in module.parameters(recurse=has_submodules):
             if parameter not in seen and parameter.ndim:
                 seen.add(parameter)
-                by_kind[parameter.dtype, _proportions(parameter)].append(parameter)
+                by_kind[parameter.dtype, parameter in of_batch_norms, _proportions(parameter)].append(parameter)
         # A request has a bit for each parameter of a block.
         blocks = [each[at : at + EXACT_BITS] for each in by_kind.values() for at in range(0, len(each), EXACT_BITS)]
         yield Part(module, has_submodules, blocks)
+
+
+def batch_norm_parameters(root: nn.Module) -> set[Tensor]:
+    """These keep their dtype for computing, as it must be that of the running statistics."""
+    norms = [each for each in root.modules() if isinstance(getattr(each, "running_mean", None), Tensor)]
+    return {parameter for each in norms for parameter in each.parameters()}
 
 
 def _proportions(parameter: Tensor) -> frozenset[tuple[int, Fraction]]:

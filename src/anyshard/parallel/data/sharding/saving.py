@@ -1,11 +1,13 @@
 """Keeps autograd from holding on to gathered parameters. It saves where they lie, and they are gathered again."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils import checkpoint
 
 from anyshard import _torch
 from anyshard.layout import Shape
@@ -39,7 +41,10 @@ class Saver:
         self._block_in, self._version_of, self._gather = block_in, version_of, gather
         self._outer = _torch.saved_tensor_hooks()  # such as the caller's `save_on_cpu`, which ours would hide
 
-    def hooks(self) -> saved_tensors_hooks:
+    def hooks(self) -> AbstractContextManager[None]:
+        # A checkpoint keeps nothing, and must see the same tensors as when it runs the code again without us.
+        if self._outer and getattr(self._outer[0], "__module__", None) == checkpoint.__name__:
+            return nullcontext()
         return saved_tensors_hooks(self._pack, self._unpack)
 
     def _pack(self, tensor: Tensor) -> Any:
