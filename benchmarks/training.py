@@ -12,16 +12,17 @@ import anyshard as ash
 from benchmarks.contenders import MODELS, quantized_folder
 from benchmarks.timing import interleaved, print_table, repeat
 
-SHARDED = ("anyshard", "FSDP2")
-ADAPTED = ("QLoRA", "LoRA")
+# The first of each is compared with the others.
+SHARDED = ("anyshard", "FSDP2", "FSDP2, keeping the weights")
+ADAPTED = ("QLoRA", "LoRA", "QLoRA with no checkpointing")
 
 
-def sharded_by_fsdp() -> torch.nn.Module:
+def sharded_by_fsdp(reshards: bool) -> torch.nn.Module:
     """From the meta device, so that its peak has no whole model in it either. The values do not change the time."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODELS["135M"]), dtype=torch.float32)
     for layer in model.model.layers:
-        fully_shard(layer, mesh=ash.init())
+        fully_shard(layer, mesh=ash.init(), reshard_after_forward=reshards)
     fully_shard(model, mesh=ash.init())
     model.to_empty(device="cpu").init_weights()
     return model
@@ -31,8 +32,8 @@ def model_of(name: str, shares: tuple[int, int] | None = None) -> torch.nn.Modul
     if name == "anyshard":
         module = ash.from_pretrained(MODELS["135M"], data_mesh=ash.init(), data_shares=shares)
         return ash.DataParallel(module, ash.init(), shard=True)
-    if name == "FSDP2":
-        return sharded_by_fsdp()
+    if name.startswith("FSDP2"):
+        return sharded_by_fsdp(reshards=name == "FSDP2")
     if name.startswith("QLoRA"):
         base = ash.from_pretrained(quantized_folder("1.7B"))
         base = prepare_model_for_kbit_training(base, use_gradient_checkpointing=name == "QLoRA")
@@ -55,7 +56,7 @@ def stepper(model: torch.nn.Module) -> tuple[Callable[[int], None], torch.optim.
     return step, optimizer
 
 
-def seconds(names: tuple[str, str], lengths: list[int], rounds: int) -> list[list[float]]:
+def seconds(names: tuple[str, ...], lengths: list[int], rounds: int) -> list[list[float]]:
     steps = {name: stepper(model_of(name))[0] for name in names}
     return [
         list(interleaved({name: lambda step=step, n=n: step(n) for name, step in steps.items()}, rounds).values())
@@ -78,20 +79,22 @@ def state_bytes(shares: tuple[int, int]) -> int:
     return sum(each.to_local().nbytes for each in (*model.parameters(), *moments))
 
 
-def compare(names: tuple[str, str], ranks: int, lengths: list[int], rounds: int) -> None:
+def row(title: str, unit: str, values: list[float]) -> list[str]:
+    ours, *others = values
+    return [title, f"{ours:.2f} {unit}", *(f"{each:.2f} {unit} ({each / ours:.2f})" for each in others)]
+
+
+def compare(names: tuple[str, ...], ranks: int, lengths: list[int], rounds: int) -> None:
     rows = []
-    for tokens, (ours, theirs) in zip(
-        lengths, ash.launch(seconds, names, lengths, rounds, ranks=ranks, timeout=1800)[0]
-    ):
-        rows.append([f"Step of {tokens} tokens a rank", f"{ours:.2f} s", f"{theirs:.2f} s", f"{theirs / ours:.2f}"])
-        ours, theirs = (max(ash.launch(peak_gigabytes, name, tokens, ranks=ranks, timeout=900)) for name in names)
-        rows.append(["Its peak memory", f"{ours:.2f} GB", f"{theirs:.2f} GB", f"{theirs / ours:.2f}"])
-    print_table(["Job", *names, "Ratio"], rows)
+    for tokens, times in zip(lengths, ash.launch(seconds, names, lengths, rounds, ranks=ranks, timeout=1800)[0]):
+        peaks = [max(ash.launch(peak_gigabytes, name, tokens, ranks=ranks, timeout=900)) for name in names]
+        rows += [row(f"Step of {tokens} tokens a rank", "s", times), row("Its peak memory", "GB", peaks)]
+    print_table(["Job", *names], rows)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(2)
-    compare(SHARDED, 2, [128, 512], 7)
+    compare(SHARDED, 2, [128, 512], 5)
     first, second = ash.launch(state_bytes, (3, 1), ranks=2, timeout=600)
     print(f"With shares of 3 and 1, the ranks' parameters and moments are as {first / second:.3f} to 1.\n")
     quantized_folder("1.7B")

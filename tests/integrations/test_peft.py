@@ -120,6 +120,7 @@ def test_lora_on_a_quantized_model_whole_and_split(family, tmp_path):
     base = dequantized(folder, one)
     assert prepare_model_for_kbit_training(split).is_gradient_checkpointing
     dense, one, split = map(adapted, (copy.deepcopy(base), one, split))
+    assert split.get_nb_trainable_parameters() == dense.get_nb_trainable_parameters()
     assert trained(one).keys() == trained(split).keys() == trained(dense).keys()
     for index, model in enumerate((one, split)):
         assert_near(gradient(model), gradient(dense), 0.05)  # activations are rounded to 8 bits
@@ -184,6 +185,9 @@ def test_what_cannot_be_right_is_refused(tmp_path):
     for options in ({"mesh": mesh}, {"bits": 8}):
         with pytest.raises(NotImplementedError, match="plain LoRA, and not Dora"):
             adapted(ash.from_pretrained(folder, **options), use_dora=True)
+    for options in ({"mesh": mesh}, {"bits": 8}, {"data_mesh": mesh}):
+        with pytest.raises(NotImplementedError, match="'olora' needs whole float weights"):
+            adapted(ash.from_pretrained(folder, **options), init_lora_weights="olora")
     with pytest.raises(ValueError, match="lm_head is quantized"):
         adapted(ash.from_pretrained(folder, bits=8), modules_to_save=["lm_head"])
     with pytest.raises(RuntimeError, match="Use peft's LoRA"):

@@ -203,6 +203,49 @@ def test_a_model_that_takes_no_count_of_labels(on_ranks, tmp_path):
     assert_all_close(on_ranks(2, regression, tmp_path), regression(None))
 
 
+class OwnLoaderAndLoss:
+    def get_eval_dataloader(self, eval_dataset=None):
+        return self.accelerator.prepare(torch.utils.data.DataLoader(self.eval_dataset, 6, collate_fn=collate))
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        """It ignores the count, which transformers expects it to use."""
+        outputs = model(inputs["input_ids"], use_cache=False)
+        loss = torch.nn.functional.cross_entropy(outputs.logits.mT, inputs["labels"], torch.arange(101.0))
+        return (loss, outputs) if return_outputs else loss
+
+    def loss_weight(self, inputs):
+        return inputs["labels"].clamp(min=0).sum()
+
+
+def subclassed(folder):
+    base, size = (transformers.Trainer, 6) if folder is None else (ash.Trainer, (4, 2)[ash.init().get_rank()])
+    with tempfile.TemporaryDirectory() as own:
+        return run(type("Own", (OwnLoaderAndLoss, base), {}), tiny_model, folder or own, size, max_steps=5)
+
+
+def test_a_subclass_with_its_own_loader_and_class_weights(on_ranks, tmp_path):
+    assert_all_close(on_ranks(2, subclassed, tmp_path), subclassed(None))
+
+
+@on(2)
+def test_a_frozen_part_of_an_adapter_is_resumed(tmp_path):
+    weights = []
+    for steps in (1, 2):
+        down = (model := lora()).get_submodule("base_model.model.model.layers.0.mlp.up_proj.lora_A.default")
+        down.weight.requires_grad_(False).mul_(steps)
+        run(
+            ash.Trainer,
+            lambda model=model: model,
+            tmp_path,
+            2,
+            resume=steps > 1,
+            max_steps=steps,
+            save_strategy="epoch",
+        )
+        weights.append(down.weight)
+    assert weights[0].equal(weights[1])
+
+
 @on(2)
 def test_arguments_that_differ_or_divide_the_work_again_are_refused(tmp_path):
     with pytest.raises(ValueError, match="disagree on max_steps of the Trainer"):

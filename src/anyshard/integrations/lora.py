@@ -45,16 +45,31 @@ def add_to_weight(module: QuantizedLinear | QuantizedStack, delta: Tensor) -> Pa
     return before
 
 
-class QuantizedLora(lora.Linear):
+class PlainLora(lora.Linear):
+    """Around a layer that is quantized, or that sees only this rank's features."""
+
+    def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
+        if variant := self.resolve_lora_variant(config=config):
+            raise NotImplementedError(f"a split or quantized layer takes plain LoRA, and not {type(variant).__name__}")
+        super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
+
+    def _mixed_batch_forward(self, x: Tensor, *args: Any, adapter_names: list[str], **kwargs: Any) -> Tensor:
+        """peft goes through the adapters in the order of a set, which differs between ranks."""
+        y = self.base_layer(x)
+        for name in sorted(self.lora_A.keys() & adapter_names):
+            rows = torch.tensor([row for row, each in enumerate(adapter_names) if each == name], device=x.device)
+            down = cast(nn.Linear, self.lora_A[name])
+            term = self.lora_B[name](down(self.lora_dropout[name](x[rows].to(down.weight.dtype))))
+            y = y.index_add(0, rows, term.to(y.dtype), alpha=self.scaling[name])
+        return y
+
+
+class QuantizedLora(PlainLora):
     """Around a quantized layer, which may be split too."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._unmerged: PackedWeight | None = None
-
-    def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
-        require_plain_lora(self, config, "a quantized layer")
-        super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Adds to the layer's output in place. peft makes three more tensors of that size, which scatter the heap."""
@@ -104,19 +119,6 @@ class QuantizedLora(lora.Linear):
         kernel = kernel_of(self.get_base_layer())
         assert kernel is not None
         return kernel
-
-
-class SplitLora(lora.Linear):
-    """Around a float layer that sees only this rank's features."""
-
-    def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **kwargs: Any) -> None:
-        require_plain_lora(self, config, "a split layer")
-        super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
-
-
-def require_plain_lora(wrapper: lora.Linear, config: Any, what: str) -> None:
-    if variant := wrapper.resolve_lora_variant(config=config):
-        raise NotImplementedError(f"{what} takes plain LoRA, and not {type(variant).__name__}")
 
 
 def split_adapters(name: str, wrapper: lora.Linear) -> None:

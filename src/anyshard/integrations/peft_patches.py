@@ -1,5 +1,6 @@
 """Every patch on peft. It has no interface through which a library could add its kinds of layers."""
 
+import functools
 import os
 import shutil
 import tempfile
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from anyshard.checkpoint.paths import refuse_url
 from anyshard.checkpoint.staging import publish
 from anyshard.integrations import parameter_lora
-from anyshard.integrations.lora import QuantizedLora, SplitLora, kernel_of, split_adapters
+from anyshard.integrations.lora import PlainLora, QuantizedLora, kernel_of, split_adapters
 from anyshard.models.hf.experts import ExpertsForward
 from anyshard.parallel.tensor import is_split, sees_own_features
 from anyshard.quant import (
@@ -32,6 +33,7 @@ from anyshard.quant import (
 from anyshard.tensor import ShardedTensor
 
 Original = Callable[..., Any]
+_INITS_THAT_NEED_NO_WEIGHT = (True, False, "gaussian", "orthogonal", "eva")
 _MODEL_CARD = "README.md"
 
 
@@ -44,6 +46,7 @@ def patch_peft() -> None:
         (lora.ParamWrapper, "merge", parameter_lora.merge),
         (lora.ParamWrapper, "unmerge", parameter_lora.unmerge),
         (save_and_load, "_gather_state_dict_for_save", _gather_state),
+        (peft.PeftModel, "get_nb_trainable_parameters", _count_parameters),
         (peft.PeftModel, "save_pretrained", _save_pretrained),
     ):
         wrapt.wrap_function_wrapper(owner, name, wrapper)
@@ -67,8 +70,13 @@ def _looking_like_floats(model: nn.Module) -> Iterator[None]:
             for layer in () if is_split(parent) or isinstance(parent, QuantizedEmbedding) else parent.children():
                 if isinstance(layer, QuantizedLinear) and not isinstance(layer, nn.Linear):
                     undo.callback(setattr, layer, "__class__", type(layer))
-                    layer.__class__ = type(type(layer).__name__, (type(layer), nn.Linear), {})
+                    layer.__class__ = _also_linear(type(layer))  # type: ignore[arg-type]
         yield
+
+
+@functools.cache
+def _also_linear(kind: type) -> type:
+    return type(kind.__name__, (kind, nn.Linear), {})
 
 
 def _put_back(parent: nn.Module, name: str, member: nn.Module) -> None:
@@ -81,16 +89,22 @@ def _create_new_module(original: Original, _: object, args: Any, kwargs: Any) ->
     if kwargs.get("parameter_name") is None and (kernel_of(target) or sees_own_features(target)):
         if not isinstance(target, QuantizedLinear):
             config.fan_in_fan_out = is_transposed(target)
-        kind = QuantizedLora if kernel_of(target) else SplitLora
+        kind = QuantizedLora if kernel_of(target) else PlainLora
         return kind(target, adapter_name, config=config, is_target_conv_1d_layer=is_transposed(target), **kwargs)
     return original(*args, **kwargs)
 
 
 def _inject_adapter(original: Original, tuner: Any, args: Any, kwargs: Any) -> None:
+    if _has_ranks(tuner.model) or any(isinstance(each, PackedModule) for each in tuner.model.modules()):
+        for config in tuner.peft_config.values():
+            if (way := getattr(config, "init_lora_weights", True)) not in _INITS_THAT_NEED_NO_WEIGHT:
+                raise NotImplementedError(
+                    f"init_lora_weights={way!r} needs whole float weights, and this model's are not"
+                )
     with _looking_like_floats(tuner.model):
         original(*args, **kwargs)
     for name, module in list(tuner.model.named_modules()):
-        if isinstance(module, (QuantizedLora, SplitLora)):
+        if isinstance(module, PlainLora):
             split_adapters(name, module)
         if isinstance(module, AuxiliaryTrainingWrapper) and any(isinstance(x, PackedModule) for x in module.modules()):
             raise ValueError(f"{name} is quantized, so it cannot be trained in full: make it one of the target_modules")
@@ -108,10 +122,22 @@ def _is_packed(key: str) -> bool:
     )
 
 
+def _count_parameters(original: Original, model: Any, args: Any, kwargs: Any) -> tuple[int, int]:
+    """Quantized weights are no parameters, but the model's own count has them."""
+    trained, total = original()
+    base = model.get_base_model()
+    if "num_parameters" in vars(base):
+        total += base.num_parameters() - sum(each.numel() for each in base.parameters())
+    return trained, total
+
+
+def _has_ranks(model: nn.Module) -> bool:
+    return any(map(is_split, model.modules())) or any(isinstance(x, ShardedTensor) for x in model.parameters())
+
+
 def _save_pretrained(original: Original, model: nn.Module, args: Any, kwargs: Any) -> None:
     """All ranks may call it with one folder. So each writes to a folder of its own, and then moves whole files."""
-    has_ranks = any(map(is_split, model.modules())) or any(isinstance(x, ShardedTensor) for x in model.parameters())
-    if not has_ranks:
+    if not _has_ranks(model):
         return original(*args, **kwargs)
 
     def save(save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:

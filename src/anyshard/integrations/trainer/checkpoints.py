@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import rotate_checkpoints
 from transformers.utils import SAFE_WEIGHTS_NAME
@@ -36,6 +36,12 @@ class SavingTrainer(transformers.Trainer):
 
         If there is none it starts afresh, so one call serves a run's first start and its restarts.
         """
+        if (
+            isinstance(self.model, transformers.PreTrainedModel)
+            and _is_quantized(self.model)
+            and not _is_adapted(self.model)
+        ):
+            raise ValueError("quantized weights cannot be trained: add an adapter, with peft.get_peft_model")
         if resume_from_checkpoint is True:
             resume_from_checkpoint = Checkpoints(str(self.args.output_dir)).latest()
             if resume_from_checkpoint is None and self.is_world_process_zero():
@@ -61,16 +67,17 @@ class SavingTrainer(transformers.Trainer):
 
     def _model_state(self) -> Any:
         """Under peft, or in a quantized model, what training cannot change is left to the model's own files."""
-        if not _is_adapted(self.model) and not any(isinstance(each, PackedModule) for each in self.model.modules()):
+        if not _is_adapted(self.model) and not _is_quantized(self.model):
             return self.model
-        return {
-            name: tensor.detach()
-            for name, tensor in self.model.state_dict(keep_vars=True).items()
-            if tensor.requires_grad or not (isinstance(tensor, nn.Parameter) or self._is_packed(name))
-        }
+        state = self.model.state_dict(keep_vars=True)
+        return {name: tensor.detach() for name, tensor in state.items() if self._belongs_to_the_run(name, tensor)}
 
-    def _is_packed(self, name: str) -> bool:
-        return isinstance(self.model.get_submodule(name.rpartition(".")[0]), PackedModule)
+    def _belongs_to_the_run(self, name: str, tensor: Tensor) -> bool:
+        # An adapter's frozen parameters count too, as they are random.
+        if tensor.requires_grad or getattr(self.model, "peft_config", {}).keys() & name.split("."):
+            return True
+        owner = self.model.get_submodule(name.rpartition(".")[0])
+        return not isinstance(tensor, nn.Parameter) and not isinstance(owner, PackedModule)
 
     def _optimizer_state(self) -> dict[str, Any]:
         optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # without accelerate's wrapper
@@ -130,6 +137,10 @@ class SavingTrainer(transformers.Trainer):
 
 def _is_adapted(model: nn.Module) -> bool:
     return bool(getattr(model, "peft_config", None))
+
+
+def _is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(each, PackedModule) for each in model.modules())
 
 
 def _gather_generators(context: MeshContext) -> list[Any]:

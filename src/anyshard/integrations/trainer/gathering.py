@@ -1,12 +1,19 @@
 """Collects the ranks' nested results, in the format of a checkpoint, so that no rank unpickles another's."""
 
 import io
+import math
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
+from torch import Tensor
+from transformers.trainer_pt_utils import nested_concat
 
 from anyshard.checkpoint import load, save
 from anyshard.comm import MeshContext
+
+IGNORED_LABEL = -100
 
 
 def gather_objects(context: MeshContext, value: Any) -> list[Any]:
@@ -16,3 +23,17 @@ def gather_objects(context: MeshContext, value: Any) -> list[Any]:
     joined = context.groups[0].all_gather(own, context.all_gather_json(len(own)))
     stream = io.BytesIO(joined.cpu().numpy().data)
     return [load(stream, map_location="cpu") for _ in range(context.size)]
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """The ranks' rows end to end, padded as transformers pads those of several batches."""
+    if parts[0] is None:
+        return None
+    return reduce(lambda rows, part: nested_concat(rows, part, padding_index=IGNORED_LABEL), parts)
+
+
+def weighted_mean(losses: Sequence[Tensor | None], counts: Sequence[float]) -> Tensor | None:
+    if losses[0] is None:
+        return None
+    addends = [float(loss) * count for loss, count in zip(losses, counts) if count and loss is not None]
+    return torch.tensor(sum(addends) / sum(counts) if addends else math.nan)

@@ -7,7 +7,7 @@ Only the collator knows better: it keeps this rank's part of each batch.
 import copy
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from accelerate import Accelerator, PartialState
@@ -46,6 +46,7 @@ def as_one_process(
         sizes = context.all_gather_json(getattr(args, name))
         setattr(args, name, sizes[context.rank] if is_total else sum(sizes))
         shares.append(check_shares(batch_shares or sizes, context.size))
+    args.accelerator_config = replace(args.accelerator_config, split_batches=True)  # type: ignore[type-var]
     world.require_same_entries("the Trainer", _deciding_arguments(args) | {"the batch's shares": shares})
 
     # accelerate keeps one state for the whole process, which the program's other code may rely on.
@@ -100,8 +101,20 @@ class OneProcessAccelerator(Accelerator):  # type: ignore[misc]
         return tensor
 
 
+def keep_own_part(loader: Any, shares: Sequence[float], rank: int) -> None:
+    """Makes a loader of whole batches give only this rank's samples."""
+    plain = getattr(loader, "base_dataloader", loader)  # within accelerate's wrapper
+    if len(shares) == 1 or isinstance(getattr(plain, "collate_fn", None), _OwnPartCollator):
+        return
+    if not isinstance(plain, DataLoader) or plain.batch_sampler is None:
+        raise ValueError(
+            "to divide its batches, anyshard.Trainer needs a DataLoader with a batch_size or a batch_sampler"
+        )
+    plain.collate_fn = _OwnPartCollator(plain.collate_fn, shares, rank)
+
+
 @dataclass
-class OwnPartCollator:
+class _OwnPartCollator:
     """Collates this rank's samples of a batch. If it has none, the result is an empty dict."""
 
     collate: Callable[[list[Any]], Any]

@@ -1,28 +1,26 @@
 """Runs this rank's part of each of the Trainer's batches, and joins the ranks' results."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import reduce
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from transformers.trainer_pt_utils import find_batch_size, nested_concat
+from transformers.trainer_pt_utils import find_batch_size
 
 from anyshard.comm import MeshContext, init, single_axis_context, world_context
 from anyshard.comm.randomness import adopt_first_state
 from anyshard.integrations.trainer.checkpoints import SavingTrainer
-from anyshard.integrations.trainer.gathering import gather_objects
-from anyshard.integrations.trainer.one_process import OneProcessAccelerator, OwnPartCollator, as_one_process
+from anyshard.integrations.trainer.gathering import IGNORED_LABEL, gather_objects, joined, weighted_mean
+from anyshard.integrations.trainer.one_process import OneProcessAccelerator, as_one_process, keep_own_part
+from anyshard.integrations.trainer.watched_count import WatchedCount
 from anyshard.parallel.data import DataParallel, batch_context, is_data_shard, serve_others
 from anyshard.parallel.tensor import is_split
 from anyshard.tensor import get_spec
 
-_IGNORED_LABEL = -100
 _CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
@@ -56,7 +54,7 @@ class Trainer(SavingTrainer):
                 transformers.set_seed(args.seed)  # for a model on the meta device
                 self._parallel = self._wrapped(model, args)
         args, self._batch_shares = as_one_process(args, self._context, batch_shares)
-        self._weights: deque[float] = deque()  # of this rank in the step's remaining micro-batches
+        self._weights: deque[tuple[float, float]] = deque()  # this rank's and all ranks', in the next micro-batches
         super().__init__(model, args, *more, **kwargs)
 
     def _wrapped(self, model: nn.Module, args: transformers.TrainingArguments) -> DataParallel:
@@ -82,14 +80,10 @@ class Trainer(SavingTrainer):
 
     # Batches
 
-    def _get_dataloader(self, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
-        collate = self.data_collator
-        shares = self._batch_shares.training if is_training else self._batch_shares.evaluation
-        self.data_collator = OwnPartCollator(collate, shares, self._context.rank)
-        try:
-            return super()._get_dataloader(*args, is_training=is_training, **kwargs)  # type: ignore[misc]
-        finally:
-            self.data_collator = collate
+    def set_initial_training_values(self, args: transformers.TrainingArguments, dataloader: Any) -> Any:
+        """The loader is divided here, and not where it is made, as a subclass may make its own."""
+        keep_own_part(dataloader, self._batch_shares.training, self._context.rank)
+        return super().set_initial_training_values(args, dataloader)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # Some samplers and datasets draw their order from it, and dropout has left it different on each rank.
@@ -97,30 +91,29 @@ class Trainer(SavingTrainer):
         super()._run_epoch(*args, **kwargs)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        """Also finds this rank's weight in each micro-batch."""
         with self._context.shared_errors():
-            batches, counted_by_model = super().get_batch_samples(epoch_iterator, num_batches, device)
-            own = [self._count_items(batch) for batch in batches]
-        counts, are_counted = zip(*self._context.all_gather_json([own, counted_by_model is not None]))
-        self._context.check_same("the number of batches that are left", [len(each) for each in counts])
-        # A model that takes the count has one mean over all micro-batches. Any other has the mean of their means.
-        has_one_mean = any(are_counted) and getattr(self, "loss_is_scaled_for_ga", None) is not False
-        totals = [1 if has_one_mean else max(1, sum(by_rank)) for by_rank in zip(*counts)]
-        self._weights = deque(count / total for count, total in zip(own, totals))
+            batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+            own = [float(self.loss_weight(batch)) if batch else 0.0 for batch in batches]
+        by_rank = self._context.all_gather_json(own)
+        self._context.check_same("the number of batches that are left", [len(each) for each in by_rank])
+        self._weights = deque(zip(own, map(sum, zip(*by_rank))))
         return batches, None
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         return super()._get_num_items_in_batch([batch for batch in batch_samples if batch], device)
 
-    def _count_items(self, batch: Any) -> int:
-        """What this rank's loss is a mean of: the labels that are classes, or else the rows."""
-        if (counted := self._get_num_items_in_batch([batch], self.args.device)) is not None:
-            return int(counted)
-        labels = batch.get("labels")
+    def loss_weight(self, inputs: Any) -> float:
+        """What this rank's loss is a mean of: the labels that are classes, or else the rows.
+
+        Override it for a loss that is another mean, such as one with class weights.
+        """
+        if (counted := self._get_num_items_in_batch([inputs], self.args.device)) is not None:
+            return float(counted)
+        labels = inputs.get(self.label_names[0] if len(self.label_names) == 1 else "labels")
         if not isinstance(labels, Tensor) or labels.is_floating_point():
-            return find_batch_size(batch) or 0
+            return find_batch_size(inputs) or 0
         is_shifted = getattr(self, "_loss_shifts_labels", False)
-        return int(((labels[..., 1:] if is_shifted else labels) != _IGNORED_LABEL).sum())
+        return float(((labels[..., 1:] if is_shifted else labels) != IGNORED_LABEL).sum())
 
     # Training
 
@@ -129,18 +122,29 @@ class Trainer(SavingTrainer):
         model.train()
         if callable(start_training := getattr(self.optimizer, "train", None)):  # of a schedule-free optimizer
             start_training()
-        weight = self._weights.popleft() if self._weights else self._count_items(inputs)
-        loss: Any = None
+        loss, weight = None, 0.0
+        own_weight, whole_weight = self._weights.popleft() if self._weights else (self.loss_weight(inputs), 1.0)
         if inputs:
             with self._context.reporting_failure(), self.compute_loss_context_manager():
-                inputs = self._prepare_inputs(inputs)
-                own_items = self._get_num_items_in_batch([inputs], self.args.device)
-                loss = self.compute_loss(model, inputs, num_items_in_batch=own_items)
+                loss, weight = self._weighted_loss(model, self._prepare_inputs(inputs), own_weight, whole_weight)
         scaler, is_last = self.accelerator.scaler, self.accelerator.sync_gradients
         scale = scaler.scale(torch.ones((), device=self.args.device)) if scaler else 1.0
         with nullcontext() if is_last else self._parallel.no_sync():
             total = self._parallel.backward(None if loss is None else loss * scale, weight)
         return (total if is_last else torch.zeros_like(total)).to(self.args.device, torch.float32) / scale
+
+    def _weighted_loss(self, model: nn.Module, inputs: Any, own: float, whole: float) -> tuple[Any, float]:
+        """This rank's mean and its weight, such that the step's mean is the loss that transformers would have."""
+        items = self._get_num_items_in_batch([inputs], self.args.device)
+        watched = None if items is None else items.as_subclass(WatchedCount)
+        loss: Any = self.compute_loss(model, inputs, num_items_in_batch=watched)
+        is_added_up = getattr(self, "loss_is_scaled_for_ga", None)
+        if is_added_up is None:
+            is_added_up = items is not None or self.compute_loss_func is not None
+        if is_added_up and watched is not None and watched.is_used:  # one mean over all micro-batches
+            return loss, own
+        # Each micro-batch has a mean of its own. transformers adds those up if it expects the count to be used.
+        return loss * (self.current_gradient_accumulation_steps if is_added_up else 1), own / (whole or 1)
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         if self.args.include_num_input_tokens_seen != "no":
@@ -168,14 +172,18 @@ class Trainer(SavingTrainer):
     # Evaluation
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        keep_own_part(dataloader, self._batch_shares.evaluation, self._context.rank)
         # `prediction_step` applies it, so that what the ranks send is small.
         self._preprocess_logits: Callable[[Any, Any], Any] | None = self.preprocess_logits_for_metrics
         self.preprocess_logits_for_metrics, self._evaluated_rows = None, 0
         try:
             with self._context.reporting_failure():
-                output = super().evaluation_loop(dataloader, *args, **kwargs)
+                output: Any = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self.preprocess_logits_for_metrics = self._preprocess_logits
+        # Ranks must agree on the best model, even by a metric that is random or timed.
+        numbers = {name: value for name, value in output.metrics.items() if isinstance(value, float)}
+        output.metrics.update(world_context().all_gather_json(numbers)[0])
         return output._replace(num_samples=self._evaluated_rows or output.num_samples)
 
     def prediction_step(
@@ -185,7 +193,7 @@ class Trainer(SavingTrainer):
         main_name = getattr(self.model, "main_input_name", "input_ids")
         own = None
         if inputs:
-            items, rows = self._count_items(inputs), find_batch_size(inputs) or 0
+            items, rows = float(self.loss_weight(inputs)), find_batch_size(inputs) or 0
             loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
             if logits is not None and (preprocess := getattr(self, "_preprocess_logits", None)):
                 logits = preprocess(logits, labels)
@@ -194,23 +202,10 @@ class Trainer(SavingTrainer):
         serve_others(self._context)
         counts, row_counts, losses, *results = zip(*filter(None, gather_objects(self._context, own)))
         self._evaluated_rows = getattr(self, "_evaluated_rows", 0) + sum(row_counts)
-        logits, labels, main_input = map(_joined, results)
+        logits, labels, main_input = map(joined, results)
         if main_input is not None:
             inputs[main_name] = main_input  # where the loop looks for it
-        return _weighted_mean(losses, counts), logits, labels
-
-
-def _joined(parts: Sequence[Any]) -> Any:
-    if parts[0] is None:
-        return None
-    return reduce(lambda joined, part: nested_concat(joined, part, padding_index=_IGNORED_LABEL), parts)
-
-
-def _weighted_mean(losses: Sequence[Tensor | None], counts: Sequence[int]) -> Tensor | None:
-    if losses[0] is None:
-        return None
-    addends = [float(loss) * count for loss, count in zip(losses, counts) if count and loss is not None]
-    return torch.tensor(sum(addends) / sum(counts) if addends else math.nan)
+        return weighted_mean(losses, counts), logits, labels
 
 
 def _default_mesh(model: nn.Module | None, device: torch.device) -> DeviceMesh:

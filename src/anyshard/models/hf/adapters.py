@@ -16,6 +16,8 @@ from anyshard import _torch
 from anyshard._buffers import fingerprint
 from anyshard.models.hf.skeleton import build_twin
 
+# Other methods have keys that they leave out by design.
+_LORA_WEIGHTS = (".lora_A.default.weight", ".lora_B.default.weight", ".lora_magnitude_vector.default.weight")
 # With these, peft changes the base model's weights as it loads the adapter.
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "astra", "lora_ga")
 
@@ -29,6 +31,8 @@ class Adapter:
         model = _with_unwritten_weights(build_twin(skeleton, torch.float32))
         originals = dict(model.named_parameters(remove_duplicate=False))
         config.inference_mode, config.task_type = True, None
+        if isinstance(getattr(config, "init_lora_weights", None), str):
+            config.init_lora_weights = True  # some ways read the base weights, and all are overwritten
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             _load(peft.get_peft_model(model, config), stored)
         # What the adapter has in full, such as biases or a head.
@@ -94,7 +98,7 @@ def _load(model: Any, stored: dict[str, Tensor]) -> None:
     result: Any = peft.set_peft_model_state_dict(model, stored)
     if result.unexpected_keys:
         raise ValueError(f"it has weights for another model, such as {result.unexpected_keys[0]}")
-    if missing := [key for key in result.missing_keys if ".default" in key]:
+    if missing := [key for key in result.missing_keys if key.endswith(_LORA_WEIGHTS)]:
         raise ValueError(f"it lacks {len(missing)} weight(s) that its config calls for, such as {missing[0]}")
 
 

@@ -30,7 +30,8 @@ class LayerGuard:
             if is_replaced or not all(map(is_harmless_hook, [*own_hooks(member), *own_hooks(layer)])):
                 raise RuntimeError(
                     f"{name} is split over ranks, so a hook or an adapter on it would see only this rank's features. "
-                    "Use peft's LoRA, put the hook on the module around it, or load the model with mesh=None"
+                    "Use peft's LoRA with it in target_modules, put the hook on the module around it, or load the "
+                    "model with mesh=None"
                 )
 
 
