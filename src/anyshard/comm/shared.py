@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard._buffers import allocate
 from anyshard.comm import settings
 from anyshard.comm.transport import Routes, Transport
 
@@ -69,7 +70,7 @@ class SharedMemory(Transport):
     def start_exchange(self, data: Tensor, routes: Routes) -> Callable[[], Tensor]:
         assert self.background is not None
         # Made on this thread: malloc keeps the memory of each thread apart, and the caller could not reuse it.
-        result = data.new_empty(sum(routes.received))
+        result = allocate((sum(routes.received),), data.dtype)
         return self._start(self.background._exchange_into, result, "exchange", data, routes)
 
     def _start(self, collective: Callable[..., Any], *args: Any) -> Callable[[], Any]:

@@ -1,6 +1,7 @@
 """Converts float weights to codes and scales, and back."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -85,10 +86,10 @@ def stored_values(words: Tensor, scales: Tensor, quant_format: QuantFormat) -> T
     return by_group.sub_(zero).mul_(grid[..., :1]).view(codes.shape)
 
 
-def to_columns(blocks: Tensor, weight: PackedWeight) -> Tensor:
+def to_columns(blocks: Tensor, weight: PackedWeight, rotate: Callable[[Tensor], Tensor] = hadamard) -> Tensor:
     """Turns (..., blocks, 32) stored values into (..., k) values of the weight's own columns."""
     if weight.column_scales is not None:
-        blocks = hadamard(blocks) * as_floats(weight.column_scales)
+        blocks = rotate(blocks) * as_floats(weight.column_scales)
     columns = blocks.flatten(-2).narrow(-1, weight.format.lead, weight.format.k)
     return columns if weight.column_order is None else columns[..., weight.column_order.argsort()]
 

@@ -12,8 +12,9 @@ from anyshard._kernels import kernel_set
 from anyshard.quant.codec import stored_values, to_columns, to_stored_inputs
 from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, count_panels, native_format
 from anyshard.quant.packing import to_rows
+from anyshard.quant.rotation import hadamard_by_product
 
-_SLAB_WEIGHTS = 1 << 22
+_SLAB_WEIGHTS = 1 << 21
 
 
 def check_input(x: Tensor, k: int) -> None:
@@ -98,23 +99,24 @@ def input_gradient(grad: Tensor, weight: PackedWeight) -> Tensor:
         stored = grad.float() @ _stored(weight).flatten(1)
     else:
         stored = _times_stored(grad.float(), weight)
-    return to_columns(stored.unflatten(-1, (weight.format.blocks, BLOCK)), weight).to(grad.dtype)
+    blocks = stored.unflatten(-1, (weight.format.blocks, BLOCK))
+    return to_columns(blocks, weight, rotate=hadamard_by_product).to(grad.dtype)
 
 
 def _times_stored(grad: Tensor, weight: PackedWeight) -> Tensor:
     """Decodes a slab of columns at a time, so that no whole float weight is ever held."""
     quant_format = weight.format
     rows, columns = grad.reshape(grad.shape[:-1].numel(), quant_format.n), quant_format.blocks * BLOCK
-    result = rows.new_empty(len(rows), columns)
+    by_column = rows.new_empty(columns, len(rows))  # the product is a sixth faster this way round
     stride = (count_panels(quant_format.n) + 1) * PANEL  # one more, as a power of two would crowd few cache sets
     slab_blocks = max(1, _SLAB_WEIGHTS // (stride * BLOCK))
     buffer = rows.new_empty(min(slab_blocks * BLOCK, columns), stride)
     for first_block in range(0, quant_format.blocks, slab_blocks):
-        part = result[:, first_block * BLOCK : (first_block + slab_blocks) * BLOCK]
-        slab = buffer[: part.shape[1]]
+        part = by_column[first_block * BLOCK : (first_block + slab_blocks) * BLOCK]
+        slab = buffer[: len(part)]
         kernel_set().decode(native_format(quant_format), weight.codes, weight.scales, first_block, slab)
-        torch.mm(rows, slab[:, : quant_format.n].T, out=part)
-    return result.view(*grad.shape[:-1], columns)
+        torch.mm(slab[:, : quant_format.n], rows.T, out=part)
+    return by_column.T.contiguous().view(*grad.shape[:-1], columns)
 
 
 def op_arguments(weight: PackedWeight) -> tuple[Any, ...]:

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -47,6 +48,7 @@ def test_an_epoch_is_resumed_on_other_ranks(batch_size, on_ranks):
 def test_a_sampler_alone_and_a_loader_without_one(tmp_path):
     mesh = ash.init()
     sampler, loader = ash.ShardSampler(range(9), mesh), ash.lockstep(range(3 - mesh.get_rank()), mesh)
+    assert list(pickle.loads(pickle.dumps(sampler))) == list(sampler)
     seen = [next(iter(sampler))]
     next(iter(loader))
     ash.save_sharded([sampler, loader], tmp_path)

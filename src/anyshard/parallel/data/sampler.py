@@ -32,14 +32,15 @@ class ShardSampler(Sampler[Any]):
         seed: int = 0,
         batch_size: int | None = None,
     ) -> None:
-        self._context = context_of(mesh)
+        context = context_of(mesh)
+        self._mesh, self._rank = mesh, context.rank  # a context could not be pickled
         self._order_settings = {"length": len(dataset), "shuffle": shuffle, "seed": seed}
         described = self._order_settings | {"shares": repr(shares), "batch_size": batch_size}
-        self._context.require_same_entries("the sampler", described)
+        context.require_same_entries("the sampler", described)
         if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
             raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}")
         self._size, self._shuffle, self._seed, self._batch_size = len(dataset), shuffle, seed, batch_size
-        self._shares = check_shares(shares, self._context.size)
+        self._shares = check_shares(shares, context.size)
         self.epoch = 0
         self._start_from(None, resumes=False)
 
@@ -56,7 +57,7 @@ class ShardSampler(Sampler[Any]):
 
     def __len__(self) -> int:
         """That of a whole epoch, also in one that is resumed."""
-        rank = self._context.rank
+        rank = self._rank
         if self._batch_size is None:
             return apportion(self._size, self._shares)[rank]
         full, last = self._batch_parts(self._size)
@@ -67,7 +68,7 @@ class ShardSampler(Sampler[Any]):
         self._start_from(self._used if self._resumes else None, resumes=False)
         generator = torch.Generator().manual_seed(self._seed + self.epoch)
         order = torch.randperm(self._size, generator=generator) if self._shuffle else torch.arange(self._size)
-        own = order[self._places()[self._context.rank]]
+        own = order[self._places()[self._rank]]
         items = own.tolist() if self._batch_size is None else map(Tensor.tolist, self._batches_of(own))
         for item in items:
             self._drawn += 1
@@ -83,7 +84,7 @@ class ShardSampler(Sampler[Any]):
         return 1 if self._batch_size is None else self._batch_parts(0)[0][rank]
 
     def _batches_of(self, own: Tensor) -> Sequence[Tensor]:
-        return own.split(self._item_size(self._context.rank)) if len(own) else []
+        return own.split(self._item_size(self._rank)) if len(own) else []
 
     def _places(self) -> Sequence[Tensor]:
         """For each rank, the places in the epoch's order of the samples that it has in this iteration."""
@@ -102,7 +103,7 @@ class ShardSampler(Sampler[Any]):
         """The epoch, and the samples that all ranks have had of it. Unless `lockstep` runs it, all ranks call this."""
         used = torch.zeros(self._size, dtype=torch.bool) if self._used is None else self._used.clone()
         if not self._resumes:
-            counts = self._delivered or self._context.all_gather_json(self._drawn)
+            counts = self._delivered or context_of(self._mesh).all_gather_json(self._drawn)
             for rank, (places, count) in enumerate(zip(self._places(), counts)):
                 used[places[: count * self._item_size(rank)]] = True
         progress = {"epoch": self.epoch, "used": np.packbits(used.numpy()).tobytes()}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
+from anyshard._buffers import allocate
 from anyshard.layout import Layout, ResolvedShard, Shape, local_shape
 from anyshard.parallel.data.sharding.layouts import Grid, model_placement
 from anyshard.tensor import FromLocal, ShardedTensor, Spec, get_local, get_spec, spec_of
@@ -40,13 +41,16 @@ class Block:
         return sum(map(_torch.version, self.parameters))
 
     def own_part(self) -> Tensor:
-        """A copy of this rank's elements, end to end."""
+        """This rank's elements, end to end."""
         if any(get_spec(each.parameter).layout != each.layout for each in self.members):
             raise RuntimeError(
                 "a sharded parameter has been given another layout: wrap the module in a new DataParallel"
             )
         rank = self._grid.data.rank
-        flat = torch.empty(self.counts[rank], dtype=self.dtype, device=self._grid.data.device)
+        held = [get_local(member.parameter) for member in self.members if member.counts[rank]]
+        if len(held) == 1 and self._grid.data.size > 1:  # alone, a rank would be given its parameter to write to
+            return held[0].view(-1).to(self.dtype)
+        flat = allocate((self.counts[rank],), self.dtype, self._grid.data.device)
         for member, place in zip(self.members, flat.split([member.counts[rank] for member in self.members])):
             place.copy_(get_local(member.parameter).view(-1))
         return flat

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anyshard._buffers import allocate
 from anyshard.tensor import ShardedTensor, get_local, get_spec, wrap_local
 
 
@@ -48,7 +49,8 @@ class ShardedGradients:
         spec = get_spec(parameter)
         part = part.view(spec.local_shape)
         if parameter.grad is None:
-            values = part.to(spec.dtype) * (weight / divisor)
+            values = allocate(spec.local_shape, spec.dtype, part.device)
+            torch.mul(part.to(spec.dtype), weight / divisor, out=values)
             parameter.grad = wrap_local(values, spec.context, spec.shape, spec.layout, is_of_model=True)
         else:
             _values_of(parameter).add_(part, alpha=weight / divisor)
