@@ -215,7 +215,7 @@ def test_damaged_manifests_and_foreign_shards_are_refused(tmp_path):
     shutil.copy(first, tmp_path)
     for changes, message in (
         ({"manifest": text.replace(first.name, f"../{first.name}").encode()}, "not the name of a shard"),
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
     ):
         ash.save(saved | changes, directory / NAME)
         with pytest.raises(ash.CheckpointError, match=message):

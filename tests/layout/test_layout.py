@@ -3,43 +3,45 @@
 from itertools import product
 
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anyshard import Partial, Replicate, Shard
 from anyshard.layout import (
+    Indices,
     ResolvedShard,
     Runs,
     apportion,
     as_placements,
     from_local_shapes,
-    intersect,
-    local_positions,
-    local_ranges,
+    local_indices,
     local_shape,
+    positions_in,
     resolve,
     seen_from,
 )
+from anyshard.rules import as_indices, put_box, take, take_box
 
 periods = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 4)), max_size=6)
-any_runs = st.builds(Runs.of, periods, st.integers(0, 4))
+any_runs = st.builds(Runs.concat, st.lists(st.builds(Runs.of, periods, st.integers(0, 9)), max_size=3))
 small = st.integers(0, 4)
 
 
 def owners(runs):
-    return [rank for rank, length in runs.period for _ in range(length)] * runs.repeat
+    return [rank for rank, length in runs.expanded() for _ in range(length)]
 
 
 def from_owners(listed):
     return Runs.of((rank, 1) for rank in listed)
 
 
-def indices(ranges):
-    return [index for start, stop in ranges for index in range(start, stop)]
+def indices(some):
+    return [index for start, stop in some.ranges() for index in range(start, stop)]
 
 
 @given(periods, small)
-def test_equal_owners_give_one_form(period, repeat):
+def test_equal_owners_compare_equal(period, repeat):
     listed = [rank for rank, length in period for _ in range(length)] * repeat
     runs = Runs.of(period, repeat)
     assert owners(runs) == listed
@@ -49,7 +51,7 @@ def test_equal_owners_give_one_form(period, repeat):
 @given(any_runs, st.integers(0, 3))
 def test_what_a_rank_holds(runs, rank):
     mine = [index for index, owner in enumerate(owners(runs)) if owner == rank]
-    assert (indices(runs.ranges(rank)), runs.local_size(rank), runs.size) == (mine, len(mine), len(owners(runs)))
+    assert (indices(runs.indices(rank)), runs.local_size(rank), runs.size) == (mine, len(mine), len(owners(runs)))
 
 
 @given(any_runs, st.data(), st.integers(1, 5))
@@ -84,18 +86,47 @@ def test_two_axes_on_one_dim_hold_the_intersection(pairs):
     layout, size = (ResolvedShard(0, first), ResolvedShard(0, second)), len(pairs)
     assert resolve(as_placements(layout, (3, 3)), (size,), (3, 3)) == layout
     for device in product(range(3), repeat=2):
-        mine, outer = local_ranges(layout, 0, size, device), first.ranges(device[0])
+        mine, outer = local_indices(layout, 0, size, device), first.indices(device[0])
         assert indices(mine) == [index for index, pair in enumerate(pairs) if pair == device]
-        assert mine == intersect(outer, second.ranges(device[1]))
         assert local_shape(layout, (size,), device) == (pairs.count(device),)
-        assert [indices(outer)[at] for at in indices(local_positions(mine, outer))] == indices(mine)
+        assert [indices(outer)[at] for at in indices(positions_in(outer, mine))] == indices(mine)
         assert owners(seen_from(layout[1], layout[:1], device).runs) == [b for a, b in pairs if a == device[0]]
+
+
+@given(any_runs, any_runs)
+@settings(max_examples=300)
+def test_periodic_sets_combine_as_plain_ones_do(a, b):
+    size = min(a.size, b.size)
+    a, b = a.slice(0, size), b.slice(b.size - size, b.size)
+    assert (a == b) == (owners(a) == owners(b))
+    ours, theirs = a.indices(0), b.by_rank()[1]
+    common = [index for index in indices(ours) if owners(b)[index] == 1]
+    assert indices(ours & theirs) == common and (ours & theirs).total == len(common)
+    assert [indices(ours)[at] for at in indices(positions_in(ours, theirs))] == common
+    assert owners(b.within(ours)) == [owners(b)[index] for index in indices(ours)]
+    assert ours.count_below(size // 2) == owners(a)[: size // 2].count(0)
+
+    x = torch.arange(2 * size).view(2, size)
+    assert take(x, 1, ours).equal(x[:, indices(ours)]) and as_indices(ours, x.device).tolist() == indices(ours)
+    written = torch.zeros(size, size, dtype=torch.int64)
+    put_box(written, [ours, theirs], torch.ones(ours.total, theirs.total, dtype=torch.int64))
+    assert written.sum() == take_box(written, [ours, theirs]).sum() == ours.total * theirs.total
+
+
+def test_a_long_period_is_never_written_out():
+    flat = Runs.from_sizes([3, 1]).tile(10**12)
+    later, earlier = flat.slice(1, flat.size), flat.slice(0, flat.size - 1)
+    assert later != earlier and Runs.concat([flat.slice(0, 1), later]) == flat
+    assert later.within(earlier.indices(1)).sizes(2) == (10**12 - 1, 0)
+    assert Runs.concat([later, flat.flip()]).slice(0, flat.size, 3).size == (4 * 10**12 + 2) // 3
+    assert (flat.indices(1) & Indices.of_slice(0, flat.size // 2)).total == 10**12 // 2
+    assert flat.factor(10**12, 4, 1) == Runs.from_sizes([3, 1])
 
 
 def test_default_sizes_are_balanced_and_nested():
     assert as_placements(resolve([Shard(-1)], (2, 9), (4,)), (4,)) == (Shard(1, (3, 2, 2, 2)),)
     layout = resolve([Shard(0), Shard(0)], (7,), (2, 2))
-    assert [local_ranges(layout, 0, 7, d) for d in product(range(2), repeat=2)] == [
+    assert [local_indices(layout, 0, 7, d).ranges() for d in product(range(2), repeat=2)] == [
         [(0, 2)],
         [(2, 4)],
         [(4, 6)],
@@ -106,7 +137,7 @@ def test_default_sizes_are_balanced_and_nested():
 @given(st.lists(small, min_size=6, max_size=6))
 def test_local_shapes_join_in_rank_order(sizes):
     shape, layout = from_local_shapes([Shard(1), Shard(1)], [(2, size) for size in sizes], (2, 3))
-    joined = [i for device in product(range(2), range(3)) for i in indices(local_ranges(layout, 1, shape[1], device))]
+    joined = [i for device in product(range(2), range(3)) for i in indices(local_indices(layout, 1, shape[1], device))]
     assert shape == (2, sum(sizes)) and joined == list(range(sum(sizes)))
 
 

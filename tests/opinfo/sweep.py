@@ -91,6 +91,7 @@ class Sweep:
         try:
             reports = self.workers.run(_on_rank, sample, self.mode, seed, True, timeout=self.patience)
             gathers = all(report[0] == "raised" and "strict() forbids" in report[1] for report in reports)
+            lacking_rule = reports[0][1].split()[1] if gathers else ""
             if gathers:
                 reports = self.workers.run(_on_rank, sample, self.mode, seed, False, timeout=self.patience)
         except (TimeoutError, RuntimeError) as error:
@@ -106,7 +107,7 @@ class Sweep:
             if reason and mismatch(report[1], in_float64(sample, GRADIENTS[self.mode], expected)):
                 return "wrong", reason
         if gathers:
-            return "right after gathering", ""
+            return "right after gathering", lacking_rule
         return "right" if any(report[2] for report in reports) else "right with no collective", ""
 
     def run(self, ops, count=4, seed=0, dtype=torch.float32):

@@ -72,7 +72,7 @@ def _situations(tensors):
 
 def _part(x, axis, rank):
     if isinstance(axis, ResolvedShard):
-        return x.index_select(axis.dim, as_indices(axis.runs.ranges(rank), x.device))
+        return x.index_select(axis.dim, as_indices(axis.runs.indices(rank), x.device))
     return (addends(x, axis.reduce_op, RANKS)[rank] if isinstance(axis, Partial) else x).clone()
 
 
@@ -83,7 +83,7 @@ def _join(parts, axis):
         return REDUCE[axis.reduce_op](REDUCE[axis.reduce_op](parts[0], parts[1]), parts[2])
     if not isinstance(axis, ResolvedShard):
         return parts[-1]
-    order = torch.cat([as_indices(axis.runs.ranges(rank), parts[0].device) for rank in range(RANKS)])
+    order = torch.cat([as_indices(axis.runs.indices(rank), parts[0].device) for rank in range(RANKS)])
     joined = torch.cat(parts, axis.dim).index_select(axis.dim, order.argsort())
     assert [part.shape for part in parts] == [local_shape((axis,), joined.shape, (rank,)) for rank in range(RANKS)]
     return joined

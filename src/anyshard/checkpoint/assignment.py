@@ -3,7 +3,6 @@
 import json
 import re
 import warnings
-from collections import defaultdict
 from math import prod
 from typing import NamedTuple
 
@@ -13,10 +12,11 @@ from torch import Tensor
 
 from anyshard._buffers import fingerprint
 from anyshard.checkpoint.header import Json
-from anyshard.checkpoint.manifest import ManifestEntry, as_box
+from anyshard.checkpoint.manifest import ManifestEntry
+from anyshard.checkpoint.selections import checksum, from_json, to_json
 from anyshard.checkpoint.structure import Encoder
 from anyshard.comm import MeshContext, SingleProcess
-from anyshard.layout import Box, Partial, Replicate, total, whole
+from anyshard.layout import Partial, Replicate, Selection, everything, shape_of
 from anyshard.tensor import ShardedTensor, get_spec
 
 _MAX_NAMES_IN_WARNING = 5
@@ -26,24 +26,24 @@ class Part(NamedTuple):
     """The values of a tensor that this rank holds, and where they lie in the whole tensor."""
 
     values: Tensor
-    box: Box
+    selection: Selection
 
 
 class _Piece(NamedTuple):
-    """One box of one tensor, and all the ranks that hold a copy of it."""
+    """One selection of one tensor, and all the ranks that hold a copy of it."""
 
     name: str
-    box: Box
+    selection: Selection
     holders: list[int]
 
 
 def part_of(tensor: Tensor) -> Part:
     """Returns this rank's part of a tensor. A partial tensor is reduced first, so all its ranks must call this."""
     if not isinstance(tensor, ShardedTensor):
-        return Part(tensor, whole(tuple(tensor.shape)))
+        return Part(tensor, everything(tensor.shape))
     with torch.no_grad():
         tensor = tensor.redistribute([Replicate() if isinstance(p, Partial) else p for p in tensor.placements])
-        return Part(tensor.to_local(), get_spec(tensor).box)
+        return Part(tensor.to_local(), get_spec(tensor).selection)
 
 
 def assign(
@@ -64,8 +64,8 @@ def assign(
         differing.append("the plain values")
     entries = {name: ManifestEntry(x.dtype, tuple(x.shape), {}) for name, x in encoded.tensors.items()}
     assigned_bytes = [0] * len(files)
-    for name, box, holders in pieces:
-        nbytes = prod(map(total, box)) * entries[name].dtype.itemsize
+    for name, selection, holders in pieces:
+        nbytes = prod(shape_of(selection)) * entries[name].dtype.itemsize
         if not nbytes:
             continue
         copies_are_equal = len({fingerprints[rank].get(name) for rank in holders}) == 1
@@ -74,7 +74,7 @@ def assign(
         else:
             writer = holders[0]
             differing.append(name)
-        entries[name].pieces[files[writer]] = box
+        entries[name].pieces[files[writer]] = selection
         assigned_bytes[writer] += nbytes
 
     _check_coverage(entries)
@@ -86,12 +86,13 @@ def assign(
 
 def _gather_pieces(parts: dict[str, Part], context: MeshContext | SingleProcess) -> list[_Piece]:
     """Lists the distinct pieces that the ranks hold, in the same order on every rank."""
-    own_boxes = {name: json.dumps(part.box) for name, part in parts.items()}  # as text, which is hashable
-    holders: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for rank, boxes in enumerate(context.all_gather_json(own_boxes)):
-        for name, box_text in boxes.items():
-            holders[name, box_text].append(rank)
-    return [_Piece(name, as_box(json.loads(box_text)), ranks) for (name, box_text), ranks in holders.items()]
+    pieces: dict[tuple[str, int], _Piece] = {}
+    own = {name: to_json(part.selection) for name, part in parts.items()}
+    for rank, listed in enumerate(context.all_gather_json(own)):
+        for name, each in listed.items():
+            selection = from_json(each)
+            pieces.setdefault((name, checksum(selection)), _Piece(name, selection, [])).holders.append(rank)
+    return list(pieces.values())
 
 
 def _hash_ignoring_gpu_index(structure: Json) -> str:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyshard._buffers import copyable
 from anyshard.checkpoint.header import CheckpointError, checked_shape
 from anyshard.checkpoint.manifest import ManifestEntry
 from anyshard.checkpoint.paths import Place, open_to_read
-from anyshard.checkpoint.pieces import overlaps, put_box
+from anyshard.checkpoint.pieces import overlaps
 from anyshard.checkpoint.streams import Source
 from anyshard.checkpoint.structure import Encoder, identity_of, require_keys
-from anyshard.layout import Box, total, whole
-from anyshard.tensor import take_box
+from anyshard.layout import Indices, Selection, shape_of
+from anyshard.rules import put_box, take_box
 
 INDEX_NAME = ".metadata"
 
@@ -49,7 +50,7 @@ class _Span(NamedTuple):
 
 
 class DcpDirectory:
-    """Describes the directory as a manifest does, with its `structure` and `tensors`, and reads any box of those."""
+    """Describes the directory as a manifest does, with its `structure` and `tensors`, and reads any part of those."""
 
     def __init__(self, directory: Place, wanted_keys: Collection[Any] | None) -> None:
         """It leaves out the keys at the top that are not wanted, if some are."""
@@ -107,23 +108,26 @@ class DcpDirectory:
                 self._last = span, torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
             return self._last[1]
 
-    def read(self, name: str, destination: Tensor, box: Box | None) -> None:
+    def read(self, name: str, destination: Tensor, selection: Selection | None) -> None:
         entry, key = self.tensors[name], self._keys[name]
-        for piece, source_box, destination_box in overlaps(entry, box or whole(entry.shape)):
+        for piece, in_piece, in_destination in overlaps(entry, selection):
             values = self._load(key, piece)
-            expected = entry.dtype, tuple(map(total, entry.pieces[piece]))
+            expected = entry.dtype, shape_of(entry.pieces[piece])
             if not isinstance(values, Tensor) or (values.dtype, values.shape) != expected:
                 raise CheckpointError(f"{self._directory} is damaged: a piece of {key} is not what its index says")
-            put_box(destination, destination_box, take_box(values.detach(), source_box))
+            part = take_box(copyable(values.detach()), in_piece)
+            put_box(copyable(destination), in_destination, part.to(destination.device))
 
 
 def _entry_of(state: dict[str, Any]) -> ManifestEntry:
     """Its pieces are named by their offsets."""
-    pieces: dict[str, Box] = {}
+    pieces: dict[str, Selection] = {}
     for chunk in state["chunks"]:
         offsets, sizes = chunk.state["offsets"], chunk.state["sizes"]
         if all(sizes):
-            pieces[str(tuple(offsets))] = [[(start, start + size)] for start, size in zip(offsets, sizes, strict=True)]
+            pieces[str(tuple(offsets))] = [
+                Indices.of_slice(start, start + size) for start, size in zip(offsets, sizes, strict=True)
+            ]
     entry = ManifestEntry(state["properties"].state[0], checked_shape(list(state["size"])), pieces)
     entry.check()
     return entry

@@ -15,7 +15,7 @@ from anyshard.checkpoint.paths import Url, place_of
 from anyshard.checkpoint.readers import FileReader, StreamReader
 from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
-from anyshard.layout import Box
+from anyshard.layout import Selection
 from anyshard.tensor import ShardedTensor, get_spec, take_box
 
 
@@ -66,7 +66,7 @@ def load(path_or_stream: Any, into: Any = None, map_location: torch.device | str
     with FileReader(place) as reader:
         loader = Loader(reader.source, _structure_of(reader.header), reader.header.entries, into, map_location)
         for name in reader.header.entries:
-            loader.read(name, reader.read)
+            loader.read(name, reader.read_selection)
     return loader.result()
 
 
@@ -96,10 +96,10 @@ class _StreamedTensor:
         self._reader = reader
         self._whole: Tensor | None = None
 
-    def read(self, name: str, destination: Tensor, box: Box | None) -> None:
+    def read(self, name: str, destination: Tensor, selection: Selection | None) -> None:
         if self._whole is None:
             shape = self._reader.header.entries[name].shape
-            self._whole = destination if box is None else allocate(shape, destination.dtype)
+            self._whole = destination if selection is None else allocate(shape, destination.dtype)
             self._reader.read_next(name, self._whole)
         if self._whole is not destination:
-            copyable(destination).copy_(take_box(copyable(self._whole), box or []))
+            copyable(destination).copy_(take_box(copyable(self._whole), selection or []))

@@ -11,11 +11,11 @@ from anyshard._buffers import allocate
 from anyshard.checkpoint.destinations import DestinationMatcher, Stored
 from anyshard.checkpoint.header import CheckpointError, Json, parsing
 from anyshard.checkpoint.structure import Leaf, decode, identity_of, is_stateful
-from anyshard.layout import Box
+from anyshard.layout import Selection
 from anyshard.tensor import ShardedTensor, get_memory, get_spec
 
-# Takes a stored tensor's name, a tensor to fill, and the box to fill it from, or None for all of it.
-ReadTensor = Callable[[str, Tensor, Box | None], None]
+# Takes a stored tensor's name, a tensor to fill, and the indices to fill it from, or None for all of it.
+ReadTensor = Callable[[str, Tensor, Selection | None], None]
 
 
 class Loader:
@@ -61,7 +61,7 @@ class Loader:
         distinct = {identity_of(tensor): tensor for tensor in given}
         for tensor in distinct.values():
             if isinstance(tensor, ShardedTensor):
-                read_tensor(name, tensor.to_local(), get_spec(tensor).box)
+                read_tensor(name, tensor.to_local(), get_spec(tensor).selection)
                 get_memory(tensor).written()
             else:
                 with torch.inference_mode(tensor.is_inference()):

@@ -3,8 +3,6 @@
 import json
 import re
 from dataclasses import dataclass
-from itertools import chain, combinations
-from math import prod
 from typing import Any
 
 import torch
@@ -21,30 +19,28 @@ from anyshard.checkpoint.header import (
 )
 from anyshard.checkpoint.paths import Place
 from anyshard.checkpoint.readers import FileReader
-from anyshard.layout import Box, Ranges, Shape, intersect, total
+from anyshard.checkpoint.selections import cover_once, from_json, is_valid, to_json
+from anyshard.layout import Selection, Shape, shape_of
 
-VERSION = 1
+VERSION = 2  # which added periodic indices. A manifest that has none is written as version 1.
 NAME = "anyshard.manifest"
 SHARD_NAMES = r"anyshard-[0-9a-f]{16}-[0-9]+\.safetensors"
 
 
 @dataclass
 class ManifestEntry:
-    """Describes one tensor of a sharded checkpoint, and the box of it that each file holds."""
+    """Describes one tensor of a sharded checkpoint, and the indices of it that each file holds."""
 
     dtype: torch.dtype
     shape: Shape
-    pieces: dict[str, Box]  # by file
+    pieces: dict[str, Selection]  # by file
 
     def check(self) -> None:
         """Raises ValueError unless the pieces cover the tensor exactly once."""
-        for box in self.pieces.values():
-            for ranges, size in zip(box, self.shape, strict=True):
-                if not _are_valid_ranges(ranges, size):
-                    raise ValueError("a piece lies outside its tensor")
-        boxes = list(self.pieces.values())
-        overlaps = any(all(map(intersect, a, b)) for a, b in combinations(boxes, 2))
-        if overlaps or sum(prod(map(total, box)) for box in boxes) != prod(self.shape):
+        for piece in self.pieces.values():
+            if not all(is_valid(indices, size) for indices, size in zip(piece, self.shape, strict=True)):
+                raise ValueError("a piece lies outside its tensor")
+        if not cover_once(self.pieces.values(), self.shape):
             raise ValueError("the pieces of a tensor overlap, or leave a gap")
 
 
@@ -57,9 +53,14 @@ class Manifest:
     digests: dict[str, str]  # by file
 
     def write(self, directory: Place) -> None:
-        tensors = {name: [dtype_name(t.dtype), t.shape, t.pieces] for name, t in self.tensors.items()}
+        tensors = {
+            name: [dtype_name(t.dtype), t.shape, {file: to_json(piece) for file, piece in t.pieces.items()}]
+            for name, t in self.tensors.items()
+        }
         text = json.dumps({"structure": self.structure, "tensors": tensors, "files": self.digests})
-        save({"version": VERSION, "manifest": text.encode()}, directory / NAME)
+        pieces = (piece for entry in self.tensors.values() for piece in entry.pieces.values())
+        is_periodic = any(indices.is_periodic for piece in pieces for indices in piece)
+        save({"version": VERSION if is_periodic else 1, "manifest": text.encode()}, directory / NAME)
 
     @staticmethod
     def read(directory: Place) -> "Manifest":
@@ -79,9 +80,7 @@ class Manifest:
         if not (directory / file).is_file():
             raise CheckpointError(f"{directory} lacks {file}, which its manifest lists")
         reader = FileReader(directory / file)
-        expected = {
-            name: (t.dtype, tuple(map(total, t.pieces[file]))) for name, t in self.tensors.items() if file in t.pieces
-        }
+        expected = {name: (t.dtype, shape_of(t.pieces[file])) for name, t in self.tensors.items() if file in t.pieces}
         found = {name: (entry.dtype, entry.shape) for name, entry in reader.header.entries.items()}
         if reader.digest != self.digests[file] or found != expected or not reader.header.is_verified:
             reader.close()
@@ -94,7 +93,7 @@ def _parse(content: dict[str, Any]) -> Manifest:
     tensors = {}
     for name, (dtype, shape, pieces) in content["tensors"].items():
         tensors[name] = ManifestEntry(
-            dtype_named(dtype), checked_shape(shape), {file: as_box(box) for file, box in pieces.items()}
+            dtype_named(dtype), checked_shape(shape), {file: from_json(piece) for file, piece in pieces.items()}
         )
     digests = dict(content["files"])
     for entry in tensors.values():
@@ -105,16 +104,3 @@ def _parse(content: dict[str, Any]) -> Manifest:
     if stray:
         raise ValueError(f"{stray[0]} is not the name of a shard")
     return Manifest(content["structure"], tensors, digests)
-
-
-def _are_valid_ranges(ranges: Ranges, size: int) -> bool:
-    """Whether ranges from a file are non-empty, ascending and disjoint ranges of integers within a dim of `size`."""
-    edges = [0, *chain.from_iterable(ranges), size]
-    if edges != sorted(edges):
-        return False
-    return all(type(start) is int and type(stop) is int and start < stop for start, stop in ranges)
-
-
-def as_box(listed: list[list[list[int]]]) -> Box:
-    """Converts a box from its JSON form, in which each range is a list."""
-    return [[(start, stop) for start, stop in ranges] for ranges in listed]

@@ -17,7 +17,7 @@ from anyshard.checkpoint.checksums import Checksums
 from anyshard.checkpoint.header import CHECKSUM_BYTES, CHUNK_BYTES, CheckpointError, Entry, read_header
 from anyshard.checkpoint.paths import Place, Url, open_to_read
 from anyshard.checkpoint.streams import Source
-from anyshard.layout import Box, Shape, whole
+from anyshard.layout import Box, Indices, Selection, Shape, positions_in, whole
 from anyshard.tensor import take_box
 
 _STREAM_STEP_BYTES = 2 * CHUNK_BYTES  # read from a stream at a time, and hashed while still in cache
@@ -218,6 +218,24 @@ class FileReader:
             self._read_bytes(name, destination, 0)
         elif destination.numel():
             self._read_box(name, copyable(destination), box or whole(shape), shape, 0)
+
+    def read_selection(self, name: str, destination: Tensor, selection: Selection | None) -> None:
+        """As `read`. Periodic indices are picked out of slabs of whole rows, as listing them would take longer."""
+        if selection is None or not any(indices.is_periodic for indices in selection):
+            self.read(name, destination, None if selection is None else [each.ranges() for each in selection])
+            return
+        row_shape, span = self.header.entries[name].shape[1:], selection[0].span
+        rows_per_slab = max(1, SLAB_BYTES // max(1, prod(row_shape) * destination.element_size()))
+        rows_done = 0
+        for start in span[::rows_per_slab]:
+            stop = min(start + rows_per_slab, span.stop)
+            wanted = positions_in(Indices.of_slice(start, stop), selection[0])
+            if wanted.total:
+                rows = allocate((stop - start, *row_shape), destination.dtype)
+                self.read(name, rows, [[(start, stop)], *whole(row_shape)])
+                part = destination[rows_done : rows_done + wanted.total]
+                copyable(part).copy_(take_box(copyable(rows), [wanted, *selection[1:]]))
+                rows_done += wanted.total
 
     def _read_box(self, name: str, destination: Tensor, box: Box, shape: Shape, offset: int) -> None:
         """Fills `destination` with a box of the array of `shape` that starts at `offset` in a tensor's bytes."""

@@ -14,7 +14,6 @@ from anyshard.checkpoint.manifest import NAME, Manifest, ManifestEntry
 from anyshard.checkpoint.readers import FileReader
 from anyshard.checkpoint.staging import locked
 from anyshard.cli import display
-from anyshard.layout import total
 from anyshard.models.io.gguf.naming import is_gguf_file
 
 if TYPE_CHECKING:
@@ -134,8 +133,8 @@ def _layout(entry: ManifestEntry) -> str:
     """Describes how a tensor was sharded, as in "dim 0: 3 + 2"."""
     sharded_dims = []
     for dim, size in enumerate(entry.shape):
-        parts = dict.fromkeys(tuple(box[dim]) for box in entry.pieces.values())
-        sizes = [total(list(part)) for part in sorted(parts)]
+        totals_by_start = {piece[dim].span.start: piece[dim].total for piece in entry.pieces.values()}
+        sizes = [count for _, count in sorted(totals_by_start.items())]
         if any(each != size for each in sizes):
             sharded_dims.append(f"dim {dim}: {' + '.join(map(str, sizes))}")
     return ", ".join(sharded_dims) or "whole"

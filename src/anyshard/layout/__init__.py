@@ -1,5 +1,6 @@
 """Who holds which indices. Nothing here touches a tensor or communicates."""
 
+from anyshard.layout.indices import Indices, Selection, Stripes, everything, shape_of
 from anyshard.layout.placements import (
     REDUCTIONS,
     REPLICATE,
@@ -13,20 +14,22 @@ from anyshard.layout.placements import (
     Shard,
     as_placements,
     from_local_shapes,
-    local_ranges,
+    local_indices,
     local_shape,
     resolve,
     runs_along,
     seen_from,
     without_partial,
 )
-from anyshard.layout.runs import Box, Ranges, Runs, intersect, local_positions, pieces, total, whole
+from anyshard.layout.ranges import Box, Ranges, intersect, total, whole
+from anyshard.layout.runs import Runs, pieces, positions_in
 from anyshard.layout.shares import apportion, check_shares
 
 __all__ = [
     "REDUCTIONS",
     "REPLICATE",
     "Box",
+    "Indices",
     "Layout",
     "Partial",
     "Placement",
@@ -35,20 +38,24 @@ __all__ = [
     "ResolvedPlacement",
     "ResolvedShard",
     "Runs",
+    "Selection",
     "Shape",
     "Shard",
+    "Stripes",
     "apportion",
     "as_placements",
     "check_shares",
+    "everything",
     "from_local_shapes",
     "intersect",
-    "local_positions",
-    "local_ranges",
+    "local_indices",
     "local_shape",
     "pieces",
+    "positions_in",
     "resolve",
     "runs_along",
     "seen_from",
+    "shape_of",
     "total",
     "whole",
     "without_partial",

@@ -6,10 +6,12 @@ Axes are independent. Where two shard the same dim, a rank holds the indices tha
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
-from anyshard.layout.runs import Ranges, Runs, intersect, pieces, total
+from anyshard.layout.indices import Indices
+from anyshard.layout.runs import Runs, pieces
 
 REDUCTIONS = ("sum", "prod", "max", "min")
 Shape = tuple[int, ...]
@@ -174,13 +176,14 @@ def from_local_shapes(
     return tuple(shape), layout
 
 
-def local_ranges(layout: Layout, dim: int, size: int, coordinate: Shape) -> Ranges:
+def local_indices(layout: Layout, dim: int, size: int, coordinate: Shape) -> Indices:
     """The indices of `dim` that the rank at `coordinate` holds."""
-    ranges = [(0, size)] if size else []
-    for placement, rank in zip(layout, coordinate):
-        if isinstance(placement, ResolvedShard) and placement.dim == dim:
-            ranges = intersect(ranges, placement.runs.ranges(rank))
-    return ranges
+    given = [
+        placement.runs.indices(rank)
+        for placement, rank in zip(layout, coordinate)
+        if isinstance(placement, ResolvedShard) and placement.dim == dim
+    ]
+    return reduce(operator.and_, given) if given else Indices.of_slice(0, size)
 
 
 def local_shape(layout: Layout, shape: Shape, coordinate: Shape) -> Shape:
@@ -192,7 +195,7 @@ def local_shape(layout: Layout, shape: Shape, coordinate: Shape) -> Shape:
             if sizes[dim] == shape[dim]:
                 sizes[dim] = placement.runs.local_size(rank)
             else:  # an earlier axis shards this dim too
-                sizes[dim] = total(local_ranges(layout, dim, shape[dim], coordinate))
+                sizes[dim] = local_indices(layout, dim, shape[dim], coordinate).total
     return tuple(sizes)
 
 
@@ -200,5 +203,5 @@ def seen_from(shard: ResolvedShard, others: Layout, coordinate: Shape) -> Resolv
     """`shard` restricted to the indices that the other axes leave to the rank at `coordinate`."""
     if not runs_along(others, shard.dim):
         return shard
-    remaining = local_ranges(others, shard.dim, shard.runs.size, coordinate)
+    remaining = local_indices(others, shard.dim, shard.runs.size, coordinate)
     return ResolvedShard(shard.dim, shard.runs.within(remaining))

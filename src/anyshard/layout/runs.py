@@ -1,42 +1,70 @@
-"""The owners of one dim's indices along one mesh axis, and lists of index ranges."""
+"""The owners of one dim's indices along one mesh axis."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from itertools import accumulate, groupby, pairwise
+from math import lcm
+
+from anyshard.layout.indices import Indices, Stripes
+from anyshard.layout.ranges import Ranges
 
 Run = tuple[int, int]  # rank, length
-Ranges = list[tuple[int, int]]  # ascending, disjoint and non-empty [start, stop)
-Box = Sequence[Ranges]  # some indices along each dim
 
 
-class Runs(NamedTuple):
-    """Says which rank owns each index of a dim, as a period of (rank, length) runs that is repeated.
+class Stretch:
+    """A period of runs, `repeat` times over."""
 
-    Build one with `of`. Its form is canonical, so equal owners give equal, and equally hashed, values.
+    __slots__ = ("edges", "period", "repeat", "size", "width")
+
+    def __init__(self, period: Iterable[Run], repeat: int = 1) -> None:
+        merged = _merge(period) if repeat else []
+        if len(merged) <= 1:
+            merged, repeat = [(rank, length * repeat) for rank, length in merged], 1
+        self.period, self.repeat = tuple(merged), repeat
+        self.edges = [0, *accumulate([length for _, length in merged])]  # of the runs of one period
+        self.width = self.edges[-1]
+        self.size = self.width * repeat
+
+    def between(self, start: int, stop: int) -> list["Stretch"]:
+        """The part from `start` to `stop`: the end of one period, whole ones, and the start of another."""
+        if start == 0 and stop == self.size:
+            return [self]
+        first, head = divmod(start, self.width)
+        last, tail = divmod(stop, self.width)
+        if first == last:
+            return [self._of_one_period(head, tail)]
+        middle = Stretch(self.period, last - first - 1)
+        return [self._of_one_period(head, self.width), middle, self._of_one_period(0, tail)]
+
+    def _of_one_period(self, start: int, stop: int) -> "Stretch":
+        edges = self.edges
+        touched = range(bisect_right(edges, start) - 1, bisect_left(edges, stop))
+        return Stretch([(self.period[i][0], min(edges[i + 1], stop) - max(edges[i], start)) for i in touched])
+
+
+class Runs:
+    """Says which rank owns each index of a dim, as a series of stretches. No method's cost grows with their repeats.
+
+    The same owners can be cut into stretches in several ways, and ranks may hold different ones. Those compare
+    equal, so nothing that ranks must agree on may depend on the stretches.
     """
 
-    period: tuple[Run, ...]
-    repeat: int
+    __slots__ = ("_edges", "_hash", "local_sizes", "size", "stretches")
+
+    def __init__(self, stretches: Iterable[Stretch]) -> None:
+        self.stretches = _join(stretches)
+        self._edges = [0, *accumulate([each.size for each in self.stretches])]
+        self.size = self._edges[-1]
+        self.local_sizes: dict[int, int] = {}  # of the ranks that own any index
+        for each in self.stretches:
+            for rank, length in each.period:
+                self.local_sizes[rank] = self.local_sizes.get(rank, 0) + length * each.repeat
+        self._hash = hash(tuple(self.local_sizes.items()))
 
     @staticmethod
     def of(runs: Iterable[Run], repeat: int = 1) -> "Runs":
-        """The canonical form of `repeat` copies of these runs: neighbours merged, and the shortest period."""
-        merged = _merge(runs) if repeat else []
-        if len(merged) <= 1:
-            return Runs(tuple((rank, length * repeat) for rank, length in merged), 1)
-        # A period that ends with the rank it starts with joins its next copy, so compare it as a ring.
-        first_rank, first_length = merged[0]
-        last_rank, last_length = merged[-1]
-        wraps = first_rank == last_rank
-        ring = [(first_rank, first_length + last_length), *merged[1:-1]] if wraps else merged
-        for step in range(2, len(ring) // 2 + 1):
-            if len(ring) % step == 0 and ring[step:] == ring[:-step]:
-                period = merged[:step]
-                if wraps:
-                    period.append(merged[-1])
-                return Runs(tuple(period), repeat * len(ring) // step)
-        return Runs(tuple(merged), repeat)
+        return Runs([Stretch(runs, repeat)])
 
     @staticmethod
     def from_sizes(sizes: Iterable[int]) -> "Runs":
@@ -47,71 +75,138 @@ class Runs(NamedTuple):
     def balanced(size: int, ranks: int) -> "Runs":
         """Runs that are as equal as can be, with the longer ones first."""
         each, spare = divmod(size, ranks)
-        return Runs.from_sizes(each + 1 if rank < spare else each for rank in range(ranks))
+        return Runs.from_sizes([each + 1] * spare + [each] * (ranks - spare))
 
     @staticmethod
     def concat(parts: Iterable["Runs"]) -> "Runs":
-        return Runs.of(run for part in parts for run in part.expanded())
+        return Runs(stretch for part in parts for stretch in part.stretches)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Runs) or self._hash != other._hash or self.local_sizes != other.local_sizes:
+            return False
+        if self is other or self._parts() == other._parts():
+            return True
+        return all(other.within(own).local_sizes.keys() == {rank} for rank, own in self.by_rank().items())
+
+    def __repr__(self) -> str:
+        return f"Runs({self._parts()})"
+
+    def _parts(self) -> list[tuple[tuple[Run, ...], int]]:
+        return [(each.period, each.repeat) for each in self.stretches]
 
     @property
-    def size(self) -> int:
-        return sum([length for _, length in self.period]) * self.repeat
+    def has_one_run_each(self) -> bool:
+        is_periodic = any(each.repeat > 1 for each in self.stretches)
+        return not is_periodic and sum(len(each.period) for each in self.stretches) == len(self.local_sizes)
 
     def expanded(self) -> list[Run]:
-        """Every run in order, with neighbours merged."""
-        return _merge(self.period * self.repeat)
-
-    def local_size(self, rank: int) -> int:
-        return sum([length for owner, length in self.period if owner == rank]) * self.repeat
-
-    def sizes(self, ranks: int) -> tuple[int, ...]:
-        return tuple(self.local_size(rank) for rank in range(ranks))
+        """Every run in order, with neighbours merged. Unlike the other methods, this takes time for each."""
+        return _merge(run for each in self.stretches for run in each.period * each.repeat)
 
     def spans(self) -> Iterator[tuple[int, int, int]]:
-        """The rank, start and stop of every run."""
+        """The rank, start and stop of each of the expanded runs."""
         start = 0
         for rank, length in self.expanded():
-            stop = start + length
-            yield rank, start, stop
-            start = stop
+            yield rank, start, start + length
+            start += length
 
-    def ranges(self, rank: int) -> Ranges:
+    def owner_of(self, index: int) -> int:
+        return self._between(index, index + 1)[0].period[0][0]
+
+    def local_size(self, rank: int) -> int:
+        return self.local_sizes.get(rank, 0)
+
+    def sizes(self, ranks: int) -> tuple[int, ...]:
+        return tuple(map(self.local_size, range(ranks)))
+
+    def indices(self, rank: int) -> Indices:
         """The indices that `rank` owns."""
-        return [(start, stop) for owner, start, stop in self.spans() if owner == rank]
+        stripes = []
+        for start, each in zip(self._edges, self.stretches):
+            spans = zip(each.period, each.edges)
+            ranges = [(start + edge, start + edge + length) for (owner, length), edge in spans if owner == rank]
+            if ranges:
+                stripes.append(Stripes(tuple(ranges), each.width, each.repeat))
+        return Indices(tuple(stripes))
+
+    def by_rank(self) -> dict[int, Indices]:
+        """The indices of every rank, found in one pass. Any other rank may be looked up too, and has none."""
+        stripes: dict[int, list[Stripes]] = defaultdict(list)
+        for start, each in zip(self._edges, self.stretches):
+            ranges: dict[int, Ranges] = defaultdict(list)
+            for (rank, length), edge in zip(each.period, each.edges):
+                ranges[rank].append((start + edge, start + edge + length))
+            for rank, own in ranges.items():
+                stripes[rank].append(Stripes(tuple(own), each.width, each.repeat))
+        return defaultdict(lambda: Indices(()), {rank: Indices(tuple(own)) for rank, own in stripes.items()})
 
     def slice(self, start: int, stop: int, step: int = 1) -> "Runs":
         """The owners of range(start, stop, step), which lies within the dim."""
-        if start >= stop:
-            return Runs.of([])
-        width = self.size // self.repeat  # of one period
-        if stop - start > width and width % step == 0 and (stop - start) % width == 0:
-            return self.slice(start, start + width, step).tile((stop - start) // width)
-        first_period = start // width
-        stop_period = (stop + width - 1) // width
-        run_stop = first_period * width
-        taken = 0
-        runs = []
-        for rank, length in self.period * (stop_period - first_period):
-            run_stop += length
-            taken_with_run = len(range(start, min(run_stop, stop), step))
-            runs.append((rank, taken_with_run - taken))
-            taken = taken_with_run
-        return Runs.of(runs)
+        return self.within(Indices.of_slice(start, stop, step))
 
-    def within(self, ranges: Ranges) -> "Runs":
+    def within(self, indices: Indices) -> "Runs":
         """The owners of just these indices."""
-        return Runs.concat(self.slice(start, stop) for start, stop in ranges)
+        found: list[Stretch] = []
+        for stripes in indices.stripes:
+            if stripes.repeat == 1:
+                found += self._within_ranges(stripes.ranges)
+                continue
+            start = stripes.start
+            for stretch in self._between(stripes.start, stripes.stop):
+                found += self._within_stripes(stripes, stretch, start)
+                start += stretch.size
+        return Runs(found)
+
+    def _between(self, start: int, stop: int) -> list[Stretch]:
+        edges, found = self._edges, []
+        for i in range(bisect_right(edges, start) - 1, bisect_left(edges, stop)):
+            found += self.stretches[i].between(max(start - edges[i], 0), min(stop, edges[i + 1]) - edges[i])
+        return [each for each in found if each.size]
+
+    def _within_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[Stretch]:
+        return [stretch for start, stop in ranges for stretch in self._between(start, stop)]
+
+    def _within_stripes(self, stripes: Stripes, stretch: Stretch, start: int) -> list[Stretch]:
+        """The owners of the stripes' indices in a stretch of this dim that lies within their span, from `start`."""
+
+        def listed(low: int, high: int) -> list[Stretch]:
+            """Walks whichever of the two patterns is the coarser."""
+            if stripes.step > stretch.width and stretch.repeat > 1:
+                return self._within_ranges(stripes.between(low, high))
+            spans = Runs(self._between(low, high)).spans()
+            return [
+                Stretch((rank, stripes.count_below(low + b) - stripes.count_below(low + a)) for rank, a, b in spans)
+            ]
+
+        common_period = lcm(stretch.width, stripes.step)
+        cycles = stretch.size // common_period
+        if cycles < 2:
+            return listed(start, start + stretch.size)
+        cycled = Runs(listed(start, start + common_period)).tile(cycles)
+        return [*cycled.stretches, *listed(start + cycles * common_period, start + stretch.size)]
 
     def flip(self) -> "Runs":
-        return Runs(self.period[::-1], self.repeat)
+        return Runs(Stretch(each.period[::-1], each.repeat) for each in reversed(self.stretches))
 
     def scale(self, inner: int) -> "Runs":
         """The owners after each index becomes `inner` neighbours."""
-        return self if inner == 1 else Runs.of([(rank, n * inner) for rank, n in self.period], self.repeat)
+        if inner == 1:
+            return self
+        return Runs(Stretch([(rank, n * inner) for rank, n in each.period], each.repeat) for each in self.stretches)
 
     def tile(self, outer: int) -> "Runs":
         """The owners of `outer` copies of the dim, end to end."""
-        return self if outer == 1 else Runs.of(self.period, self.repeat * outer)
+        if outer == 1:
+            return self
+        if len(self.stretches) == 1:
+            return Runs.of(self.stretches[0].period, self.stretches[0].repeat * outer)
+        # Periods do not nest, so either the copies or the repeats within one are written out.
+        if outer < max((each.repeat for each in self.stretches), default=0):
+            return Runs(self.stretches * outer)
+        return Runs.of(self.expanded(), outer)
 
     def factor(self, outer: int, size: int, inner: int) -> "Runs | None":
         """The owners of the middle dim when this dim is reshaped to (outer, size, inner).
@@ -120,13 +215,14 @@ class Runs(NamedTuple):
         """
         if outer == inner == 1:
             return self
-        if not self.period and size:
+        if not self.size and size:
             return None
-        if len(self.period) <= 1:
-            return Runs.of((rank, size) for rank, _ in self.period)
-        if self.repeat % outer or any(length % inner for _, length in self.period):
+        if len(self.local_sizes) <= 1:
+            return Runs.of((rank, size) for rank in self.local_sizes)
+        if any(count % (outer * inner) for count in self.local_sizes.values()):
             return None
-        return Runs(tuple((rank, length // inner) for rank, length in self.period), self.repeat // outer)
+        middle = self.slice(0, size * inner, inner)
+        return middle if middle.scale(inner).tile(outer) == self else None
 
 
 def _merge(runs: Iterable[Run]) -> list[Run]:
@@ -139,8 +235,27 @@ def _merge(runs: Iterable[Run]) -> list[Run]:
     return merged
 
 
+def _join(stretches: Iterable[Stretch]) -> tuple[Stretch, ...]:
+    """Makes one stretch of neighbours that have the same period, and then of neighbours that do not repeat."""
+    repeated: list[Stretch] = []
+    for each in stretches:
+        if repeated and repeated[-1].period == each.period:
+            repeated[-1] = Stretch(each.period, repeated[-1].repeat + each.repeat)
+        elif each.size:
+            repeated.append(each)
+    if len(repeated) <= 1:
+        return tuple(repeated)
+    joined: list[Stretch] = []
+    for is_periodic, neighbours in groupby(repeated, lambda each: each.repeat > 1):
+        if is_periodic:
+            joined += neighbours
+        else:
+            joined.append(Stretch(run for each in neighbours for run in each.period))
+    return tuple(joined)
+
+
 def pieces(all_runs: Iterable[Runs], size: int) -> Ranges:
-    """The longest stretches of a dim within which the owner changes in none of `all_runs`."""
+    """The longest ranges of a dim within which the owner changes in none of `all_runs`."""
     edges = {0, size}
     for runs in all_runs:
         for _, _, stop in runs.spans():
@@ -148,43 +263,20 @@ def pieces(all_runs: Iterable[Runs], size: int) -> Ranges:
     return list(pairwise(sorted(edges)))
 
 
-def whole(shape: Sequence[int]) -> list[Ranges]:
-    """All the indices along each dim."""
-    return [[(0, size)] if size else [] for size in shape]
+def positions_in(outer: Indices, wanted: Indices) -> Indices:
+    """Where the `wanted` indices lie in a buffer that stores `outer` end to end. Those that it lacks are left out."""
+    return _as_owners(wanted, outer.span.stop).within(outer).indices(1)
 
 
-def total(ranges: Ranges) -> int:
-    """The number of indices in the ranges."""
-    return sum([stop - start for start, stop in ranges])
-
-
-def intersect(a: Ranges, b: Ranges) -> Ranges:
-    """The indices that are in both `a` and `b`."""
-    common = []
-    i = j = 0
-    while i < len(a) and j < len(b):
-        start = max(a[i][0], b[j][0])
-        stop = min(a[i][1], b[j][1])
-        if start < stop:
-            common.append((start, stop))
-        if a[i][1] == stop:
-            i += 1
-        if b[j][1] == stop:
-            j += 1
-    return common
-
-
-def local_positions(part: Ranges, whole: Ranges) -> Ranges:
-    """Where `part` lies in a buffer that stores the indices of `whole` end to end."""
-    starts = [start for start, _ in whole]
-    offsets = [0, *accumulate(stop - start for start, stop in whole)]
-    found: Ranges = []
-    for start, stop in part:
-        containing = bisect_right(starts, start) - 1
-        local_start = offsets[containing] + start - starts[containing]
-        local_stop = local_start + stop - start
-        if found and found[-1][1] == local_start:
-            found[-1] = (found[-1][0], local_stop)
-        else:
-            found.append((local_start, local_stop))
-    return found
+def _as_owners(indices: Indices, least_size: int) -> Runs:
+    """Runs in which rank 1 owns these indices, and rank 0 all others."""
+    stretches, done = [], 0
+    for stripes in indices.stripes:
+        edges = [edge for each in stripes.ranges for edge in each]
+        copy = [(1 - nth % 2, stop - start) for nth, (start, stop) in enumerate(pairwise(edges))]
+        stretches.append(Stretch([(0, stripes.start - done)]))
+        if stripes.repeat > 1:
+            stretches.append(Stretch([*copy, (0, edges[0] + stripes.step - edges[-1])], stripes.repeat - 1))
+        stretches.append(Stretch(copy))
+        done = stripes.stop
+    return Runs([*stretches, Stretch([(0, max(least_size - done, 0))])])

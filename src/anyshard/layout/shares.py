@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from math import lcm
 
 
 def check_shares(shares: Sequence[float] | None, ranks: int) -> list[float]:
@@ -21,12 +22,13 @@ def _check_values(shares: Sequence[float]) -> None:
 def apportion(count: int, shares: Sequence[float]) -> tuple[int, ...]:
     """Divides `count` into integers in proportion to `shares`. Leftovers go by largest remainder, then by rank."""
     _check_values(shares)
+    # Over a common denominator the arithmetic is exact, and several times faster than with fractions.
     exact = [Fraction(share) for share in shares]
-    each_unit = count / sum(exact)
-    quotas = [share * each_unit for share in exact]
-    parts = [int(quota) for quota in quotas]
-    by_remainder = sorted(range(len(parts)), key=lambda rank: parts[rank] - quotas[rank])
-    leftovers = count - sum(parts)
-    for rank in by_remainder[:leftovers]:
+    denominator = lcm(*(share.denominator for share in exact))
+    weights = [share.numerator * (denominator // share.denominator) for share in exact]
+    total_weight = sum(weights)
+    parts = [count * weight // total_weight for weight in weights]
+    by_remainder = sorted(range(len(parts)), key=lambda rank: -(count * weights[rank] % total_weight))
+    for rank in by_remainder[: count - sum(parts)]:
         parts[rank] += 1
     return tuple(parts)

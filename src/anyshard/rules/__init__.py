@@ -5,8 +5,8 @@ from anyshard.rules.call import Arguments, Call, Operand, Slot, dense_strides, i
 from anyshard.rules.local_kernel import LocalKernel, identity, is_placeholder
 from anyshard.rules.ops.arithmetic import flat_indices
 from anyshard.rules.registry import add_user_rule, has_user_rule, is_elementwise, sharding_function_of
+from anyshard.rules.selecting import as_indices, piece_starts, put, put_box, starts_and_owners, take, take_box
 from anyshard.rules.sharding import Decomposition, Remap, Sharding
-from anyshard.rules.solution import as_indices
 from anyshard.rules.solver import solve
 
 __all__ = [
@@ -27,8 +27,14 @@ __all__ = [
     "is_elementwise",
     "is_expanded",
     "is_placeholder",
+    "piece_starts",
+    "put",
+    "put_box",
     "replaced",
     "sharding_function_of",
     "slots",
     "solve",
+    "starts_and_owners",
+    "take",
+    "take_box",
 ]

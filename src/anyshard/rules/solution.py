@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anyshard.layout import Layout, Ranges, ResolvedShard, Shape, local_ranges, local_shape
+from anyshard.layout import Indices, Layout, ResolvedShard, Shape, local_indices, local_shape
 from anyshard.rules.call import Call, Slot
+from anyshard.rules.selecting import as_indices
 
 
 class Solution(NamedTuple):
@@ -47,34 +48,21 @@ class LocalShards:
         """The shape of this rank's part of an output."""
         return local_shape(self.solution.output(index), tuple(global_shape), self.coordinate)
 
-    def local_ranges(self, slot: Slot, dim: int) -> Ranges:
-        return local_ranges(self.solution.inputs[slot], dim, self.call.operands[slot].shape[dim], self.coordinate)
+    def held(self, slot: Slot, dim: int) -> Indices:
+        """This rank's indices along a dim of an argument."""
+        return local_indices(self.solution.inputs[slot], dim, self.call.operands[slot].shape[dim], self.coordinate)
 
     def count_before(self, slot: Slot, dim: int, index: int) -> int:
         """How many of this rank's indices along the dim are below `index`."""
-        return sum(min(stop, index) - start for start, stop in self.local_ranges(slot, dim) if start < index)
+        return self.held(slot, dim).count_below(index)
 
     def indices(self, slot: Slot, dim: int, device: torch.device) -> Tensor:
         """The global index of each local position. A stand-in's is -1."""
-        ranges = self.local_ranges(slot, dim)
-        if not ranges:
-            ranges = [(-1, 0)] * self.shape(slot)[dim]
-        return as_indices(ranges, device)
+        held = self.held(slot, dim)
+        return as_indices(held, device) if held.total else torch.full([self.shape(slot)[dim]], -1, device=device)
 
     def add_up(self, tensor: Tensor, slot: Slot, dim: int) -> None:
         """Sums `tensor` in place over the ranks among which that dim is sharded."""
         for axis, placement in enumerate(self.solution.inputs[slot]):
             if isinstance(placement, ResolvedShard) and placement.dim == dim:
                 self.sum_over_axis(tensor, axis)
-
-
-def as_indices(ranges: Ranges, device: torch.device) -> Tensor:
-    """Lists every index in the ranges, as a tensor."""
-    if len(ranges) <= 1:
-        start, stop = ranges[0] if ranges else (0, 0)
-        return torch.arange(start, stop, device=device)
-    starts, stops = torch.tensor(ranges).T
-    lengths = stops - starts
-    # How far each index is ahead of its position in the result.
-    gaps = (stops - lengths.cumsum(0)).repeat_interleave(lengths)
-    return (torch.arange(len(gaps)) + gaps).to(device)

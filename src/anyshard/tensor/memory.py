@@ -5,14 +5,17 @@ then a mirror: it is refreshed when read after its base has changed, and written
 All ranks run the same ops, so they agree on when that is.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from anyshard.layout import Indices
+from anyshard.rules import put, take
 from anyshard.tensor.redistribution import redistribute_local
-from anyshard.tensor.spec import Spec
+from anyshard.tensor.spec import Spec, in_order
 
 
 class Memory:
@@ -43,26 +46,30 @@ class Unwrapped(NamedTuple):
         return redistribute_local(self.local, to.context, to.shape, self.spec.layout, to.layout)
 
 
-class Mirror(Memory):
+class Mirror(Memory, ABC):
     """The memory of a view that had to be a copy. It keeps the copy and its base equal."""
 
-    __slots__ = ("_base", "_base_writes_seen", "_convert", "_local", "_spec")
+    __slots__ = ("_base", "_base_writes_seen", "local")
 
-    def __init__(
-        self, base: Unwrapped, local: Tensor, spec: Spec, convert: Callable[[Tensor], Tensor] | None = None
-    ) -> None:
-        """`convert`, such as conjugation, is applied to values going either way, so it must be its own inverse."""
+    def __init__(self, base: Unwrapped, local: Tensor) -> None:
         super().__init__()
         self._base = base
-        self._local = local
-        self._spec = spec
-        self._convert = convert
+        self.local = local
         self._base_writes_seen = base.memory.writes
+
+    @abstractmethod
+    def _read_base(self) -> Tensor:
+        """The values that the copy should have."""
+
+    @abstractmethod
+    def _write_base(self) -> None:
+        """Gives the base the copy's values."""
 
     def refresh(self) -> None:
         self._base.memory.refresh()
         if self._base_writes_seen != self._base.memory.writes:
-            self._copy(self._local, self._base.redistributed(self._spec))
+            with torch.inference_mode(self.local.is_inference()), torch.no_grad():
+                self.local.copy_(self._read_base())
             self._base_writes_seen = self._base.memory.writes
             self.writes += 1
 
@@ -70,11 +77,45 @@ class Mirror(Memory):
         base = self._base
         if base.spec.is_expanded:
             raise RuntimeError("cannot write through a view that had to gather an expanded tensor: clone it first")
-        self._copy(base.local, Unwrapped(self._local, self._spec, self).redistributed(base.spec))
+        with torch.inference_mode(base.local.is_inference()), torch.no_grad():
+            self._write_base()
         base.memory.written()
         self._base_writes_seen = base.memory.writes
         self.writes += 1
 
-    def _copy(self, destination: Tensor, values: Tensor) -> None:
-        with torch.inference_mode(destination.is_inference()), torch.no_grad():
-            destination.copy_(self._convert(values) if self._convert else values)
+
+class CopyMirror(Mirror):
+    """Mirrors all of its base, in another layout or memory order."""
+
+    __slots__ = ("_convert", "_spec")
+
+    def __init__(
+        self, base: Unwrapped, local: Tensor, spec: Spec, convert: Callable[[Tensor], Tensor] = lambda values: values
+    ) -> None:
+        """`convert`, such as conjugation, is applied to values going either way, so it must be its own inverse."""
+        super().__init__(base, local)
+        self._spec = spec
+        self._convert = convert
+
+    def _read_base(self) -> Tensor:
+        return self._convert(self._base.redistributed(self._spec))
+
+    def _write_base(self) -> None:
+        values = Unwrapped(self.local, self._spec, self).redistributed(self._base.spec)
+        self._base.local.copy_(self._convert(values))
+
+
+class SelectionMirror(Mirror):
+    """Mirrors some positions along one dim of its base's local tensor."""
+
+    __slots__ = ("_dim", "_positions")
+
+    def __init__(self, base: Unwrapped, dim: int, positions: Indices) -> None:
+        super().__init__(base, in_order(take(base.local, dim, positions).clone(), base.spec.order))
+        self._dim, self._positions = dim, positions
+
+    def _read_base(self) -> Tensor:
+        return take(self._base.local, self._dim, self._positions)
+
+    def _write_base(self) -> None:
+        put(self._base.local, self._dim, self._positions, self.local)

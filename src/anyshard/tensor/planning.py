@@ -48,11 +48,12 @@ def strict() -> Iterator[None]:
 def plan(op: _torch.Op, args: tuple[Any, ...], kwargs: Arguments, context: MeshContext) -> OpPlan | Runner:
     """Decides how to run a call: returns an `OpPlan`, or a function that runs the op in another way."""
     signature = _torch.signature(op)
+    given = dict(zip(signature.positional, args)) | kwargs
     # Autograd takes composite ops apart, but under inference_mode they arrive whole.
     if not has_user_rule(op):
         runner = _torch.composite_kernel(op)
         if runner is None:
-            runner = special.runner_for(op)
+            runner = special.runner_for(op, given)
         if runner is not None:
             return runner
 
@@ -62,7 +63,7 @@ def plan(op: _torch.Op, args: tuple[Any, ...], kwargs: Arguments, context: MeshC
             raise ValueError(f"{op} got tensors on different meshes: {context.mesh} and {spec.context.mesh}")
         return spec
 
-    call = Call(op, dict(zip(signature.positional, args)) | kwargs, describe)
+    call = Call(op, given, describe)
     sharding_function = sharding_function_of(op)
     sharding = None if sharding_function is None else sharding_function(call)
     if isinstance(sharding, Decomposition):

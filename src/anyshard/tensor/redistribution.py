@@ -8,21 +8,17 @@ from torch import Tensor
 from anyshard.comm import Group, MeshContext
 from anyshard.layout import (
     REPLICATE,
-    Box,
     Layout,
     Partial,
-    Ranges,
     Replicate,
     ResolvedPlacement,
     ResolvedShard,
+    Runs,
     Shape,
-    intersect,
-    local_positions,
     seen_from,
-    total,
     without_partial,
 )
-from anyshard.rules import as_indices, identity
+from anyshard.rules import identity, put, take
 
 
 def redistribute_local(local: Tensor, context: MeshContext, shape: Shape, source: Layout, target: Layout) -> Tensor:
@@ -77,14 +73,14 @@ def _change_placement(
         return _as_partial(local, group.rank, have, want, shape)
     if isinstance(have, Replicate):
         assert isinstance(want, ResolvedShard)
-        return take(local, want.dim, want.runs.ranges(group.rank))
+        return take(local, want.dim, want.runs.indices(group.rank))
     if isinstance(have, ResolvedShard):
         return _exchange(local, group, have, want, shape)
     if isinstance(want, Replicate):
         result = local.clone(memory_format=torch.contiguous_format)
         group.all_reduce(result, have.reduce_op)
         return result
-    flat, counts = _pack([take(local, want.dim, want.runs.ranges(rank)) for rank in range(group.size)])
+    flat, counts = _pack(local, want.dim, want.runs, group.size)
     return group.reduce_scatter(flat, counts, have.reduce_op).view(_shape_at(shape, want, group.rank))
 
 
@@ -101,7 +97,7 @@ def _as_partial(local: Tensor, rank: int, have: ResolvedPlacement, want: Partial
         return local
     result = local.new_full(shape, identity(want.reduce_op, local.dtype))
     if isinstance(have, ResolvedShard):
-        put(result, have.dim, have.runs.ranges(rank), local)
+        put(result, have.dim, have.runs.indices(rank), local)
     return result
 
 
@@ -109,32 +105,28 @@ def _exchange(
     local: Tensor, group: Group, have: ResolvedShard, want: ResolvedShard | Replicate, shape: list[int]
 ) -> Tensor:
     """Gathers a sharded tensor, or shards it in another way."""
-    ranks = range(group.size)
     result_shape = _shape_at(shape, want, group.rank)
-    # For each rank: the positions along `have.dim` of the result that it fills, and those along `want.dim` of
-    # `local` that it is sent.
-    incoming = [have.runs.ranges(rank) for rank in ranks]
+    # The rank that sends each position along `have.dim` of the result.
+    senders = have.runs
     if isinstance(want, ResolvedShard):
-        outgoing = [want.runs.ranges(rank) for rank in ranks]
+        receivers = want.runs  # of each position along `want.dim` of `local`
         if want.dim == have.dim:
-            held = incoming[group.rank]
-            wanted = outgoing[group.rank]
-            outgoing = [local_positions(intersect(held, ranges), held) for ranges in outgoing]
-            incoming = [local_positions(intersect(ranges, wanted), wanted) for ranges in incoming]
+            senders = have.runs.within(want.runs.indices(group.rank))
+            receivers = want.runs.within(have.runs.indices(group.rank))
     elements_per_index = prod(size for dim, size in enumerate(result_shape) if dim != have.dim)
-    counts = [total(ranges) * elements_per_index for ranges in incoming]
+    counts = [count * elements_per_index for count in senders.sizes(group.size)]
     if isinstance(want, ResolvedShard):
-        flat = group.all_to_all(*_pack([take(local, want.dim, ranges) for ranges in outgoing]), counts)
+        flat = group.all_to_all(*_pack(local, want.dim, receivers, group.size), counts)
     else:
         flat = group.all_gather(local, counts)
 
-    arrival_order = [span for ranges in incoming for span in ranges]
-    if prod(result_shape[: have.dim]) == 1 and arrival_order == sorted(arrival_order):
+    is_in_rank_order = senders.has_one_run_each and list(senders.local_sizes) == sorted(senders.local_sizes)
+    if prod(result_shape[: have.dim]) == 1 and is_in_rank_order:
         return flat.view(result_shape)  # it has arrived as the result lies in memory
-    result = local.new_empty(result_shape)
-    for ranges, piece in zip(incoming, flat.split(counts)):
-        piece_shape = *result_shape[: have.dim], total(ranges), *result_shape[have.dim + 1 :]
-        put(result, have.dim, ranges, piece.view(piece_shape))
+    result, arrived = local.new_empty(result_shape), flat.split(counts)
+    for rank, indices in senders.by_rank().items():
+        piece_shape = *result_shape[: have.dim], indices.total, *result_shape[have.dim + 1 :]
+        put(result, have.dim, indices, arrived[rank].view(piece_shape))
     return result
 
 
@@ -148,40 +140,22 @@ def scatter(whole: Tensor, context: MeshContext, layout: Layout, source: Shape) 
             continue
         shard = seen_from(want, layout[:axis], context.coordinate)
         shape = _shape_at(list(local.shape), shard, group.rank)
-        sends = group.rank == source[axis]
-        parts = [take(local, shard.dim, shard.runs.ranges(rank) if sends else []) for rank in range(group.size)]
+        if group.rank == source[axis]:
+            sent = _pack(local, shard.dim, shard.runs, group.size)
+        else:
+            sent = local.new_empty(0), [0] * group.size
         counts = [prod(shape) if rank == source[axis] else 0 for rank in range(group.size)]
-        local = group.all_to_all(*_pack(parts), counts).view(shape)
+        local = group.all_to_all(*sent, counts).view(shape)
     return redistribute_local(local, context, tuple(whole.shape), without_partial(layout), layout)
 
 
-def _pack(parts: list[Tensor]) -> tuple[Tensor, list[int]]:
-    """Copies the parts end to end into one flat tensor. Returns that, and the number of elements of each."""
-    counts = [part.numel() for part in parts]
-    flat = parts[0].new_empty(sum(counts))
-    for place, part in zip(flat.split(counts), parts):
-        place.view(part.shape).copy_(part)
+def _pack(tensor: Tensor, dim: int, receivers: Runs, ranks: int) -> tuple[Tensor, list[int]]:
+    """Copies the ranks' parts of a dim end to end into one flat tensor. Returns that, and each one's elements."""
+    elements_per_index = prod(size for each, size in enumerate(tensor.shape) if each != dim)
+    counts = [count * elements_per_index for count in receivers.sizes(ranks)]
+    flat = tensor.new_empty(sum(counts))
+    places = flat.split(counts)
+    for rank, indices in receivers.by_rank().items():
+        part = take(tensor, dim, indices)
+        places[rank].view(part.shape).copy_(part)
     return flat, counts
-
-
-def take(tensor: Tensor, dim: int, ranges: Ranges) -> Tensor:
-    """Selects these ranges of a dim. The result is a view, unless there are several."""
-    if len(ranges) > 1:
-        return tensor.index_select(dim, as_indices(ranges, tensor.device))
-    return tensor.narrow(dim, ranges[0][0] if ranges else 0, total(ranges))
-
-
-def take_box(tensor: Tensor, box: Box) -> Tensor:
-    """Selects the box's ranges of every dim. The result may share memory with `tensor`."""
-    for dim, ranges in enumerate(box):
-        if total(ranges) != tensor.shape[dim]:
-            tensor = take(tensor, dim, ranges)
-    return tensor
-
-
-def put(tensor: Tensor, dim: int, ranges: Ranges, values: Tensor) -> None:
-    """Writes `values` to these ranges of a dim."""
-    if len(ranges) > 1:
-        tensor.index_copy_(dim, as_indices(ranges, tensor.device), values)
-    else:
-        take(tensor, dim, ranges).copy_(values)

@@ -22,7 +22,7 @@ from anyshard.rules import (
     slots,
     solve,
 )
-from anyshard.tensor.memory import Memory, Mirror, Unwrapped
+from anyshard.tensor.memory import CopyMirror, Memory, Unwrapped
 from anyshard.tensor.spec import Spec, in_order, replicated, spec_of
 from anyshard.tensor.subclass import owned, unwrap, wrap
 
@@ -87,7 +87,7 @@ class OpPlan:
         if not self._is_view and slot not in self.call.written:
             return Unwrapped(local, spec, base.memory)
         local = in_order(owned(local, base.local), None if self._needs_dense_copy else base.spec.order)
-        return Unwrapped(local, spec, Mirror(base, local, spec))
+        return Unwrapped(local, spec, CopyMirror(base, local, spec))
 
     def _compute(self, arguments: Arguments) -> Any:
         if not self._needs_coordination:

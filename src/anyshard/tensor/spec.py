@@ -5,7 +5,7 @@ import weakref
 import torch
 
 from anyshard.comm import MeshContext
-from anyshard.layout import REPLICATE, Box, Layout, Shape, local_ranges, local_shape
+from anyshard.layout import REPLICATE, Layout, Selection, Shape, local_indices, local_shape
 from anyshard.rules import Operand, dense_strides
 
 
@@ -22,9 +22,9 @@ class Spec(Operand):
     local_shape: Shape
 
     @property
-    def box(self) -> Box:
+    def selection(self) -> Selection:
         """The indices that this rank holds."""
-        return [local_ranges(self.layout, dim, size, self.context.coordinate) for dim, size in enumerate(self.shape)]
+        return [local_indices(self.layout, dim, size, self.context.coordinate) for dim, size in enumerate(self.shape)]
 
     def laid_out(self, layout: Layout, order: Shape | None = None) -> "Spec":
         """The spec of a dense copy in another layout."""

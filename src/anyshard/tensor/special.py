@@ -1,7 +1,6 @@
 """Ops that no rule can describe: their result's layout depends on the data, or they change a tensor's shape."""
 
 import functools
-from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
@@ -10,20 +9,24 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.comm import on_behalf_of
-from anyshard.layout import Ranges, ResolvedShard, Runs, local_ranges, pieces, runs_along, without_partial
-from anyshard.rules import as_indices, flat_indices
-from anyshard.tensor.memory import Mirror
+from anyshard.layout import Indices, ResolvedShard, Runs, positions_in, runs_along, without_partial
+from anyshard.rules import Arguments, as_indices, flat_indices, piece_starts, starts_and_owners
+from anyshard.tensor.memory import CopyMirror, SelectionMirror
 from anyshard.tensor.spec import in_order, spec_of
 from anyshard.tensor.subclass import ShardedTensor, unwrap, wrap
 
 aten = torch.ops.aten
 
 
-def runner_for(op: _torch.Op) -> Callable[..., Any] | None:
+def runner_for(op: _torch.Op, arguments: Arguments) -> Callable[..., Any] | None:
     """The function in this module that runs the op, or None if the op is left to the rules."""
     signature = _torch.signature(op)
     if op in _RUNNERS:
         return _RUNNERS[op]
+    if op is aten.slice.Tensor and arguments.get("step", 1) > 1:
+        spec = arguments["self"]._spec
+        if not all(runs.has_one_run_each for runs in runs_along(spec.layout, spec.dim(arguments.get("dim", 0)))):
+            return _stepped_slice
     if signature.outs:
         return functools.partial(_into_out, op)
     if torch.Tag.inplace_view in op.tags:
@@ -94,7 +97,7 @@ def _converted_view(convert: Callable[[Tensor], Tensor], x: ShardedTensor) -> Te
     spec = base.spec.laid_out(without_partial(base.spec.layout), base.spec.order)
     local = in_order(convert(base.redistributed(spec)), base.spec.order)
     with torch.inference_mode(x.is_inference()):
-        return wrap(local, spec, Mirror(base, local, spec, convert))
+        return wrap(local, spec, CopyMirror(base, local, spec, convert))
 
 
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
@@ -109,34 +112,47 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     with on_behalf_of(aten.masked_select.default):
         flat_mask = mask.expand(torch.broadcast_shapes(x.shape, mask.shape)).reshape(-1)
         keep = unwrap(flat_mask, spec).redistributed(spec)
-        flat_pieces = pieces(runs_along(spec.layout, 0), spec.shape[0])
-        indices = as_indices(local_ranges(spec.layout, 0, spec.shape[0], context.coordinate), keep.device)
-        stops = indices.new_tensor([stop for _, stop in flat_pieces])
-        counts = torch.searchsorted(stops, indices[keep], right=True).bincount(minlength=len(flat_pieces))
+        starts = piece_starts(runs_along(spec.layout, 0), keep.device)
+        indices = as_indices(spec.selection[0], keep.device)
+        counts = torch.searchsorted(starts[1:], indices[keep], right=True).bincount(minlength=len(starts))
         for group, placement in zip(context.groups, spec.layout):
             if isinstance(placement, ResolvedShard):
                 group.all_reduce(counts)
-    kept_counts = counts.tolist()
     layout = tuple(
-        ResolvedShard(0, _with_lengths(placement.runs, flat_pieces, kept_counts))
+        ResolvedShard(0, _with_lengths(placement.runs, starts, counts))
         if isinstance(placement, ResolvedShard)
         else placement
         for placement in spec.layout
     )
     return wrap(
-        values._local[keep], spec_of(context, (sum(kept_counts),), spec.dtype, layout, is_of_model=spec.is_of_model)
+        values._local[keep], spec_of(context, (int(counts.sum()),), spec.dtype, layout, is_of_model=spec.is_of_model)
     )
 
 
-def _with_lengths(runs: Runs, dim_pieces: Ranges, lengths: list[int]) -> Runs:
+def _with_lengths(runs: Runs, starts: Tensor, lengths: Tensor) -> Runs:
     """The runs after each piece of the dim has taken a new length and kept its owner."""
-    spans = list(runs.spans())
-    stops = [stop for _, _, stop in spans]
-    resized = []
-    for (start, _), length in zip(dim_pieces, lengths):
-        owner, _, _ = spans[bisect_right(stops, start)]
-        resized.append((owner, length))
-    return Runs.of(resized)
+    run_starts, owners = starts_and_owners(runs, starts.device)
+    piece_owners = owners[torch.searchsorted(run_starts, starts, right=True) - 1]
+    return Runs.of(zip(piece_owners.tolist(), lengths.tolist()))
+
+
+def _stepped_slice(x: ShardedTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    """Across several runs, every step-th element is not evenly spaced in local memory. So the view is a mirror."""
+    base = unwrap(x, x._spec)
+    spec = base.spec
+    dim = spec.dim(dim)
+    wanted = Indices.of_slice(*slice(start, end, step).indices(spec.shape[dim]))
+    layout = tuple(
+        ResolvedShard(dim, each.runs.within(wanted)) if isinstance(each, ResolvedShard) and each.dim == dim else each
+        for each in spec.layout
+    )
+    meta = aten.slice(spec.on_meta(), dim, start, end, step)
+    view_spec = spec_of(
+        spec.context, tuple(meta.shape), spec.dtype, layout, meta.stride(), meta.storage_offset(), spec.is_of_model
+    )
+    mirror = SelectionMirror(base, dim, positions_in(spec.selection[dim], wanted))
+    with torch.inference_mode(x.is_inference()):
+        return wrap(mirror.local, view_spec, mirror)
 
 
 def _nonzero(x: Tensor) -> Tensor:

@@ -82,5 +82,5 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        own = ctx.shard.runs.ranges(ctx.context.rank)
+        own = ctx.shard.runs.indices(ctx.context.rank)
         return take(copy_to_region(grad, ctx.context), ctx.shard.dim, own), None, None

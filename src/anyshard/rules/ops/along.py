@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard.layout import pieces, runs_along
+from anyshard.layout import runs_along
 from anyshard.rules.call import Arguments, Call
 from anyshard.rules.ops.arithmetic import reduce_partial, widened
 from anyshard.rules.registry import rule, text_rule
+from anyshard.rules.selecting import piece_starts
 from anyshard.rules.sharding import KEEP_WHOLE, Decomposition, Label, Rule
 from anyshard.rules.solution import LocalShards
 
@@ -47,10 +48,9 @@ def _cumsum(call: Call) -> Rule:
         values = widened(source.to(dtype))
         result = values.cumsum(dim)
         if shards.is_sharded("self", dims):
-            stops = [stop for _, stop in pieces(runs_along(shards.solution.inputs["self"], dim), x.shape[dim])]
-            indices = shards.indices("self", dim, source.device)
-            piece_of_index = torch.searchsorted(indices.new_tensor(stops), indices, right=True)
-            totals = result.new_zeros(*values.shape[:dim], len(stops), *values.shape[dim + 1 :])
+            starts = piece_starts(runs_along(shards.solution.inputs["self"], dim), source.device)
+            piece_of_index = torch.searchsorted(starts[1:], shards.indices("self", dim, source.device), right=True)
+            totals = result.new_zeros(*values.shape[:dim], len(starts), *values.shape[dim + 1 :])
             totals.index_add_(dim, piece_of_index, values.to(result.dtype))
             shards.add_up(totals, "self", dim)
             totals.index_fill_(dim, piece_of_index, 0)  # this rank's own pieces are in `result` already

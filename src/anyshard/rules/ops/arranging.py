@@ -11,7 +11,7 @@ from anyshard.rules.call import Arguments, Call
 from anyshard.rules.notation import rule_from
 from anyshard.rules.ops.along import all_but
 from anyshard.rules.registry import decomposed, rule
-from anyshard.rules.sharding import MUST_MOVE, Decomposition, Remap, Rule, Strategy
+from anyshard.rules.sharding import Decomposition, Remap, Rule, Strategy
 from anyshard.rules.solution import LocalShards
 
 aten = torch.ops.aten
@@ -105,8 +105,8 @@ def _repeat(call: Call) -> Remap | None:
 
 def _padded_runs(runs: Runs, before: int, after: int) -> Runs:
     """Gives new indices at each end to the rank that holds that end."""
-    first, last = (runs.period[0][0], runs.period[-1][0]) if runs.period else (0, 0)
-    return Runs.of([(first, before), *runs.expanded(), (last, after)])
+    first, last = (runs.owner_of(0), runs.owner_of(runs.size - 1)) if runs.size else (0, 0)
+    return Runs.concat([Runs.of([(first, before)]), runs, Runs.of([(last, after)])])
 
 
 @rule("constant_pad_nd")
@@ -145,19 +145,19 @@ def _pad(call: Call) -> Remap | Decomposition | None:
 
 
 @rule("slice_backward")
-def _slice_backward(call: Call) -> Remap | Decomposition:
-    grad = call.first
-    input_shape = call["input_sizes"]
-    dim = grad.dim(call["dim"])
-    start, stop, step = slice(call["start"], call["end"], call["step"]).indices(input_shape[dim])
-    if step == 1:
-        pad = [0, 0] * (grad.ndim - 1 - dim) + [start, input_shape[dim] - max(start, stop)]
-        return Decomposition(lambda grad, *_: aten.constant_pad_nd(grad, pad))
-    return Remap(
-        lambda shard: MUST_MOVE if shard.dim == dim else shard,
-        commutes_with=("sum",),
-        arguments=lambda shards: {"input_sizes": shards.output_shape(input_shape)},
-    )
+def _slice_backward(call: Call) -> Decomposition:
+    sizes = call["input_sizes"]
+    dim = call.first.dim(call["dim"])
+    start, _, step = slice(call["start"], call["end"], call["step"]).indices(sizes[dim])
+    inner_pad = [0, 0] * (call.first.ndim - 1 - dim)
+
+    def spread(grad: Tensor, *_: object) -> Tensor:
+        if step > 1:  # each element gets the zeros that follow it
+            gaps = min(step, sizes[dim] or 1) - 1
+            grad = aten.constant_pad_nd(grad.unsqueeze(dim + 1), [*inner_pad, 0, gaps]).flatten(dim, dim + 1)
+        return aten.constant_pad_nd(grad, [*inner_pad, start, sizes[dim] - start - grad.shape[dim]])
+
+    return Decomposition(spread)
 
 
 @decomposed("select_backward")

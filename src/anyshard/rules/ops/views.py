@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.layout import ResolvedShard, Runs, Shape
+from anyshard.layout import ResolvedShard, Shape
 from anyshard.rules.call import Arguments, Call, dense_strides
 from anyshard.rules.registry import FALLBACKS, decomposed, rule
 from anyshard.rules.sharding import KEEP_WHOLE, MUST_MOVE, Decomposition, Remap, Sharding
@@ -158,10 +158,6 @@ def _sliced(shard: ResolvedShard, dim: int, start: int, stop: int, step: int = 1
     return ResolvedShard(dim, shard.runs.slice(start, stop, step)) if shard.dim == dim else shard
 
 
-def _has_one_run_each(runs: Runs) -> bool:
-    return runs.repeat == 1 and len({rank for rank, _ in runs.period}) == len(runs.period)
-
-
 @rule("slice.Tensor")
 def _slice(call: Call) -> Remap:
     call.check_arguments()
@@ -169,16 +165,16 @@ def _slice(call: Call) -> Remap:
     dim = x.dim(call["dim"])
     start, stop, step = slice(call["start"], call["end"], call["step"]).indices(x.shape[dim])
 
-    def follow(shard: ResolvedShard) -> ResolvedShard | None:
-        # Across several runs, every step-th element is not evenly spaced in local memory.
-        is_even = step == 1 or shard.dim != dim or _has_one_run_each(shard.runs)
-        return _sliced(shard, dim, start, stop, step) if is_even else MUST_MOVE
-
     def arguments(shards: LocalShards) -> Arguments:
-        first_held = shards.local_ranges("self", dim)[0][0]
+        first_held = shards.held("self", dim).span.start
         steps_before = len(range(start, first_held, step))
         first = start + steps_before * step
         return {"start": shards.count_before("self", dim, first), "end": shards.count_before("self", dim, stop)}
+
+    # `tensor/special.py` serves the steps that cross several runs of a rank, which no local view can follow.
+    def follow(shard: ResolvedShard) -> ResolvedShard | None:
+        is_even = step == 1 or shard.dim != dim or shard.runs.has_one_run_each
+        return _sliced(shard, dim, start, stop, step) if is_even else MUST_MOVE
 
     return Remap(follow, arguments=arguments)
 

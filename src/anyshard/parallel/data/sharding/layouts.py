@@ -76,7 +76,7 @@ def _proportions(parameter: Tensor) -> frozenset[tuple[int, Fraction]]:
     if not isinstance(placement, ResolvedShard):
         return frozenset()
     runs = placement.runs
-    return frozenset((owner, Fraction(runs.local_size(owner), runs.size)) for owner, _ in runs.period)
+    return frozenset((owner, Fraction(size, runs.size)) for owner, size in runs.local_sizes.items())
 
 
 def _divide(module: nn.Module, is_root: bool = False) -> Iterator[tuple[nn.Module, bool]]:
@@ -144,8 +144,7 @@ def layouts_of(block: Sequence[Tensor], shares: Sequence[float], grid: Grid) -> 
 
 def _within_each_part(split: Runs, rows: Sequence[int]) -> Runs:
     """Divides each model rank's rows in the proportions of `rows`. One cut for all would leave some ranks nothing."""
-    owners = {owner for owner, _ in split.period}
-    left = {owner: deque(enumerate(apportion(split.local_size(owner), rows))) for owner in owners}
+    left = {owner: deque(enumerate(apportion(size, rows))) for owner, size in split.local_sizes.items()}
     runs = []
     for owner, length in split.expanded():
         while length:

@@ -64,7 +64,8 @@ def _has_layout(parameter: Tensor, layout: Layout) -> bool:
 def _sharded(name: str, old: Tensor, layout: Layout, grid: Grid, read: ReadPart | None) -> nn.Parameter:
     shape = tuple(old.shape)
     if read:
-        local = read(name, old.dtype, spec_of(grid.both, shape, old.dtype, layout).box).to(grid.data.device)
+        box = [own.ranges() for own in spec_of(grid.both, shape, old.dtype, layout).selection]
+        local = read(name, old.dtype, box).to(grid.data.device)
     else:
         local = _own_part(old, layout, grid).clone(memory_format=torch.contiguous_format)
     new = nn.Parameter(wrap_local(local, grid.both, shape, layout, is_of_model=True), old.requires_grad)
