@@ -10,7 +10,15 @@ from anyshard.layout import Partial, Replicate, Shard
 from anyshard.models.quantize import quantize
 from anyshard.parallel.data import DataParallel, ShardSampler, lockstep
 from anyshard.quant import QuantizedLinear
-from anyshard.tensor import ShardedTensor, distribute, from_dtensor, register_rule, strict
+from anyshard.tensor import (
+    ShardedTensor,
+    distribute,
+    from_dtensor,
+    implicit_replication,
+    register_rule,
+    replicate,
+    strict,
+)
 
 if TYPE_CHECKING:
     from anyshard.engine.llm import LLM
@@ -34,6 +42,7 @@ __all__ = [
     "distribute",
     "from_dtensor",
     "from_pretrained",
+    "implicit_replication",
     "init",
     "launch",
     "load",
@@ -42,6 +51,7 @@ __all__ = [
     "parallelize",
     "quantize",
     "register_rule",
+    "replicate",
     "save",
     "save_sharded",
     "strict",

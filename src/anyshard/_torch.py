@@ -1,6 +1,7 @@
 """torch's private interface, so that a new torch release has one file to check."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 Op = torch._ops.OpOverload
 without_torch_function = torch._C.DisableTorchFunctionSubclass
@@ -16,6 +21,9 @@ make_wrapper = Tensor._make_wrapper_subclass
 swap_implementations = torch._C._swap_tensor_impl
 unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
 TensorBase: Any = torch._C.TensorBase
+increment_versions = torch._C._increment_version
+without_dispatch_modes = _disable_current_modes
+_count_dispatch_modes, _any_requires_grad = torch._C._len_torch_dispatch_stack, torch._C._any_requires_grad
 
 
 def is_intercepted() -> bool:
@@ -26,6 +34,50 @@ def is_intercepted() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
+
+
+def is_observed(*args: object) -> bool:
+    """Whether autograd or a dispatch mode must see an op on these arguments."""
+    if _count_dispatch_modes() or forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and _any_requires_grad(*args)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether this is a compiler's stand-in for a plain tensor, which has no values."""
+    return type(tensor) is FakeTensor or type(tensor) is FunctionalTensor
+
+
+def keep_in_order(library: torch.library.Library, op: str) -> None:
+    """Forbids the compiler to drop, repeat or reorder the calls of an op."""
+    from torch._library.effects import EffectType
+
+    library._register_effectful_op(op, EffectType.ORDERED)
+
+
+class HiddenFromModuleTo:
+    """Describes a subclass's `__tensor_unflatten__`, which the compiler needs.
+
+    If `Module.to` saw it, it would swap each parameter for a new one. That drops its hooks and attributes, and raises
+    while a graph holds it.
+    """
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function = function
+
+    def __get__(self, tensor: object, owner: type) -> Callable[..., Tensor]:
+        caller = sys._getframe(1).f_back  # of torch's test for such a subclass
+        if caller is not None and caller.f_code is nn.Module._apply.__code__:
+            raise AttributeError("__tensor_unflatten__")
+        return self._function
+
+
+def is_in_masked_variance() -> bool:
+    """Whether the torch function being handled was called by `torch.masked.var`, which makes a plain tensor of counts."""
+    frame: Any = sys._getframe(1)
+    while frame.f_globals["__name__"].startswith("anyshard."):
+        frame = frame.f_back
+    return frame.f_code is torch.masked._ops._std_var.__code__
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
-"""Checks a rule against the dense op in one process, by playing each rank in turn."""
+"""Checks a rule against the dense op in one process, by playing every rank."""
 
+import functools
 import random
+import threading
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,6 +29,7 @@ from tests.splits import addends
 
 RANKS = 3
 REDUCE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
+_threads = ThreadPoolExecutor(RANKS)
 
 
 class Recorder(TorchDispatchMode):
@@ -93,18 +97,43 @@ def _listed(result):
     return list(result) if isinstance(result, (tuple, list)) else [result]
 
 
+class _PeersOnThreads:
+    """One rank's end of collectives among threads."""
+
+    size = RANKS
+
+    def __init__(self, rank, board, barrier):
+        self.rank, self.board, self.barrier = rank, board, barrier
+
+    def _swap(self, value):
+        self.board[self.rank] = value
+        self.barrier.wait()
+        values = list(self.board)
+        self.barrier.wait()
+        return values
+
+    def all_reduce(self, tensor, op="sum"):
+        tensor.copy_(functools.reduce(REDUCE[op], self._swap(tensor.clone())))
+
+    def all_gather(self, tensor, counts):
+        return self.all_to_all(tensor.flatten().repeat(RANKS), [tensor.numel()] * RANKS, counts)
+
+    def all_to_all(self, tensor, sent, received):
+        parts = [each[self.rank] for each in self._swap(tensor.flatten().clone().split(list(sent)))]
+        assert list(map(len, parts)) == list(received)
+        return torch.cat(parts)
+
+
 def _play(call, sharding, strategy, given, tensors):
-    solution, shared = join_strategies(call, [strategy]), []
+    solution, board, barrier = join_strategies(call, [strategy]), [None] * RANKS, threading.Barrier(RANKS, timeout=10)
 
-    def run(rank, add_up):
+    def run(rank):
         local = {slot: _part(x, solution.inputs[slot][0], rank) for slot, x in tensors.items()}
-        result = LocalKernel(call, sharding, solution, (rank,), add_up).compute(replaced(given, local))
-        return _listed(result), [local[slot] for slot in call.written]
+        kernel = LocalKernel(call, sharding, solution, [_PeersOnThreads(rank, board, barrier)])
+        return _listed(kernel.compute(replaced(given, local))), [local[slot] for slot in call.written]
 
-    # The first round collects what the ranks would add up, and the second hands each the sum.
-    rounds = [run(rank, lambda x, _: shared.append(x.clone())) for rank in range(RANKS)]
-    if shared:
-        rounds = [run(rank, lambda x, _: x.copy_(sum(shared))) for rank in range(RANKS)]
+    may_communicate = solution.exchanges or not sharding.is_traceable
+    rounds = list((_threads.map if may_communicate else map)(run, range(RANKS)))
     results, written = zip(*rounds)
     return (
         [_join(parts, solution.output(i)[0]) for i, parts in enumerate(zip(*results))],
@@ -134,6 +163,8 @@ def _comparable(found, expected, call):
     if (torch.Tag.nondeterministic_seeded in call.op.tags and "attention" not in call.name) or "empty" in call.name:
         return tree_map_only(torch.Tensor, lambda x: (tuple(x.shape), str(x.dtype)), (found, expected))
     wanted = call.get("output_mask") or [call.name != "log_sigmoid_forward" or i == 0 for i in range(len(found[0]))]
+    if call.name == "mkldnn_rnn_layer":  # the last is a workspace
+        wanted = [True, True, True, False]
     if call.name.startswith("nll_loss") and call["reduction"] == 0:
         wanted = [True, False]
     return [[x for x, keep in zip(results, wanted) if keep] + written for results, written in (found, expected)]
@@ -146,7 +177,11 @@ def faults(op, given):
     for situation in _situations(tensors):
         axes = {id(x): situation.get(slot, REPLICATE) for slot, x in tensors.items()}
         call = Call(op, given, lambda x, axes=axes: Operand(tuple(x.shape), x.stride(), 0, x.dtype, (axes[id(x)],)))
-        sharding = sharding_function_of(op)(call)
+        try:
+            sharding = sharding_function_of(op)(call)
+        except Exception as error:
+            yield f"{op} on {[tuple(x.shape) for x in tensors.values()]} has no sharding: {error!r}"
+            continue
         if sharding is None:
             continue
         strategies = (

@@ -21,6 +21,8 @@ CUDA_ONLY = {
     )
     for suffix in ("", "_backward")
 }
+# Each rank must get back its own workspace. tests/tensor/test_exchanges.py checks it.
+NEEDS_RANKS = {"aten::mkldnn_rnn_layer_backward"}
 
 
 def calls_that_opinfo_lacks():
@@ -53,12 +55,27 @@ def calls_that_opinfo_lacks():
     (x[torch.tensor([[1], [3]]), torch.tensor([0, -1, 2])], x[x > 0.5], x.view(2, 2, 6)[whole[0] % 2, :, whole[1] % 6])
     x.slice_scatter(x[:2], 0, 1, 3), functional.soft_margin_loss(x.clone().requires_grad_(), x).backward()
     functional.pad(x.view(2, 1, 2, 2, 3).requires_grad_(), [1] * 6, "replicate").sum().backward()
+    whole.flatten().bincount(), whole[0].bincount(x[0], minlength=20), x.histc(5), x.histc(3, 0.2, 0.7)
+    torch._sample_dirichlet(x), torch.normal(x, x), aten.normal_functional(x), aten.uniform(x), x.bernoulli(0.5)
+    aten._unsafe_index(x, [whole[0] % 4]), aten._unsafe_index_put(x, [torch.tensor([2, 0])], x[:2])
+    for line in (whole.flatten(), x.view(1, 24).where(x.view(1, 24) > 0.2, torch.nan), whole.view(12, 2).T.float()):
+        line.sort(stable=True, descending=True), line.median(), line.nanmedian(-1), line.median(-1, keepdim=True)
+        line.nan_to_num().unique(return_inverse=True, return_counts=True), line.unique_consecutive(return_inverse=True)
+    x.flatten().topk(3), x.view(2, 12).topk(1, largest=False), torch._unique(whole)
+    image = torch.randn(2, 3, 9, 8, requires_grad=True)
+    for mode in ("nearest", "nearest-exact", "bilinear", "bicubic"):
+        functional.interpolate(image, scale_factor=2, mode=mode).square().sum().backward()
+    functional.interpolate(image, (4, 4), mode="bicubic", antialias=True).square().sum().backward()
+    aten._native_batch_norm_legit_no_training(image, None, None, x[0, :3], x[1, :3], 0.1, 1e-5)
+    functional.fractional_max_pool2d(image[0], 2, (4, 4)).sum().backward()
+    torch.nn.LSTM(8, 4, bidirectional=True)(image[0])[0].square().sum().backward()
     for kv_heads in (1, 2, 6):
         query, key = (torch.randn(2, 6, 5, 4, requires_grad=True), torch.randn(2, kv_heads, 5, 4, requires_grad=True))
         for mask in (None, torch.randn(2, 6, 5, 5), torch.randn(5, 5)):
             functional.scaled_dot_product_attention(
                 query, key, key + 1, mask, enable_gqa=True
             ).square().sum().backward()
+        functional.scaled_dot_product_attention(query, key, key + 1, is_causal=True, enable_gqa=True).sum().backward()
     for optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad):
         for count, option in ((1, "fused"), (2, "fused"), (1, "foreach"), (2, "foreach")):
             parameters = [torch.nn.Parameter(x.clone()) for _ in range(count)]
@@ -90,7 +107,7 @@ def calls():
 
 
 def test_the_samples_reach_every_rule(calls):
-    assert registry.SHARDING_FUNCTIONS.keys() - {registry.entry_of(op) for op in calls} == CUDA_ONLY
+    assert registry.SHARDING_FUNCTIONS.keys() - {registry.entry_of(op) for op in calls} == CUDA_ONLY | NEEDS_RANKS
 
 
 @pytest.mark.filterwarnings("ignore")

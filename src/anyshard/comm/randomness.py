@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
+from anyshard._buffers import fingerprint
 from anyshard.comm.context import MeshContext
+from anyshard.comm.settings import draws_exactly
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -26,6 +28,28 @@ def adopt_first_state(generator: torch.Generator, context: MeshContext) -> None:
     state = generator.get_state().to(context.device)
     context.broadcast(state)
     generator.set_state(state.cpu())
+
+
+@contextmanager
+def first_ranks_state(generator: torch.Generator, context: MeshContext) -> Iterator[bool]:
+    """Inside, every rank's generator has the first rank's state. It yields whether draws must be those of one process.
+
+    A rank whose state was another gets that back, one draw further, since its other numbers are meant to differ.
+    """
+    own_state, is_exact = generator.get_state(), draws_exactly()
+    mark = fingerprint([own_state]) & ~1 | is_exact
+    extremes = torch.tensor([mark, -mark], device=context.device)
+    context.all_reduce(extremes, "max")
+    is_foreign = False
+    if int(extremes.sum()):
+        context.require_same("ANYSHARD_EXACT_RANDOM", int(is_exact))
+        adopt_first_state(generator, context)
+        is_foreign = not generator.get_state().equal(own_state)
+    try:
+        yield is_exact
+    finally:
+        if is_foreign:
+            draw_seed(generator.set_state(own_state))
 
 
 def draw_seed(generator: torch.Generator) -> torch.Tensor:

@@ -13,6 +13,10 @@ def allows_sockets() -> bool:
     return _is_on("ANYSHARD_SOCKETS")
 
 
+def draws_exactly() -> bool:
+    return _is_on("ANYSHARD_EXACT_RANDOM")
+
+
 def _is_on(name: str) -> bool:
     value = os.environ.get(name) or "1"
     if value not in ("0", "1"):

@@ -22,7 +22,7 @@ from anyshard.layout.placements import (
     without_partial,
 )
 from anyshard.layout.ranges import Box, Ranges, intersect, total, whole
-from anyshard.layout.runs import Runs, pieces, positions_in
+from anyshard.layout.runs import Runs, flat_positions, pieces, positions_in
 from anyshard.layout.shares import apportion, check_shares
 
 __all__ = [
@@ -46,6 +46,7 @@ __all__ = [
     "as_placements",
     "check_shares",
     "everything",
+    "flat_positions",
     "from_local_shapes",
     "intersect",
     "local_indices",

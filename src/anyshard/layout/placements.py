@@ -24,7 +24,7 @@ class Shard:
     dim: int
     sizes: Sequence[int] | None = None
     # Set where the shards interleave, as after `cat`. Then `sizes` are each rank's totals.
-    _runs: Runs | None = field(default=None, init=False)
+    _runs: Runs | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dim", operator.index(self.dim))
@@ -100,7 +100,7 @@ def resolve(
             raise ValueError(
                 f"the sizes of {placement} add up to {sum(placement.sizes)}, but that dim has {shape[dim]}"
             )
-        elif placement._runs is not None:
+        elif placement._runs is not None and placement._runs.sizes(ranks) == placement.sizes:
             runs = placement._runs
         else:
             runs = Runs.from_sizes(placement.sizes)
@@ -136,10 +136,7 @@ def as_placements(layout: Layout, mesh_shape: Shape) -> tuple[Placement, ...]:
 
 def _as_shard(resolved: ResolvedShard, ranks: int) -> Shard:
     sizes = resolved.runs.sizes(ranks)
-    shard = Shard(resolved.dim, sizes)
-    if resolved.runs != Runs.from_sizes(sizes):
-        object.__setattr__(shard, "_runs", resolved.runs)
-    return shard
+    return Shard(resolved.dim, sizes, _runs=None if resolved.runs == Runs.from_sizes(sizes) else resolved.runs)
 
 
 def from_local_shapes(

@@ -4,9 +4,9 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
-from math import lcm
+from math import lcm, prod
 
-from anyshard.layout.indices import Indices, Stripes
+from anyshard.layout.indices import Indices, Selection, Stripes
 from anyshard.layout.ranges import Ranges
 
 Run = tuple[int, int]  # rank, length
@@ -266,6 +266,17 @@ def pieces(all_runs: Iterable[Runs], size: int) -> Ranges:
 def positions_in(outer: Indices, wanted: Indices) -> Indices:
     """Where the `wanted` indices lie in a buffer that stores `outer` end to end. Those that it lacks are left out."""
     return _as_owners(wanted, outer.span.stop).within(outer).indices(1)
+
+
+def flat_positions(selection: Selection, shape: Sequence[int]) -> Indices:
+    """Where the selected elements lie in a flattened tensor of this shape."""
+    positions = Indices.of_slice(0, prod(shape))
+    for dim, indices in enumerate(selection):
+        if indices.total != shape[dim]:
+            positions &= (
+                _as_owners(indices, shape[dim]).scale(prod(shape[dim + 1 :])).tile(prod(shape[:dim])).indices(1)
+            )
+    return positions
 
 
 def _as_owners(indices: Indices, least_size: int) -> Runs:

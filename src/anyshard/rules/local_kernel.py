@@ -1,6 +1,6 @@
 """Runs one rank's part of a solved call."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from anyshard.layout import Partial, ResolvedShard, Shape, local_shape
 from anyshard.rules.call import Arguments, Call, Slot, name_of, replaced, slots
 from anyshard.rules.sharding import KEEP_WHOLE, RANK_PRIVATE, Label, Remap, Rule, Sharding
-from anyshard.rules.solution import LocalShards, Solution
+from anyshard.rules.solution import LocalShards, Peers, Solution
 
 
 def identity(op: str, dtype: torch.dtype) -> bool | int | float:
@@ -38,13 +38,12 @@ class LocalKernel:
         call: Call,
         sharding: Sharding,
         solution: Solution,
-        coordinate: Shape,
-        sum_over_axis: Callable[[Tensor, int], None],
+        peers: Sequence[Peers],
     ) -> None:
         self.call = call
         self.sharding = sharding
         self.solution = solution
-        self.coordinate = coordinate
+        self.coordinate = tuple(each.rank for each in peers)
         self.sharded_slots = [slot for slot, layout in solution.inputs.items() if ResolvedShard in map(type, layout)]
         # Whether the kernel may raise on some ranks and not on others.
         self.may_fail_alone = any(name_of(slot) in sharding.may_raise_on for slot in self.sharded_slots)
@@ -53,7 +52,7 @@ class LocalKernel:
         self._empty_labels: set[Label] = set()
         if isinstance(sharding, Rule):
             self._plan_stand_ins(sharding)
-        self._shards = LocalShards(call, solution, coordinate, self._stand_ins, sum_over_axis)
+        self._shards = LocalShards(call, solution, self.coordinate, self._stand_ins, peers)
         self._local = sharding.local
         self._skips_kernel = isinstance(sharding, Remap) and call.signature.returns_view and self._has_empty_view()
         self._local_arguments: Arguments = {}
@@ -69,7 +68,7 @@ class LocalKernel:
             for dim, size in enumerate(shape):
                 if size == 0 and global_shape[dim] > 0:
                     label, factor = rule.label_at(rule.inputs.get(slot, ()), dim)
-                    if label is KEEP_WHOLE:  # sharded by a subclass's own strategy, which needs no stand-in
+                    if label is KEEP_WHOLE:  # sharded by a further strategy, which needs no stand-in
                         continue
                     shape[dim] = factor
                     self._empty_labels.add(label)

@@ -36,6 +36,12 @@ class Strategy(NamedTuple):
 
     inputs: Sequence[ResolvedPlacement]
     outputs: Sequence[ResolvedPlacement]
+    # Set where the kernel exchanges data among this axis's ranks. It names the dim concerned, which only one axis may take.
+    exchange: Hashable = None
+
+
+# Yields strategies for operands that have these placements along an axis of so many ranks.
+FurtherStrategies = Callable[[dict[Slot, ResolvedPlacement], int], Iterator[Strategy]]
 
 
 @dataclass(kw_only=True)
@@ -50,6 +56,8 @@ class Sharding:
     arguments: Callable[[LocalShards], Arguments] | None = None
     # Runs in place of the op's kernel.
     local: LocalFunction | None = None
+    # Whether a compiler may trace `local`. It may not if that reads values in Python, or communicates.
+    is_traceable: bool = True
     # Arguments whose values can make the kernel raise. Where one is sharded, the ranks must compare outcomes.
     may_raise_on: Sequence[str] = ()
     # The memory order of the outputs, if it is not contiguous.
@@ -86,8 +94,12 @@ class Rule(Sharding):
     added_once: Sequence[str] = ()
     # Fills the stand-in that the kernel gets in place of an empty shard.
     stand_in_value: int = 0
+    # Strategies that shard a dim which the labels keep whole. They are tried first.
+    further: FurtherStrategies | None = None
 
     def shard_strategies(self, call: Call, placements: Sequence[ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
+        if self.further:
+            yield from self.further(dict(zip(call.operands, placements)), ranks)
         sharded = [(slot, p) for slot, p in zip(call.operands, placements) if isinstance(p, ResolvedShard)]
         if not sharded:
             return

@@ -1,15 +1,26 @@
 """The layouts that the solver chose for a call, and what they give one rank."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from anyshard.layout import Indices, Layout, ResolvedShard, Shape, local_indices, local_shape
+from anyshard.layout import Indices, Layout, ResolvedShard, Runs, Shape, local_indices, local_shape
 from anyshard.rules.call import Call, Slot
 from anyshard.rules.selecting import as_indices
+
+
+class Peers(Protocol):
+    """The ranks along one mesh axis. Counts are in elements, and results are flat."""
+
+    rank: int
+    size: int
+
+    def all_reduce(self, tensor: Tensor, op: str = "sum") -> None: ...
+    def all_gather(self, tensor: Tensor, counts: Sequence[int]) -> Tensor: ...
+    def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor: ...
 
 
 class Solution(NamedTuple):
@@ -17,6 +28,8 @@ class Solution(NamedTuple):
 
     inputs: dict[Slot, Layout]
     outputs: list[Layout]
+    # The mesh axis of each `Strategy.exchange` that was chosen.
+    exchanges: dict[Any, int]
 
     def output(self, index: int) -> Layout:
         """The layout of one output. The last layout stands for any further outputs."""
@@ -32,8 +45,7 @@ class LocalShards:
     coordinate: Shape
     # The shapes of the tensors that the kernel gets in place of empty shards.
     stand_ins: dict[Slot, Shape]
-    # Sums a tensor in place over the ranks along one mesh axis.
-    sum_over_axis: Callable[[Tensor, int], None]
+    peers: Sequence[Peers]  # along each mesh axis
 
     def is_sharded(self, slot: Slot, dims: Sequence[int]) -> bool:
         return any(isinstance(each, ResolvedShard) and each.dim in dims for each in self.solution.inputs[slot])
@@ -61,8 +73,14 @@ class LocalShards:
         held = self.held(slot, dim)
         return as_indices(held, device) if held.total else torch.full([self.shape(slot)[dim]], -1, device=device)
 
-    def add_up(self, tensor: Tensor, slot: Slot, dim: int) -> None:
-        """Sums `tensor` in place over the ranks among which that dim is sharded."""
-        for axis, placement in enumerate(self.solution.inputs[slot]):
+    def runs(self, slot: Slot, axis: int) -> Runs:
+        """How a mesh axis shards an argument."""
+        shard = self.solution.inputs[slot][axis]
+        assert isinstance(shard, ResolvedShard)
+        return shard.runs
+
+    def all_reduce(self, tensor: Tensor, slot: Slot, dim: int, op: str = "sum") -> None:
+        """Reduces `tensor` in place over the ranks among which that dim is sharded."""
+        for peers, placement in zip(self.peers, self.solution.inputs[slot]):
             if isinstance(placement, ResolvedShard) and placement.dim == dim:
-                self.sum_over_axis(tensor, axis)
+                peers.all_reduce(tensor, op)

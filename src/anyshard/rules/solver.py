@@ -10,11 +10,13 @@ from anyshard.rules.solution import Solution
 
 def solve(call: Call, sharding: Sharding, mesh_shape: Shape) -> Solution:
     """Chooses the layouts in which a call runs. Of strategies that cost the same, the first wins."""
-    chosen = []
+    chosen: list[Strategy] = []
     for axis, ranks in enumerate(mesh_shape):
         placements = [operand.layout[axis] for operand in call.operands.values()]
         least_cost = float("inf")
         for strategy in allowed(call, sharding, placements, ranks):
+            if strategy.exchange is not None and any(strategy.exchange == each.exchange for each in chosen):
+                continue
             # On an axis of one rank nothing is sent, so price it as two to tell its strategies apart.
             cost = _cost(call, placements, strategy, max(ranks, 2))
             if cost < least_cost:
@@ -39,7 +41,8 @@ def join_strategies(call: Call, strategies: Sequence[Strategy]) -> Solution:
     output_layouts = []
     for index in range(max(len(strategy.outputs) for strategy in strategies)):
         output_layouts.append(tuple(each.outputs[min(index, len(each.outputs) - 1)] for each in strategies))
-    return Solution(dict(zip(call.operands, input_layouts)), output_layouts)
+    exchanges = {each.exchange: axis for axis, each in enumerate(strategies) if each.exchange is not None}
+    return Solution(dict(zip(call.operands, input_layouts)), output_layouts, exchanges)
 
 
 def _cost(call: Call, placements: Sequence[ResolvedPlacement], strategy: Strategy, ranks: int) -> float:

@@ -1,13 +1,16 @@
 """The sharded tensor: the subclass, its dispatch, and moving data between layouts."""
 
 from anyshard.rules import take, take_box
-from anyshard.tensor import dispatch  # noqa: F401  (connects the subclass to the rules)
-from anyshard.tensor.creation import distribute, sharded_like, wrap_local
+from anyshard.tensor import dcp, dispatch, flattening  # noqa: F401  (these connect the subclass to torch)
+from anyshard.tensor.compiling import Output, opaque
+from anyshard.tensor.creation import distribute, replicate, sharded_like, wrap_local
+from anyshard.tensor.drawing import draw_mask
 from anyshard.tensor.dtensor import from_dtensor
 from anyshard.tensor.nesting import map_tensors, tensors_in
-from anyshard.tensor.planning import register_rule, strict
+from anyshard.tensor.planning import register_rule
 from anyshard.tensor.redistribution import redistribute_local, scatter
 from anyshard.tensor.spec import Spec, spec_of
+from anyshard.tensor.strictness import implicit_replication, strict
 from anyshard.tensor.subclass import (
     FromLocal,
     ShardedTensor,
@@ -20,18 +23,23 @@ from anyshard.tensor.subclass import (
 
 __all__ = [
     "FromLocal",
+    "Output",
     "ShardedTensor",
     "Spec",
     "distribute",
+    "draw_mask",
     "from_dtensor",
     "get_local",
     "get_memory",
     "get_spec",
     "gives_local_part",
+    "implicit_replication",
     "map_tensors",
+    "opaque",
     "redistribute_local",
     "redistributed",
     "register_rule",
+    "replicate",
     "scatter",
     "sharded_like",
     "spec_of",

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from anyshard import _torch
 from anyshard.comm import MeshContext, context_of, on_behalf_of
 from anyshard.layout import (
     Layout,
     Placement,
+    Replicate,
     Shape,
     resolve,
 )
@@ -18,6 +20,8 @@ from anyshard.tensor.redistribution import redistribute_local, scatter
 from anyshard.tensor.spec import replicated, spec_of
 from anyshard.tensor.subclass import ShardedTensor, owned, wrap
 from anyshard.tensor.validation import DESCRIBED, check_plain, describe, on_mesh_device
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], src: int | None = 0) -> ShardedTensor:
@@ -40,6 +44,31 @@ def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]
             local = scatter(whole.to(context.device), context, layout, coordinates[src])
     result = wrap(on_mesh_device(owned(local, whole), context), spec_of(context, shape, tensor.dtype, layout))
     return sharded_like(result, tensor)
+
+
+def replicate(module: AnyModule, mesh: DeviceMesh) -> AnyModule:
+    """Makes a module's parameters and buffers replicated tensors with the first rank's values, and returns it.
+
+    Those that are sharded tensors already stay as they are, and tied ones stay tied. Make the optimizer afterwards.
+    """
+    context = context_of(mesh)
+    places: dict[str, tuple[nn.Module, str, Tensor]] = {}
+    with context.shared_errors():
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"replicate takes a module, not a {type(module).__name__}: for a tensor, use distribute")
+        for prefix, owner in module.named_modules():
+            for name, tensor in _torch.own_tensors(owner):
+                if tensor is not None and not isinstance(tensor, ShardedTensor):
+                    check_plain(tensor)
+                    places[f"{prefix}.{name}".lstrip(".")] = owner, name, tensor
+    context.require_same_entries("the module", {path: describe(x, None) for path, (_, _, x) in places.items()})
+    replicas: dict[Tensor, Tensor] = {}
+    for owner, name, tensor in places.values():
+        if tensor not in replicas:
+            replicas[tensor] = distribute(tensor, mesh, [Replicate()] * mesh.ndim)
+            vars(replicas[tensor]).update(vars(tensor))
+        setattr(owner, name, replicas[tensor])
+    return module
 
 
 def _check_same_arguments(context: MeshContext, tensor: Tensor, placements: Sequence[Placement], src: int) -> None:

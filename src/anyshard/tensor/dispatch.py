@@ -18,6 +18,8 @@ from anyshard.tensor.memory import Memory
 from anyshard.tensor.mixing import call_with_plain
 from anyshard.tensor.overrides import OVERRIDES
 from anyshard.tensor.running import OpPlan
+from anyshard.tensor.shortcuts import SHORTCUTS
+from anyshard.tensor.spec import fixed
 from anyshard.tensor.subclass import ShardedTensor
 
 _cache = planning.cache
@@ -34,7 +36,11 @@ def _torch_function(
 ) -> Any:
     """Deals with the user's plain tensors. Below this point they are torch's own, and the same on every rank."""
     with _without_torch_function():
-        if func in OVERRIDES:
+        if shortcut := SHORTCUTS.get(func):
+            result = shortcut(func, args, kwargs or {})
+            if result is not NotImplemented:
+                return result
+        elif func in OVERRIDES:
             return OVERRIDES[func](*args, **kwargs or {})
         if not kwargs:
             for arg in args:
@@ -68,11 +74,23 @@ def _unwrap_arguments(
             key.append((list, len(value)))
             value = _unwrap_arguments(value, key, sharded, ignores_numbers)
         elif isinstance(value, Tensor):
-            key.append((value.shape, value.stride(), value.dtype))
+            key.append((fixed(value.shape), fixed(value.stride()), value.dtype))
+        elif kind is torch.SymInt or kind is torch.SymFloat:
+            number = int if kind is torch.SymInt else float
+            value = value if ignores_numbers else number(value)
+            key.append(number if ignores_numbers else (number, value))
         else:
             key.append(kind if kind is torch.Generator else (kind, value))
         unwrapped.append(value)
     return unwrapped
+
+
+def _with_fixed_numbers(values: Iterable[Any]) -> Any:
+    """Replaces a compiler's symbolic numbers by their present values."""
+    converters: dict[type, Callable[[Any], Any]] = {
+        torch.SymInt: int, torch.SymFloat: float, list: _with_fixed_numbers, tuple: _with_fixed_numbers
+    }  # fmt: skip
+    return [converters[type(value)](value) if type(value) in converters else value for value in values]
 
 
 def _torch_dispatch(
@@ -88,11 +106,13 @@ def _torch_dispatch(
     else:
         kwargs = local_kwargs = {}
     frozen_key = tuple(key)
+    if _torch.is_traced(sharded[0]._local) and not ignores_numbers:
+        args, kwargs = _with_fixed_numbers(args), dict(zip(kwargs, _with_fixed_numbers(kwargs.values())))
     plan = _cache.get(frozen_key)
     if plan is None:
         if len(_cache) >= planning.CACHE_SIZE:
             _cache.clear()
-        with _without_torch_function():
+        with _without_torch_function(), _torch.without_dispatch_modes():
             plan = planning.plan(op, args, kwargs, sharded[0]._spec.context)
         _cache[frozen_key] = plan
     # The shortcut: call the op on the local tensors, unless one is a mirror or may overlap the tensor that is written.

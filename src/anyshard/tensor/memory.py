@@ -12,9 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anyshard import _torch
 from anyshard.layout import Indices
 from anyshard.rules import put, take
-from anyshard.tensor.redistribution import redistribute_local
+from anyshard.tensor.compiling import Output, opaque
+from anyshard.tensor.redistribution import is_local_change, redistribute_local
 from anyshard.tensor.spec import Spec, in_order
 
 
@@ -43,7 +45,14 @@ class Unwrapped(NamedTuple):
 
     def redistributed(self, to: Spec) -> Tensor:
         """The local tensor in the layout of `to`. It may share memory with `local`."""
-        return redistribute_local(self.local, to.context, to.shape, self.spec.layout, to.layout)
+        source = self.spec.layout
+
+        def move(inputs: list[Tensor]) -> list[Tensor]:
+            return [redistribute_local(inputs[0], to.context, to.shape, source, to.layout)]
+
+        if _torch.is_traced(self.local) and not is_local_change(source, to.layout):
+            return opaque(move, [self.local], [Output(to.local_shape, self.local.dtype)])[0]
+        return move([self.local])[0]
 
 
 class Mirror(Memory, ABC):

@@ -1,7 +1,8 @@
 """Decides what a plain tensor means beside a sharded one.
 
 In general it is refused, as nothing says whether it is the whole or a part. But the ranks of a split model all run
-one process's program, so beside that model's tensors a plain one is the whole.
+one process's program, so beside that model's tensors a plain one is the whole. `implicit_replication` says the same
+of any tensor.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,9 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard import _torch
+from anyshard.comm import MeshContext, on_behalf_of, require_alike
+from anyshard.tensor.compiling import Output, opaque
 from anyshard.tensor.nesting import map_tensors, tensors_in
-from anyshard.tensor.spec import replicated, spec_of_plain
-from anyshard.tensor.subclass import FromLocal, ShardedTensor, replicated_on, sharded_as
+from anyshard.tensor.spec import Spec, fixed, replicated, spec_of
+from anyshard.tensor.strictness import is_strict, replicates_implicitly
+from anyshard.tensor.subclass import FromLocal, ShardedTensor, as_replicated, replicated_on, sharded_as
 
 # These read no more than a plain tensor's shape and dtype, or keep the entries of their lists apart.
 _TAKE_PLAIN = {
@@ -38,17 +43,22 @@ def call_with_plain(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[
         groups = [list(tensors_in([*entries, *scalars])) for entries in zip(*lists)]
         mixed = [tensors for tensors in groups if _is_mixed(name, tensors)]
         for tensors in mixed:
-            if name.startswith("_fused_") or not _are_of_model(tensors):
+            if name.startswith("_fused_") or not (_are_of_model(tensors) or replicates_implicitly()):
                 raise _refusal(name, tensors)
         return _call_for_each(func, args, kwargs, len(groups)) if mixed else func(*args, **kwargs)
 
     tensors = list(tensors_in(values))
     if name == "backward" and _are_of_model(tensors):  # its `inputs` name leaves, for which no copy can stand
         return func(*args, **kwargs)
-    if _is_mixed(name, tensors):
-        if not _are_of_model(tensors):
-            raise _refusal(name, tensors)
-        return _call_on_wholes(func, args, kwargs)
+    if _are_of_model(tensors):
+        if _is_mixed(name, tensors):
+            return _call_on_wholes(func, args, kwargs)
+    elif replicates_implicitly():
+        return _call_replicating(func, args, kwargs)
+    elif _is_mixed(name, tensors):
+        if _torch.is_in_masked_variance():
+            return _call_replicating(func, args, kwargs)
+        raise _refusal(name, tensors)
     if any(map(_is_tracked_plain, tensors)) and _are_of_model(tensors) and not _writes_first(name):
         args, kwargs = _wrap_tracked_scalars(tensors, (args, kwargs))
     return func(*args, **kwargs)
@@ -88,7 +98,8 @@ def _refusal(name: str, tensors: list[Tensor]) -> RuntimeError:
     return RuntimeError(
         f"{name} got a plain tensor of shape {tuple(plain.shape)} beside a ShardedTensor, and cannot "
         "tell if it is the whole or this rank's part. Wrap a whole with anyshard.distribute(tensor, mesh, "
-        "[Replicate()]) and a part with ShardedTensor.from_local, or leave with .full_tensor()."
+        "[Replicate()]) and a part with ShardedTensor.from_local, or leave with .full_tensor(). If all plain tensors "
+        "are wholes, run the code inside `with anyshard.implicit_replication():`, around any compiled function."
     )
 
 
@@ -97,10 +108,7 @@ def _call_on_wholes(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[
     name = getattr(func, "__name__", "")
     if name == "__set__":  # as in `parameter.grad = plain`
         return func(args[0], sharded_as(args[1], args[0]._spec))
-    written = kwargs.get("out")
-    if written is None and _writes_first(name):
-        written = args[0] if args else next(iter(kwargs.values()))
-    target = next((x for x in tensors_in(written) if isinstance(x, ShardedTensor)), None)
+    target = next((x for x in _written(name, args, kwargs) if isinstance(x, ShardedTensor)), None)
 
     def convert(x: Tensor) -> Tensor:
         if target is None:
@@ -109,6 +117,54 @@ def _call_on_wholes(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[
 
     args, kwargs = map_tensors(convert, (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _call_replicating(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Wraps the plain tensors as replicated ones. If one is written to, the sharded ones are gathered instead."""
+    name = getattr(func, "__name__", "")
+    tensors = list(tensors_in((args, kwargs)))
+    plain = [x for x in tensors if not isinstance(x, ShardedTensor)]
+    if len(plain) in (0, len(tensors)):
+        return func(*args, **kwargs)
+    context = next(x._spec.context for x in tensors if isinstance(x, ShardedTensor))
+    if is_strict():
+        _require_equal(name, plain, context)
+    if name == "__set__" or any(not isinstance(x, ShardedTensor) for x in _written(name, args, kwargs)):
+        return _call_on_wholes(func, args, kwargs)
+
+    def convert(x: Tensor) -> Tensor:
+        is_number = not x.ndim and not _is_tracked_plain(x)
+        return x if isinstance(x, ShardedTensor) or is_number else FromLocal.apply(x, _as_whole(context, x))
+
+    leaves = {"inputs": kwargs["inputs"]} if name == "backward" and "inputs" in kwargs else {}
+    args, kwargs = map_tensors(convert, (args, kwargs))
+    return func(*args, **kwargs | leaves)
+
+
+def _as_whole(context: MeshContext, x: Tensor) -> Spec:
+    """It is not marked as a split model's, or later ops would gather what is made from it."""
+    return spec_of(context, fixed(x.shape), x.dtype, replicated(context))
+
+
+def _require_equal(name: str, plain: list[Tensor], context: MeshContext) -> None:
+    def compare(tensors: list[Tensor]) -> list[Tensor]:
+        requirement = f"under implicit_replication, the plain tensors that {name} gets must be the same on all ranks"
+        with on_behalf_of("strict"):
+            require_alike(context, tensors, requirement)
+        return [tensors[0].new_empty(0)]
+
+    if any(map(_torch.is_traced, plain)):
+        opaque(compare, [x.detach() for x in plain], [Output((0,), plain[0].dtype)])
+    elif not plain[0].is_meta:
+        compare(plain)
+
+
+def _written(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call overwrites."""
+    written = kwargs.get("out")
+    if written is None and _writes_first(name):
+        written = args[0] if args else next(iter(kwargs.values()))
+    return list(tensors_in(written))
 
 
 def _call_for_each(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], length: int) -> Any:
@@ -121,8 +177,10 @@ def _call_for_each(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
             return value[position : position + 1] if is_per_position else value
 
         own_args, own_kwargs = list(map(entry, args)), {name: entry(value) for name, value in kwargs.items()}
-        if _is_mixed(func.__name__, list(tensors_in((own_args, own_kwargs)))):
-            results += _call_on_wholes(func, own_args, own_kwargs) or ()
+        tensors = list(tensors_in((own_args, own_kwargs)))
+        if _is_mixed(func.__name__, tensors):
+            call = _call_on_wholes if _are_of_model(tensors) else _call_replicating
+            results += call(func, own_args, own_kwargs) or ()
         else:
             results += func(*own_args, **own_kwargs) or ()
     return args[0] if _writes_first(func.__name__) else tuple(results)
@@ -133,8 +191,6 @@ def _wrap_tracked_scalars(tensors: list[Tensor], arguments: Any) -> Any:
     context = next(x._spec.context for x in tensors if isinstance(x, ShardedTensor))
 
     def convert(x: Tensor) -> Tensor:
-        return (
-            FromLocal.apply(x, spec_of_plain(context, x).laid_out(replicated(context))) if _is_tracked_plain(x) else x
-        )
+        return as_replicated(context, x) if _is_tracked_plain(x) else x
 
     return map_tensors(convert, arguments)

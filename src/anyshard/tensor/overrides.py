@@ -10,9 +10,11 @@ from torch.autograd.graph import get_gradient_edge
 
 from anyshard import _torch
 from anyshard.layout import Partial
+from anyshard.tensor.embedding import embedding
 from anyshard.tensor.mixing import call_with_plain
+from anyshard.tensor.nesting import map_tensors
 from anyshard.tensor.spec import replicated, spec_of
-from anyshard.tensor.subclass import ShardedTensor, wrap
+from anyshard.tensor.subclass import ShardedTensor, as_replicated, wrap
 
 
 def _tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -84,16 +86,31 @@ def _write_scalar(write: Callable[..., Any], x: Tensor, *args: Any, **kwargs: An
     return call_with_plain(write, (x, *args), kwargs)
 
 
+def _recurrent(layer: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Accepts the plain zeros that torch's modules make for a first state."""
+    if not isinstance(x, ShardedTensor) or not args:
+        return call_with_plain(layer, (x, *args), kwargs)
+
+    def convert(state: Tensor) -> Tensor:
+        is_default = not (isinstance(state, ShardedTensor) or state.requires_grad or state.any())
+        return as_replicated(x._spec.context, state) if is_default else state
+
+    return call_with_plain(layer, (x, map_tensors(convert, args[0]), *args[1:]), kwargs)
+
+
 def _needs_memory(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError("a ShardedTensor has no memory of its own: use its to_local() or full_tensor()")
 
 
 _NEED_MEMORY = (Tensor.share_memory_, Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.__dlpack__)
+_RECURRENT = [getattr(torch, kind + form) for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("", "_cell")]
 _CHANGE_SHAPE = ("t", "transpose", "swapdims", "swapaxes", "squeeze", "unsqueeze")
 OVERRIDES: dict[object, Callable[..., Any]] = {
     torch.tensor_split: _tensor_split,
     Tensor.tensor_split: _tensor_split,
     torch.nn.functional.one_hot: _one_hot,
+    torch.nn.functional.embedding: embedding,
+    **{layer: partial(_recurrent, layer) for layer in _RECURRENT},
     Tensor.new_tensor: _new_tensor,
     **{write: partial(_write_scalar, write) for write in (Tensor.__setitem__, Tensor.fill_)},
     _torch.unscale_gradients: _unscale,

@@ -3,8 +3,7 @@
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +14,7 @@ from anyshard.rules import Arguments, Call, Decomposition, Sharding, add_user_ru
 from anyshard.tensor import special
 from anyshard.tensor.running import OpPlan
 from anyshard.tensor.spec import Spec, spec_of_plain
+from anyshard.tensor.strictness import is_strict
 from anyshard.tensor.subclass import ShardedTensor
 
 Runner = Callable[..., Any]  # takes the op's arguments, and returns its result
@@ -22,7 +22,6 @@ Runner = Callable[..., Any]  # takes the op's arguments, and returns its result
 CACHE_SIZE = 4096
 cache: dict[tuple[object, ...], OpPlan | Runner] = {}
 _warned: set[_torch.Op] = set()
-_strict_blocks: list[None] = []  # one entry for each `strict()` block that is open
 
 
 def register_rule(op: Any, rule: str, reduce: str | None = None) -> None:
@@ -33,16 +32,6 @@ def register_rule(op: Any, rule: str, reduce: str | None = None) -> None:
     """
     add_user_rule(op, rule, reduce)
     cache.clear()
-
-
-@contextmanager
-def strict() -> Iterator[None]:
-    """Inside, an op that has no rule raises, where it would otherwise be gathered with a warning."""
-    _strict_blocks.append(None)
-    try:
-        yield
-    finally:
-        _strict_blocks.pop()
 
 
 def plan(op: _torch.Op, args: tuple[Any, ...], kwargs: Arguments, context: MeshContext) -> OpPlan | Runner:
@@ -101,7 +90,7 @@ def _decomposition_runner(call: Call, define: Runner) -> Runner:
 
 def _warn_of_gathering(op: _torch.Op) -> None:
     """Warns once for each op, or raises inside `strict()`."""
-    if _strict_blocks:
+    if is_strict():
         raise NotImplementedError(f"{op} has no sharding rule for these arguments, and strict() forbids gathering")
     if op not in _warned:
         message = f"{op} has no sharding rule for these arguments, so every rank gathers them whole"

@@ -40,6 +40,11 @@ def redistribute_local(local: Tensor, context: MeshContext, shape: Shape, source
     return local
 
 
+def is_local_change(source: Layout, target: Layout) -> bool:
+    """Whether a redistribution sends nothing."""
+    return all(have in (want, REPLICATE) for have, want in zip(source, target))
+
+
 def _steps(source: Layout, target: Layout) -> list[tuple[int, ResolvedPlacement]]:
     """The mesh axes in the order in which they change, each with its next placement. Some steps change nothing."""
     # Different reductions do not commute, so all old ones finish before a new one starts.

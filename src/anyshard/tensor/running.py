@@ -1,14 +1,14 @@
 """Carries out a solved call: moves the inputs, runs the kernel, and wraps the results."""
 
-from contextlib import AbstractContextManager, ExitStack
+from itertools import compress
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from anyshard.comm import MeshContext
-from anyshard.comm.randomness import default_generator, draw_seed, reseeded
-from anyshard.layout import Layout, ResolvedShard, Shape
+from anyshard import _torch
+from anyshard.comm import MeshContext, on_behalf_of
+from anyshard.layout import Layout, ResolvedShard, Shape, local_shape
 from anyshard.rules import (
     Arguments,
     Call,
@@ -22,8 +22,10 @@ from anyshard.rules import (
     slots,
     solve,
 )
+from anyshard.tensor.compiling import Output, opaque, refusal
+from anyshard.tensor.drawing import draw
 from anyshard.tensor.memory import CopyMirror, Memory, Unwrapped
-from anyshard.tensor.spec import Spec, in_order, replicated, spec_of
+from anyshard.tensor.spec import Spec, fixed, in_order, replicated, spec_of
 from anyshard.tensor.subclass import owned, unwrap, wrap
 
 
@@ -40,7 +42,7 @@ class OpPlan:
         if call.name not in ("fill", "zero") and any(call.operands[slot].is_expanded for slot in call.written):
             raise RuntimeError(f"{call.op} cannot write to an expanded tensor, whose elements share memory: clone it")
         self._solution = solve(call, sharding, context.shape)
-        self._kernel = LocalKernel(call, sharding, self._solution, context.coordinate, self._sum_over_axis)
+        self._kernel = LocalKernel(call, sharding, self._solution, context.groups)
         self._returns_first = call.signature.positional[0] in call.written
         self._needs_dense_copy = isinstance(sharding, Remap) and sharding.needs_dense_copy
         specs = cast("dict[Slot, Spec]", call.operands)
@@ -54,6 +56,8 @@ class OpPlan:
         }
         self._is_random = _draws_random_numbers(call)
         self._needs_coordination = self._is_random or self._kernel.may_fail_alone
+        reads_or_sends = self._solution.exchanges or (self._kernel.sharded_slots and not sharding.is_traceable)
+        self._is_opaque = bool(self._needs_coordination or reads_or_sends)
         # By position: an output's shape as last seen, and the spec that was worked out for it.
         self._output_specs: dict[int, tuple[Shape, Spec]] = {}
         # Whether the op can be called on the local tensors just as it was on the sharded ones.
@@ -61,9 +65,6 @@ class OpPlan:
         self.is_functional = not (self._is_view or call.written)
         # Whether the op writes to nothing, or to `self` alone.
         self.writes_only_first = call.written in ([], ["self"])
-
-    def _sum_over_axis(self, tensor: Tensor, axis: int) -> None:
-        self.context.groups[axis].all_reduce(tensor)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.call
@@ -76,7 +77,9 @@ class OpPlan:
                     inputs[slot] = x._replace(local=x.local.clone(), memory=Memory())
         for slot, spec in self._moves.items():
             inputs[slot] = self._moved(slot, inputs[slot], spec)
-        result = self._compute(replaced(given, {slot: x.local for slot, x in inputs.items()}))
+        is_opaque = self._is_opaque and any(_torch.is_traced(x.local) for x in inputs.values())
+        run = self._trace if is_opaque else self._compute
+        result = run(replaced(given, {slot: x.local for slot, x in inputs.items()}))
         for slot in call.written:
             inputs[slot].memory.written()
         return self.finish(result, args, next(iter(inputs.values())).memory)
@@ -89,36 +92,46 @@ class OpPlan:
         local = in_order(owned(local, base.local), None if self._needs_dense_copy else base.spec.order)
         return Unwrapped(local, spec, CopyMirror(base, local, spec))
 
+    def _trace(self, arguments: Arguments) -> Any:
+        """Records the kernel as one opaque op, whose results are the op's own and then the tensors that it wrote to."""
+        call = self.call
+        tensors = dict(slots(arguments, call.signature.tensors, Tensor))
+        names, constants = list(tensors), replaced(arguments, dict.fromkeys(tensors))
+        if torch.Tag.dynamic_output_shape in call.op.tags and call.name != "index":
+            raise refusal(f"{call.op} on a ShardedTensor, as the result's shape depends on the values")
+        with _torch.without_dispatch_modes():
+            on_meta = [] if self._returns_first else _listed(call.on_meta)
+        outputs = [
+            Output(local_shape(self._solution.output(index), tuple(x.shape), self.context.coordinate), x.dtype)
+            for index, x in enumerate(on_meta)
+            if x is not None
+        ]
+        is_present = [x is not None for x in on_meta]
+
+        def step(inputs: list[Tensor]) -> list[Tensor]:
+            given = {slot: x.clone() if slot in call.written else x for slot, x in zip(names, inputs)}
+            with on_behalf_of(call.op):
+                results = _listed(self._compute(replaced(constants, given)))
+            return [*compress(results, is_present), *(given[slot] for slot in call.written)]
+
+        written = [tensors[slot] for slot in call.written]
+        results = iter(
+            opaque(step, list(tensors.values()), outputs + [Output(fixed(x.shape), x.dtype) for x in written])
+        )
+        own = [next(results) if present else None for present in is_present]
+        for destination, values in zip(written, results):
+            destination.copy_(values)
+        if self._returns_first:
+            return written[0]
+        return own[0] if isinstance(call.on_meta, Tensor) else tuple(own)
+
     def _compute(self, arguments: Arguments) -> Any:
-        if not self._needs_coordination:
-            return self._kernel.compute(arguments)
-        with ExitStack() as stack:
-            if self._is_random:
-                stack.enter_context(self._seeded(arguments))
-            if self._kernel.may_fail_alone:
-                stack.enter_context(self.context.shared_errors())
-            return self._kernel.compute(arguments)
-
-    def _seeded(self, arguments: Arguments) -> AbstractContextManager[None]:
-        """Seeds the generator so that replicas draw the same numbers, and shards different ones.
-
-        Every rank's generator advances by one draw.
-        """
-        generator = arguments.get("generator")
-        if generator is None:
-            device = arguments.get("device")
-            if device is None:
-                _, first = next(slots(arguments, self.call.signature.tensors, Tensor))
-                device = first.device
-            generator = default_generator(torch.device(device))
-        seed = draw_seed(generator).to(self.context.device)
-        self.context.broadcast(seed)
-        shard_number = 0
-        for placement, ranks, rank in zip(self._solution.output(0), self.context.shape, self.context.coordinate):
-            shard_number *= ranks
-            if isinstance(placement, ResolvedShard):
-                shard_number += rank
-        return reseeded(generator, int(seed) + shard_number)
+        if self._is_random:
+            return draw(self._kernel, arguments, self.context)
+        if self._kernel.may_fail_alone:
+            with self.context.shared_errors():
+                return self._kernel.compute(arguments)
+        return self._kernel.compute(arguments)
 
     def finish(self, result: Any, args: tuple[Any, ...], memory: Memory | None) -> Any:
         """Turns the kernel's result into the op's. `memory` is that of the first tensor, which a view shares."""
@@ -178,6 +191,10 @@ class OpPlan:
         if is_placeholder(local):
             return spec_of(self.context, (0,), local.dtype, replicated(self.context))
         raise RuntimeError(f"the rule for {self.call.op} does not fit its result of shape {tuple(local.shape)}")
+
+
+def _listed(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, (tuple, list)) else [result]
 
 
 def _draws_random_numbers(call: Call) -> bool:

@@ -1,11 +1,12 @@
 """All that the ranks know in common about a sharded tensor."""
 
 import weakref
+from collections.abc import Iterable
 
 import torch
 
 from anyshard.comm import MeshContext
-from anyshard.layout import REPLICATE, Layout, Selection, Shape, local_indices, local_shape
+from anyshard.layout import REPLICATE, Layout, Partial, Selection, Shape, local_indices, local_shape
 from anyshard.rules import Operand, dense_strides
 
 
@@ -15,11 +16,16 @@ class Spec(Operand):
     Make one with `spec_of`. Equal specs are then one object, so a dispatch key can hash them by address.
     """
 
-    __slots__ = ("__weakref__", "context", "is_of_model", "local_shape")
+    __slots__ = ("__weakref__", "context", "elements", "is_of_model", "local_shape")
     context: MeshContext
+    # Set for contiguous floats that are not partial. Where it is equal, local tensors match element by element.
+    elements: tuple[object, ...] | None
     # Whether it is a parameter of a split model, or was made from those alone. Plain tensors may then stand beside it.
     is_of_model: bool
     local_shape: Shape
+
+    def __deepcopy__(self, memo: object) -> "Spec":
+        return self
 
     @property
     def selection(self) -> Selection:
@@ -54,7 +60,15 @@ def spec_of(
         spec = _specs[key] = Spec(shape, strides, offset, dtype, layout)
         spec.context, spec.is_of_model = context, is_of_model
         spec.local_shape = local_shape(layout, shape, context.coordinate)
+        is_dense = strides == dense_strides(shape) and not offset
+        is_simple = is_dense and dtype.is_floating_point and Partial not in map(type, layout)
+        spec.elements = (context, shape, layout, dtype) if is_simple else None
     return spec
+
+
+def fixed(sizes: Iterable[int]) -> Shape:
+    """Plans need real sizes. Given symbolic ones, this makes the compiler compile again when they change."""
+    return tuple(map(int, sizes))
 
 
 def replicated(context: MeshContext) -> Layout:
@@ -64,7 +78,8 @@ def replicated(context: MeshContext) -> Layout:
 
 def spec_of_plain(context: MeshContext, tensor: torch.Tensor) -> Spec:
     """The spec of a plain tensor, which counts as replicated."""
-    return spec_of(context, tuple(tensor.shape), tensor.dtype, replicated(context), tensor.stride(), is_of_model=True)
+    shape, strides = fixed(tensor.shape), fixed(tensor.stride())
+    return spec_of(context, shape, tensor.dtype, replicated(context), strides, is_of_model=True)
 
 
 def in_order(tensor: torch.Tensor, order: Shape | None) -> torch.Tensor:

@@ -11,6 +11,7 @@ from anyshard import _torch
 from anyshard.comm import on_behalf_of
 from anyshard.layout import Indices, ResolvedShard, Runs, positions_in, runs_along, without_partial
 from anyshard.rules import Arguments, as_indices, flat_indices, piece_starts, starts_and_owners
+from anyshard.tensor.compiling import refusal
 from anyshard.tensor.memory import CopyMirror, SelectionMirror
 from anyshard.tensor.spec import in_order, spec_of
 from anyshard.tensor.subclass import ShardedTensor, unwrap, wrap
@@ -102,6 +103,8 @@ def _converted_view(convert: Callable[[Tensor], Tensor], x: ShardedTensor) -> Te
 
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     """Each rank keeps the selected elements that it holds. Only the counts are exchanged."""
+    if any(isinstance(each, ShardedTensor) and _torch.is_traced(each._local) for each in (x, mask)):
+        raise refusal("selecting from a ShardedTensor by its values, as the shards' sizes would depend on them")
     if mask.dtype is not torch.bool:
         raise RuntimeError(f"masked_select: expected a bool mask, not {mask.dtype}")
     # Pointwise ops bring both to one shape and one layout.
@@ -146,7 +149,8 @@ def _stepped_slice(x: ShardedTensor, dim: int = 0, start: Any = None, end: Any =
         ResolvedShard(dim, each.runs.within(wanted)) if isinstance(each, ResolvedShard) and each.dim == dim else each
         for each in spec.layout
     )
-    meta = aten.slice(spec.on_meta(), dim, start, end, step)
+    with _torch.without_dispatch_modes():
+        meta = aten.slice(spec.on_meta(), dim, start, end, step)
     view_spec = spec_of(
         spec.context, tuple(meta.shape), spec.dtype, layout, meta.stride(), meta.storage_offset(), spec.is_of_model
     )

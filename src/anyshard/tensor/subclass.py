@@ -237,7 +237,12 @@ def replicated_on(context: MeshContext, whole: Tensor) -> ShardedTensor:
     """Wraps a plain tensor that is to be written to a part of a split model. It raises if the ranks' differ."""
     if not whole.is_meta:
         require_alike(context, [whole], "a plain tensor that is written to a split model must be the same on all ranks")
-    return FromLocal.apply(on_mesh_device(whole, context), spec_of_plain(context, whole).laid_out(replicated(context)))
+    return as_replicated(context, on_mesh_device(whole, context))
+
+
+def as_replicated(context: MeshContext, whole: Tensor) -> ShardedTensor:
+    """Wraps a plain tensor that all ranks are taken to have, so that it gets its whole gradient."""
+    return FromLocal.apply(whole, spec_of_plain(context, whole).laid_out(replicated(context)))
 
 
 def sharded_as(whole: Tensor, spec: Spec) -> ShardedTensor:
@@ -266,7 +271,7 @@ def _gradient_layout_hook(owner: "weakref.ref[ShardedTensor]") -> Callable[[Tens
 
 def owned(result: Tensor, source: Tensor) -> Tensor:
     """Returns `result` in contiguous memory that it does not share with `source`, copying only if it must."""
-    is_shared = result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    is_shared = _torch.is_traced(result) or result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
     return result.clone(memory_format=torch.contiguous_format) if is_shared else result.contiguous()
 
 

@@ -3,11 +3,16 @@
 from anyshard.rules.ops import (  # noqa: F401
     along,
     arranging,
+    attention,
+    counting,
     indexing,
     layers,
     losses,
+    ordering,
     pointwise,
     products,
     reductions,
+    sampling,
+    spatial,
     views,
 )

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from anyshard.layout import runs_along
-from anyshard.rules.call import Arguments, Call
-from anyshard.rules.ops.arithmetic import reduce_partial, widened
-from anyshard.rules.registry import rule, text_rule
+from anyshard.rules.arithmetic import reduce_partial, widened
+from anyshard.rules.call import Arguments, Call, Slot
+from anyshard.rules.notation import broadcast_labels, broadcast_shape
+from anyshard.rules.registry import as_torch_decomposes, rule, text_rule
 from anyshard.rules.selecting import piece_starts
-from anyshard.rules.sharding import KEEP_WHOLE, Decomposition, Label, Rule
+from anyshard.rules.sharding import KEEP_WHOLE, Decomposition, Label, Labels, Rule
 from anyshard.rules.solution import LocalShards
 
 
@@ -20,7 +21,7 @@ def all_but(dims: Sequence[int], ndim: int) -> list[Label]:
     return [KEEP_WHOLE if dim in dims else dim for dim in range(ndim)]
 
 
-@rule("cumprod logcumsumexp cummax cummin sort topk glu glu_backward _fft_r2c _fft_c2r _fft_c2c")
+@rule("cumprod logcumsumexp cummax cummin glu glu_backward _fft_r2c _fft_c2r _fft_c2c")
 def along(call: Call, **options: Any) -> Rule:
     """The rule of an op that needs the dims in its `dim` argument whole."""
     x = call.first
@@ -52,12 +53,12 @@ def _cumsum(call: Call) -> Rule:
             piece_of_index = torch.searchsorted(starts[1:], shards.indices("self", dim, source.device), right=True)
             totals = result.new_zeros(*values.shape[:dim], len(starts), *values.shape[dim + 1 :])
             totals.index_add_(dim, piece_of_index, values.to(result.dtype))
-            shards.add_up(totals, "self", dim)
+            shards.all_reduce(totals, "self", dim)
             totals.index_fill_(dim, piece_of_index, 0)  # this rank's own pieces are in `result` already
             result += totals.cumsum(dim).index_select(dim, piece_of_index)
         return source.copy_(result) if call.written else result.to(dtype)
 
-    return Rule({"self": range(x.ndim)}, [range(x.ndim)], local=local)
+    return Rule({"self": range(x.ndim)}, [range(x.ndim)], local=local, is_traceable=False)
 
 
 @rule("_softmax _log_softmax _safe_softmax")
@@ -100,7 +101,6 @@ def _softmax_backward(call: Call) -> Rule | Decomposition:
 
 text_rule("bucketize.Tensor", "..., -> ...")
 text_rule("isin.Tensor_Tensor", "..., -> ...")
-text_rule("multinomial", "... _ -> ...", may_raise_on=("self",), stand_in_value=1)
 
 
 @rule("searchsorted.Tensor")
@@ -108,3 +108,16 @@ def _searchsorted(call: Call) -> Rule:
     batch = range(call["sorted_sequence"].ndim - 1)
     labels = range(call["self"].ndim)
     return Rule({"sorted_sequence": batch, "sorter": batch, "self": labels}, [labels], may_raise_on=("sorter",))
+
+
+@rule("linalg_cross")
+def _cross(call: Call) -> Rule:
+    shape = broadcast_shape([x.shape for x in call.operands.values()])
+    vector_dim = call.first.dim(call["dim"])
+    inputs: dict[Slot, Labels] = {}
+    for slot, x in call.operands.items():
+        inputs[slot] = [KEEP_WHOLE if dim == vector_dim else dim for dim in broadcast_labels(x.shape, shape)]
+    return Rule(inputs, [all_but([vector_dim], len(shape))])
+
+
+rule("renorm")(as_torch_decomposes)

@@ -1,38 +1,33 @@
 """Copies that join, reverse, repeat or pad, and the gradients of views."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from anyshard.layout import REDUCTIONS, ResolvedPlacement, ResolvedShard, Runs
-from anyshard.rules.call import Arguments, Call
+from anyshard.rules.call import Arguments, Call, Slot
 from anyshard.rules.notation import rule_from
 from anyshard.rules.ops.along import all_but
-from anyshard.rules.registry import decomposed, rule
-from anyshard.rules.sharding import Decomposition, Remap, Rule, Strategy
+from anyshard.rules.registry import as_torch_decomposes, decomposed, rule
+from anyshard.rules.sharding import KEEP_WHOLE, Decomposition, Label, Remap, Rule, Strategy
 from anyshard.rules.solution import LocalShards
 
 aten = torch.ops.aten
 
 
-@dataclass
-class _Cat(Rule):
-    """Can also shard the dim that is joined: each rank joins its own shards, and the result's runs interleave."""
-
-    dim: int = 0
-
-    def shard_strategies(self, call: Call, placements: Sequence[ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
-        if any(isinstance(placement, ResolvedShard) and placement.dim == self.dim for placement in placements):
-            shards = []
-            for operand, placement in zip(call.operands.values(), placements):
-                if isinstance(placement, ResolvedShard) and placement.dim == self.dim:
-                    shards.append(placement)
-                else:
-                    shards.append(ResolvedShard(self.dim, Runs.balanced(operand.shape[self.dim], ranks)))
-            yield Strategy(shards, [ResolvedShard(self.dim, Runs.concat(shard.runs for shard in shards))])
-        yield from super().shard_strategies(call, placements, ranks)
+def _along_joined_dim(
+    call: Call, dim: int, placements: dict[Slot, ResolvedPlacement], ranks: int
+) -> Iterator[Strategy]:
+    """Each rank joins its own shards, and the result's runs interleave."""
+    given = {slot: each for slot, each in placements.items() if isinstance(each, ResolvedShard) and each.dim == dim}
+    if given:
+        shards = [
+            given.get(slot) or ResolvedShard(dim, Runs.balanced(x.shape[dim], ranks))
+            for slot, x in call.operands.items()
+        ]
+        yield Strategy(shards, [ResolvedShard(dim, Runs.concat(shard.runs for shard in shards))])
 
 
 @rule("cat")
@@ -48,7 +43,10 @@ def _cat(call: Call) -> Rule | Decomposition | None:
         raise RuntimeError(f"Sizes of tensors must match except in dimension {dim}: {[p.shape for p in parts]}")
     labels = all_but([dim], ndim)
     linear = ("tensors",) if len({part.dtype for part in parts}) == 1 else ()
-    return _Cat(dict.fromkeys(call.operands, labels), [labels], dim=dim, linear=linear, commutes_with=REDUCTIONS)
+    further = partial(_along_joined_dim, call, dim)
+    return Rule(
+        dict.fromkeys(call.operands, labels), [labels], further=further, linear=linear, commutes_with=REDUCTIONS
+    )
 
 
 def _cat_without_placeholders(parts: Sequence[Tensor], dim: int) -> Tensor:
@@ -196,3 +194,52 @@ def _triangle(call: Call) -> Rule | None:
         return x.masked_fill_(dropped, 0) if call.written else x.masked_fill(dropped, 0)
 
     return rule_from("... i j -> ... i j", call, local=local)
+
+
+@rule("diag_embed")
+def _diagonal_matrices(call: Call) -> Rule:
+    call.check_arguments()
+    ndim = call.first.ndim + 1
+    labels: list[Label] = list(range(ndim - 2))
+    for dim in sorted([call["dim1"] % ndim, call["dim2"] % ndim]):
+        labels.insert(dim, KEEP_WHOLE)
+    return Rule({"self": range(ndim - 2)}, [labels])
+
+
+@decomposed("diagonal_backward")
+def _diagonal_backward(grad: Tensor, sizes: Sequence[int], offset: int, dim1: int, dim2: int) -> Tensor:
+    result = torch.diag_embed(grad, offset, dim1, dim2)  # which is square
+    pad = [width for dim in reversed(range(len(sizes))) for width in (0, sizes[dim] - result.shape[dim])]
+    return aten.constant_pad_nd(result, pad)
+
+
+@rule("unfold_backward")
+def _unfold_backward(call: Call) -> Rule:
+    sizes = call["input_sizes"]
+    labels = all_but([call["dim"] % max(len(sizes), 1)], len(sizes))
+
+    def arguments(shards: LocalShards) -> Arguments:
+        local_sizes = shards.shape("grad_in")
+        return {"input_sizes": [n if labels[dim] is KEEP_WHOLE else local_sizes[dim] for dim, n in enumerate(sizes)]}
+
+    return Rule({"grad_in": labels}, [labels], arguments=arguments)
+
+
+@rule("block_diag")
+def _block_diagonal(call: Call) -> Decomposition | None:
+    if any(x.ndim > 2 for x in call.operands.values()):
+        return None
+
+    def join(parts: Sequence[Tensor]) -> Tensor:
+        blocks = [torch.atleast_2d(part) for part in parts]
+        rows, before, after = [], 0, sum(block.shape[1] for block in blocks)
+        for block in blocks:
+            after -= block.shape[1]
+            rows.append(aten.constant_pad_nd(block, [before, after]))
+            before += block.shape[1]
+        return torch.cat(rows)
+
+    return Decomposition(join)
+
+
+rule("_chunk_cat channel_shuffle")(as_torch_decomposes)

@@ -11,7 +11,7 @@ from anyshard import _torch
 from anyshard.layout import Shape
 from anyshard.rules.call import Arguments, Call, Operand, Slot
 from anyshard.rules.notation import broadcast_labels, broadcast_shape
-from anyshard.rules.registry import decomposed, rule
+from anyshard.rules.registry import as_torch_decomposes, decomposed, rule
 from anyshard.rules.sharding import KEEP_WHOLE, Decomposition, Label, Labels, LocalFunction, Rule
 from anyshard.rules.solution import LocalShards
 
@@ -60,7 +60,7 @@ def _lookup_rule(
         result = shards.call.op(**args | {index: position})
         return result.masked_fill_(align_mask(~is_held), 0)
 
-    return Rule(inputs, [output], local=local, reduce="sum", may_raise_on=(index,))
+    return Rule(inputs, [output], local=local, reduce="sum", may_raise_on=(index,), is_traceable=False)
 
 
 def _with_spare(x: Tensor, dims: Sequence[int]) -> Tensor:
@@ -80,9 +80,8 @@ def _without_spare(call: Call, x: Tensor, result: Tensor) -> Tensor:
 def _write_rule(call: Call, inputs: dict[Slot, Labels], local: LocalFunction, index: str, adds: bool) -> Rule:
     """The rule of an op that writes to its first tensor. If it adds, the ranks may each add some of the values."""
     outputs = [range(call.first.ndim)]
-    if adds:
-        return Rule(inputs, outputs, local=local, may_raise_on=(index,), reduce="sum", added_once=("self",))
-    return Rule(inputs, outputs, local=local, may_raise_on=(index,))
+    options: dict[str, Any] = {"reduce": "sum", "added_once": ("self",)} if adds else {}
+    return Rule(inputs, outputs, local=local, may_raise_on=(index,), is_traceable=False, **options)
 
 
 def _write_along(call: Call, dim: int) -> LocalFunction:
@@ -173,7 +172,7 @@ def _index_write(call: Call) -> Rule | None:
     return _write_rule(call, inputs, _write_along(call, dim), "index", adds=call.name == "index_add")
 
 
-@rule("index.Tensor index_put _index_put_impl")
+@rule("index.Tensor _unsafe_index.Tensor index_put _unsafe_index_put _index_put_impl")
 def _advanced_indexing(call: Call) -> Rule | Decomposition | None:
     x = call.first
     indices: dict[int, Operand] = {dim: index for dim, index in enumerate(call["indices"]) if index is not None}
@@ -196,9 +195,11 @@ def _advanced_indexing(call: Call) -> Rule | Decomposition | None:
     inputs: dict[Slot, Labels] = {"self": range(x.ndim)}
     for dim, index in indices.items():
         inputs["indices", dim] = _broadcast_to(index.shape, picked_shape, picked_labels)
-    if call.name == "index":
+    if "values" not in call.arguments:
         local = partial(_read_held, list(indices), len(after))
-        return Rule(inputs, [selection_labels], reduce="sum", local=local, may_raise_on=("indices",))
+        return Rule(
+            inputs, [selection_labels], reduce="sum", local=local, may_raise_on=("indices",), is_traceable=False
+        )
 
     values_shape = call["values"].shape
     if len(values_shape) > len(selection_shape):
@@ -300,3 +301,24 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 @decomposed("take")
 def _take(x: Tensor, index: Tensor) -> Tensor:
     return aten.index(x.reshape(-1), [index])
+
+
+@decomposed("put")
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    if index.numel() != source.numel():
+        raise IndexError(f"put needs as many values as indices, not {source.numel()} for {index.numel()}")
+    return aten.index_put(x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate).view(x.shape)
+
+
+@rule("nonzero_static")
+def _nonzero_static(call: Call) -> Decomposition:
+    call.check_arguments()
+
+    def nonzero(x: Tensor, *, size: int, fill_value: int) -> Tensor:
+        found = x.nonzero()[:size]
+        return aten.constant_pad_nd(found, [0, 0, 0, size - len(found)], fill_value)
+
+    return Decomposition(nonzero)
+
+
+rule("_unsafe_masked_index _unsafe_masked_index_put_accumulate")(as_torch_decomposes)

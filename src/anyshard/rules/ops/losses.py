@@ -40,3 +40,23 @@ def _elementwise_loss_backward(call: Call) -> Rule | Decomposition:
 
 
 rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")(as_torch_decomposes)
+
+
+@rule("multi_margin_loss multilabel_margin_loss_forward multi_margin_loss_backward multilabel_margin_loss_backward")
+def _margin_loss(call: Call) -> Rule | Decomposition:
+    x = call["self"]
+    if x.ndim != 2 or not x.shape[0]:
+        return Rule({}, [()])  # a single sample needs all of its classes
+    if call["reduction"] == _NONE:
+        inputs = {slot: ["n"] for slot in call.operands if slot != "weight"}
+        return Rule(dict(inputs.items()), [["n"]], may_raise_on=("target",))
+    scale = 1 / x.shape[0] if call["reduction"] == _MEAN else 1
+
+    def forward(*args: Any) -> Any:
+        losses = _with_reduction(call, args, _NONE)
+        return losses.sum() * scale if isinstance(losses, Tensor) else (losses[0].sum() * scale, losses[1])
+
+    def backward(grad: Tensor, *rest: Any) -> Tensor:
+        return _with_reduction(call, ((grad * scale).expand(x.shape[0]), *rest), _NONE)
+
+    return Decomposition(backward if "backward" in call.name else forward)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.layout import REDUCTIONS, Shape
-from anyshard.rules.call import Call, memory_order, name_of
+from anyshard.rules.call import Call, memory_order
 from anyshard.rules.notation import broadcast_labels, broadcast_shape
 from anyshard.rules.registry import FALLBACKS, as_torch_decomposes, decomposed, rule
 from anyshard.rules.sharding import Decomposition, Factory, Rule, Sharding
@@ -19,18 +19,13 @@ from anyshard.rules.sharding import Decomposition, Factory, Rule, Sharding
     __irshift__ _conj_physical hardswish hardswish_backward hardsigmoid_backward hardtanh_backward
     hardshrink_backward softshrink_backward elu_backward leaky_relu_backward softplus_backward mish_backward
     gelu_backward _prelu_kernel _prelu_kernel_backward isin.Tensor_Scalar
-    native_dropout normal uniform exponential cauchy geometric log_normal random
+    rrelu_with_noise_backward
 """)
 def pointwise(call: Call, **options: Any) -> Rule:
     """The rule of an op that broadcasts its tensors and works element by element, so that any dim may be sharded."""
     shape = broadcast_shape([operand.shape for operand in call.operands.values()])
     inputs = {slot: broadcast_labels(operand.shape, shape) for slot, operand in call.operands.items()}
-    if torch.Tag.nondeterministic_seeded in call.op.tags:  # parameters out of range make the kernel raise
-        options["may_raise_on"] = [name_of(slot) for slot in call.operands if slot not in call.written]
     return Rule(dict(inputs), [range(len(shape))], order=_output_order(call, shape), stand_in_value=1, **options)
-
-
-rule("bernoulli poisson binomial _standard_gamma")(pointwise)
 
 
 def _output_order(call: Call, shape: Shape) -> Shape | None:
@@ -85,7 +80,7 @@ def _divide_with_rounding(call: Call) -> Rule:
 rule("log_sigmoid_forward log_sigmoid_backward")(as_torch_decomposes)
 
 
-@rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like.default randint_like.low_dtype")
+@rule("empty_like zeros_like ones_like full_like")
 def _like(call: Call) -> Factory:
     return Factory(call.first.shape, order=_output_order(call, call.first.shape))
 

@@ -6,7 +6,7 @@ import torch
 
 from anyshard.rules.call import Call
 from anyshard.rules.notation import rule_from
-from anyshard.rules.registry import rule, text_rule
+from anyshard.rules.registry import decomposed, rule, text_rule
 from anyshard.rules.sharding import KEEP_WHOLE, RANK_PRIVATE, Decomposition, Rule
 
 
@@ -49,7 +49,7 @@ text_rule("_cdist_forward _euclidean_dist", "... m _, ... n _ -> ... m n")
 # Kernels that report a failure in an output, or that cannot fail.
 text_rule(
     "linalg_cholesky_ex linalg_inv_ex linalg_lu linalg_lu_factor_ex linalg_qr geqrf linalg_matrix_exp "
-    "_linalg_det _linalg_slogdet",
+    "_linalg_det _linalg_slogdet linalg_ldl_factor_ex",
     "... _ _ -> ...",
 )
 text_rule("linalg_solve_triangular cholesky_solve", "... _ _, ... _ _ -> ...", stand_in_value=1)
@@ -58,3 +58,45 @@ text_rule("linalg_solve_triangular cholesky_solve", "... _ _, ... _ _ -> ...", s
 @rule("_linalg_svd _linalg_eigh linalg_eig")
 def _may_not_converge(call: Call) -> Rule:
     return rule_from("... _ _ -> ...", call, may_raise_on=call.signature.tensors)
+
+
+@decomposed("cholesky")
+def _cholesky(x: torch.Tensor, upper: bool) -> torch.Tensor:
+    return torch.linalg.cholesky(x, upper=upper)
+
+
+# Ones are a triangular matrix that can be inverted, and valid pivots.
+text_rule("cholesky_inverse", "... _ _ -> ...", may_raise_on=("self",), stand_in_value=1)
+text_rule("triangular_solve", "... _ _, ... _ _ -> ...", stand_in_value=1)
+text_rule("linalg_householder_product", "... _ _, ... _ -> ...")
+text_rule("lu_unpack", "... _ _, ... _ -> ...", may_raise_on=("LU_pivots",), stand_in_value=1)
+text_rule(
+    "linalg_lu_solve linalg_ldl_solve", "... _ _, ... _, ... _ _ -> ...", may_raise_on=("pivots",), stand_in_value=1
+)
+text_rule("linalg_pinv.atol_rtol_tensor", "... _ _, ..., ... -> ...", may_raise_on=("self",))
+
+
+@rule("_cdist_backward")
+def _distances_backward(call: Call) -> Rule:
+    if 0 in call["grad"].shape:  # the result then does not broadcast
+        return Rule({}, [()])
+    return rule_from("... m _, ... m _, ... _ _, ... m _ -> ... m", call)
+
+
+@rule("_linalg_solve_ex")
+def _solve(call: Call) -> Rule | None:
+    a, b = call["A"], call["B"]
+    if call["check_errors"] or a.ndim < 2:  # a stand-in is singular
+        return None
+    has_vectors = b.ndim == 1 or b.shape == a.shape[:-1]
+    solving = rule_from(f"... _ _, ... {'_' if has_vectors else '_ _'} -> ...", call)
+    # The factors do not broadcast. A batch dim that they lack stays whole.
+    solving.outputs = [solving.outputs[0], solving.inputs["A"][:-2]]
+    return solving
+
+
+@rule("_trilinear")
+def _trilinear(call: Call) -> Rule:
+    ndim = call.first.ndim + len(call["expand1"])
+    inputs = {f"i{n}": [dim for dim in range(ndim) if dim not in call[f"expand{n}"]] for n in (1, 2, 3)}
+    return Rule(dict(inputs.items()), [[dim for dim in range(ndim) if dim not in call["sumdim"]]], reduce="sum")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard.rules.arithmetic import flat_indices, reduce_partial, widened
 from anyshard.rules.call import Arguments, Call
-from anyshard.rules.ops.arithmetic import flat_indices, reduce_partial, widened
 from anyshard.rules.registry import decomposed, rule
 from anyshard.rules.sharding import KEEP_WHOLE, Decomposition, Label, Rule
 from anyshard.rules.solution import LocalShards
@@ -25,8 +25,8 @@ def _reduced_dims(call: Call) -> list[int]:
     return call.first.dims(call.get("dim"))
 
 
-@rule("median.dim nanmedian.dim mode kthvalue")
-def _over_dims(call: Call, **options: Any) -> Rule:
+@rule("mode kthvalue")
+def over_dims(call: Call, **options: Any) -> Rule:
     """The rule of a reduction. Its reduced dims stay whole, unless `options` has a `reduce`."""
     x = call.first
     dims = _reduced_dims(call)
@@ -45,7 +45,7 @@ def _decomposed_if_sharded(call: Call, define: Callable[[Tensor, list[int], bool
     keepdim = bool(call.get("keepdim"))
     if call.first.is_sharded(dims):
         return Decomposition(lambda x, *_, **__: define(x, dims, keepdim))
-    return _over_dims(call)
+    return over_dims(call)
 
 
 @rule("sum nansum mean prod count_nonzero any all")
@@ -60,19 +60,19 @@ def _accumulate(call: Call) -> Rule | Decomposition:
     is_inexact = dtype.is_floating_point or dtype.is_complex
     linear = ("self",) if call.name in ("sum", "mean") and is_inexact and dtype is x.dtype else ()
     if call.name != "mean":
-        return _over_dims(call, reduce=_REDUCE_OPS[call.name], linear=linear)
+        return over_dims(call, reduce=_REDUCE_OPS[call.name], linear=linear)
 
     def mean(shards: LocalShards, args: Arguments) -> Tensor:
         if not is_inexact or not shards.is_sharded("self", dims):
             return op(**args)
         return args["self"].sum(dims, bool(call.get("keepdim")), dtype=dtype) / prod(x.shape[d] for d in dims)
 
-    return _over_dims(call, reduce="sum", linear=linear, local=mean)
+    return over_dims(call, reduce="sum", linear=linear, local=mean)
 
 
 @rule("amax amin max.default min.default")
 def _extreme(call: Call) -> Rule:
-    return _over_dims(call, reduce="max" if call.name in ("amax", "max") else "min")
+    return over_dims(call, reduce="max" if call.name in ("amax", "max") else "min")
 
 
 @decomposed("aminmax")
@@ -85,7 +85,7 @@ def _both_extremes(x: Tensor, *, dim: int | None, keepdim: bool) -> tuple[Tensor
 def _extreme_position(call: Call) -> Rule | Decomposition:
     name = call.name
     if call.first.dtype is torch.bool and name.startswith("arg"):
-        return _over_dims(call)  # which raises
+        return over_dims(call)  # which raises
 
     def find(x: Tensor, dims: list[int], keepdim: bool) -> Tensor | tuple[Tensor, Tensor]:
         best = reduce_partial(x.amax(dims, True) if "max" in name else x.amin(dims, True))
@@ -106,7 +106,7 @@ def _variance(call: Call) -> Rule | Decomposition:
     dtype = call.first.dtype
     correction = 1 if call["correction"] is None else call["correction"]
     if not (dtype.is_floating_point or dtype.is_complex):
-        return _over_dims(call)
+        return over_dims(call)
 
     def variance(x: Tensor, dims: list[int], keepdim: bool) -> Tensor | tuple[Tensor, Tensor]:
         x = widened(x)
@@ -134,7 +134,7 @@ def _norm(call: Call) -> Rule | Decomposition:
     power = call["ord"]
     dtype = call.requested_dtype
     if not (call.first.dtype.is_floating_point or call.first.dtype.is_complex):
-        return _over_dims(call)
+        return over_dims(call)
 
     def norm(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
         magnitudes = widened(x.to(dtype)).abs()
