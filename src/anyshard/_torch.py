@@ -1,12 +1,16 @@
 """torch's private interface, so that a new torch release has one file to check."""
 
 import functools
+import inspect
+import itertools
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +19,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
+Kept = TypeVar("Kept")
 Op = torch._ops.OpOverload
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 make_wrapper = Tensor._make_wrapper_subclass
@@ -22,6 +27,7 @@ swap_implementations = torch._C._swap_tensor_impl
 unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
 TensorBase: Any = torch._C.TensorBase
 increment_versions = torch._C._increment_version
+are_transforms_active = torch._C._are_functorch_transforms_active
 without_dispatch_modes = _disable_current_modes
 _count_dispatch_modes, _any_requires_grad = torch._C._len_torch_dispatch_stack, torch._C._any_requires_grad
 
@@ -48,6 +54,46 @@ def is_traced(tensor: Tensor) -> bool:
     return type(tensor) is FakeTensor or type(tensor) is FunctionalTensor
 
 
+def outside_transforms() -> AbstractContextManager[Any]:
+    """Inside, `torch.func` wraps no new tensor, so that their memory can be read."""
+    if not are_transforms_active():
+        return nullcontext()
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor within the wrappers of `torch.func.grad`."""
+    while torch._C._functorch.is_gradtrackingtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def with_known_signature(function: Kept) -> Kept:
+    """For an `autograd.Function` that has `setup_context`, whose signature torch would work out for every call."""
+    forward = function.forward  # type: ignore[attr-defined]
+    forward.__signature__ = inspect.signature(forward)
+    return function
+
+
+def run_while_compiling(function: Kept) -> Kept:
+    """As `torch.compiler.assume_constant_result`, which would take seconds to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compiled(function: Kept) -> Kept:
+    """Keeps the compiler out of a function, and of all that it calls, when it runs between two graphs.
+
+    `torch.compiler.disable` would import the compiler, and cost time on every call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))  # type: ignore[attr-defined]
+    return function
+
+
 def keep_in_order(library: torch.library.Library, op: str) -> None:
     """Forbids the compiler to drop, repeat or reorder the calls of an op."""
     from torch._library.effects import EffectType
@@ -66,8 +112,8 @@ class HiddenFromModuleTo:
         self._function = function
 
     def __get__(self, tensor: object, owner: type) -> Callable[..., Tensor]:
-        caller = sys._getframe(1).f_back  # of torch's test for such a subclass
-        if caller is not None and caller.f_code is nn.Module._apply.__code__:
+        callers = itertools.islice(traceback.walk_stack(sys._getframe()), 5)  # torch asks through a helper or two
+        if any(frame.f_code is nn.Module._apply.__code__ for frame, _ in callers):
             raise AttributeError("__tensor_unflatten__")
         return self._function
 

@@ -1,7 +1,7 @@
 """Controls torch's generators, so that ranks draw the same random numbers or different ones."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -65,3 +65,12 @@ def reseeded(generator: torch.Generator, seed: int) -> Iterator[None]:
         yield
     finally:
         generator.set_state(state)
+
+
+@contextmanager
+def own_numbers(context: MeshContext) -> Iterator[None]:
+    """Inside, each rank draws other numbers. The generators advance by one draw, however much is drawn."""
+    with ExitStack() as stack:
+        for generator in generators_of(context):
+            stack.enter_context(reseeded(generator, int(draw_seed(generator)) + context.rank))
+        yield

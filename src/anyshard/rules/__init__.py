@@ -1,7 +1,7 @@
 """How each op may be sharded, and the solver that picks a way. Only kernels communicate, through `Peers`."""
 
 from anyshard.rules import ops  # noqa: F401  (registers the rules)
-from anyshard.rules.arithmetic import flat_indices
+from anyshard.rules.arithmetic import flat_indices, widened
 from anyshard.rules.call import Arguments, Call, Operand, Slot, dense_strides, is_expanded, replaced, slots
 from anyshard.rules.local_kernel import LocalKernel, identity, is_placeholder
 from anyshard.rules.registry import add_user_rule, has_user_rule, is_elementwise, sharding_function_of
@@ -37,4 +37,5 @@ __all__ = [
     "starts_and_owners",
     "take",
     "take_box",
+    "widened",
 ]

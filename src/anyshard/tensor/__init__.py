@@ -2,7 +2,7 @@
 
 from anyshard.rules import take, take_box
 from anyshard.tensor import dcp, dispatch, flattening  # noqa: F401  (these connect the subclass to torch)
-from anyshard.tensor.compiling import Output, opaque
+from anyshard.tensor.compiling import Output, check_in_graph, in_graph, opaque
 from anyshard.tensor.creation import distribute, replicate, sharded_like, wrap_local
 from anyshard.tensor.drawing import draw_mask
 from anyshard.tensor.dtensor import from_dtensor
@@ -18,6 +18,7 @@ from anyshard.tensor.subclass import (
     get_memory,
     get_spec,
     gives_local_part,
+    local_part_of,
     redistributed,
 )
 
@@ -26,6 +27,7 @@ __all__ = [
     "Output",
     "ShardedTensor",
     "Spec",
+    "check_in_graph",
     "distribute",
     "draw_mask",
     "from_dtensor",
@@ -34,6 +36,8 @@ __all__ = [
     "get_spec",
     "gives_local_part",
     "implicit_replication",
+    "in_graph",
+    "local_part_of",
     "map_tensors",
     "opaque",
     "redistribute_local",

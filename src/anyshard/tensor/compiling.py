@@ -6,8 +6,9 @@ graph runs. Ranks compile different graphs, so that op is marked as having an ef
 """
 
 import json
+import secrets
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from anyshard.layout import Shape
 Step = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _steps: list[Step] = []
+_functions: dict[str, Callable[[Tensor], Tensor]] = {}
 
 
 class Output(NamedTuple):
@@ -29,7 +31,7 @@ def opaque(step: Step, inputs: Sequence[Tensor], outputs: Sequence[Output]) -> l
     """Records a call of `step`, which must not change its inputs. The results are new and contiguous."""
     _steps.append(step)
     # The graph states the outputs, as the compiler looks its kernels up by the graph.
-    described = json.dumps([[shape, str(dtype).removeprefix("torch.")] for shape, dtype in outputs])
+    described = json.dumps([[list(map(int, shape)), str(dtype).removeprefix("torch.")] for shape, dtype in outputs])
     return torch.ops.anyshard.run_step(list(inputs), len(_steps) - 1, described)
 
 
@@ -47,6 +49,35 @@ def _trace_step(inputs: list[Tensor], step: int, outputs: str) -> list[Tensor]:
     return [inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in json.loads(outputs)]
 
 
+@_torch.never_compiled
+def in_graph(function: Callable[..., Tensor], x: Tensor, *constants: Any) -> Tensor:
+    """Calls `function(x, *constants)`. The compiler records the ops that it runs, and does not read its Python."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.ops.anyshard.call(x, _name_for(function, *constants))
+    return function(x, *constants)
+
+
+def check_in_graph(check: Callable[..., None], x: Tensor, *constants: Any) -> None:
+    """Calls `check(x, *constants)`, which may read values and communicate. A compiled graph does so when it runs."""
+    in_graph(_as_step, x.detach(), check, *constants)
+
+
+def _as_step(x: Tensor, check: Callable[..., None], *constants: Any) -> Tensor:
+    def step(tensors: list[Tensor]) -> list[Tensor]:
+        check(tensors[0], *constants)
+        return [tensors[0].new_empty(0)]
+
+    return (opaque(step, [x], [Output((0,), x.dtype)]) if _torch.is_traced(x) else step([x]))[0]
+
+
+@_torch.run_while_compiling
+def _name_for(function: Callable[..., Tensor], *constants: Any) -> str:
+    """The name is random, so that no graph from the cache on disk is taken for one that has it."""
+    name = secrets.token_hex(8)
+    _functions[name] = lambda x: function(x, *constants)
+    return name
+
+
 def refusal(what: str, remedy: str = "do that outside the compiled function") -> NotImplementedError:
     return NotImplementedError(f"torch.compile cannot trace {what}: {remedy}")
 
@@ -56,3 +87,5 @@ _library.define("run_step(Tensor[] inputs, int step, str outputs) -> Tensor[]")
 _library.impl("run_step", _run_step, "CompositeExplicitAutograd")
 torch.library.register_fake("anyshard::run_step", _trace_step, lib=_library)
 _torch.keep_in_order(_library, "anyshard::run_step")
+_library.define("call(Tensor x, str function) -> Tensor")
+_library.impl("call", lambda x, function: _functions[function](x), "CompositeImplicitAutograd")

@@ -24,6 +24,7 @@ from anyshard.tensor.validation import DESCRIBED, check_plain, describe, on_mesh
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
+@_torch.never_compiled
 def distribute(tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], src: int | None = 0) -> ShardedTensor:
     """Shards the tensor of rank `src`, counted through the mesh. The others give one of its shape and dtype.
 

@@ -27,6 +27,7 @@ _is_elementwise = functools.cache(is_elementwise)
 _without_torch_function = _torch.without_torch_function
 
 
+@_torch.never_compiled
 def _torch_function(
     cls: type,
     func: Callable[..., Any],
@@ -93,6 +94,7 @@ def _with_fixed_numbers(values: Iterable[Any]) -> Any:
     return [converters[type(value)](value) if type(value) in converters else value for value in values]
 
 
+@_torch.never_compiled
 def _torch_dispatch(
     cls: type, op: _torch.Op, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Arguments | None = None
 ) -> Any:

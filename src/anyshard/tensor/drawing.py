@@ -46,9 +46,9 @@ def draw(kernel: LocalKernel, arguments: Arguments, context: MeshContext) -> Any
             return kernel.compute(arguments)
 
 
-def draw_mask(shape: Shape, selection: Selection, probability: float, dtype: torch.dtype) -> Tensor:
+def draw_mask(shape: Shape, selection: Selection, probability: float) -> Tensor:
     """The selected elements of `torch.empty(shape).bernoulli_(probability)`."""
-    result = torch.empty(shape_of(selection), dtype=dtype, device="cpu")
+    result = torch.empty(shape_of(selection), dtype=torch.bool, device="cpu")
     is_divisible = _draws_in_order(torch.ops.aten.bernoulli_.float)
     for slab, own, part in _slabs(prod(shape), flat_positions(selection, shape), _SLAB_SIZE if is_divisible else None):
         result.view(-1)[part] = take(result.new_empty(len(slab)).bernoulli_(probability), 0, own)

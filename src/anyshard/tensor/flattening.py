@@ -1,7 +1,6 @@
 """torch's protocol for a subclass that the compiler can take apart into plain tensors, and put together again."""
 
-import secrets
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
@@ -71,14 +70,18 @@ def _as_expected(gradient: ShardedTensor, expected: Any, kind: type | None = Non
     return wrap(in_order(unwrap(gradient, spec).redistributed(spec), spec.order), spec)
 
 
+def _bypass_graph_cache(x: ShardedTensor) -> NoReturn:
+    """torch takes an error for a reason to trace anew. It still reuses the kernels that it has compiled."""
+    raise NotImplementedError("a graph from the cache on disk would lack its opaque steps, which tracing records")
+
+
 _PROTOCOL = {
     "_in_graph": property(_hand_over, _take_back),
     "__tensor_flatten__": _flatten,
     "__tensor_unflatten__": _torch.HiddenFromModuleTo(_unflatten),
     "__coerce_tangent_metadata__": _expected_gradient,
     "__coerce_same_metadata_as_tangent__": _as_expected,
-    # A graph from the cache on disk would skip the tracing that records its opaque steps. Kernels are still reused.
-    "_stable_hash_for_caching": lambda x: secrets.token_hex(16),
+    "_stable_hash_for_caching": _bypass_graph_cache,
 }
 for _name, _member in _PROTOCOL.items():
     setattr(ShardedTensor, _name, _member)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.comm import MeshContext, on_behalf_of, require_alike
-from anyshard.tensor.compiling import Output, opaque
+from anyshard.tensor.compiling import check_in_graph
 from anyshard.tensor.nesting import map_tensors, tensors_in
 from anyshard.tensor.spec import Spec, fixed, replicated, spec_of
 from anyshard.tensor.strictness import is_strict, replicates_implicitly
@@ -147,16 +147,15 @@ def _as_whole(context: MeshContext, x: Tensor) -> Spec:
 
 
 def _require_equal(name: str, plain: list[Tensor], context: MeshContext) -> None:
-    def compare(tensors: list[Tensor]) -> list[Tensor]:
-        requirement = f"under implicit_replication, the plain tensors that {name} gets must be the same on all ranks"
-        with on_behalf_of("strict"):
-            require_alike(context, tensors, requirement)
-        return [tensors[0].new_empty(0)]
+    for x in plain:
+        if not x.is_meta:
+            check_in_graph(_compare, x, context, name)
 
-    if any(map(_torch.is_traced, plain)):
-        opaque(compare, [x.detach() for x in plain], [Output((0,), plain[0].dtype)])
-    elif not plain[0].is_meta:
-        compare(plain)
+
+def _compare(x: Tensor, context: MeshContext, name: str) -> None:
+    requirement = f"under implicit_replication, the plain tensors that {name} gets must be the same on all ranks"
+    with on_behalf_of("strict"):
+        require_alike(context, [x], requirement)
 
 
 def _written(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -12,10 +12,11 @@ from torch.utils.hooks import RemovableHandle
 
 from anyshard import _torch
 from anyshard.comm import MeshContext, context_of, on_behalf_of, require_alike
-from anyshard.layout import REPLICATE, Layout, Partial, Placement, as_placements, resolve, without_partial
+from anyshard.layout import REPLICATE, Layout, Partial, Placement, Shard, as_placements, resolve, without_partial
+from anyshard.tensor.compiling import in_graph, refusal
 from anyshard.tensor.dtensor_layouts import dtensor_layout, dtensor_placement
 from anyshard.tensor.memory import Memory, Unwrapped
-from anyshard.tensor.spec import Spec, replicated, spec_of_plain
+from anyshard.tensor.spec import Spec, fixed, replicated, spec_of, spec_of_plain
 from anyshard.tensor.validation import on_mesh_device, spec_of_shards
 
 if TYPE_CHECKING:
@@ -40,11 +41,14 @@ class ShardedTensor(Tensor):
         raise TypeError("make a ShardedTensor with anyshard.distribute or ShardedTensor.from_local")
 
     @staticmethod
+    @_torch.never_compiled
     def from_local(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> "ShardedTensor":
         """Joins the ranks' tensors, whose sizes along a sharded dim may be anything. Gradients flow back.
 
         It shares memory with a contiguous `local`. Replicas are taken to be equal, unchecked.
         """
+        if torch.compiler.is_dynamo_compiling():
+            return in_graph(_from_local_in_graph, local, mesh, placements)  # type: ignore[return-value]
         context = context_of(mesh)
         spec = spec_of_shards(local, context, placements)
         return FromLocal.apply(on_mesh_device(local, context), spec)
@@ -58,6 +62,7 @@ class ShardedTensor(Tensor):
         """The tensor's placements, one for each mesh axis. A `Shard` always states its sizes."""
         return as_placements(self._spec.layout, self._spec.context.shape)
 
+    @_torch.never_compiled
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """This rank's part, sharing its memory.
 
@@ -68,14 +73,19 @@ class ShardedTensor(Tensor):
         if not (torch.is_grad_enabled() and self.requires_grad):
             return self._local.detach()
         layout = gradient_layout(self._spec.layout) if grad_placements is None else self._resolve(grad_placements)
-        return _ToLocal.apply(self, layout)
+        gradient_spec = self._spec.laid_out(layout)
+        if gradient_spec.local_shape != self._spec.local_shape:
+            raise ValueError(f"grad_placements must give each rank the shape that {self.placements} does")
+        return _ToLocal.apply(self, gradient_spec)
 
+    @_torch.never_compiled
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
         """A plain copy of the whole tensor, on every rank."""
         with on_behalf_of("full_tensor"):
             whole = _Redistribute.apply(self, replicated(self._spec.context))
         return whole.to_local(grad_placements=grad_placements)
 
+    @_torch.never_compiled
     def redistribute(self, placements: Sequence[Placement]) -> "ShardedTensor":
         """A copy in another layout, or this tensor if it has that layout already."""
         with on_behalf_of("redistribute"):
@@ -199,7 +209,7 @@ def unwrap(tensor: Tensor, like: Spec) -> Unwrapped:
 
 def get_spec(tensor: ShardedTensor) -> Spec:
     """The tensor's spec, for other packages. This is a function because every attribute of the class is public."""
-    return tensor._spec
+    return _torch.unwrapped(tensor)._spec  # type: ignore[attr-defined]
 
 
 def get_memory(tensor: ShardedTensor) -> Memory:
@@ -214,7 +224,29 @@ def get_local(tensor: ShardedTensor) -> Tensor:
 
 def gives_local_part(node: Any) -> bool:
     """Whether a node of autograd's graph is that of a `to_local` which expects each rank to have its own gradient."""
-    return _torch.function_of(node) is _ToLocal and REPLICATE not in node.spec.layout
+    return hasattr(node, "local_gradient_spec") and REPLICATE not in node.local_gradient_spec.layout
+
+
+def local_part_of(tensor: ShardedTensor, layout: Layout, gradient: Layout) -> Tensor:
+    """As `redistribute` and `to_local`, but it also takes a sharded tensor that `torch.func.grad` has wrapped."""
+    tensor = redistributed(tensor, layout)
+    if isinstance(tensor, ShardedTensor) and not (torch.is_grad_enabled() and tensor.requires_grad):
+        return tensor.to_local()
+    return _ToLocal.apply(tensor, get_spec(tensor).laid_out(gradient))
+
+
+def _from_local_in_graph(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> ShardedTensor:
+    """The ranks compile on their own, so they cannot exchange their sizes."""
+    context, shape = context_of(mesh), list(fixed(local.shape))
+    for placement in placements:
+        if isinstance(placement, Shard) and placement.sizes is None:
+            raise refusal("from_local with a Shard that has no sizes", "state them, or join the shards outside")
+        if isinstance(placement, Shard):
+            shape[placement.dim] = sum(placement.sizes or ())
+    spec = spec_of(context, tuple(shape), local.dtype, resolve(placements, tuple(shape), context.shape))
+    if spec.local_shape != local.shape:
+        raise ValueError(f"{placements} give this rank the shape {spec.local_shape}, not {tuple(local.shape)}")
+    return FromLocal.apply(local, spec)
 
 
 def gradient_layout(layout: Layout) -> Layout:
@@ -230,7 +262,7 @@ def _check_has_gradient(layout: Layout) -> None:
 
 def redistributed(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
     """A differentiable copy in this layout, or the tensor itself if it has that layout already."""
-    return tensor if tensor._spec.layout == layout else _Redistribute.apply(tensor, layout)
+    return tensor if get_spec(tensor).layout == layout else _Redistribute.apply(tensor, layout)
 
 
 def replicated_on(context: MeshContext, whole: Tensor) -> ShardedTensor:
@@ -250,13 +282,12 @@ def sharded_as(whole: Tensor, spec: Spec) -> ShardedTensor:
     return _Redistribute.apply(replicated_on(spec.context, whole), without_partial(spec.layout))
 
 
-def _gradient_for(grad: Tensor, spec: Spec) -> ShardedTensor:
+def _gradient_for(grad: Tensor, spec: Spec) -> Any:
     """Redistributes a gradient to the layout of the tensor that it belongs to, whose spec is `spec`."""
-    if not isinstance(grad, ShardedTensor):  # as autograd's own zeros are
+    if not isinstance(_torch.unwrapped(grad), ShardedTensor):  # as autograd's own zeros are
         grad = FromLocal.apply(grad.clone(), spec.laid_out(replicated(spec.context)))
-    assert isinstance(grad, ShardedTensor)
     with on_behalf_of("gradient"):
-        return redistributed(grad, without_partial(spec.layout))
+        return redistributed(grad, without_partial(spec.layout))  # type: ignore[arg-type]
 
 
 def _gradient_layout_hook(owner: "weakref.ref[ShardedTensor]") -> Callable[[Tensor | None], Tensor | None]:
@@ -275,46 +306,58 @@ def owned(result: Tensor, source: Tensor) -> Tensor:
     return result.clone(memory_format=torch.contiguous_format) if is_shared else result.contiguous()
 
 
+@_torch.with_known_signature
 class _Redistribute(torch.autograd.Function):
     """Copies a tensor to a layout, and its gradient back."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
-        ctx.spec = tensor._spec
+    def forward(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
         spec = tensor._spec.laid_out(layout)
         return wrap(owned(unwrap(tensor, spec).redistributed(spec), tensor._local), spec)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.spec = get_spec(inputs[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _gradient_for(grad, ctx.spec), None
 
 
+@_torch.with_known_signature
 class _ToLocal(torch.autograd.Function):
-    """Gives the local tensor, whose gradient is read as having the given layout."""
+    """Gives the local tensor, whose gradient is read as having the given spec."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: ShardedTensor, layout: Layout) -> Tensor:
-        ctx.spec = tensor._spec.laid_out(layout)
-        if ctx.spec.local_shape != tensor._spec.local_shape:
-            raise ValueError(f"grad_placements must give each rank the shape that {tensor.placements} does")
+    def forward(tensor: ShardedTensor, gradient_spec: Spec) -> Tensor:
+        tensor._memory.refresh()
         # A view of the input would be tracked as one, and its writes could not be replayed on the wrapper.
         return tensor._local.detach()
 
     @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.local_gradient_spec = inputs[1]
+
+    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return FromLocal.apply(grad, ctx.spec), None
+        return FromLocal.apply(grad, ctx.local_gradient_spec), None
 
 
+@_torch.with_known_signature
 class FromLocal(torch.autograd.Function):
     """Wraps a local tensor whose spec all ranks already know, so that gradients flow back to it."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, spec: Spec) -> ShardedTensor:
-        ctx.spec = spec
-        if ctx.needs_input_grad[0]:
-            _check_has_gradient(spec.layout)
+    def forward(local: Tensor, spec: Spec) -> ShardedTensor:
         return wrap(local.detach().resolve_conj().resolve_neg().contiguous(), spec)
 
     @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.spec = inputs[1]
+        if ctx.needs_input_grad[0]:
+            _check_has_gradient(ctx.spec.layout)
+
+    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _gradient_for(grad, ctx.spec).to_local(), None
+        layout = without_partial(ctx.spec.layout)
+        return local_part_of(_gradient_for(grad, ctx.spec), layout, layout), None

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import cast
 
 from torch import Tensor, nn
 
 from anyshard.comm import MeshContext
 from anyshard.layout import ResolvedShard, local_shape
+from anyshard.models.heads import query_split
 from anyshard.models.hf.experts import GatheringExpertsForward, SplitExpertsForward
 from anyshard.models.io.reader import WeightReader
 from anyshard.models.plan import ExpertsPlan, ModelPlan
@@ -20,6 +22,7 @@ from anyshard.parallel.tensor import (
     EmbeddingForward,
     GatheringForward,
     GatheringRowForward,
+    InnerSplits,
     LayerGuard,
     Region,
     RegionGuard,
@@ -44,7 +47,8 @@ def split_layers(
     """
     splitter = _Splitter(model, calls, weights, quantized)
     for sublayer in plan.sublayers:
-        region = Region(calls, sublayer.row_layer)
+        heads = query_split([replace(each, head_dim=1) for each in sublayer.heads]) if sublayer.heads else None
+        region = Region(calls, sublayer.row_layer, InnerSplits(sublayer.row_split, heads))
         for name, style in sublayer.styles.items():
             if isinstance(style, ColumnStyle):
                 splitter.column(name, sublayer.splits[name], region, style)
@@ -104,7 +108,7 @@ class _Splitter:
 
     def gathered(self, name: str, split: Split) -> None:
         layer = self._model.get_submodule(name)
-        region = Region(self._calls, name)
+        region = Region(self._calls, name, InnerSplits(split))
         self._install_column(name, GatheringForward(layer, region, split, transposed=is_transposed(layer)))
 
     def _install_column(self, name: str, forward: ColumnForward) -> None:
@@ -125,7 +129,7 @@ class _Splitter:
                 install_kernel(module, member, self._quantized[full_name])
             else:
                 setattr(module, member, self._shard(full_name, getattr(module, member), split, dim))
-        region = Region(self._calls, name)
+        region = Region(self._calls, name, InnerSplits(inner))
         if outputs is None:
             module.forward = SplitExpertsForward(module, spec, region, inner)
         else:

@@ -1,6 +1,7 @@
 """Tensor parallelism: every rank has the whole batch, and a part of each large weight."""
 
 from anyshard.parallel.tensor.calls import Calls
+from anyshard.parallel.tensor.dropout import InnerSplits
 from anyshard.parallel.tensor.gradients import is_within_region
 from anyshard.parallel.tensor.guards import LayerGuard, RegionGuard, is_harmless_hook
 from anyshard.parallel.tensor.layers import (
@@ -26,6 +27,7 @@ __all__ = [
     "EmbeddingForward",
     "GatheringForward",
     "GatheringRowForward",
+    "InnerSplits",
     "LayerGuard",
     "LowRankTerm",
     "OwnFeatures",

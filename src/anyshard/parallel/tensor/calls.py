@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 
 from anyshard import _torch
 from anyshard.comm import COMPUTED_TOLERANCE, MeshContext, Summary, require_alike
+from anyshard.parallel.tensor.dropout import RegionDropout
 from anyshard.parallel.tensor.randomness import SharedRandomness
 from anyshard.parallel.tensor.replicas import Replicas
-from anyshard.tensor import tensors_in
+from anyshard.tensor import check_in_graph, tensors_in
 
 _SAME_INPUTS = "every rank of a split model needs the same inputs"
 _SAMPLE_SIZE = 1024
@@ -25,7 +27,7 @@ class Calls:
     def __init__(self, context: MeshContext) -> None:
         self.context = context
         self.randomness = SharedRandomness(context)
-        self.region_closers: list[Callable[[], None]] = []  # of the regions that are open
+        self.closers: list[Callable[[], None]] = []  # of what a call has begun, which Ctrl-C would leave open
         self.running_module: nn.Module | None = None  # of the outermost call
         self._samples: list[Tensor] | None = None  # of the split layers' inputs, unless the call decodes
 
@@ -36,35 +38,68 @@ class Calls:
     @property
     def is_outside_a_call(self) -> bool:
         """Whether the running code is neither in a call, nor repeats a part of one for the backward pass."""
-        return self.running_module is None and _torch.backward_id() == -1
+        return self.running_module is None and (torch.compiler.is_dynamo_compiling() or _torch.backward_id() == -1)
 
     def run(self, replicas: Replicas, forward: Callable[[], Any], arguments: list[Any], is_next_token: bool) -> Any:
         if self.running_module is not None:
             return forward()
+        inputs = [value for value in arguments if type(value) is Tensor]
+        if torch.compiler.is_dynamo_compiling():
+            return self._run_in_graph(replicas, forward, inputs)
         # The checks that read much would slow decoding, and they were made for its prompt.
         is_decoding = is_next_token and not torch.is_grad_enabled()
         self.running_module, self._samples = replicas.model, None if is_decoding else []
         try:
             with self.context.reporting_failure():
-                self._begin(replicas, [value for value in arguments if type(value) is Tensor], is_decoding)
+                self._begin(replicas, inputs, is_decoding)
                 output = forward()
-                self.randomness.agree_on_draws()
-                self._compare_samples()
+                with _torch.outside_transforms():
+                    self.randomness.agree_on_draws()
+                    self._compare_samples()
         finally:
             self.running_module = self._samples = None
-            for close in self.region_closers[::-1]:
-                close()
+            while self.closers:
+                self.closers[-1]()
             self.randomness.end_call()
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(lambda _: self.context.watch_backward())
         return output
 
+    def _run_in_graph(self, replicas: Replicas, forward: Callable[[], Any], inputs: list[Tensor]) -> Any:
+        """A compiled call compares what it begins with. Samples of the values within it would have to be stored."""
+        for x in inputs:
+            check_in_graph(_require_same_input, x, self.context)
+        check_in_graph(Calls._begin_graph, torch.empty(0), self, replicas)
+        self.running_module = replicas.model
+        try:
+            with RegionDropout(self.randomness, everywhere=True):
+                output = forward()
+        finally:
+            self.running_module = None
+        check_in_graph(Calls._end_graph, torch.empty(0), self)
+        return output
+
+    @staticmethod
+    def _begin_graph(_: Tensor, calls: "Calls", replicas: Replicas) -> None:
+        # The graph may have read a replica already, so one that differs by more than rounding is an error.
+        with warnings.catch_warnings(action="error"):
+            calls._begin(replicas, [], is_decoding=False)
+
+    @staticmethod
+    def _end_graph(_: Tensor, calls: "Calls") -> None:
+        calls.randomness.end_call()
+
+    @_torch.never_compiled
     def check_layer_input(self, layer: str, x: Tensor) -> None:
         """Compares a split layer's name and input between the ranks: at once, or by a sample as the running call ends.
 
         This stands in for comparing nested arguments, among which a cache differs by design.
         """
+        with _torch.outside_transforms():
+            self._check_layer_input(layer, _torch.unwrapped(x))
+
+    def _check_layer_input(self, layer: str, x: Tensor) -> None:
         if self._samples is not None:
             flat = x.detach().flatten()
             step = len(flat) // _SAMPLE_SIZE | 1 if x.is_floating_point() else 1
@@ -75,14 +110,18 @@ class Calls:
                 self.context, [x, _number_of(layer)], f"{_SAME_INPUTS}, and for a call of a part of it the same seed"
             )
 
+    @_torch.never_compiled
     def _begin(self, replicas: Replicas, inputs: list[Tensor], is_decoding: bool) -> None:
-        hashes = [self.randomness.begin_call(is_decoding), 0 if is_decoding else replicas.digest()]
-        same_generators, same_replicas = Summary(inputs).require_alike(self.context, _SAME_INPUTS, hashes)
-        if not same_replicas:
-            replicas.adopt_first()
-        if not same_generators:
-            self.randomness.adopt_first()
+        with _torch.outside_transforms():
+            hashes = [self.randomness.begin_call(is_decoding), 0 if is_decoding else replicas.digest()]
+            summary = Summary(map(_torch.unwrapped, inputs))
+            same_generators, same_replicas = summary.require_alike(self.context, _SAME_INPUTS, hashes)
+            if not same_replicas:
+                replicas.adopt_first()
+            if not same_generators:
+                self.randomness.adopt_first()
 
+    @_torch.never_compiled
     def _compare_samples(self) -> None:
         if self._samples is None:
             return
@@ -91,6 +130,10 @@ class Calls:
             summary.add(torch.cat(floats))
         requirement = f"{_SAME_INPUTS}, hooks and settings, so that the same layers get the same values"
         summary.require_alike(self.context, requirement, tolerance=COMPUTED_TOLERANCE)
+
+
+def _require_same_input(x: Tensor, context: MeshContext) -> None:
+    require_alike(context, [x], _SAME_INPUTS)
 
 
 @functools.cache
@@ -108,7 +151,7 @@ class _CallingForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._replicas.model
-        forward = self._earlier_patch or type(module).forward.__get__(module)
+        forward = self._earlier_patch or functools.partial(type(module).forward, module)
         arguments = [*args, *(kwargs[name] for name in sorted(kwargs))]
-        is_next_token = self._is_next_token(arguments)
+        is_next_token = not torch.compiler.is_dynamo_compiling() and self._is_next_token(arguments)
         return self._calls.run(self._replicas, lambda: forward(*args, **kwargs), arguments, is_next_token)

@@ -4,6 +4,7 @@ import weakref
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
@@ -21,7 +22,7 @@ _summaries: weakref.WeakValueDictionary[tuple[int, MeshContext], Summary] = weak
 
 def require_equal_gradients(whole: Tensor, context: MeshContext) -> None:
     """Takes a value that the ranks have joined. A backward pass raises as it ends if their gradients of it differ."""
-    if whole.grad_fn is not None and context.size > 1:
+    if not torch.compiler.is_dynamo_compiling() and whole.grad_fn is not None and context.size > 1:
         whole.grad_fn.register_prehook(partial(_summarize, context))
 
 
@@ -30,9 +31,15 @@ def _summarize(context: MeshContext, gradients: tuple[Tensor | None, ...]) -> No
     summary = _summaries.get(key)
     if summary is None:
         summary = _summaries[key] = Summary()
-        _torch.after_backward(partial(summary.require_alike, context, _SAME_GRADIENTS, tolerance=COMPUTED_TOLERANCE))
+        _torch.after_backward(partial(_compare, summary, context))
     if gradients[0] is not None:
-        summary.add(gradients[0])
+        with _torch.outside_transforms():
+            summary.add(_torch.unwrapped(gradients[0]))
+
+
+def _compare(summary: Summary, context: MeshContext) -> None:
+    with _torch.outside_transforms():
+        summary.require_alike(context, _SAME_GRADIENTS, tolerance=COMPUTED_TOLERANCE)
 
 
 def require_summed_gradients(last_node: Any, row_layer: str, model: nn.Module | None, gradients: object) -> None:

@@ -18,7 +18,7 @@ from anyshard.parallel.tensor.parts import OwnFeatures, install_kernel
 from anyshard.parallel.tensor.products import linear_from_float32, linear_to_float32, narrow_dtype
 from anyshard.parallel.tensor.region import Region
 from anyshard.parallel.tensor.split import Split
-from anyshard.tensor import take
+from anyshard.tensor import check_in_graph, take
 
 
 def is_split(layer: nn.Module) -> bool:
@@ -111,7 +111,7 @@ class RowForward(_LinearForward):
         return take(whole, 1, self.used)
 
     def __call__(self, input: Tensor) -> Tensor:
-        x = take(input, -1, self.padded.real) if self.is_padded else input
+        x = self.without_padding(input)
         weight, bias = self._own_weight(dim=1), self.layer.bias
         narrow = self._narrow_dtype(x, weight)
         if weight is None:
@@ -138,7 +138,7 @@ class GatheringRowForward(RowForward):
 
     def __call__(self, input: Tensor) -> Tensor:
         assert self.split.runs is not None and self.outputs.runs is not None
-        x = take(input, -1, self.padded.real) if self.is_padded else input
+        x = self.without_padding(input)
         whole = self.region.gather(x.float(), self.split.runs)
         own = self.layer.kernel(copy_to_region(whole, self.context))
         y = gather_from_region(own, self.context, -1, self.outputs.runs)
@@ -155,25 +155,31 @@ class EmbeddingForward(SplitForward):
 
     def __call__(self, input: Tensor) -> Tensor:
         layer = self.layer
-        self._calls.check_layer_input(self._name, input)
+        if not torch.compiler.is_dynamo_compiling():
+            self._calls.check_layer_input(self._name, input)
         if layer.max_norm is not None or layer.scale_grad_by_freq or layer.sparse:
             raise NotImplementedError("a split embedding has no max_norm, scale_grad_by_freq or sparse gradient")
-        outside = (input < 0) | (input >= self.split.size)
-        if outside.any():
-            raise IndexError(f"id {int(input[outside][0])} is outside the vocabulary of {self.split.size}")
+        check_in_graph(_check_ids, input, self.split.size)
         start, stop = self.used[0] if self.used else (0, 0)
         ids = input.flatten()
-        is_local = (ids >= start) & (ids < stop)
-        local_ids = ids[is_local] - start
+        # Other ranks' ids look up some row too, so that no shape depends on the values.
+        local_ids = (ids - start).clamp(0, stop - start - 1) if self.used else ids[:0]
         if layer.kernel is not None:
             rows = layer.kernel(local_ids)
         else:
             has_padding = layer.padding_idx is not None and start <= layer.padding_idx < stop
             padding_idx = layer.padding_idx - start if has_padding else None
             rows = functional.embedding(local_ids, self.part_of(layer.weight, dim=0), padding_idx)
-        addend = rows.new_zeros(len(ids), rows.shape[-1]).index_put((is_local,), rows)
+        is_local = (ids >= start) & (ids < stop)
+        addend = torch.where(is_local[:, None], rows if self.used else rows.sum(0), 0)
         whole = reduce_from_region(addend.view(*input.shape, rows.shape[-1]), self.context)
         require_equal_gradients(whole, self.context)
         if type(layer) is not nn.Embedding and hasattr(layer, "embed_scale"):
             return whole * torch.as_tensor(layer.embed_scale).to(whole.dtype)
         return whole
+
+
+def _check_ids(ids: Tensor, size: int) -> None:
+    outside = (ids < 0) | (ids >= size)
+    if outside.any():
+        raise IndexError(f"id {int(ids[outside][0])} is outside the vocabulary of {size}")

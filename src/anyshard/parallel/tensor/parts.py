@@ -2,17 +2,18 @@
 
 import inspect
 import traceback
-from typing import Any
+from typing import cast
 
 from torch import Tensor, nn
 
+from anyshard import _torch
 from anyshard.comm import MeshContext
 from anyshard.layout import Partial, total
 from anyshard.parallel.tensor.mappings import copy_to_region
 from anyshard.parallel.tensor.replicas import mark_as_per_rank
 from anyshard.parallel.tensor.split import Split
 from anyshard.rules import as_indices
-from anyshard.tensor import ShardedTensor, get_spec, redistributed, take
+from anyshard.tensor import ShardedTensor, get_spec, in_graph, local_part_of, take
 
 
 class OwnFeatures:
@@ -22,38 +23,44 @@ class OwnFeatures:
         self.context, self.split = context, split
         self.used, self.padded = split.used[context.rank], split.padded[context.rank]
         self.is_padded = self.padded.size != total(self.used)
-        self._fitting_specs: set[object] = set()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fitting_specs": set()}
 
     def part_of(self, parameter: Tensor, dim: int) -> Tensor:
         """This rank's features of a parameter, which the user may have replaced by any other of its shape."""
-        if not isinstance(parameter, ShardedTensor):
-            self._check_size(parameter.shape[dim])
-            return take(copy_to_region(parameter, self.context), dim, self.used)
-        spec = get_spec(parameter)
-        if spec not in self._fitting_specs:
-            self._check_size(spec.shape[dim])
-            if spec.context is not self.context:
-                raise RuntimeError(f"a layer that was split over {self.context.mesh} has a parameter on another mesh")
-            if spec.layout == (self.split.placement(dim),):
-                self._fitting_specs.add(spec)
-            parameter = redistributed(parameter, (self.split.placement(dim),))
-        if self.split.runs is not None:
-            return parameter.to_local()
-        # Ranks share features, so each holds the whole parameter, and their gradients add up.
-        return take(parameter.to_local(grad_placements=[Partial()]), dim, self.used)
+        return in_graph(_part_of, parameter, self.context, self.split, dim)
 
     def pad(self, part: Tensor, dim: int) -> Tensor:
         """A new tensor with this rank's features among the zeros that the code around them expects."""
-        shape = list(part.shape)
-        shape[dim] = self.padded.size
-        return part.new_zeros(shape).index_copy(dim, as_indices(self.padded.real, part.device), part)
+        return in_graph(_padded, part, self.context, self.split, dim)
 
-    def _check_size(self, size: int) -> None:
-        if size != self.split.size:
-            raise RuntimeError(f"a layer that was split with {self.split.size} features now has {size}")
+    def without_padding(self, padded: Tensor) -> Tensor:
+        """The inverse of `pad`, along the last dim."""
+        return in_graph(_without_padding, padded, self.context, self.split) if self.is_padded else padded
+
+
+def _padded(part: Tensor, context: MeshContext, split: Split, dim: int) -> Tensor:
+    padded, shape = split.padded[context.rank], list(part.shape)
+    shape[dim] = padded.size
+    return part.new_zeros(shape).index_copy(dim, as_indices(padded.real, part.device), part)
+
+
+def _without_padding(padded: Tensor, context: MeshContext, split: Split) -> Tensor:
+    return take(padded, -1, split.padded[context.rank].real)
+
+
+def _part_of(parameter: Tensor, context: MeshContext, split: Split, dim: int) -> Tensor:
+    sharded = _torch.unwrapped(parameter)
+    spec = get_spec(sharded) if isinstance(sharded, ShardedTensor) else None
+    if (size := (spec or parameter).shape[dim]) != split.size:
+        raise RuntimeError(f"a layer that was split with {split.size} features now has {size}")
+    if spec is None:
+        return take(copy_to_region(parameter, context), dim, split.used[context.rank])
+    if spec.context is not context:
+        raise RuntimeError(f"a layer that was split over {context.mesh} has a parameter on another mesh")
+    layout = (split.placement(dim),)
+    if split.runs is not None:
+        return local_part_of(cast(ShardedTensor, parameter), layout, layout)
+    # Ranks share features, so each holds the whole parameter, and their gradients add up.
+    return take(local_part_of(cast(ShardedTensor, parameter), layout, (Partial(),)), dim, split.used[context.rank])
 
 
 def install_kernel(owner: nn.Module, name: str, kernel: nn.Module) -> None:

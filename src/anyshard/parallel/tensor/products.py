@@ -30,13 +30,23 @@ def narrow_dtype(x: Tensor, weight: Tensor | None) -> torch.dtype | None:
 
 def linear_to_float32(x: Tensor, weight: Tensor) -> Tensor:
     """A linear layer on 16-bit tensors, whose result is not rounded."""
+    if torch.compiler.is_dynamo_compiling() or _torch.are_transforms_active():
+        return _in_float32(x, weight, None)
     is_tracked = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     return _WideResult.apply(x, weight) if is_tracked else _multiply(x, weight)
 
 
 def linear_from_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer in the weight's 16 bits, on an input whose gradient is not rounded."""
+    if torch.compiler.is_dynamo_compiling() or _torch.are_transforms_active():
+        return _in_float32(x, weight, bias).to(weight.dtype)
     return _WideGradient.apply(x, weight, bias)
+
+
+def _in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """In ops that a compiler or a transform can follow, at the price of a float32 copy of the weight."""
+    with torch.autocast(x.device.type, enabled=False):
+        return functional.linear(x.float(), weight.float(), None if bias is None else bias.float())
 
 
 def _as_rows(x: Tensor) -> Tensor:

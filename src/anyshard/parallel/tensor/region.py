@@ -1,13 +1,16 @@
 """The part of a forward pass, from some column layers to a row layer, in which each rank has other values."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anyshard.layout import Runs
 from anyshard.parallel.tensor.calls import Calls
+from anyshard.parallel.tensor.dropout import InnerSplits, RegionDropout
 from anyshard.parallel.tensor.gradients import require_equal_gradients, require_summed_gradients
 from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region, reduce_from_region
 from anyshard.parallel.tensor.randomness import States
@@ -16,9 +19,10 @@ from anyshard.parallel.tensor.randomness import States
 class Region:
     """The state that one sublayer's column and row layers share during a forward pass."""
 
-    def __init__(self, calls: Calls, name: str) -> None:
+    def __init__(self, calls: Calls, name: str, inner: InnerSplits) -> None:
         """`name` is that of the layer that ends it."""
-        self.context, self._calls, self._name = calls.context, calls, name
+        self.context, self._calls, self._name, self.inner = calls.context, calls, name, inner
+        self._dropout: RegionDropout | None = None  # while it is on
         self.is_open = False
         self._is_in_sublayer = False
         self._last_input: Tensor | None = None
@@ -31,11 +35,12 @@ class Region:
         Layers that read the same tensor share one all-reduce of its gradient.
         """
         if x is not self._last_input:
-            self._calls.check_layer_input(self._name, x)
+            if not torch.compiler.is_dynamo_compiling():
+                self._calls.check_layer_input(self._name, x)
             self._last_input, self._last_copy = x, None
         if not self.is_open:
             self.is_open = True
-            self._calls.region_closers.append(self.close)
+            self._calls.closers.append(self.close)
         if not (x.requires_grad and torch.is_grad_enabled()):
             return x
         if self._last_copy is None or self._last_copy.dtype is not gradient_dtype:
@@ -56,18 +61,30 @@ class Region:
             self.draw_own_numbers()
 
     def draw_own_numbers(self) -> None:
-        if self._shared_random_states is None and self.context.size > 1:
-            self._shared_random_states = self._calls.randomness.fork()
+        if self.context.size > 1:
+            self._calls.randomness.own_region = self
+            if self._shared_random_states is None and not torch.compiler.is_dynamo_compiling():
+                self._shared_random_states = self._calls.randomness.fork(self._name)
 
     def draw_shared_numbers(self) -> None:
         """For code within the region that works on a whole tensor, up to the next column layer."""
+        if self._calls.randomness.own_region is self:
+            self._calls.randomness.own_region = None
         if self._shared_random_states is not None:
             self._calls.randomness.join(self._shared_random_states)
             self._shared_random_states = None
 
+    @contextmanager
+    def shared_numbers(self) -> Iterator[None]:
+        self.draw_shared_numbers()
+        try:
+            yield
+        finally:
+            self.draw_own_numbers()
+
     def another(self, name: str) -> "Region":
-        """A new region of the same model."""
-        return Region(self._calls, name)
+        """A new region of the same model, with the same features."""
+        return Region(self._calls, name, self.inner)
 
     def reduce(self, x: Tensor) -> Tensor:
         """Takes the row layer's output, and returns its sum over the ranks."""
@@ -85,21 +102,30 @@ class Region:
         return whole
 
     def _check_gradients_of(self, own: Tensor, joined: Tensor) -> None:
-        if joined.grad_fn is not None and self.context.size > 1:
+        if not torch.compiler.is_dynamo_compiling() and joined.grad_fn is not None and self.context.size > 1:
             model = self._calls.running_module
             joined.grad_fn.register_prehook(partial(require_summed_gradients, own.grad_fn, self._name, model))
 
     def close(self) -> None:
         self.draw_shared_numbers()
         if self.is_open:
-            self._calls.region_closers.remove(self.close)
+            self._calls.closers.remove(self.close)
         self._last_input = self._last_copy = None
         self.is_open = False
 
-    def before_sublayer(self, *_: object) -> None:
+    def before_sublayer(self, sublayer: nn.Module, *_: object) -> None:
         self._is_in_sublayer = True
+        may_draw = self.context.size > 1 and not self._calls.randomness.is_decoding
+        if may_draw and self._dropout is None and any(each.training for each in sublayer.modules()):
+            self._dropout = RegionDropout(self._calls.randomness)
+            self._dropout.__enter__()
+            self._calls.closers.append(self.after_sublayer)
 
     def after_sublayer(self, *_: object) -> None:
         """A forward hook, which also ends the region of a pass that raises halfway."""
         self._is_in_sublayer = False
         self.close()
+        if self._dropout is not None:
+            self._dropout.__exit__(None, None, None)
+            self._dropout = None
+            self._calls.closers.remove(self.after_sublayer)

@@ -77,7 +77,10 @@ class Replicas:
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for prefix, module in self.model.named_modules():
             if "_is_per_rank" not in vars(module):
-                for name, tensor in _torch.own_tensors(module):
+                for name, member in _torch.own_tensors(module):
+                    if member is None:
+                        continue
+                    tensor = _torch.unwrapped(member)
                     if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
                         yield f"{prefix}.{name}".lstrip("."), tensor
 

@@ -1,0 +1,146 @@
+"""Gives the dropout within a region this rank's part of the mask that one process would draw."""
+
+from collections.abc import Callable
+from math import inf
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from anyshard import _torch
+from anyshard.comm import MeshContext
+from anyshard.comm.randomness import own_numbers
+from anyshard.comm.settings import draws_exactly
+from anyshard.layout import Indices, everything
+from anyshard.parallel.tensor.randomness import SharedRandomness
+from anyshard.parallel.tensor.split import Split
+from anyshard.rules import put, widened
+from anyshard.tensor import Output, draw_mask, in_graph, opaque
+
+# The other functions that draw, in all their forms.
+_NAMES = """
+    rand randn randint randperm rand_like randn_like randint_like bernoulli normal uniform multinomial poisson
+    exponential rrelu gumbel_softmax dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout
+""".split()  # noqa: SIM905
+_DRAWING = {
+    getattr(owner, form)
+    for owner in (torch, Tensor, functional)
+    for name in _NAMES
+    for form in (name, f"{name}_")
+    if hasattr(owner, form)
+}
+
+
+class InnerSplits(NamedTuple):
+    """How the tensors within a region are divided: by their last dim, or as (batch, heads, queries, keys)."""
+
+    features: Split
+    heads: Split | None = None
+
+
+class RegionDropout(TorchFunctionMode):
+    """It is on while a sublayer trains. It sees calls and not draws, so a rank with no features sees them too.
+
+    A compiled call has it on `everywhere`, since the compiler may draw its seeds before the ranks have agreed on them.
+    """
+
+    def __init__(self, randomness: SharedRandomness, everywhere: bool = False) -> None:
+        super().__init__()
+        self._randomness, self._everywhere = randomness, everywhere
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        region = self._randomness.own_region
+        if region is None and not self._everywhere:
+            return func(*args, **kwargs)
+        if func is functional.dropout:
+            return _dropout(region, *args, **kwargs)
+        draws = func in _DRAWING and kwargs.get("training", True)
+        if func is functional.scaled_dot_product_attention:
+            draws = (args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)) > 0
+            if draws and (args[0] if args else kwargs["query"]).is_cpu:
+                return _attention(region, *args, **kwargs)
+        if not draws:
+            return func(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or region is None:
+            raise NotImplementedError(f"a compiled split model can draw random numbers for dropout alone, not {func}")
+        with region.shared_numbers(), own_numbers(region.context):
+            return func(*args, **kwargs)
+
+
+def _dropout(region: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if not (training and 0 < p < 1):
+        return functional.dropout(input, p, training, inplace)
+    if region is None:
+        mask = in_graph(_whole_mask, input.detach(), 1 - p)
+    else:
+        with region.shared_numbers():
+            mask = in_graph(_own_mask, input.detach(), region.context, region.inner, 1 - p)
+    noise = mask.to(input.dtype) / (1 - p)
+    return input.mul_(noise) if inplace else input * noise
+
+
+def _attention(
+    region: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """With dropout, torch too computes all the weights on the CPU, but it cannot be given the mask."""
+    casts = torch.is_autocast_enabled("cpu") and query.dtype is not torch.float64
+    dtype = torch.get_autocast_dtype("cpu") if casts else query.dtype
+    query, key, value = (widened(x.to(dtype)) for x in (query, key, value))
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    with torch.autocast("cpu", enabled=False):
+        scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
+        if is_causal:
+            scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -inf)
+        if attn_mask is not None:
+            scores = scores.masked_fill(~attn_mask, -inf) if attn_mask.dtype is torch.bool else scores + attn_mask
+        weights = torch.ops.aten._safe_softmax(scores, -1)
+        return (_dropout(region, weights, dropout_p) @ value).to(dtype)
+
+
+def _whole_mask(x: Tensor, probability: float) -> Tensor:
+    return _drawn(x, lambda mask: mask.bernoulli_(probability))
+
+
+def _own_mask(x: Tensor, context: MeshContext, inner: InnerSplits, probability: float) -> Tensor:
+    dim, split = (1, inner.heads) if inner.heads and x.ndim == 4 else (x.ndim - 1, inner.features)
+    padded, can_be_exact = split.padded[context.rank], x.is_cpu and x.is_contiguous() and x.ndim > 0
+
+    def fill(mask: Tensor) -> None:
+        whole_shape = [*mask.shape[:dim], split.size, *mask.shape[dim + 1 :]]
+        fits = can_be_exact and draws_exactly() and mask.shape[dim] == padded.size
+        # A size can match by chance on one rank, so all must agree.
+        if context.all_gather_json(fits and whole_shape) == [whole_shape] * context.size:
+            selection = list(everything(whole_shape))
+            selection[dim] = Indices.of(split.used[context.rank])
+            put(mask, dim, Indices.of(padded.real), draw_mask(tuple(whole_shape), selection, probability))
+        else:
+            with own_numbers(context):
+                mask.bernoulli_(probability)
+
+    return _drawn(x, fill)
+
+
+def _drawn(x: Tensor, fill: Callable[[Tensor], object]) -> Tensor:
+    """A mask like `x`, filled now or whenever the graph that is being compiled runs."""
+    shape, device = tuple(map(int, x.shape)), x.device
+
+    def draw(_: list[Tensor]) -> list[Tensor]:
+        with _torch.outside_transforms():
+            mask = torch.zeros(shape, dtype=torch.bool, device=device)
+            fill(mask)
+        return [mask]
+
+    return (opaque(draw, [x.new_empty(0)], [Output(shape, torch.bool)]) if _torch.is_traced(x) else draw([]))[0]

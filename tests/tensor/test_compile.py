@@ -1,0 +1,131 @@
+"""torch.compile on sharded tensors. Inductor takes seconds for each graph, so most cases stop before it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import anyshard as ash
+from anyshard import Partial, Replicate, Shard, ShardedTensor
+from tests.ranks import on
+from tests.tensor.checks import assert_same_as_one_process
+from tests.tiny import whole
+
+ROWS = Shard(0, (4, 0, 3))
+BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+
+
+def compiled(function, backend="aot_eager", **options):
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, **{"fullgraph": True} | options)
+
+
+def written(x):
+    y = x * 2
+    y[2].add_(1)
+    y[1::2] *= y.sum()
+    return y.mT, y.view(-1)[::3]
+
+
+FUNCTIONS = [
+    lambda x: x.softmax(0).cumsum(0)[1:] * x.var(0),
+    lambda x: F.dropout(x) + torch.randn_like(x),
+    lambda x: F.max_pool2d(F.conv2d(x[None, None], x[None, None, :3, :3], padding=1), 2),
+    lambda x: (x[:, 0].sort().values, x.topk(1, 0)),
+    lambda x: F.cross_entropy(F.embedding(x.argmax(1), x), x.argmin(1)),
+    lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, is_causal=True),
+    written,
+]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@on(3)
+def test_functions_forward_and_backward(backend):
+    for function in FUNCTIONS:
+        torch.manual_seed(0)
+        x = torch.randn(7, 5, requires_grad=True)
+        sharded = ash.distribute(x, ash.init(), [ROWS])
+        assert_same_as_one_process(function, [x], [sharded], compiled(function, backend), rtol=1e-4, atol=1e-4)
+
+
+@on(3)
+def test_a_module_trains_under_inductor():
+    mesh = ash.init()
+    torch.manual_seed(0)
+    dense, x = nn.Sequential(nn.Linear(5, 7), nn.ReLU(), nn.Linear(7, 2)), torch.randn(4, 5)
+    model = copy.deepcopy(dense)
+    model[0].weight = ash.distribute(model[0].weight, mesh, [ROWS])
+    model[2].weight = ash.distribute(model[2].weight, mesh, [Shard(1, ROWS.sizes)])
+    ash.replicate(model, mesh)
+    for module, batch in ((dense, x), (compiled(model, "inductor"), ash.distribute(x, mesh, [Replicate()]))):
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            module(batch).square().sum().backward()
+            optimizer.step()
+    assert_close(list(map(whole, model.parameters())), list(dense.parameters()))
+
+
+@on(3)
+def test_ways_in_and_out():
+    mesh, x = ash.init(), torch.arange(35.0).view(7, 5).requires_grad_()
+
+    def by_hand(x):
+        summed = ShardedTensor.from_local(x.to_local().sum(0), x.device_mesh, [Partial()])
+        doubled = ShardedTensor.from_local(x.to_local() * 2, mesh, [ROWS])
+        return (doubled.redistribute([Shard(1, (1, 1, 3))]) + summed).full_tensor()
+
+    assert_same_as_one_process(lambda x: x * 2 + x.sum(0), [x], [ash.distribute(x, mesh, [ROWS])], compiled(by_hand))
+
+
+@on(3)
+def test_new_shapes_and_layouts_and_plain_tensors():
+    def function(x, weight):
+        return (x.view(x.shape[0], -1) @ weight).mean(0) * x.shape[0]
+
+    mesh, fast, weight = ash.init(), compiled(function), torch.ones(3, 2, requires_grad=True)
+    for sizes in ((4, 0, 3), (3, 2, 2), (1, 5, 3), (2, 2, 6)):
+        x = torch.arange(sum(sizes) * 3.0).view(-1, 3).requires_grad_()
+        sharded = [ash.distribute(x, mesh, [Shard(0, sizes)]), weight.detach().requires_grad_()]
+        with ash.implicit_replication():
+            assert_same_as_one_process(function, [x, weight], sharded, fast)
+
+
+@on(3)
+def test_views_that_had_to_move_data_stay_true():
+    x = ash.distribute(torch.ones(7, 5), ash.init(), [ROWS])
+    row = x[5]
+    compiled(lambda x: x.mul_(3))(x)
+    assert compiled(lambda row: row + 1)(row).tolist() == [4] * 5
+    with pytest.raises(Exception, match="pass its base, or a clone"):
+        compiled(lambda row: row.add_(1))(row)
+
+
+@on(3)
+def test_what_cannot_be_compiled_is_refused_or_left_out_of_the_graph():
+    mesh = ash.init()
+    x = ash.distribute(torch.arange(7.0), mesh, [ROWS])
+    for function, message in (
+        (lambda x: x[x > 2] * 2, "shards' sizes would depend on them"),
+        (lambda x: ShardedTensor.from_local(x.to_local(), mesh, [Shard(0)]) * 2, "a Shard that has no sizes"),
+        (lambda x: x.long().bincount(), "depends on the values"),
+    ):
+        with pytest.raises(Exception, match=message):
+            compiled(function)(x)
+        assert compiled(function, fullgraph=False)(x).equal(function(x))
+    with pytest.raises(IndexError, match="out of bounds"):
+        compiled(lambda x: x[x.long() + 1])(x)
+
+
+@on(3)
+def test_moving_a_module_keeps_its_parameters():
+    layer = ash.replicate(nn.Linear(2, 2), ash.init())
+    weight, seen = layer.weight, []
+    weight.register_hook(seen.append)
+    loss = weight.sum()
+    assert layer.to("cpu").weight is weight
+    loss.backward()
+    assert len(seen) == 1
