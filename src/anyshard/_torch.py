@@ -94,6 +94,11 @@ def never_compiled(function: Kept) -> Kept:
     return function
 
 
+def real_object(value: Kept) -> Kept:
+    """What a compiler's stand-in for an object such as a mesh stands for."""
+    return getattr(value, "real_obj", value)
+
+
 def keep_in_order(library: torch.library.Library, op: str) -> None:
     """Forbids the compiler to drop, repeat or reorder the calls of an op."""
     from torch._library.effects import EffectType

@@ -45,18 +45,13 @@ def copied(tree):
     return tree_map_only(torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), tree)
 
 
-class _NoticesDraws(TorchDispatchMode):
-    drew = False
-
+class _PassesOn(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None
-        result = op(*args, **kwargs or {})
-        self.drew |= before is not None and not before.equal(torch.get_rng_state())
-        return result
+        return op(*args, **kwargs or {})
 
 
 def samples_of(op, count, seed, dtype=torch.float32):
-    """Seeded samples whose first input has a dim to shard, and whose result is dense and not random."""
+    """Seeded samples whose first input has a dim to shard, and whose result is dense."""
     found = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -68,11 +63,10 @@ def samples_of(op, count, seed, dtype=torch.float32):
             if not first or not first[0].ndim or any(x.layout is not torch.strided for x in everything):
                 continue
             try:
-                with _NoticesDraws() as mode:
-                    result = op.op(*copied(inputs), **copied(each.kwargs))
+                result = op.op(*copied(inputs), **copied(each.kwargs))
             except (RuntimeError, AssertionError):  # it needs a GPU, or memory outside its own elements
                 continue
-            if not mode.drew and all(x.layout is torch.strided for x in tensors_in(result)):
+            if all(x.layout is torch.strided for x in tensors_in(result)):
                 found.append(Sample(op.op, copied(inputs), copied(each.kwargs), op.supports_autograd))
             if len(found) == count:
                 break
@@ -80,7 +74,7 @@ def samples_of(op, count, seed, dtype=torch.float32):
 
 
 def evaluate(sample, gradients, place=lambda x: x, fetch=lambda x: x, watch=nullcontext):
-    """The sample's results, then its inputs' gradients. `place` shards an input, and `fetch` gathers a result."""
+    """The sample's results, its inputs' gradients, and the next random number. `place` shards, and `fetch` gathers."""
     args, kwargs = copied((sample.args, sample.kwargs))
     if gradients and sample.differentiable:
         for x in tensors_in(args[0]):
@@ -88,15 +82,17 @@ def evaluate(sample, gradients, place=lambda x: x, fetch=lambda x: x, watch=null
         for x in tensors_in((args[1:], kwargs)):
             x.requires_grad_(x.is_floating_point() and gradients == "all")
     args, kwargs = tree_map_only(torch.Tensor, place, (args, kwargs))
+    torch.manual_seed(0)
     with watch():
         results = sample.function(*args, **kwargs)
+    next_draw = torch.randint(1 << 30, ())
     results = tree_map_only(torch.Tensor, fetch, results)
     tracked = [x for x in tensors_in(results) if x.requires_grad]
     leaves = [x for x in tensors_in((args, kwargs)) if x.requires_grad]
     weights = [torch.arange(1, x.numel() + 1).cos().view(x.shape).to(x.dtype) for x in tracked]
     grads = torch.autograd.grad(tracked, leaves, weights, allow_unused=True) if tracked else []
     grads = [torch.zeros(x.shape, dtype=x.dtype) if g is None else fetch(g) for x, g in zip(leaves, grads)]
-    return copied((tree_leaves(results), grads))
+    return copied((tree_leaves(results), grads, next_draw))
 
 
 def in_float64(sample, gradients, like):
@@ -106,7 +102,7 @@ def in_float64(sample, gradients, like):
     )
     try:
         # Under any dispatch mode, as for any subclass, torch picks gradient formulas that never divide by an input.
-        with _NoticesDraws():
+        with _PassesOn():
             results = evaluate(Sample(sample.function, *wide, sample.differentiable), gradients)
     except RuntimeError:
         return like

@@ -6,10 +6,13 @@ anyshard  the first input in ragged shards on a random dim, the others replicate
 dtensor   the same dims, with DTensor's own shards
 gradients as anyshard, and the first input's gradient too
 awkward   every input in a random layout on a 2x2 mesh, interleaved and pending ones too, with all gradients
+compiled  as gradients, in one graph of torch.compile: one sample of every fifth op, if torch can compile it
 """
 
 import argparse
+import dataclasses
 import random
+import re
 import sys
 import warnings
 from collections import Counter
@@ -23,18 +26,27 @@ from tests.opinfo.samples import evaluate, in_float64, mismatch, operators, samp
 from tests.splits import awkwardly, ragged_sizes
 
 RANKS = 4
-GRADIENTS = {"anyshard": None, "dtensor": None, "gradients": "first", "awkward": "all"}
+GRADIENTS = {"anyshard": None, "dtensor": None, "gradients": "first", "awkward": "all", "compiled": "first"}
 TITLES = {
     "anyshard": "The first in ragged shards, some empty",
     "gradients": "The same, with its gradient",
     "awkward": "All in random layouts on a 2x2 mesh, with all gradients",
+    "compiled": "A fifth of the ops, compiled, with the first one's gradient",
     "dtensor": "DTensor, with its own shards of the same dims",
 }
 # From best to worst. An op gets the worst outcome among its samples.
 OUTCOMES = ["right with no collective", "right", "right after gathering", "raises", "hangs or crashes", "wrong"]
 
 
-def _on_rank(sample, mode, seed, strict):
+def _compiled(sample, backend):
+    torch.compiler.reset()
+    function = torch.compile(lambda *args, **kwargs: sample.function(*args, **kwargs), fullgraph=True, backend=backend)
+    return dataclasses.replace(sample, function=function)
+
+
+def _on_rank(sample, mode, seed, strict, backend):
+    if mode == "compiled":
+        sample = _compiled(sample, backend)
     warnings.simplefilter("ignore")
     rng, firsts, counts = random.Random(seed), len(tensors_in(sample.args[0])), []
     draw = rng.random()
@@ -67,12 +79,12 @@ def _on_rank(sample, mode, seed, strict):
         with ash.strict() if strict else nullcontext():
             return "returned", evaluate(sample, GRADIENTS[mode], place, fetch, count_collectives), counts[0]
     except Exception as error:
-        return "raised", f"{type(error).__name__}: {error}"[:300], 0
+        return "raised", f"{type(error).__name__}: {error}"[:2000], 0
 
 
 class Sweep:
-    def __init__(self, mode, patience=30):
-        self.mode, self.patience, self.workers = mode, patience, None
+    def __init__(self, mode, patience=30, backend="aot_eager"):
+        self.mode, self.patience, self.backend, self.workers = mode, patience, backend, None
 
     def close(self):
         if self.workers:
@@ -83,17 +95,19 @@ class Sweep:
         """An outcome and its reason, or None if one process cannot run the sample either."""
         try:
             expected = evaluate(sample, GRADIENTS[self.mode])
+            if self.mode == "compiled":
+                evaluate(_compiled(sample, "aot_eager"), GRADIENTS[self.mode])
         except (RuntimeError, ValueError):
             return None
         if not self.workers:
             self.workers = Workers(RANKS)
             self.workers.run(lambda: __import__("torch.distributed.tensor") and None, timeout=120)
         try:
-            reports = self.workers.run(_on_rank, sample, self.mode, seed, True, timeout=self.patience)
+            reports = self.workers.run(_on_rank, sample, self.mode, seed, True, self.backend, timeout=self.patience)
             gathers = all(report[0] == "raised" and "strict() forbids" in report[1] for report in reports)
-            lacking_rule = reports[0][1].split()[1] if gathers else ""
+            lacking_rule = re.search(r"\S+ has no sharding rule", reports[0][1])[0] if gathers else ""
             if gathers:
-                reports = self.workers.run(_on_rank, sample, self.mode, seed, False, timeout=self.patience)
+                reports = self.workers.run(_on_rank, sample, self.mode, seed, False, self.backend, timeout=self.patience)
         except (TimeoutError, RuntimeError) as error:
             self.close()
             return "hangs or crashes", str(error)
@@ -131,6 +145,7 @@ def main():
     parser.add_argument("--samples", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--backend", default="inductor", help="of torch.compile")
     options = parser.parse_args()
     torch.set_num_threads(1)
     dtype = getattr(torch, options.dtype)
@@ -138,7 +153,11 @@ def main():
     table = []
     for mode in options.modes:
         tally = Counter()
-        for name, outcome, reason in Sweep(mode, patience=10).run(ops, options.samples, options.seed, dtype):
+        sweep, chosen, samples = Sweep(mode, patience=10), ops, options.samples
+        if mode == "compiled":
+            sweep, samples = Sweep(mode, 120, options.backend), 1
+            chosen = ops if options.only else ops[options.seed % 5 :: 5]
+        for name, outcome, reason in sweep.run(chosen, samples, options.seed, dtype):
             tally[outcome] += 1
             if reason:
                 print(f"{mode}: {name} {outcome}: {reason}", file=sys.stderr)

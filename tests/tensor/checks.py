@@ -17,14 +17,14 @@ class LargestTensor(TorchDispatchMode):
             return NotImplemented
         result = op(*args, **kwargs or {})
         if isinstance(result, torch.Tensor) and not result.is_meta:
-            self.size = max(self.size, result.numel())
+            self.size = max(self.size, result.untyped_storage().nbytes() // result.element_size())
         return result
 
 
 def results_and_gradients(function, inputs):
     torch.manual_seed(1)
     results = tree_leaves(function(*inputs))
-    losses = [(each * each.detach().cos()).sum() for each in results if each.requires_grad]
+    losses = [(each * each.detach().cos().nan_to_num(1)).sum() for each in results if each.requires_grad]
     if losses:
         sum(losses).backward()
     return results + [x.grad for x in inputs if x.grad is not None]

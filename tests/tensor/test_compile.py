@@ -97,7 +97,7 @@ def test_new_shapes_and_layouts_and_plain_tensors():
 @on(3)
 def test_views_that_had_to_move_data_stay_true():
     x = ash.distribute(torch.ones(7, 5), ash.init(), [ROWS])
-    row = x[5]
+    row = x.diagonal()
     compiled(lambda x: x.mul_(3))(x)
     assert compiled(lambda row: row + 1)(row).tolist() == [4] * 5
     with pytest.raises(Exception, match="pass its base, or a clone"):

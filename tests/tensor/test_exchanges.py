@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import anyshard as ash
 from anyshard import Replicate, Shard
+from anyshard.layout import ResolvedShard, as_placements
 from anyshard.tensor import get_spec
 from tests.ranks import on
 from tests.splits import awkward_runs, awkwardly, ragged_sizes
@@ -80,8 +81,8 @@ ORDERINGS = [
     torch.nanmedian,
     partial(torch.median, dim=-1),
     partial(torch.nanmedian, dim=-1),
-    lambda x: x.nanquantile(0.3, dim=-1),
-    lambda x: x.nan_to_num().quantile(0.8),
+    lambda x: x.detach().nanquantile(0.3, dim=-1),  # torch does not say which of equal values gets the gradient
+    lambda x: (x.nan_to_num(0, 0, 0) + torch.ones_like(x).cumsum(-1) / 64).quantile(0.8, dim=-1),
     lambda x: x.detach().nan_to_num().unique(return_inverse=True, return_counts=True),
     lambda x: x.detach().unique_consecutive(return_inverse=True, return_counts=True),
     lambda x: x.detach().topk(3).values,
@@ -123,8 +124,6 @@ def test_no_rank_holds_the_whole_line():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @on(3)
 def test_attention_over_a_sharded_sequence(dtype):
-    from anyshard.layout import ResolvedShard, as_placements
-
     mesh, rng = ash.init(), random.Random(0)
     torch.manual_seed(0)
     is_seen = torch.ones(2, 1, 11, 11, dtype=torch.bool).tril()

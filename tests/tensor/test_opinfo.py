@@ -7,8 +7,6 @@ import pytest
 from tests.opinfo.samples import operators
 from tests.opinfo.sweep import Sweep
 
-# Their Python code mixes in a plain tensor, which is refused: see Limits in docs/tensors.md.
-MAKE_PLAIN_TENSORS = ("masked.var", "masked.std")
 MODES = ("gradients", "awkward")
 
 
@@ -19,5 +17,4 @@ MODES = ("gradients", "awkward")
 def test_a_seeded_part_of_the_sweep(mode, ops):
     verdicts = list(Sweep(mode).run(random.Random(mode).sample(operators(), ops), count=2))
     assert len(verdicts) > 0.8 * ops
-    failures = [verdict for verdict in verdicts if not verdict[1].startswith("right")]
-    assert not [each for each in failures if not (each[0] in MAKE_PLAIN_TENSORS and "got a plain tensor" in each[2])]
+    assert not [verdict for verdict in verdicts if not verdict[1].startswith("right")]

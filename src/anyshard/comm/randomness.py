@@ -37,12 +37,14 @@ def first_ranks_state(generator: torch.Generator, context: MeshContext) -> Itera
     A rank whose state was another gets that back, one draw further, since its other numbers are meant to differ.
     """
     own_state, is_exact = generator.get_state(), draws_exactly()
-    mark = fingerprint([own_state]) & ~1 | is_exact
-    extremes = torch.tensor([mark, -mark], device=context.device)
+    marks = torch.tensor([fingerprint([own_state]), is_exact], device=context.device)
+    extremes = torch.stack([marks, -marks])
     context.all_reduce(extremes, "max")
+    states_differ, settings_differ = extremes.sum(0).tolist()
+    if settings_differ:
+        raise ValueError("the ranks disagree on ANYSHARD_EXACT_RANDOM")
     is_foreign = False
-    if int(extremes.sum()):
-        context.require_same("ANYSHARD_EXACT_RANDOM", int(is_exact))
+    if states_differ:
         adopt_first_state(generator, context)
         is_foreign = not generator.get_state().equal(own_state)
     try:

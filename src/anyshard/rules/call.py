@@ -39,6 +39,11 @@ class Operand:
         return is_expanded(self.shape, self.strides)
 
     @property
+    def is_contiguous(self) -> bool:
+        steps = zip(self.shape, self.strides, dense_strides(self.shape))
+        return 0 in self.shape or all(size == 1 or stride == dense for size, stride, dense in steps)
+
+    @property
     def order(self) -> Shape | None:
         """The dims from outermost in memory to innermost, or None if that is their own order."""
         return memory_order(self.shape, self.strides)

@@ -35,10 +35,12 @@ def draw(kernel: LocalKernel, arguments: Arguments, context: MeshContext) -> Any
     generator = arguments.get("generator") or default_generator(first.device)
     layout = kernel.solution.output(0)
     with first_ranks_state(generator, context) as is_exact:
+        # A replica that was reduced or gathered for the op is not laid out in memory as the tensor is.
+        is_strided_fill = kernel.call.written == ["self"] and not kernel.call.first.is_contiguous
+        if is_exact and first.is_cpu and (kernel.sharded_slots or is_strided_fill):
+            return _WholeDraw(kernel, arguments, context).run()
         if not kernel.sharded_slots:
             return kernel.compute(arguments)
-        if is_exact and first.is_cpu:
-            return _WholeDraw(kernel, arguments, context).run()
         shard_number = 0
         for placement, ranks, rank in zip(layout, context.shape, context.coordinate):
             shard_number = shard_number * ranks + (rank if isinstance(placement, ResolvedShard) else 0)
@@ -158,7 +160,7 @@ class _WholeDraw:
     def _blank(self, size: int) -> Tensor:
         """torch draws other normal numbers for a tensor that is not contiguous, so the slab must be alike in that."""
         first = self._call.first
-        step = 1 if first.on_meta().is_contiguous() or not self._is_fill else 2
+        step = 1 if first.is_contiguous or not self._is_fill else 2
         return torch.empty(size * step, dtype=first.dtype, device="cpu")[::step]
 
     def _place_for(self, name: str, slab: Tensor, size: int) -> Tensor:

@@ -43,8 +43,7 @@ def _take_back(x: ShardedTensor, local: Tensor) -> None:
 def _flatten(x: ShardedTensor) -> tuple[list[str], _Description]:
     if _torch.is_traced(x._local):
         x._memory.refresh()
-        return ["_in_graph"], _Description(x._spec, isinstance(x._memory, _MirrorInGraph))
-    return ["_in_graph"], _Description(x._spec, isinstance(x._memory, Mirror))
+    return ["_in_graph"], _Description(x._spec, type(x._memory) is not Memory)
 
 
 def _unflatten(parts: dict[str, Tensor], description: _Description, shape: Shape, strides: Shape) -> ShardedTensor:

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from anyshard import _torch
-from anyshard.layout import Partial
+from anyshard.layout import REPLICATE, Partial, ResolvedShard
 from anyshard.tensor.embedding import embedding
 from anyshard.tensor.mixing import call_with_plain
 from anyshard.tensor.nesting import map_tensors
 from anyshard.tensor.spec import replicated, spec_of
-from anyshard.tensor.subclass import ShardedTensor, as_replicated, wrap
+from anyshard.tensor.subclass import ShardedTensor, wrap
 
 
 def _tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -87,13 +87,25 @@ def _write_scalar(write: Callable[..., Any], x: Tensor, *args: Any, **kwargs: An
 
 
 def _recurrent(layer: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Accepts the plain zeros that torch's modules make for a first state."""
+    """Accepts the plain zeros that torch's modules make for a first state, and shards them like the batch."""
     if not isinstance(x, ShardedTensor) or not args:
         return call_with_plain(layer, (x, *args), kwargs)
 
+    spec = x._spec
+    is_cell = layer.__name__.endswith("_cell")
+    batch_dim = 0 if is_cell or kwargs.get("batch_first", args[-1] is True) else 1
+
     def convert(state: Tensor) -> Tensor:
-        is_default = not (isinstance(state, ShardedTensor) or state.requires_grad or state.any())
-        return as_replicated(x._spec.context, state) if is_default else state
+        if isinstance(state, ShardedTensor) or state.requires_grad or state.ndim < 2 or state.any():
+            return state
+        if state.shape[-2] != spec.shape[batch_dim]:
+            return state
+        layout = tuple(
+            ResolvedShard(state.ndim - 2, each.runs) if isinstance(each, ResolvedShard) and each.dim == batch_dim else REPLICATE
+            for each in spec.layout
+        )
+        state_spec = spec_of(spec.context, tuple(state.shape), state.dtype, layout)
+        return wrap(state.new_zeros(state_spec.local_shape), state_spec)
 
     return call_with_plain(layer, (x, map_tensors(convert, args[0]), *args[1:]), kwargs)
 

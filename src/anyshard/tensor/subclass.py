@@ -48,7 +48,9 @@ class ShardedTensor(Tensor):
         It shares memory with a contiguous `local`. Replicas are taken to be equal, unchecked.
         """
         if torch.compiler.is_dynamo_compiling():
-            return in_graph(_from_local_in_graph, local, mesh, placements)  # type: ignore[return-value]
+            # The compiler passes on only plain constants, not placements that the graph has made.
+            recipes = [(type(each), {name: getattr(each, name) for name in each.__dataclass_fields__}) for each in placements]
+            return in_graph(_from_local_in_graph, local, mesh, recipes)  # type: ignore[return-value]
         context = context_of(mesh)
         spec = spec_of_shards(local, context, placements)
         return FromLocal.apply(on_mesh_device(local, context), spec)
@@ -235,9 +237,10 @@ def local_part_of(tensor: ShardedTensor, layout: Layout, gradient: Layout) -> Te
     return _ToLocal.apply(tensor, get_spec(tensor).laid_out(gradient))
 
 
-def _from_local_in_graph(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> ShardedTensor:
+def _from_local_in_graph(local: Tensor, mesh: DeviceMesh, recipes: Sequence[tuple[type, dict[str, Any]]]) -> ShardedTensor:
     """The ranks compile on their own, so they cannot exchange their sizes."""
-    context, shape = context_of(mesh), list(fixed(local.shape))
+    placements = [kind(**fields) for kind, fields in recipes]
+    context, shape = context_of(_torch.real_object(mesh)), list(fixed(local.shape))
     for placement in placements:
         if isinstance(placement, Shard) and placement.sizes is None:
             raise refusal("from_local with a Shard that has no sizes", "state them, or join the shards outside")

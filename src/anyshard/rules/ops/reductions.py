@@ -75,6 +75,11 @@ def _extreme(call: Call) -> Rule:
     return over_dims(call, reduce="max" if call.name in ("amax", "max") else "min")
 
 
+@rule("_is_all_true _is_any_true")
+def _is_true(call: Call) -> Decomposition:
+    return Decomposition(torch.all if "all" in call.name else torch.any)
+
+
 @decomposed("aminmax")
 def _both_extremes(x: Tensor, *, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     dims = [] if dim is None else [dim]

@@ -113,7 +113,7 @@ def _view(call: Call) -> Remap:
     merges_dims = not old_boundaries <= new_boundaries
     return Remap(
         lambda shard: _reshaped(shard, x.shape, new),
-        needs_dense_copy=not strides_allow_view or (merges_dims and not x.on_meta().is_contiguous()),
+        needs_dense_copy=not strides_allow_view or (merges_dims and not x.is_contiguous),
         arguments=lambda shards: {"size": shards.output_shape(new)},
     )
 
