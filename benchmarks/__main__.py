@@ -30,6 +30,7 @@ NAMES = (
     "linear",
     "rotation",
     "dispatch",
+    "sharded_steps",
     "data_parallel",
     "training",
     "checkpoint",

@@ -26,6 +26,8 @@ make_wrapper = Tensor._make_wrapper_subclass
 swap_implementations = torch._C._swap_tensor_impl
 unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
 TensorBase: Any = torch._C.TensorBase
+TRACED_TYPES = frozenset([FakeTensor, FunctionalTensor])
+adam_module: Any = sys.modules[torch.optim.Adam.__module__]
 increment_versions = torch._C._increment_version
 are_transforms_active = torch._C._are_functorch_transforms_active
 without_dispatch_modes = _disable_current_modes
@@ -51,7 +53,14 @@ def is_observed(*args: object) -> bool:
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether this is a compiler's stand-in for a plain tensor, which has no values."""
-    return type(tensor) is FakeTensor or type(tensor) is FunctionalTensor
+    return type(tensor) in TRACED_TYPES
+
+
+def value_needed_error() -> type[Exception]:
+    """What the compiler raises where code branches on a tensor's value."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return GuardOnDataDependentSymNode
 
 
 def outside_transforms() -> AbstractContextManager[Any]:

@@ -14,7 +14,8 @@ from torch.testing import assert_close
 
 import anyshard as ash
 from anyshard import Replicate, Shard
-from anyshard.checkpoint.manifest import NAME
+from anyshard.checkpoint.manifest import NAME, ManifestEntry
+from anyshard.checkpoint.selections import from_json
 from anyshard.comm.startup import join_locally
 from tests.checkpoint.test_files import mutated
 from tests.paths import DATA
@@ -68,6 +69,28 @@ def test_a_version_1_directory_loads_on_any_ranks(on_ranks):
 
     for results in (on_ranks(1, load), on_ranks(3, load), ash.launch(load, ranks=7, timeout=200)):
         assert all(result == ([0, 1, 2, 3, 4, 5], 7) for result in results)
+
+
+@on(1, 3)
+def test_a_version_2_directory_loads_on_any_ranks():
+    into = {"x": ash.distribute(torch.zeros(23), ash.init(), [Shard(0)]), "step": 0}
+    assert ash.load_sharded(DATA / "sharded-v2", into)["x"].tolist() == list(range(1, 24)) and into["step"] == 7
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [[[[[0, 1]], 2, 4]], [[[[1, 2]], 2, 3]]],  # a gap
+        [[[[[0, 1]], 2, 4]], [[[[0, 1]], 2, 4]]],  # the right number of elements, but half of them twice
+        [[[[[0, 2]], 1, 4]]],  # copies that overlap
+        [[[[[0, 4]], 4, 3]]],
+        [[[[[0, 4]], 4.0, 2]]],
+    ],
+)
+def test_periodic_pieces_must_cover_their_tensor_once(pieces):
+    entry = ManifestEntry(torch.float32, (8,), {str(nth): from_json([piece]) for nth, piece in enumerate(pieces)})
+    with pytest.raises(ValueError, match="piece"):
+        entry.check()
 
 
 @on(4)

@@ -79,7 +79,7 @@ def _on_rank(sample, mode, seed, strict, backend):
         with ash.strict() if strict else nullcontext():
             return "returned", evaluate(sample, GRADIENTS[mode], place, fetch, count_collectives), counts[0]
     except Exception as error:
-        return "raised", f"{type(error).__name__}: {error}"[:2000], 0
+        return "raised", " ".join(f"{type(error).__name__}: {error}".split())[:2000], 0
 
 
 class Sweep:
@@ -105,9 +105,11 @@ class Sweep:
         try:
             reports = self.workers.run(_on_rank, sample, self.mode, seed, True, self.backend, timeout=self.patience)
             gathers = all(report[0] == "raised" and "strict() forbids" in report[1] for report in reports)
-            lacking_rule = re.search(r"\S+ has no sharding rule", reports[0][1])[0] if gathers else ""
+            lacking_rule = re.search(r"[\w.]+ has no sharding rule", reports[0][1])[0] if gathers else ""
             if gathers:
-                reports = self.workers.run(_on_rank, sample, self.mode, seed, False, self.backend, timeout=self.patience)
+                reports = self.workers.run(
+                    _on_rank, sample, self.mode, seed, False, self.backend, timeout=self.patience
+                )
         except (TimeoutError, RuntimeError) as error:
             self.close()
             return "hangs or crashes", str(error)

@@ -111,6 +111,7 @@ def test_what_cannot_be_compiled_is_refused_or_left_out_of_the_graph():
     for function, message in (
         (lambda x: x[x > 2] * 2, "shards' sizes would depend on them"),
         (lambda x: ShardedTensor.from_local(x.to_local(), mesh, [Shard(0)]) * 2, "a Shard that has no sizes"),
+        (lambda x: x.masked_scatter(x > 2, x), "steps depend on the values"),
         (lambda x: x.long().bincount(), "depends on the values"),
     ):
         with pytest.raises(Exception, match=message):

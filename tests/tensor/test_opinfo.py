@@ -18,3 +18,12 @@ def test_a_seeded_part_of_the_sweep(mode, ops):
     verdicts = list(Sweep(mode).run(random.Random(mode).sample(operators(), ops), count=2))
     assert len(verdicts) > 0.8 * ops
     assert not [verdict for verdict in verdicts if not verdict[1].startswith("right")]
+
+
+@pytest.mark.parametrize(("backend", "ops"), [("aot_eager", 60), ("inductor", 20)])
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_seeded_part_of_the_sweep_compiled(backend, ops):
+    verdicts = list(Sweep("compiled", 200, backend).run(random.Random(0).sample(operators(), ops), count=1))
+    assert len(verdicts) > 0.7 * ops
+    assert not [each for each in verdicts if not each[1].startswith("right") and "cannot trace" not in each[2]]

@@ -79,7 +79,9 @@ def test_a_unet(shard):
     model = ash.replicate(copy.deepcopy(dense), mesh)
     with ash.trace() as log:
         assert_trains_alike(dense, model, UNet.__call__, x, ash.distribute(x, mesh, [shard]))
-    assert "all_gather" not in {each.kind for each in log.collectives if each.op not in ("strict", "full_tensor", "distribute")}
+    assert "all_gather" not in {
+        each.kind for each in log.collectives if each.op not in ("strict", "full_tensor", "distribute")
+    }
 
 
 @on(2)

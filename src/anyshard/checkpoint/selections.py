@@ -66,11 +66,19 @@ def _point(dim: int) -> int:
     return 2 + secrets.randbelow(_PRIME - 2)
 
 
-@functools.lru_cache(maxsize=256)
 def _series(stripes: Stripes, x: int) -> int:
     """The sum of `x ** index`, times the `x - 1` that all such sums have in common."""
-    one_copy = sum(pow(x, stop, _PRIME) - pow(x, start, _PRIME) for start, stop in stripes.ranges)
+    one_copy = sum(_power(x, stop) - _power(x, start) for start, stop in stripes.ranges)
     return one_copy * _copies(stripes.step, stripes.repeat, x) % _PRIME
+
+
+@functools.lru_cache(maxsize=4096)
+def _power(x: int, exponent: int) -> int:
+    """Large exponents are split in two, so that nearby ones share most of the work."""
+    low = exponent % 1024
+    if low in (0, exponent):
+        return pow(x, exponent, _PRIME)
+    return _power(x, exponent - low) * _power(x, low) % _PRIME
 
 
 @functools.lru_cache(maxsize=256)

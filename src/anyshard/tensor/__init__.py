@@ -1,7 +1,7 @@
 """The sharded tensor: the subclass, its dispatch, and moving data between layouts."""
 
 from anyshard.rules import take, take_box
-from anyshard.tensor import dcp, dispatch, flattening  # noqa: F401  (these connect the subclass to torch)
+from anyshard.tensor import dcp, dispatch, flattening, optimizers  # noqa: F401  (these connect the subclass to torch)
 from anyshard.tensor.compiling import Output, check_in_graph, in_graph, opaque
 from anyshard.tensor.creation import distribute, replicate, sharded_like, wrap_local
 from anyshard.tensor.drawing import draw_mask

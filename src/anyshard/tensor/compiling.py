@@ -7,13 +7,15 @@ graph runs. Ranks compile different graphs, so that op is marked as having an ef
 
 import json
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from anyshard import _torch
+from anyshard.comm import on_behalf_of
 from anyshard.layout import Shape
 
 Step = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -80,6 +82,15 @@ def _name_for(function: Callable[..., Tensor], *constants: Any) -> str:
 
 def refusal(what: str, remedy: str = "do that outside the compiled function") -> NotImplementedError:
     return NotImplementedError(f"torch.compile cannot trace {what}: {remedy}")
+
+
+@contextmanager
+def refusing_to_read_values(op: _torch.Op) -> Iterator[None]:
+    try:
+        with on_behalf_of(op):
+            yield
+    except _torch.value_needed_error():
+        raise refusal(f"{op} on a ShardedTensor, as its steps depend on the values") from None
 
 
 _library = torch.library.Library("anyshard", "FRAGMENT")

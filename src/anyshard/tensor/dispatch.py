@@ -14,6 +14,7 @@ from anyshard import _torch
 from anyshard.comm import on_behalf_of
 from anyshard.rules import Arguments, is_elementwise
 from anyshard.tensor import planning
+from anyshard.tensor.compiling import refusing_to_read_values
 from anyshard.tensor.memory import Memory
 from anyshard.tensor.mixing import call_with_plain
 from anyshard.tensor.overrides import OVERRIDES
@@ -78,8 +79,7 @@ def _unwrap_arguments(
             key.append((fixed(value.shape), fixed(value.stride()), value.dtype))
         elif kind is torch.SymInt or kind is torch.SymFloat:
             number = int if kind is torch.SymInt else float
-            value = value if ignores_numbers else number(value)
-            key.append(number if ignores_numbers else (number, value))
+            key.append(number if ignores_numbers else (number, number(value)))
         else:
             key.append(kind if kind is torch.Generator else (kind, value))
         unwrapped.append(value)
@@ -107,9 +107,10 @@ def _torch_dispatch(
         local_kwargs = dict(zip(kwargs, _unwrap_arguments(kwargs.values(), key, sharded, ignores_numbers)))
     else:
         kwargs = local_kwargs = {}
-    frozen_key = tuple(key)
-    if _torch.is_traced(sharded[0]._local) and not ignores_numbers:
+    is_traced = type(sharded[0]._local) in _torch.TRACED_TYPES
+    if is_traced and not ignores_numbers:
         args, kwargs = _with_fixed_numbers(args), dict(zip(kwargs, _with_fixed_numbers(kwargs.values())))
+    frozen_key = tuple(key)
     plan = _cache.get(frozen_key)
     if plan is None:
         if len(_cache) >= planning.CACHE_SIZE:
@@ -117,7 +118,10 @@ def _torch_dispatch(
         with _without_torch_function(), _torch.without_dispatch_modes():
             plan = planning.plan(op, args, kwargs, sharded[0]._spec.context)
         _cache[frozen_key] = plan
-    # The shortcut: call the op on the local tensors, unless one is a mirror or may overlap the tensor that is written.
+    if is_traced:
+        with _without_torch_function(), refusing_to_read_values(op):
+            return plan(*args, **kwargs)
+    # Call the op on the local tensors, unless one is a mirror or may overlap the tensor that is written.
     if type(plan) is OpPlan and plan.is_direct:
         for tensor in sharded:
             if type(tensor._memory) is not Memory:

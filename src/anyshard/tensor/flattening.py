@@ -7,7 +7,7 @@ from torch import Tensor
 from anyshard import _torch
 from anyshard.layout import Shape, without_partial
 from anyshard.tensor.compiling import refusal
-from anyshard.tensor.memory import Memory, Mirror
+from anyshard.tensor.memory import Memory
 from anyshard.tensor.spec import Spec, fixed, in_order, spec_of
 from anyshard.tensor.subclass import ShardedTensor, redistributed, unwrap, wrap
 

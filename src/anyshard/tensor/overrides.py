@@ -101,7 +101,9 @@ def _recurrent(layer: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) 
         if state.shape[-2] != spec.shape[batch_dim]:
             return state
         layout = tuple(
-            ResolvedShard(state.ndim - 2, each.runs) if isinstance(each, ResolvedShard) and each.dim == batch_dim else REPLICATE
+            ResolvedShard(state.ndim - 2, each.runs)
+            if isinstance(each, ResolvedShard) and each.dim == batch_dim
+            else REPLICATE
             for each in spec.layout
         )
         state_spec = spec_of(spec.context, tuple(state.shape), state.dtype, layout)

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 _base = _torch.TensorBase
+_read_gradient = _base.grad.__get__
 
 
 class ShardedTensor(Tensor):
@@ -49,7 +51,9 @@ class ShardedTensor(Tensor):
         """
         if torch.compiler.is_dynamo_compiling():
             # The compiler passes on only plain constants, not placements that the graph has made.
-            recipes = [(type(each), {name: getattr(each, name) for name in each.__dataclass_fields__}) for each in placements]
+            recipes = [
+                (type(each), {name: getattr(each, name) for name in each.__dataclass_fields__}) for each in placements
+            ]
             return in_graph(_from_local_in_graph, local, mesh, recipes)  # type: ignore[return-value]
         context = context_of(mesh)
         spec = spec_of_shards(local, context, placements)
@@ -182,6 +186,15 @@ class ShardedTensor(Tensor):
         if retains_grad:
             self.retain_grad()
 
+    def _gradient(self) -> Tensor | None:
+        with _torch.without_torch_function():
+            return _read_gradient(self)
+
+    # Optimizers read these for every parameter, and `__torch_function__` would take most of that time.
+    is_sparse = False
+    dtype = property(attrgetter("_spec.dtype"))  # type: ignore[assignment]
+    device = property(attrgetter("_local.device"))  # type: ignore[assignment]
+    grad = property(_gradient, _base.grad.__set__, _base.grad.__delete__)  # type: ignore[assignment]
     data = property(_base.data.__get__, _become)
     requires_grad = property(_base.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type]
 
@@ -237,7 +250,9 @@ def local_part_of(tensor: ShardedTensor, layout: Layout, gradient: Layout) -> Te
     return _ToLocal.apply(tensor, get_spec(tensor).laid_out(gradient))
 
 
-def _from_local_in_graph(local: Tensor, mesh: DeviceMesh, recipes: Sequence[tuple[type, dict[str, Any]]]) -> ShardedTensor:
+def _from_local_in_graph(
+    local: Tensor, mesh: DeviceMesh, recipes: Sequence[tuple[type, dict[str, Any]]]
+) -> ShardedTensor:
     """The ranks compile on their own, so they cannot exchange their sizes."""
     placements = [kind(**fields) for kind, fields in recipes]
     context, shape = context_of(_torch.real_object(mesh)), list(fixed(local.shape))
