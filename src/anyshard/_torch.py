@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 Kept = TypeVar("Kept")
 Op = torch._ops.OpOverload
+without_function_modes = torch._C.DisableTorchFunction
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 make_wrapper = Tensor._make_wrapper_subclass
 swap_implementations = torch._C._swap_tensor_impl
@@ -103,13 +104,29 @@ def never_compiled(function: Kept) -> Kept:
     return function
 
 
+def tracing_pass() -> object | None:
+    """An object that stands for the compiler's running pass over a whole graph, if there is one."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+
+
+def graph_being_recorded() -> object | None:
+    """An object that stands for the graph to which the compiler is adding ops, if there is one."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+
+
+def is_tracing_a_checkpoint() -> bool:
+    """Whether the compiler means to repeat, in the backward pass, the ops that it is recording."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_qualname.startswith("_CachingTorchDispatchMode.") for frame, _ in frames)
+
+
 def real_object(value: Kept) -> Kept:
     """What a compiler's stand-in for an object such as a mesh stands for."""
     return getattr(value, "real_obj", value)
 
 
-def keep_in_order(library: torch.library.Library, op: str) -> None:
-    """Forbids the compiler to drop, repeat or reorder the calls of an op."""
+def mark_as_effectful(library: torch.library.Library, op: str) -> None:
+    """Forbids the compiler to drop or repeat the calls of an op."""
     from torch._library.effects import EffectType
 
     library._register_effectful_op(op, EffectType.ORDERED)
@@ -300,7 +317,11 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def has_gradient_hooks(module: nn.Module) -> bool:
     """Whether one of the module's own parameters has hooks, which a new parameter in its place would lack."""
-    return any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters(recurse=False))
+    return any(map(has_own_gradient_hooks, module.parameters(recurse=False)))
+
+
+def has_own_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def has_loading_hooks(module: nn.Module) -> bool:

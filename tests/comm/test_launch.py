@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -33,6 +34,16 @@ def test_results_come_in_rank_order_and_ranks_share_the_cores():
 
 def test_a_job_may_name_torch_distributed_and_a_config():
     assert loads(dumps(lambda model: dist.is_available() and model.config))(SimpleNamespace(config=7)) == 7
+
+
+def test_a_scripts_globals_are_those_of_the_ranks_main_module():
+    """That is where torch.compile looks for them."""
+    script = vars(sys.modules["__main__"])
+    job = eval("lambda: sorted_anew", script)
+    with mock.patch.dict(script, sorted_anew=[1, 2]):
+        data = dumps(job, is_job=True)
+    with mock.patch.dict(script):
+        assert loads(data).__globals__ is script and script["sorted_anew"] == [1, 2]
 
 
 def raises():

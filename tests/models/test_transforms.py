@@ -82,5 +82,28 @@ def test_a_graph_for_each_layer_and_graph_breaks():
         model.model.layers[0].mlp.register_forward_hook(lambda *_: torch._dynamo.graph_break(), prepend=True)
         return by_backward(torch.compile(model, backend="aot_eager"))
 
-    assert_same_step("llama", (5, 4), by_compiled_layers, num_hidden_layers=10)
+    assert_same_step("llama", (5, 4), by_compiled_layers)
     assert_same_step("llama", (5, 4), with_a_break)
+
+
+class Transposing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(4, 7), torch.nn.Linear(7, 4)
+
+    def forward(self, x):
+        inner = torch.dropout(self.up(x).transpose(0, 1), 0.5, True)
+        return torch.nn.functional.dropout(self.down(inner).transpose(0, 1))
+
+
+@on(2)
+def test_masks_follow_the_memory_order():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    dense, x = Transposing(), torch.randn(2, 3, 4)
+    model = ash.parallelize(copy.deepcopy(dense), ash.init(), plan={"up": "colwise", "down": "rowwise"})
+    outputs = []
+    for each in (dense, model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(1)
+        outputs.append(each(x))
+    assert_close(outputs[1:], outputs[:1] * 2)

@@ -57,6 +57,7 @@ def calls_that_opinfo_lacks():
     functional.pad(x.view(2, 1, 2, 2, 3).requires_grad_(), [1] * 6, "replicate").sum().backward()
     whole.flatten().bincount(), whole[0].bincount(x[0], minlength=20), x.histc(5), x.histc(3, 0.2, 0.7)
     (x > 0.5)._is_all_true(), (x > 0.5)._is_any_true()
+    torch._grouped_mm(torch.rand(6, 8), torch.rand(2, 8, 4), torch.tensor([2, 6], dtype=torch.int32))
     torch._sample_dirichlet(x), torch.normal(x, x), aten.normal_functional(x), aten.uniform(x), x.bernoulli(0.5)
     aten._unsafe_index(x, [whole[0] % 4]), aten._unsafe_index_put(x, [torch.tensor([2, 0])], x[:2])
     for line in (whole.flatten(), x.view(1, 24).where(x.view(1, 24) > 0.2, torch.nan), whole.view(12, 2).T.float()):

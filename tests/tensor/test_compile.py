@@ -1,12 +1,15 @@
 """torch.compile on sharded tensors. Inductor takes seconds for each graph, so most cases stop before it."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import anyshard as ash
 from anyshard import Partial, Replicate, Shard, ShardedTensor
@@ -102,6 +105,27 @@ def test_views_that_had_to_move_data_stay_true():
     assert compiled(lambda row: row + 1)(row).tolist() == [4] * 5
     with pytest.raises(Exception, match="pass its base, or a clone"):
         compiled(lambda row: row.add_(1))(row)
+    for view in (x[1:], x.detach(), row):
+        with pytest.raises(Exception, match="another argument views"):
+            compiled(lambda x, view: (x.add_(1), view * 2))(x, view)
+    doubled, tail = compiled(lambda x: (y := x * 2, y[1:]))(x)
+    diagonal = doubled.diagonal()
+    tail.add_(1)
+    assert diagonal.tolist() == [6, 7, 7, 7, 7]
+
+
+@on(3)
+def test_an_unused_output_and_a_check_that_is_turned_on_later():
+    mesh = ash.init()
+    x, function = (
+        ash.distribute(torch.ones(7, requires_grad=True), mesh, [ROWS]),
+        compiled(lambda x, y: (x * y, x.sum())),
+    )
+    with ash.implicit_replication():
+        function(x, torch.full((7,), mesh.get_rank()))[1].backward()
+        assert x.grad.tolist() == [1] * 7
+        with ash.strict(), pytest.raises(ValueError, match="same on all ranks"):
+            function(x, torch.full((7,), mesh.get_rank()))
 
 
 @on(3)
@@ -117,6 +141,8 @@ def test_what_cannot_be_compiled_is_refused_or_left_out_of_the_graph():
         with pytest.raises(Exception, match=message):
             compiled(function)(x)
         assert compiled(function, fullgraph=False)(x).equal(function(x))
+    with pytest.raises(Exception, match="checkpoint around the compiled function"):
+        compiled(lambda x: checkpoint(torch.softmax, x, 0, use_reentrant=False))(x.detach().requires_grad_())
     with pytest.raises(IndexError, match="out of bounds"):
         compiled(lambda x: x[x.long() + 1])(x)
 
@@ -130,3 +156,16 @@ def test_moving_a_module_keeps_its_parameters():
     assert layer.to("cpu").weight is weight
     loss.backward()
     assert len(seen) == 1
+
+
+@on(3)
+def test_each_collective_depends_on_the_one_before():
+    graphs = []
+    x = ash.distribute(torch.ones(7, 5), ash.init(), [ROWS])
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.graph) or graph)
+    compiled(lambda x: [x.sum().sin(), x.amax().sin(), x.amin().sin()], backend)(x)
+    steps = [node for node in graphs[0].nodes if torch.ops.anyshard.run_step.default in node.args]
+    for earlier, later in pairwise(steps):
+        token = later.args[3]
+        assert token.args[0].args[0] is earlier
+    assert len(steps) == 3

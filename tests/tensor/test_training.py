@@ -112,3 +112,17 @@ def test_a_convolutional_net_trains_in_random_layouts(name):
             optimizer.step()
             optimizer.zero_grad()
     assert_close({name: x.full_tensor() for name, x in model.state_dict().items()}, dict(dense.state_dict()))
+
+
+@pytest.mark.parametrize("option", [{}, {"foreach": True}, {"fused": True}, {"amsgrad": True}])
+@on(2)
+def test_views_and_autograd_see_a_step_that_ran_on_local_tensors(option):
+    plain = torch.nn.Parameter(torch.ones(3, 3))
+    for optimizer_class in (torch.optim.AdamW, torch.optim.SGD)[: 1 if "amsgrad" in option else 2]:
+        parameter = ash.distribute(plain, ash.init(), [ash.Shard(0)])
+        diagonal, square = parameter.detach().diagonal(), parameter.square().sum()
+        parameter.grad = torch.ones_like(parameter)
+        optimizer_class([parameter], lr=0.5, weight_decay=0, **option).step()
+        assert diagonal.tolist() == pytest.approx([0.5] * 3)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            square.backward()

@@ -96,6 +96,14 @@ def test_replicate_takes_the_first_ranks_values_and_refuses_other_modules():
         ash.replicate(nn.Linear(2, 3 + mesh.get_rank()), mesh)
     with pytest.raises(TypeError, match="use distribute"):
         ash.replicate(torch.ones(2), mesh)
+    with pytest.raises(ValueError, match="weight has no shape yet"):
+        ash.replicate(nn.LazyLinear(2), mesh)
+    with first.bias.register_hook(print), pytest.raises(ValueError, match="bias has hooks"):
+        ash.replicate(first, mesh)
+    too_early = torch.optim.SGD(first.parameters())
+    ash.replicate(first, mesh).weight.sum().backward()
+    with pytest.raises(RuntimeError, match="make the optimizer after"):
+        too_early.step()
 
 
 @on(2)
@@ -111,6 +119,8 @@ def test_plain_tensors_count_as_replicated_only_inside_the_block():
         and weight.grad.tolist() == [10, 1, 2, 3, 4]
         and written.tolist() == x.tolist()
     )
+    with ash.implicit_replication():
+        assert (torch.ones(5, 2).T + x).stride() == (1, 2)  # which decides the order of a later random op's draws
     with pytest.raises(RuntimeError, match="implicit_replication"):
         x * weight
     for differing in (torch.full((5,), mesh.get_rank()), torch.tensor(mesh.get_rank() + 1.0)):

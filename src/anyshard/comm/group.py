@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from anyshard import _torch
 from anyshard._buffers import check_storage
 from anyshard.comm import hierarchy, shared, sockets
 from anyshard.comm.board import Board
@@ -85,6 +86,7 @@ class Group:
         record(kind, self.size, bytes_sent)
         return self._cpu_transport if tensor.is_cpu else self._c10d
 
+    @_torch.never_compiled
     def all_reduce(self, tensor: Tensor, op: str = "sum") -> None:
         if op not in REDUCE_OPS:
             raise ValueError(f"op must be one of {tuple(REDUCE_OPS)}, not {op!r}")
@@ -127,6 +129,7 @@ class Group:
             self.failures.check()  # which raises the cause, if a rank has reported one
             raise
 
+    @_torch.never_compiled
     def broadcast(self, tensor: Tensor, source: int) -> None:
         if self.size == 1:
             return
@@ -136,6 +139,7 @@ class Group:
             self._record_and_route("broadcast", tensor, bytes_sent).broadcast(flat, source)
         _write_back(tensor, flat)
 
+    @_torch.never_compiled
     def all_gather(self, tensor: Tensor, counts: Sequence[int]) -> Tensor:
         flat = _flat(tensor)
         if self.size == 1:
@@ -143,6 +147,7 @@ class Group:
         with self._turn:
             return self._record_and_route("all_gather", tensor, tensor.nbytes).all_gather(flat, counts)
 
+    @_torch.never_compiled
     def run_native(self, run: Callable[[Any], list[int]]) -> None:
         """Runs native code that makes all-gathers of floats, and that returns how many floats it sent in each.
 
@@ -159,6 +164,7 @@ class Group:
     def _gather_floats(self, own: bytearray, counts: list[int]) -> Tensor:
         return self._cpu_transport.all_gather(torch.from_numpy(np.frombuffer(own, np.float32)), counts)
 
+    @_torch.never_compiled
     def reduce_scatter(self, tensor: Tensor, counts: Sequence[int], op: str = "sum") -> Tensor:
         flat = _flat(tensor)
         if self.size == 1:
@@ -167,6 +173,7 @@ class Group:
         with self._turn:
             return self._record_and_route("reduce_scatter", tensor, bytes_sent).reduce_scatter(flat, counts, op)
 
+    @_torch.never_compiled
     def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         flat = _flat(tensor)
         if self.size == 1:
@@ -190,6 +197,7 @@ def _has_lost_a_rank(reference: "weakref.ref[Group]") -> bool:
     return transport is not None and transport.has_lost_a_rank()
 
 
+@_torch.never_compiled
 def gather_values(axes: Sequence[Group | Transport], device: torch.device, value: Any) -> list[Any]:
     """Returns every rank's value, in row-major order. It travels as JSON, so that no rank runs another's code."""
     own_line = json.dumps(value).encode() + b"\n"

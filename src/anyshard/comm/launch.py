@@ -115,7 +115,7 @@ class Workers(ExitStack):
         With `last`, ranks exit once done, so one that waits for a finished rank fails and does not hang.
         """
         watchdog = _Watchdog(self._processes, timeout)
-        job = dumps((fn, args))
+        job = dumps((fn, args), is_job=True)
         running = {self._threads.submit(self._call, rank, job): rank for rank in range(len(self._processes))}
         results: dict[int, Result] = {}
         while running:

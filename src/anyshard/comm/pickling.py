@@ -3,7 +3,7 @@
 import importlib
 import io
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -22,10 +22,30 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def dumps(value: object) -> bytes:
+class _MainGlobals:
+    """Stands for the globals of the receiver's `__main__`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _main_globals, ()
+
+
+def _main_globals() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+class _JobPickler(Pickler):
+    """Makes a script's globals those of the rank's `__main__`, which is where `torch.compile` looks them up."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.globals_ref[id(_main_globals())] = _MainGlobals()
+
+
+def dumps(value: object, is_job: bool = False) -> bytes:
     # torch.save takes tensors of every dtype, and finds `Pickler` in the module that it is given.
+    pickle_module: Any = SimpleNamespace(__name__=__name__, Pickler=_JobPickler if is_job else Pickler)
     buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_module=sys.modules[__name__], pickle_protocol=5)
+    torch.save(value, buffer, pickle_module=pickle_module, pickle_protocol=5)
     return buffer.getvalue()
 
 

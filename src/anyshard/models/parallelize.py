@@ -13,8 +13,8 @@ from anyshard.models.io.sources.memory import MemorySource
 from anyshard.models.passes.adapting import adapt_to_split
 from anyshard.models.passes.splitting import split_layers
 from anyshard.models.plan import make_plan
-from anyshard.parallel.optimizers import refuse_optimizers_of
 from anyshard.parallel.tensor import Calls
+from anyshard.tensor import refuse_optimizers_of
 
 Model = TypeVar("Model", bound=nn.Module)
 

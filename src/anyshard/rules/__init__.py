@@ -2,7 +2,17 @@
 
 from anyshard.rules import ops  # noqa: F401  (registers the rules)
 from anyshard.rules.arithmetic import flat_indices, widened
-from anyshard.rules.call import Arguments, Call, Operand, Slot, dense_strides, is_expanded, replaced, slots
+from anyshard.rules.call import (
+    Arguments,
+    Call,
+    Operand,
+    Slot,
+    dense_strides,
+    is_expanded,
+    memory_order,
+    replaced,
+    slots,
+)
 from anyshard.rules.local_kernel import LocalKernel, identity, is_placeholder
 from anyshard.rules.registry import add_user_rule, has_user_rule, is_elementwise, sharding_function_of
 from anyshard.rules.selecting import as_indices, piece_starts, put, put_box, starts_and_owners, take, take_box
@@ -27,6 +37,7 @@ __all__ = [
     "is_elementwise",
     "is_expanded",
     "is_placeholder",
+    "memory_order",
     "piece_starts",
     "put",
     "put_box",

@@ -1,7 +1,7 @@
 """The sharded tensor: the subclass, its dispatch, and moving data between layouts."""
 
 from anyshard.rules import take, take_box
-from anyshard.tensor import dcp, dispatch, flattening, optimizers  # noqa: F401  (these connect the subclass to torch)
+from anyshard.tensor import adam, dcp, dispatch, flattening  # noqa: F401  (these connect the subclass to torch)
 from anyshard.tensor.compiling import Output, check_in_graph, in_graph, opaque
 from anyshard.tensor.creation import distribute, replicate, sharded_like, wrap_local
 from anyshard.tensor.drawing import draw_mask
@@ -9,6 +9,7 @@ from anyshard.tensor.dtensor import from_dtensor
 from anyshard.tensor.nesting import map_tensors, tensors_in
 from anyshard.tensor.planning import register_rule
 from anyshard.tensor.redistribution import redistribute_local, scatter
+from anyshard.tensor.replaced import refuse_optimizers_of
 from anyshard.tensor.spec import Spec, spec_of
 from anyshard.tensor.strictness import implicit_replication, strict
 from anyshard.tensor.subclass import (
@@ -42,6 +43,7 @@ __all__ = [
     "opaque",
     "redistribute_local",
     "redistributed",
+    "refuse_optimizers_of",
     "register_rule",
     "replicate",
     "scatter",

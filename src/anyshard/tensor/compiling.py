@@ -2,11 +2,13 @@
 
 The compiler runs the usual dispatch on local tensors that have no data, and records the local ops. Whatever
 communicates, or reads values in Python, is recorded as one opaque op, which calls back into the same code when the
-graph runs. Ranks compile different graphs, so that op is marked as having an effect: no rank drops or reorders it.
+graph runs. Ranks compile different graphs, and must neither drop nor reorder that op. So it is marked as
+having an effect. Inductor reorders even those, so each also takes a token from the one before.
 """
 
 import json
 import secrets
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ from anyshard.layout import Shape
 Step = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _steps: list[Step] = []
+_last_tokens: weakref.WeakKeyDictionary[object, Tensor] = weakref.WeakKeyDictionary()  # by graph
 _functions: dict[str, Callable[[Tensor], Tensor]] = {}
 
 
@@ -31,24 +34,37 @@ class Output(NamedTuple):
 
 def opaque(step: Step, inputs: Sequence[Tensor], outputs: Sequence[Output]) -> list[Tensor]:
     """Records a call of `step`, which must not change its inputs. The results are new and contiguous."""
+    if _torch.is_tracing_a_checkpoint():
+        what = "a collective or a random op within an activation checkpoint, as it may not repeat one"
+        raise refusal(what, "put the checkpoint around the compiled function")
     _steps.append(step)
     # The graph states the outputs, as the compiler looks its kernels up by the graph.
     described = json.dumps([[list(map(int, shape)), str(dtype).removeprefix("torch.")] for shape, dtype in outputs])
-    return torch.ops.anyshard.run_step(list(inputs), len(_steps) - 1, described)
+    graph = _torch.graph_being_recorded()
+    previous = _last_tokens.get(graph) if graph else None
+    *results, token = torch.ops.anyshard.run_step(list(inputs), previous, len(_steps) - 1, described)
+    if graph:
+        _last_tokens[graph] = token
+    return results
 
 
-def _run_step(inputs: list[Tensor], step: int, outputs: str) -> list[Tensor]:
+def _run_step(inputs: list[Tensor], previous: Tensor | None, step: int, outputs: str) -> list[Tensor]:
     addresses = {x.untyped_storage().data_ptr() for x in inputs}
     results = []
     for result in _steps[step](inputs):
         is_new = result.untyped_storage().data_ptr() not in addresses and not result.storage_offset()
         results.append(result.contiguous() if is_new else result.clone(memory_format=torch.contiguous_format))
         addresses.add(result.untyped_storage().data_ptr())
-    return results
+    return [*results, _token(inputs)]
 
 
-def _trace_step(inputs: list[Tensor], step: int, outputs: str) -> list[Tensor]:
-    return [inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in json.loads(outputs)]
+def _token(inputs: list[Tensor]) -> Tensor:
+    return inputs[0].new_empty(1, dtype=torch.bool)
+
+
+def _trace_step(inputs: list[Tensor], previous: Tensor | None, step: int, outputs: str) -> list[Tensor]:
+    results = [inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in json.loads(outputs)]
+    return [*results, _token(inputs)]
 
 
 @_torch.never_compiled
@@ -67,9 +83,13 @@ def check_in_graph(check: Callable[..., None], x: Tensor, *constants: Any) -> No
 def _as_step(x: Tensor, check: Callable[..., None], *constants: Any) -> Tensor:
     def step(tensors: list[Tensor]) -> list[Tensor]:
         check(tensors[0], *constants)
-        return [tensors[0].new_empty(0)]
+        return []
 
-    return (opaque(step, [x], [Output((0,), x.dtype)]) if _torch.is_traced(x) else step([x]))[0]
+    if _torch.is_traced(x):
+        opaque(step, [x], [])
+    else:
+        step([x])
+    return x
 
 
 @_torch.run_while_compiling
@@ -94,9 +114,9 @@ def refusing_to_read_values(op: _torch.Op) -> Iterator[None]:
 
 
 _library = torch.library.Library("anyshard", "FRAGMENT")
-_library.define("run_step(Tensor[] inputs, int step, str outputs) -> Tensor[]")
+_library.define("run_step(Tensor[] inputs, Tensor? previous, int step, str outputs) -> Tensor[]")
 _library.impl("run_step", _run_step, "CompositeExplicitAutograd")
 torch.library.register_fake("anyshard::run_step", _trace_step, lib=_library)
-_torch.keep_in_order(_library, "anyshard::run_step")
+_torch.mark_as_effectful(_library, "anyshard::run_step")
 _library.define("call(Tensor x, str function) -> Tensor")
 _library.impl("call", lambda x, function: _functions[function](x), "CompositeImplicitAutograd")

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parameter import is_lazy
 
 from anyshard import _torch
 from anyshard.comm import MeshContext, context_of, on_behalf_of
@@ -17,6 +18,7 @@ from anyshard.layout import (
     resolve,
 )
 from anyshard.tensor.redistribution import redistribute_local, scatter
+from anyshard.tensor.replaced import refuse_optimizers_of
 from anyshard.tensor.spec import replicated, spec_of
 from anyshard.tensor.subclass import ShardedTensor, owned, wrap
 from anyshard.tensor.validation import DESCRIBED, check_plain, describe, on_mesh_device
@@ -60,8 +62,9 @@ def replicate(module: AnyModule, mesh: DeviceMesh) -> AnyModule:
         for prefix, owner in module.named_modules():
             for name, tensor in _torch.own_tensors(owner):
                 if tensor is not None and not isinstance(tensor, ShardedTensor):
-                    check_plain(tensor)
-                    places[f"{prefix}.{name}".lstrip(".")] = owner, name, tensor
+                    path = f"{prefix}.{name}".lstrip(".")
+                    _check_replaceable(path, tensor)
+                    places[path] = owner, name, tensor
     context.require_same_entries("the module", {path: describe(x, None) for path, (_, _, x) in places.items()})
     replicas: dict[Tensor, Tensor] = {}
     for owner, name, tensor in places.values():
@@ -69,7 +72,16 @@ def replicate(module: AnyModule, mesh: DeviceMesh) -> AnyModule:
             replicas[tensor] = distribute(tensor, mesh, [Replicate()] * mesh.ndim)
             vars(replicas[tensor]).update(vars(tensor))
         setattr(owner, name, replicas[tensor])
+    refuse_optimizers_of((path, x) for path, (_, _, x) in places.items() if x.requires_grad)
     return module
+
+
+def _check_replaceable(path: str, tensor: Tensor) -> None:
+    if is_lazy(tensor):
+        raise ValueError(f"{path} has no shape yet: call its module once before replicating it")
+    if _torch.has_own_gradient_hooks(tensor):
+        raise ValueError(f"{path} has hooks, which its replica would lack: add them after replicating the module")
+    check_plain(tensor)
 
 
 def _check_same_arguments(context: MeshContext, tensor: Tensor, placements: Sequence[Placement], src: int) -> None:

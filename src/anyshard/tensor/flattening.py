@@ -1,37 +1,68 @@
 """torch's protocol for a subclass that the compiler can take apart into plain tensors, and put together again."""
 
-from typing import Any, NamedTuple, NoReturn
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 from torch import Tensor
 
 from anyshard import _torch
 from anyshard.layout import Shape, without_partial
 from anyshard.tensor.compiling import refusal
-from anyshard.tensor.memory import Memory
+from anyshard.tensor.memory import Memory, Mirror, Unwrapped
 from anyshard.tensor.spec import Spec, fixed, in_order, spec_of
-from anyshard.tensor.subclass import ShardedTensor, redistributed, unwrap, wrap
+from anyshard.tensor.strictness import is_strict, replicates_implicitly
+from anyshard.tensor.subclass import ShardedTensor, unwrap, wrap
+
+# For each tracing pass, the inputs that it has used, by the memory that they view.
+_inputs_used: weakref.WeakKeyDictionary[object, dict[Memory, dict[object, Memory]]] = weakref.WeakKeyDictionary()
+# The views of each traced memory that have left their graph.
+_output_views: weakref.WeakKeyDictionary[Memory, set[Spec]] = weakref.WeakKeyDictionary()
 
 
-class _Description(NamedTuple):
-    """All but the local tensor. A graph is compiled anew for each."""
+@dataclass(frozen=True)
+class _Description:
+    """All but the local tensor. A graph is compiled anew unless its inputs' descriptions are equal."""
 
     spec: Spec
     is_mirror: bool
+    settings: tuple[bool, bool]  # which change what is traced
+    origin: Memory = field(compare=False)  # which tensors that view each other have in common
+    source: int = field(compare=False)  # the id of the real tensor
+
+    def __deepcopy__(self, memo: object) -> "_Description":
+        return self
 
 
-class _MirrorInGraph(Memory):
-    """The memory of a graph's input that is a mirror. The graph does not have its base."""
+class _InputMemory(Memory):
+    """The memory of a graph's input. The graph knows of no other view of it, so those would miss a write."""
 
-    __slots__ = ()
+    __slots__ = ("description",)
+
+    def __init__(self, description: _Description) -> None:
+        super().__init__()
+        self.description = description
+
+    def refresh(self) -> None:
+        if tracing_pass := _torch.tracing_pass():
+            views = _inputs_used.setdefault(tracing_pass, {}).setdefault(self.description.origin, {})
+            views[self.description.source, self.description.spec] = self  # a pass may unflatten an input twice
+            if len(views) > 1 and any(view.writes for view in views.values()):
+                raise refusal("a write to a sharded argument that another argument views", "pass only one of them")
 
     def written(self) -> None:
-        raise refusal("a write to an argument that is a view which had to move data", "pass its base, or a clone")
+        if self.description.is_mirror:
+            raise refusal("a write to an argument that is a view which had to move data", "pass its base, or a clone")
+        super().written()
+        self.refresh()
 
 
 def _hand_over(x: ShardedTensor) -> Tensor:
     """The local tensor, for a graph. That may write to it unseen, so mirrors must take it to have changed."""
     if not _torch.is_traced(x._local):
-        x._memory.refresh()
+        if isinstance(x._memory, Mirror):
+            with _torch.without_dispatch_modes():
+                x._memory.refresh()
         x._memory.writes += 1
     return x._local
 
@@ -41,9 +72,15 @@ def _take_back(x: ShardedTensor, local: Tensor) -> None:
 
 
 def _flatten(x: ShardedTensor) -> tuple[list[str], _Description]:
-    if _torch.is_traced(x._local):
-        x._memory.refresh()
-    return ["_in_graph"], _Description(x._spec, type(x._memory) is not Memory)
+    origin, source, is_mirror = x._memory.origin, id(x), isinstance(x._memory, Mirror)
+    if isinstance(origin, _InputMemory):
+        given = origin.description
+        origin, source, is_mirror = given.origin, given.source, is_mirror or given.is_mirror
+    elif _torch.is_traced(x._local):
+        _output_views.setdefault(origin, set()).add(x._spec)
+    if _torch.tracing_pass():
+        x._memory.refresh()  # an output may be a mirror
+    return ["_in_graph"], _Description(x._spec, is_mirror, (is_strict(), replicates_implicitly()), origin, source)
 
 
 def _unflatten(parts: dict[str, Tensor], description: _Description, shape: Shape, strides: Shape) -> ShardedTensor:
@@ -52,21 +89,28 @@ def _unflatten(parts: dict[str, Tensor], description: _Description, shape: Shape
     if (shape, strides, local.dtype) != (spec.shape, spec.strides, spec.dtype):
         spec = spec_of(spec.context, shape, local.dtype, spec.layout, strides, spec.offset, spec.is_of_model)
     if not _torch.is_traced(local):
-        return wrap(local, spec)
+        # Outputs that view each other must count their writes together. That all calls then do so only costs time.
+        has_siblings = len(_output_views.get(description.origin, ())) > 1
+        return wrap(local, spec, description.origin if has_siblings else None)
     fixed((*local.shape, *local.stride()))
-    return wrap(local, spec, _MirrorInGraph() if description.is_mirror else None)
+    return wrap(local, spec, _InputMemory(description))
 
 
 def _expected_gradient(x: ShardedTensor) -> ShardedTensor:
     """A backward graph is compiled before its gradients are known. They are taken to be laid out like the outputs."""
-    return redistributed(x, without_partial(x._spec.layout))
+    spec = x._spec
+    return _laid_out_as(unwrap(x, spec), spec.laid_out(without_partial(spec.layout), spec.order))
 
 
-def _as_expected(gradient: ShardedTensor, expected: Any, kind: type | None = None) -> Tensor | None:
-    if kind is not None:
-        return gradient.full_tensor() if kind is Tensor else None
-    spec = expected.spec
-    return wrap(in_order(unwrap(gradient, spec).redistributed(spec), spec.order), spec)
+def _as_expected(gradient: Tensor, expected: Any, kind: type | None = None) -> Tensor | None:
+    """Converts a gradient to what the backward graph expects. That of an unused output is a plain tensor of zeros."""
+    if isinstance(expected, _Description):
+        return _laid_out_as(unwrap(gradient, expected.spec), expected.spec)
+    return gradient.full_tensor() if isinstance(gradient, ShardedTensor) and kind is Tensor else None
+
+
+def _laid_out_as(x: Unwrapped, spec: Spec) -> ShardedTensor:
+    return wrap(in_order(x.redistributed(spec), spec.order), spec)
 
 
 def _bypass_graph_cache(x: ShardedTensor) -> NoReturn:
@@ -79,8 +123,9 @@ _PROTOCOL = {
     "__tensor_flatten__": _flatten,
     "__tensor_unflatten__": _torch.HiddenFromModuleTo(_unflatten),
     "__coerce_tangent_metadata__": _expected_gradient,
-    "__coerce_same_metadata_as_tangent__": _as_expected,
     "_stable_hash_for_caching": _bypass_graph_cache,
 }
 for _name, _member in _PROTOCOL.items():
     setattr(ShardedTensor, _name, _member)
+# torch asks the gradient, so plain tensors need this too. For any other subclass it declines, as if it were absent.
+Tensor.__coerce_same_metadata_as_tangent__ = _as_expected  # type: ignore[attr-defined]

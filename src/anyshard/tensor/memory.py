@@ -23,10 +23,15 @@ from anyshard.tensor.spec import Spec, in_order
 class Memory:
     """Counts the writes to a tensor's memory. A tensor and all its true views share one."""
 
-    __slots__ = ("writes",)
+    __slots__ = ("__weakref__", "writes")
 
     def __init__(self) -> None:
         self.writes = 0
+
+    @property
+    def origin(self) -> "Memory":
+        """The memory that this is, or that it mirrors in the end."""
+        return self
 
     def refresh(self) -> None:
         """Brings the values up to date, and so must precede each read. Only a mirror can be out of date."""
@@ -65,6 +70,10 @@ class Mirror(Memory, ABC):
         self._base = base
         self.local = local
         self._base_writes_seen = base.memory.writes
+
+    @property
+    def origin(self) -> Memory:
+        return self._base.memory.origin
 
     @abstractmethod
     def _read_base(self) -> Tensor:

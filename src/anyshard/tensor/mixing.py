@@ -143,7 +143,7 @@ def _call_replicating(func: Callable[..., Any], args: Sequence[Any], kwargs: dic
 
 def _as_whole(context: MeshContext, x: Tensor) -> Spec:
     """It is not marked as a split model's, or later ops would gather what is made from it."""
-    return spec_of(context, fixed(x.shape), x.dtype, replicated(context))
+    return spec_of(context, fixed(x.shape), x.dtype, replicated(context), fixed(x.stride()))
 
 
 def _require_equal(name: str, plain: list[Tensor], context: MeshContext) -> None:

@@ -91,6 +91,8 @@ def _recurrent(layer: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) 
     if not isinstance(x, ShardedTensor) or not args:
         return call_with_plain(layer, (x, *args), kwargs)
 
+    if isinstance(args[0], Tensor) and not args[0].is_floating_point():
+        raise NotImplementedError("a recurrent layer cannot take a packed sequence of a ShardedTensor: pass it padded")
     spec = x._spec
     is_cell = layer.__name__.endswith("_cell")
     batch_dim = 0 if is_cell or kwargs.get("batch_first", args[-1] is True) else 1

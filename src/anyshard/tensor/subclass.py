@@ -192,9 +192,9 @@ class ShardedTensor(Tensor):
 
     # Optimizers read these for every parameter, and `__torch_function__` would take most of that time.
     is_sparse = False
-    dtype = property(attrgetter("_spec.dtype"))  # type: ignore[assignment]
-    device = property(attrgetter("_local.device"))  # type: ignore[assignment]
-    grad = property(_gradient, _base.grad.__set__, _base.grad.__delete__)  # type: ignore[assignment]
+    dtype = property(attrgetter("_spec.dtype"))
+    device = property(attrgetter("_local.device"))
+    grad = property(_gradient, _base.grad.__set__, _base.grad.__delete__)
     data = property(_base.data.__get__, _become)
     requires_grad = property(_base.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type]
 
@@ -367,7 +367,9 @@ class FromLocal(torch.autograd.Function):
 
     @staticmethod
     def forward(local: Tensor, spec: Spec) -> ShardedTensor:
-        return wrap(local.detach().resolve_conj().resolve_neg().contiguous(), spec)
+        local = local.detach().resolve_conj().resolve_neg()
+        is_as_specified = local.shape == spec.shape and local.stride() == spec.strides
+        return wrap(local if is_as_specified else local.contiguous(), spec)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

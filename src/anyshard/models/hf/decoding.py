@@ -82,6 +82,7 @@ class _FastForward:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_snapshot": None, "_decoder": None}
 
+    @_torch.never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._argument_names, args), **kwargs)
         # It goes by the type, as transformers has renamed this argument.

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-import warnings
+import weakref
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +19,8 @@ from anyshard.tensor import check_in_graph, tensors_in
 
 _SAME_INPUTS = "every rank of a split model needs the same inputs"
 _SAMPLE_SIZE = 1024
+# What a graph calls is never freed, so it must not hold a model.
+_by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Calls:
@@ -27,7 +29,8 @@ class Calls:
     def __init__(self, context: MeshContext) -> None:
         self.context = context
         self.randomness = SharedRandomness(context)
-        self.closers: list[Callable[[], None]] = []  # of what a call has begun, which Ctrl-C would leave open
+        # Ends what the regions have begun, in case an exception or Ctrl-C skips their own end.
+        self.unfinished: dict[object, Callable[[], None]] = {}
         self.running_module: nn.Module | None = None  # of the outermost call
         self._samples: list[Tensor] | None = None  # of the split layers' inputs, unless the call decodes
 
@@ -51,15 +54,15 @@ class Calls:
         self.running_module, self._samples = replicas.model, None if is_decoding else []
         try:
             with self.context.reporting_failure():
-                self._begin(replicas, inputs, is_decoding)
+                self.begin(replicas, inputs, is_decoding)
                 output = forward()
                 with _torch.outside_transforms():
                     self.randomness.agree_on_draws()
                     self._compare_samples()
         finally:
             self.running_module = self._samples = None
-            while self.closers:
-                self.closers[-1]()
+            while self.unfinished:
+                self.unfinished.popitem()[1]()
             self.randomness.end_call()
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
@@ -70,25 +73,15 @@ class Calls:
         """A compiled call compares what it begins with. Samples of the values within it would have to be stored."""
         for x in inputs:
             check_in_graph(_require_same_input, x, self.context)
-        check_in_graph(Calls._begin_graph, torch.empty(0), self, replicas)
+        check_in_graph(_begin_graph, torch.empty(0), _id_for_graph(self), _id_for_graph(replicas))
         self.running_module = replicas.model
         try:
             with RegionDropout(self.randomness, everywhere=True):
                 output = forward()
         finally:
             self.running_module = None
-        check_in_graph(Calls._end_graph, torch.empty(0), self)
+        check_in_graph(_end_graph, torch.empty(0), _id_for_graph(self))
         return output
-
-    @staticmethod
-    def _begin_graph(_: Tensor, calls: "Calls", replicas: Replicas) -> None:
-        # The graph may have read a replica already, so one that differs by more than rounding is an error.
-        with warnings.catch_warnings(action="error"):
-            calls._begin(replicas, [], is_decoding=False)
-
-    @staticmethod
-    def _end_graph(_: Tensor, calls: "Calls") -> None:
-        calls.randomness.end_call()
 
     @_torch.never_compiled
     def check_layer_input(self, layer: str, x: Tensor) -> None:
@@ -111,13 +104,13 @@ class Calls:
             )
 
     @_torch.never_compiled
-    def _begin(self, replicas: Replicas, inputs: list[Tensor], is_decoding: bool) -> None:
+    def begin(self, replicas: Replicas, inputs: list[Tensor], is_decoding: bool, is_compiled: bool = False) -> None:
         with _torch.outside_transforms():
             hashes = [self.randomness.begin_call(is_decoding), 0 if is_decoding else replicas.digest()]
             summary = Summary(map(_torch.unwrapped, inputs))
             same_generators, same_replicas = summary.require_alike(self.context, _SAME_INPUTS, hashes)
             if not same_replicas:
-                replicas.adopt_first()
+                replicas.adopt_first(is_too_late=is_compiled)
             if not same_generators:
                 self.randomness.adopt_first()
 
@@ -130,6 +123,20 @@ class Calls:
             summary.add(torch.cat(floats))
         requirement = f"{_SAME_INPUTS}, hooks and settings, so that the same layers get the same values"
         summary.require_alike(self.context, requirement, tolerance=COMPUTED_TOLERANCE)
+
+
+@_torch.run_while_compiling
+def _id_for_graph(value: object) -> int:
+    _by_id[id(value)] = value
+    return id(value)
+
+
+def _begin_graph(_: Tensor, calls_id: int, replicas_id: int) -> None:
+    _by_id[calls_id].begin(_by_id[replicas_id], [], is_decoding=False, is_compiled=True)
+
+
+def _end_graph(_: Tensor, calls_id: int) -> None:
+    _by_id[calls_id].randomness.end_call()
 
 
 def _require_same_input(x: Tensor, context: MeshContext) -> None:

@@ -13,12 +13,13 @@ from anyshard import _torch
 from anyshard.comm import MeshContext
 from anyshard.comm.randomness import own_numbers
 from anyshard.comm.settings import draws_exactly
-from anyshard.layout import Indices, everything
+from anyshard.layout import Indices, Shape, everything
 from anyshard.parallel.tensor.randomness import SharedRandomness
 from anyshard.parallel.tensor.split import Split
-from anyshard.rules import put, widened
+from anyshard.rules import memory_order, put, widened
 from anyshard.tensor import Output, draw_mask, in_graph, opaque
 
+aten = torch.ops.aten
 # The other functions that draw, in all their forms.
 _NAMES = """
     rand randn randint randperm rand_like randn_like randint_like bernoulli normal uniform multinomial poisson
@@ -53,8 +54,10 @@ class RegionDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         region = self._randomness.own_region
-        if region is None and not self._everywhere:
+        if region is None and not (self._everywhere and torch.compiler.is_dynamo_compiling()):
             return func(*args, **kwargs)
+        if func is torch.dropout and len(args) == 3:
+            return _dropout(region, *args)
         if func is functional.dropout:
             return _dropout(region, *args, **kwargs)
         draws = func in _DRAWING and kwargs.get("training", True)
@@ -64,7 +67,7 @@ class RegionDropout(TorchFunctionMode):
                 return _attention(region, *args, **kwargs)
         if not draws:
             return func(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or region is None:
+        if torch.compiler.is_dynamo_compiling():
             raise NotImplementedError(f"a compiled split model can draw random numbers for dropout alone, not {func}")
         with region.shared_numbers(), own_numbers(region.context):
             return func(*args, **kwargs)
@@ -77,7 +80,7 @@ def _dropout(region: Any, input: Tensor, p: float = 0.5, training: bool = True, 
         mask = in_graph(_whole_mask, input.detach(), 1 - p)
     else:
         with region.shared_numbers():
-            mask = in_graph(_own_mask, input.detach(), region.context, region.inner, 1 - p)
+            mask = in_graph(_own_mask, input.detach(), region.context, *region.inner, 1 - p)
     noise = mask.to(input.dtype) / (1 - p)
     return input.mul_(noise) if inplace else input * noise
 
@@ -106,7 +109,7 @@ def _attention(
             scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -inf)
         if attn_mask is not None:
             scores = scores.masked_fill(~attn_mask, -inf) if attn_mask.dtype is torch.bool else scores + attn_mask
-        weights = torch.ops.aten._safe_softmax(scores, -1)
+        weights = aten._safe_softmax(scores, -1)
         return (_dropout(region, weights, dropout_p) @ value).to(dtype)
 
 
@@ -114,32 +117,42 @@ def _whole_mask(x: Tensor, probability: float) -> Tensor:
     return _drawn(x, lambda mask: mask.bernoulli_(probability))
 
 
-def _own_mask(x: Tensor, context: MeshContext, inner: InnerSplits, probability: float) -> Tensor:
-    dim, split = (1, inner.heads) if inner.heads and x.ndim == 4 else (x.ndim - 1, inner.features)
-    padded, can_be_exact = split.padded[context.rank], x.is_cpu and x.is_contiguous() and x.ndim > 0
+def _own_mask(x: Tensor, context: MeshContext, features: Split, heads: Split | None, probability: float) -> Tensor:
+    dim, split = (1, heads) if heads and x.ndim == 4 else (x.ndim - 1, features)
+    padded, can_be_exact = split.padded[context.rank], x.is_cpu and x.ndim > 0
+    own_order = _order_of(x)
 
     def fill(mask: Tensor) -> None:
         whole_shape = [*mask.shape[:dim], split.size, *mask.shape[dim + 1 :]]
         fits = can_be_exact and draws_exactly() and mask.shape[dim] == padded.size
         # A size can match by chance on one rank, so all must agree.
-        if context.all_gather_json(fits and whole_shape) == [whole_shape] * context.size:
-            selection = list(everything(whole_shape))
-            selection[dim] = Indices.of(split.used[context.rank])
-            put(mask, dim, Indices.of(padded.real), draw_mask(tuple(whole_shape), selection, probability))
-        else:
+        shapes, orders = zip(*context.all_gather_json([fits and whole_shape, own_order]))
+        if any(shape != whole_shape for shape in shapes):
             with own_numbers(context):
                 mask.bernoulli_(probability)
+            return
+        # A rank with a single feature cannot tell where that dim lies in memory.
+        order = orders[max(range(context.size), key=lambda rank: split.padded[rank].size)]
+        selection = list(everything(whole_shape))
+        selection[dim] = Indices.of(split.used[context.rank])
+        own = draw_mask(tuple(whole_shape[each] for each in order), [selection[each] for each in order], probability)
+        put(mask.permute(order), order.index(dim), Indices.of(padded.real), own)
 
     return _drawn(x, fill)
 
 
+def _order_of(x: Tensor) -> Shape:
+    """The dims from outermost in memory to innermost, which is the order in which torch draws a mask."""
+    return memory_order(tuple(map(int, x.shape)), tuple(map(int, x.stride()))) or tuple(range(x.ndim))
+
+
 def _drawn(x: Tensor, fill: Callable[[Tensor], object]) -> Tensor:
     """A mask like `x`, filled now or whenever the graph that is being compiled runs."""
-    shape, device = tuple(map(int, x.shape)), x.device
+    shape, order, device = tuple(map(int, x.shape)), _order_of(x), x.device
 
     def draw(_: list[Tensor]) -> list[Tensor]:
-        with _torch.outside_transforms():
-            mask = torch.zeros(shape, dtype=torch.bool, device=device)
+        with _torch.outside_transforms(), _torch.without_function_modes():
+            mask = torch.empty_permuted(shape, order, dtype=torch.bool, device=device).zero_()
             fill(mask)
         return [mask]
 

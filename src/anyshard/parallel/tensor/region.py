@@ -38,9 +38,8 @@ class Region:
             if not torch.compiler.is_dynamo_compiling():
                 self._calls.check_layer_input(self._name, x)
             self._last_input, self._last_copy = x, None
-        if not self.is_open:
-            self.is_open = True
-            self._calls.closers.append(self.close)
+        self.is_open = True
+        self._calls.unfinished[self, "region"] = self.close
         if not (x.requires_grad and torch.is_grad_enabled()):
             return x
         if self._last_copy is None or self._last_copy.dtype is not gradient_dtype:
@@ -108,8 +107,7 @@ class Region:
 
     def close(self) -> None:
         self.draw_shared_numbers()
-        if self.is_open:
-            self._calls.closers.remove(self.close)
+        self._calls.unfinished.pop((self, "region"), None)
         self._last_input = self._last_copy = None
         self.is_open = False
 
@@ -119,7 +117,7 @@ class Region:
         if may_draw and self._dropout is None and any(each.training for each in sublayer.modules()):
             self._dropout = RegionDropout(self._calls.randomness)
             self._dropout.__enter__()
-            self._calls.closers.append(self.after_sublayer)
+            self._calls.unfinished[self, "dropout"] = self.after_sublayer
 
     def after_sublayer(self, *_: object) -> None:
         """A forward hook, which also ends the region of a pass that raises halfway."""
@@ -128,4 +126,4 @@ class Region:
         if self._dropout is not None:
             self._dropout.__exit__(None, None, None)
             self._dropout = None
-            self._calls.closers.remove(self.after_sublayer)
+            self._calls.unfinished.pop((self, "dropout"), None)

@@ -36,25 +36,28 @@ class Replicas:
         """A hash of all the copies on this rank."""
         return fingerprint([torch.tensor([*self._digests().values(), *self._modes().values()])])
 
-    def adopt_first(self) -> None:
-        """Gives every rank the first one's copies. It warns if they differed by more than rounding."""
-        self._adopt_tensors()
-        self._adopt_modes()
+    def adopt_first(self, is_too_late: bool = False) -> None:
+        """Gives every rank the first one's copies. It warns if they differed by more than rounding.
 
-    def _adopt_modes(self) -> None:
+        It raises instead if the call may have used them already, as a compiled one may.
+        """
+        for difference in filter(None, [self._adopt_tensors(), self._adopt_modes()]):
+            if is_too_late:
+                raise ValueError(f"{difference}, but too late for this compiled call")
+            warnings.warn(difference, stacklevel=1)
+
+    def _adopt_modes(self) -> str | None:
         first, *others = self._context.all_gather_json(self._modes())
         if any(modes[name] != first[name] for modes in others for name in modes.keys() & first.keys()):
             for name, module in self.model.named_modules():
                 module.training = first.get(name, module.training)
-            warnings.warn(
-                "only some ranks of a split model have called train() or eval(). All now have rank 0's mode",
-                stacklevel=1,
-            )
+            return "only some ranks of a split model have called train() or eval(). All now have rank 0's mode"
+        return None
 
     def _modes(self) -> dict[str, bool]:
         return {name: module.training for name, module in self.model.named_modules()}
 
-    def _adopt_tensors(self) -> None:
+    def _adopt_tensors(self) -> str | None:
         context, tensors = self._context, dict(self._tensors())
         context.require_same_entries("the model", {name: f"{tuple(x.shape)} {x.dtype}" for name, x in tensors.items()})
         digests_by_rank = context.all_gather_json(self._digests())
@@ -68,11 +71,11 @@ class Replicas:
                     far_apart.append(name)
         self._large.clear()
         if names := [name for each in context.all_gather_json(far_apart) for name in each]:
-            warnings.warn(
+            return (
                 f"{len(set(names))} tensor(s) of a split model differed between its ranks, such as {names[0]}. "
-                "All now have rank 0's",
-                stacklevel=1,
+                "All now have rank 0's"
             )
+        return None
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for prefix, module in self.model.named_modules():

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
@@ -24,6 +23,10 @@ class Split:
     size: int
     used: Sequence[Ranges]
     padded: Sequence[Padded]
+    runs: Runs | None = field(init=False, compare=False)  # each feature's owner, or None if ranks share some
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "runs", self._find_runs())
 
     @staticmethod
     def of_sizes(sizes: Sequence[int]) -> "Split":
@@ -58,9 +61,7 @@ class Split:
             [Padded(a.size + b.size, a.real + _shifted(b.real, a.size)) for a, b in zip(self.padded, other.padded)],
         )
 
-    @cached_property
-    def runs(self) -> Runs | None:
-        """Each feature's owner, or None if ranks share some."""
+    def _find_runs(self) -> Runs | None:
         if sum(map(total, self.used)) != self.size:
             return None
         spans = sorted((start, rank, stop - start) for rank, own in enumerate(self.used) for start, stop in own)

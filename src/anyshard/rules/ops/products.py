@@ -4,10 +4,11 @@ from functools import partial
 
 import torch
 
-from anyshard.rules.call import Call
+from anyshard.rules.call import Arguments, Call, Slot
 from anyshard.rules.notation import rule_from
 from anyshard.rules.registry import decomposed, rule, text_rule
-from anyshard.rules.sharding import KEEP_WHOLE, RANK_PRIVATE, Decomposition, Rule
+from anyshard.rules.sharding import KEEP_WHOLE, RANK_PRIVATE, Decomposition, Labels, Rule
+from anyshard.rules.solution import LocalShards
 
 
 def _product(text: str, call: Call) -> Rule | Decomposition:
@@ -100,3 +101,26 @@ def _trilinear(call: Call) -> Rule:
     ndim = call.first.ndim + len(call["expand1"])
     inputs = {f"i{n}": [dim for dim in range(ndim) if dim not in call[f"expand{n}"]] for n in (1, 2, 3)}
     return Rule(dict(inputs.items()), [[dim for dim in range(ndim) if dim not in call["sumdim"]]], reduce="sum")
+
+
+@rule("_grouped_mm")
+def _grouped_product(call: Call) -> Rule:
+    """A group's rows are given by offsets, so only the last dim of the second matrix is sharded."""
+    a, b = call["self"], call["mat2"]
+    output = [*[KEEP_WHOLE] * (2 if a.ndim == b.ndim else 1), "n"]
+    has_fixed_columns = a.ndim <= b.ndim and not call.get("bias")
+
+    def local(shards: LocalShards, args: Arguments) -> torch.Tensor:
+        return call.op(**args | {name: _with_aligned_rows(args[name]) for name in ("self", "mat2")})
+
+    inputs: dict[Slot, Labels] = {"mat2": [*[KEEP_WHOLE] * (b.ndim - 1), "n"]} if has_fixed_columns else {}
+    return Rule(inputs, [output], local=local)
+
+
+def _with_aligned_rows(x: torch.Tensor) -> torch.Tensor:
+    """The kernel needs strides that are multiples of 16 bytes. Its own results have those, but wrapping drops the gaps."""
+    unit = 16 // x.element_size()
+    inner, outer = sorted(x.stride()[-2:])
+    if inner == 1 and outer % unit == 0:
+        return x
+    return torch.nn.functional.pad(x.contiguous(), [0, -x.shape[-1] % unit])[..., : x.shape[-1]]

@@ -19,8 +19,15 @@ from anyshard.parallel.data.sharding.layouts import (
     parts_of,
     present_shares,
 )
-from anyshard.parallel.optimizers import refuse_optimizers_of
-from anyshard.tensor import ShardedTensor, get_spec, redistribute_local, scatter, spec_of, wrap_local
+from anyshard.tensor import (
+    ShardedTensor,
+    get_spec,
+    redistribute_local,
+    refuse_optimizers_of,
+    scatter,
+    spec_of,
+    wrap_local,
+)
 
 # Takes a parameter's name, its dtype and some of its indices, and returns those elements.
 ReadPart = Callable[[str, torch.dtype, Box], Tensor]
