@@ -32,14 +32,14 @@ def measure() -> list[list[str]]:
 
     def unseen(make: Any) -> Callable[[], object]:
         inputs = iter([make(torch.ones(rows, 8)) for rows in range(10, 10 + 22 * 20)])
-        return lambda: (x := next(inputs)) + x
+        return lambda: next(inputs).sum(1)
 
     def split(make: Any) -> Callable[[], object]:
         return partial(make(torch.ones(3072, 4096)).split_with_sizes, [1000, 72, 2000])
 
     compare("`a + b` on 8x8, cached", 2000, cached)
     compare("The same, with autograd", 2000, partial(cached, tracked=True))
-    compare("`x + x`, on a new shape", 20, unseen)
+    compare("`x.sum(1)`, on a new shape", 20, unseen)
     compare("`split_with_sizes` of 48 MiB", 3, split)
     return table
 

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 import sys
 import traceback
 import weakref
@@ -143,9 +142,11 @@ class HiddenFromModuleTo:
         self._function = function
 
     def __get__(self, tensor: object, owner: type) -> Callable[..., Tensor]:
-        callers = itertools.islice(traceback.walk_stack(sys._getframe()), 5)  # torch asks through a helper or two
-        if any(frame.f_code is nn.Module._apply.__code__ for frame, _ in callers):
-            raise AttributeError("__tensor_unflatten__")
+        caller: Any = sys._getframe(1)
+        for _ in range(3):  # torch asks through a helper or two
+            if caller.f_code is nn.Module._apply.__code__:
+                raise AttributeError("__tensor_unflatten__")
+            caller = caller.f_back or caller
         return self._function
 
 
@@ -375,11 +376,6 @@ def is_asked_for(accumulator: Any) -> bool:
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The pair of hooks through which autograd is saving tensors, if any."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
-
-
-def function_of(node: object) -> type | None:
-    """The `autograd.Function` that made a node of the graph, if one did."""
-    return getattr(node, "_forward_cls", None)
 
 
 def is_full_backward() -> bool:

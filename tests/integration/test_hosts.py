@@ -175,6 +175,7 @@ def undisturbed(folder, steps):
     return {step: loss for step, _, loss in elastic_job.train(folder, steps)}
 
 
+@pytest.mark.slow
 def test_training_goes_on_without_a_killed_host_and_takes_it_back(hosts, on_ranks, tmp_path):
     def start(index):
         runner = "--nnodes 1:2 --max-restarts 9 --rdzv-backend c10d --rdzv-endpoint 10.0.0.1:29400 --rdzv-id job "

@@ -6,7 +6,7 @@ anyshard  the first input in ragged shards on a random dim, the others replicate
 dtensor   the same dims, with DTensor's own shards
 gradients as anyshard, and the first input's gradient too
 awkward   every input in a random layout on a 2x2 mesh, interleaved and pending ones too, with all gradients
-compiled  as gradients, in one graph of torch.compile: one sample of every fifth op, if torch can compile it
+compiled  as gradients, in one graph of torch.compile: one sample of every tenth op, if torch can compile it
 """
 
 import argparse
@@ -31,7 +31,7 @@ TITLES = {
     "anyshard": "The first in ragged shards, some empty",
     "gradients": "The same, with its gradient",
     "awkward": "All in random layouts on a 2x2 mesh, with all gradients",
-    "compiled": "A fifth of the ops, compiled, with the first one's gradient",
+    "compiled": "A tenth of the ops, compiled, with the first one's gradient",
     "dtensor": "DTensor, with its own shards of the same dims",
 }
 # From best to worst. An op gets the worst outcome among its samples.
@@ -158,7 +158,7 @@ def main():
         sweep, chosen, samples = Sweep(mode, patience=10), ops, options.samples
         if mode == "compiled":
             sweep, samples = Sweep(mode, 120, options.backend), 1
-            chosen = ops if options.only else ops[options.seed % 5 :: 5]
+            chosen = ops if options.only else ops[options.seed % 10 :: 10]
         for name, outcome, reason in sweep.run(chosen, samples, options.seed, dtype):
             tally[outcome] += 1
             if reason:

@@ -169,3 +169,17 @@ def test_each_collective_depends_on_the_one_before():
         token = later.args[3]
         assert token.args[0].args[0] is earlier
     assert len(steps) == 3
+
+
+@on(3)
+def test_a_sum_is_reduced_once_unless_it_changes():
+    def function(x):
+        total = x.sum(0)
+        first = total.exp()
+        total += x.sum(0)
+        return first + total.sin() + total.cos()
+
+    x = torch.ones(7, 5, requires_grad=True) / 7
+    sharded = ash.distribute(x, ash.init(), [ROWS])
+    log = assert_same_as_one_process(function, [x], [sharded], compiled(function))
+    assert [each.kind for each in log.collectives] == ["all_reduce"] * 2

@@ -9,7 +9,7 @@ having an effect. Inductor reorders even those, so each also takes a token from 
 import json
 import secrets
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -23,7 +23,9 @@ from anyshard.layout import Shape
 Step = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _steps: list[Step] = []
-_last_tokens: weakref.WeakKeyDictionary[object, Tensor] = weakref.WeakKeyDictionary()  # by graph
+# By the graph that is being recorded: its last step's token, and the results of `once_in_graph`.
+_last_tokens: weakref.WeakKeyDictionary[object, Tensor] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[object, dict[Hashable, Tensor]] = weakref.WeakKeyDictionary()
 _functions: dict[str, Callable[[Tensor], Tensor]] = {}
 
 
@@ -46,6 +48,15 @@ def opaque(step: Step, inputs: Sequence[Tensor], outputs: Sequence[Output]) -> l
     if graph:
         _last_tokens[graph] = token
     return results
+
+
+def once_in_graph(key: Hashable, record: Callable[[], Tensor]) -> Tensor:
+    """The compiler merges no steps that have an effect, so this reuses an earlier result for the same key."""
+    graph = _torch.graph_being_recorded()
+    known = _known.setdefault(graph, {}) if graph else {}
+    if key not in known:
+        known[key] = record()
+    return known[key]
 
 
 def _run_step(inputs: list[Tensor], previous: Tensor | None, step: int, outputs: str) -> list[Tensor]:

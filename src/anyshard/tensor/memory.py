@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.layout import Indices
+from anyshard.layout import Indices, without_partial
 from anyshard.rules import put, take
-from anyshard.tensor.compiling import Output, opaque
+from anyshard.tensor.compiling import Output, once_in_graph, opaque
 from anyshard.tensor.redistribution import is_local_change, redistribute_local
 from anyshard.tensor.spec import Spec, in_order
 
@@ -55,9 +55,15 @@ class Unwrapped(NamedTuple):
         def move(inputs: list[Tensor]) -> list[Tensor]:
             return [redistribute_local(inputs[0], to.context, to.shape, source, to.layout)]
 
-        if _torch.is_traced(self.local) and not is_local_change(source, to.layout):
+        def record() -> Tensor:
             return opaque(move, [self.local], [Output(to.local_shape, self.local.dtype)])[0]
-        return move([self.local])[0]
+
+        if not _torch.is_traced(self.local) or is_local_change(source, to.layout):
+            return move([self.local])[0]
+        if to.layout == without_partial(source):
+            # The backward pass often needs a sum that the forward pass has reduced. Keeping it takes no more memory.
+            return once_in_graph((self.memory, self.memory.writes, _torch.version(self.local), self.spec), record)
+        return record()
 
 
 class Mirror(Memory, ABC):

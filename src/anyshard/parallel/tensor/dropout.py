@@ -51,6 +51,7 @@ class RegionDropout(TorchFunctionMode):
         super().__init__()
         self._randomness, self._everywhere = randomness, everywhere
 
+    @_torch.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         region = self._randomness.own_region
