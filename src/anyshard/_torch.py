@@ -151,7 +151,7 @@ class HiddenFromModuleTo:
 
 
 def is_in_masked_variance() -> bool:
-    """Whether the torch function being handled was called by `torch.masked.var`, which makes a plain tensor of counts."""
+    """Whether the running torch function was called by `torch.masked.var`, which makes a plain tensor of counts."""
     frame: Any = sys._getframe(1)
     while frame.f_globals["__name__"].startswith("anyshard."):
         frame = frame.f_back

@@ -36,7 +36,7 @@ class Strategy(NamedTuple):
 
     inputs: Sequence[ResolvedPlacement]
     outputs: Sequence[ResolvedPlacement]
-    # Set where the kernel exchanges data among this axis's ranks. It names the dim concerned, which only one axis may take.
+    # Set where the kernel exchanges data among this axis's ranks. It names a dim, which only one axis may take.
     exchange: Hashable = None
 
 

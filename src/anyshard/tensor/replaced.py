@@ -29,6 +29,6 @@ def _check_optimizer(optimizer: Optimizer, *_: object) -> None:
             # One that gets gradients still serves another model.
             if parameter in _replaced and parameter.requires_grad and parameter.grad is None:
                 raise RuntimeError(
-                    f"the optimizer holds the {_replaced[parameter]} that parallelize, replicate or DataParallel has replaced: "
-                    "make the optimizer after splitting or sharding the model"
+                    f"the optimizer holds the {_replaced[parameter]} that parallelize, replicate or DataParallel has "
+                    "replaced: make the optimizer after splitting or sharding the model"
                 )

@@ -1,7 +1,7 @@
 """The random numbers of a split model: the same on all ranks outside its regions, and each rank's own inside.
 
 Nothing shows beforehand whether a model will draw any. So every call is prepared for it, and one that has drawn
-none leaves the generators as it found them. Preparing draws nothing, so that the shared numbers stay those of one process.
+none leaves the generators as it found them. Preparing draws nothing, so the shared numbers stay one process's.
 """
 
 from typing import Any

@@ -171,7 +171,7 @@ def _return_halo(window: Tensor, cut: _Cut) -> Tensor:
 
 
 def _add_across(source: Tensor, sources: list[range], target: Tensor, targets: list[range], cut: _Cut) -> None:
-    """Adds each row of every rank's `source` to the same row of every rank's `target`. The lists say which they have."""
+    """Adds each row of every rank's `source` to that row of every `target`. The lists say which rows those have."""
     rank = cut.peers.rank
 
     def rows(tensor: Tensor, own: range, other: range) -> Tensor:

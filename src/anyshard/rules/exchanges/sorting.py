@@ -1,4 +1,7 @@
-"""Sorts a sharded dim, or finds its largest elements. A line is the elements along that dim at one index of the others."""
+"""Sorts a sharded dim, or finds its largest elements.
+
+A line is the elements along that dim at one index of the others.
+"""
 
 from itertools import accumulate
 

@@ -118,7 +118,7 @@ def _grouped_product(call: Call) -> Rule:
 
 
 def _with_aligned_rows(x: torch.Tensor) -> torch.Tensor:
-    """The kernel needs strides that are multiples of 16 bytes. Its own results have those, but wrapping drops the gaps."""
+    """The kernel needs strides that are multiples of 16 bytes. Its results have those until they are wrapped."""
     unit = 16 // x.element_size()
     inner, outer = sorted(x.stride()[-2:])
     if inner == 1 and outer % unit == 0:
