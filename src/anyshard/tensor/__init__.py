@@ -2,7 +2,7 @@
 
 from anyshard.rules import take, take_box
 from anyshard.tensor import adam, dcp, dispatch, flattening  # noqa: F401  (these connect the subclass to torch)
-from anyshard.tensor.compiling import Output, check_in_graph, in_graph, opaque
+from anyshard.tensor.compiling import Output, check_in_graph, in_graph, run_or_record
 from anyshard.tensor.creation import distribute, replicate, sharded_like, wrap_local
 from anyshard.tensor.drawing import draw_mask
 from anyshard.tensor.dtensor import from_dtensor
@@ -10,7 +10,7 @@ from anyshard.tensor.nesting import map_tensors, tensors_in
 from anyshard.tensor.planning import register_rule
 from anyshard.tensor.redistribution import redistribute_local, scatter
 from anyshard.tensor.replaced import refuse_optimizers_of
-from anyshard.tensor.spec import Spec, spec_of
+from anyshard.tensor.spec import Spec, fixed, spec_of
 from anyshard.tensor.strictness import implicit_replication, strict
 from anyshard.tensor.subclass import (
     FromLocal,
@@ -31,6 +31,7 @@ __all__ = [
     "check_in_graph",
     "distribute",
     "draw_mask",
+    "fixed",
     "from_dtensor",
     "get_local",
     "get_memory",
@@ -40,12 +41,12 @@ __all__ = [
     "in_graph",
     "local_part_of",
     "map_tensors",
-    "opaque",
     "redistribute_local",
     "redistributed",
     "refuse_optimizers_of",
     "register_rule",
     "replicate",
+    "run_or_record",
     "scatter",
     "sharded_like",
     "spec_of",

@@ -50,6 +50,11 @@ def opaque(step: Step, inputs: Sequence[Tensor], outputs: Sequence[Output]) -> l
     return results
 
 
+def run_or_record(step: Step, x: Tensor, outputs: Sequence[Output]) -> Sequence[Tensor]:
+    """Runs a step on one tensor now, or records it if the compiler is tracing that tensor."""
+    return opaque(step, [x], outputs) if _torch.is_traced(x) else step([x])
+
+
 def once_in_graph(key: Hashable, record: Callable[[], Tensor]) -> Tensor:
     """The compiler merges no steps that have an effect, so this reuses an earlier result for the same key."""
     graph = _torch.graph_being_recorded()
@@ -96,10 +101,7 @@ def _as_step(x: Tensor, check: Callable[..., None], *constants: Any) -> Tensor:
         check(tensors[0], *constants)
         return []
 
-    if _torch.is_traced(x):
-        opaque(step, [x], [])
-    else:
-        step([x])
+    run_or_record(step, x, [])
     return x
 
 

@@ -89,10 +89,10 @@ def _unflatten(parts: dict[str, Tensor], description: _Description, shape: Shape
     if (shape, strides, local.dtype) != (spec.shape, spec.strides, spec.dtype):
         spec = spec_of(spec.context, shape, local.dtype, spec.layout, strides, spec.offset, spec.is_of_model)
     if not _torch.is_traced(local):
-        # Outputs that view each other must count their writes together. That all calls then do so only costs time.
+        # Outputs that view each other must count their writes together. Those of all calls then count as views.
         has_siblings = len(_output_views.get(description.origin, ())) > 1
         return wrap(local, spec, description.origin if has_siblings else None)
-    fixed((*local.shape, *local.stride()))
+    fixed((*local.shape, *local.stride()))  # so that the graph is tied to these too
     return wrap(local, spec, _InputMemory(description))
 
 

@@ -89,6 +89,8 @@ class Calls:
 
         This stands in for comparing nested arguments, among which a cache differs by design.
         """
+        if torch.compiler.is_dynamo_compiling():
+            return
         with _torch.outside_transforms():
             self._check_layer_input(layer, _torch.unwrapped(x))
 

@@ -17,7 +17,7 @@ from anyshard.layout import Indices, Shape, everything
 from anyshard.parallel.tensor.randomness import SharedRandomness
 from anyshard.parallel.tensor.split import Split
 from anyshard.rules import memory_order, put, widened
-from anyshard.tensor import Output, draw_mask, in_graph, opaque
+from anyshard.tensor import Output, draw_mask, fixed, in_graph, run_or_record
 
 aten = torch.ops.aten
 # The other functions that draw, in all their forms.
@@ -144,12 +144,12 @@ def _own_mask(x: Tensor, context: MeshContext, features: Split, heads: Split | N
 
 def _order_of(x: Tensor) -> Shape:
     """The dims from outermost in memory to innermost, which is the order in which torch draws a mask."""
-    return memory_order(tuple(map(int, x.shape)), tuple(map(int, x.stride()))) or tuple(range(x.ndim))
+    return memory_order(fixed(x.shape), fixed(x.stride())) or tuple(range(x.ndim))
 
 
 def _drawn(x: Tensor, fill: Callable[[Tensor], object]) -> Tensor:
     """A mask like `x`, filled now or whenever the graph that is being compiled runs."""
-    shape, order, device = tuple(map(int, x.shape)), _order_of(x), x.device
+    shape, order, device = fixed(x.shape), _order_of(x), x.device
 
     def draw(_: list[Tensor]) -> list[Tensor]:
         with _torch.outside_transforms(), _torch.without_function_modes():
@@ -157,4 +157,4 @@ def _drawn(x: Tensor, fill: Callable[[Tensor], object]) -> Tensor:
             fill(mask)
         return [mask]
 
-    return (opaque(draw, [x.new_empty(0)], [Output(shape, torch.bool)]) if _torch.is_traced(x) else draw([]))[0]
+    return run_or_record(draw, x.new_empty(0), [Output(shape, torch.bool)])[0]

@@ -155,8 +155,7 @@ class EmbeddingForward(SplitForward):
 
     def __call__(self, input: Tensor) -> Tensor:
         layer = self.layer
-        if not torch.compiler.is_dynamo_compiling():
-            self._calls.check_layer_input(self._name, input)
+        self._calls.check_layer_input(self._name, input)
         if layer.max_norm is not None or layer.scale_grad_by_freq or layer.sparse:
             raise NotImplementedError("a split embedding has no max_norm, scale_grad_by_freq or sparse gradient")
         check_in_graph(_check_ids, input, self.split.size)

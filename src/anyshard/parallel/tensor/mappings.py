@@ -11,7 +11,7 @@ from torch import Tensor
 from anyshard import _torch
 from anyshard.comm import MeshContext
 from anyshard.layout import REPLICATE, ResolvedShard, Runs
-from anyshard.tensor import Output, in_graph, opaque, redistribute_local, take
+from anyshard.tensor import Output, in_graph, redistribute_local, run_or_record, take
 
 
 def copy_to_region(x: Tensor, context: MeshContext) -> Tensor:
@@ -82,7 +82,7 @@ class _Reduce(torch.autograd.Function):
             context.all_reduce(result)
             return [result]
 
-        return (opaque(add_up, [x], [Output(x.shape, x.dtype)]) if _torch.is_traced(x) else add_up([x]))[0]
+        return run_or_record(add_up, x, [Output(x.shape, x.dtype)])[0]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -103,7 +103,7 @@ class _Gather(torch.autograd.Function):
         def join(tensors: list[Tensor]) -> list[Tensor]:
             return [redistribute_local(tensors[0], context, whole_shape(tensors[0]), (shard,), (REPLICATE,))]
 
-        whole = opaque(join, [x], [Output(whole_shape(x), x.dtype)]) if _torch.is_traced(x) else join([x])
+        whole = run_or_record(join, x, [Output(whole_shape(x), x.dtype)])
         # Detached, or autograd would take it for a view and forbid writing to it.
         return whole[0].detach()
 

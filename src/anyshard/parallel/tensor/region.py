@@ -35,8 +35,7 @@ class Region:
         Layers that read the same tensor share one all-reduce of its gradient.
         """
         if x is not self._last_input:
-            if not torch.compiler.is_dynamo_compiling():
-                self._calls.check_layer_input(self._name, x)
+            self._calls.check_layer_input(self._name, x)
             self._last_input, self._last_copy = x, None
         self.is_open = True
         self._calls.unfinished[self, "region"] = self.close

@@ -36,7 +36,7 @@ def with_halos(rule: Rule, call: Call, dims: int) -> Rule:
     return dataclasses.replace(rule, further=halos.strategies, local=halos.run)
 
 
-class _Cut(NamedTuple):
+class _ShardedDim(NamedTuple):
     """One sharded dim, as one rank sees it."""
 
     dim: int
@@ -75,7 +75,7 @@ class _Halos:
         ]
         yield Strategy(wanted, [inputs, Partial()] if self._is_backward else [outputs], exchange=shard.dim)
 
-    def _cut(self, shards: LocalShards, dim: int, axis: int) -> _Cut:
+    def _cut(self, shards: LocalShards, dim: int, axis: int) -> _ShardedDim:
         peers, geometry, size = shards.peers[axis], self._geometry(dim), self._input_shape[dim]
         assert geometry is not None
         result = shards.solution.output(0)[axis]
@@ -87,7 +87,9 @@ class _Halos:
         outputs = _spans(output_runs, peers.size)
         needed = [geometry.window(own, size).inputs if own else range(0) for own in outputs]
         own = outputs[peers.rank]
-        return _Cut(dim, peers, _spans(input_runs, peers.size), needed, geometry.window(own or range(1), size), own)
+        return _ShardedDim(
+            dim, peers, _spans(input_runs, peers.size), needed, geometry.window(own or range(1), size), own
+        )
 
     def run(self, shards: LocalShards, args: Arguments) -> Any:
         cuts = [self._cut(shards, dim, axis) for dim, axis in shards.solution.exchanges.items()]
@@ -114,7 +116,7 @@ class _Halos:
             results[1:] = [self._reindexed(each, window_shape, self._input_shape, window_start) for each in results[1:]]
         return results[0] if isinstance(result, Tensor) else tuple(results)
 
-    def _widen(self, args: Arguments, cut: _Cut) -> None:
+    def _widen(self, args: Arguments, cut: _ShardedDim) -> None:
         """Changes the arguments from this rank's shards to its window."""
         dim = cut.dim
         if self._input:
@@ -149,7 +151,7 @@ def _spans(runs: Runs, ranks: int) -> list[range]:
     return [by_rank[rank].span for rank in range(ranks)]
 
 
-def _cropped(cut: _Cut) -> int:
+def _cropped(cut: _ShardedDim) -> int:
     """How many of the window's outputs come before this rank's own."""
     return cut.own_outputs.start - cut.window.outputs.start if cut.own_outputs else 0
 
@@ -158,19 +160,19 @@ def _resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
     return [*shape[:dim], size, *shape[dim + 1 :]]
 
 
-def _fetch_halo(own: Tensor, cut: _Cut) -> Tensor:
+def _fetch_halo(own: Tensor, cut: _ShardedDim) -> Tensor:
     window = own.new_zeros(_resized(own.shape, cut.dim, len(cut.window.inputs)))
     _add_across(own, cut.held, window, cut.needed, cut)
     return window
 
 
-def _return_halo(window: Tensor, cut: _Cut) -> Tensor:
+def _return_halo(window: Tensor, cut: _ShardedDim) -> Tensor:
     own = window.new_zeros(_resized(window.shape, cut.dim, len(cut.held[cut.peers.rank])))
     _add_across(window, cut.needed, own, cut.held, cut)
     return own
 
 
-def _add_across(source: Tensor, sources: list[range], target: Tensor, targets: list[range], cut: _Cut) -> None:
+def _add_across(source: Tensor, sources: list[range], target: Tensor, targets: list[range], cut: _ShardedDim) -> None:
     """Adds each row of every rank's `source` to that row of every `target`. The lists say which rows those have."""
     rank = cut.peers.rank
 

@@ -33,7 +33,7 @@ def _must_share_lines(x: Operand, dim: int) -> bool:
 def _sort(call: Call) -> Rule:
     dim = call.first.dim(call["dim"])
 
-    def in_place(placements: dict[Slot, ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
+    def keeping_shards(placements: dict[Slot, ResolvedPlacement], ranks: int) -> Iterator[Strategy]:
         shard = placements["self"]
         if isinstance(shard, ResolvedShard) and shard.dim == dim:
             in_rank_order = ResolvedShard(dim, Runs.from_sizes(shard.runs.sizes(ranks)))
@@ -41,7 +41,7 @@ def _sort(call: Call) -> Rule:
 
     if not _must_share_lines(call.first, dim):
         return along(call)
-    return along(call, further=in_place, local=sorting.sort)
+    return along(call, further=keeping_shards, local=sorting.sort)
 
 
 @rule("topk")

@@ -14,8 +14,8 @@ from anyshard.rules.sharding import Decomposition, Rule
 aten = torch.ops.aten
 
 
-def _contiguous_like(x: Tensor, **options: Any) -> Tensor:
-    return torch.empty_like(x, memory_format=torch.contiguous_format, **options)
+def _contiguous_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
 @rule("uniform normal_ normal_functional exponential cauchy geometric log_normal random bernoulli")
