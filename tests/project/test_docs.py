@@ -3,14 +3,23 @@
 import contextlib
 import re
 import shlex
+import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from anyshard.cli import main
 from tests.paths import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASES = ["f97299d"]
+
+
+def pages_in(root):
+    return [root / "README.md", *sorted((root / "docs").glob("*.md"))]
+
+
+PAGES = pages_in(ROOT)
 
 
 def blocks(page, language):
@@ -34,25 +43,44 @@ def run(examples, folder):
             exec(example, names)
 
 
-@pytest.mark.parametrize("page", pages_with(lambda page: blocks(page, "python")))
-def test_python_examples(page, on_ranks, tmp_path):
+def run_python_examples(page, on_ranks, folder):
     examples = blocks(page, "python")
     starts_own_ranks = re.compile(r"ash\.(launch|LLM)\(").search
-    run(filter(starts_own_ranks, examples), tmp_path)
+    run(filter(starts_own_ranks, examples), folder)
     if for_each_rank := [each for each in examples if not starts_own_ranks(each)]:
-        on_ranks(3, run, for_each_rank, tmp_path)
+        on_ranks(3, run, for_each_rank, folder)
 
 
-@pytest.mark.parametrize("page", pages_with(commands))
-def test_commands(page, tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
+def run_commands(page, folder, capfd):
     for command in commands(page):
-        monkeypatch.setattr(sys, "argv", command)
-        with pytest.raises(SystemExit) as ended:
+        with contextlib.chdir(folder), mock.patch.object(sys, "argv", command), pytest.raises(SystemExit) as ended:
             main()
         text, errors = capfd.readouterr()
         assert ended.value.code == 0, errors
         assert command[1] != "generate" or "Paris" in text
+
+
+@pytest.mark.parametrize("page", pages_with(lambda page: blocks(page, "python")))
+def test_python_examples(page, on_ranks, tmp_path):
+    run_python_examples(page, on_ranks, tmp_path)
+
+
+@pytest.mark.parametrize("page", pages_with(commands))
+def test_commands(page, tmp_path, capfd):
+    run_commands(page, tmp_path, capfd)
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_manuals_examples_run_unchanged(release, on_ranks, tmp_path, capfd):
+    archive = subprocess.check_output(["git", "archive", release, "README.md", "docs"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=tmp_path, check=True)
+    for page in pages_in(tmp_path):
+        (folder := tmp_path / page.stem).mkdir()
+        run_python_examples(page, on_ranks, folder)
+        run_commands(page, folder, capfd)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
