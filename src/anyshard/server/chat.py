@@ -39,16 +39,16 @@ def prepare_chat(model: ServedModel, data: bytes, most_answers: int) -> Reply:
     if tools.offered and not tools.forced:
         _require_free_choice(template, tools, has_format=grammar is not None)
     # Only an answer that can have reasoning or calls in the model's own syntax is searched for them.
-    syntax = None if grammar else template.response_template
-    is_searched = syntax is not None and (bool(tools.offered) or finds_reasoning(syntax))
+    syntax = template.response_template
+    if syntax and (grammar or not (tools.offered or finds_reasoning(syntax))):
+        syntax = None
 
     def new_parser() -> Parser:
-        if not is_searched:
-            return ForcedCallParser() if tools.forced else PlainParser()
-        tokenizer = model.client.encoder.tokenizer
-        return TemplateParser(tokenizer.get_response_parser(syntax, prefix=tokens, tools=tools.for_template()), tools)
+        if syntax:
+            return TemplateParser(model.client.encoder.tokenizer, syntax, tokens, tools)
+        return ForcedCallParser() if tools.forced else PlainParser()
 
-    prompts = model.prompts_for(body, tokens, options, grammar=grammar, shows_special_tokens=is_searched)
+    prompts = model.prompts_for(body, tokens, options, grammar=grammar, shows_special_tokens=syntax is not None)
     choices = [_Choice(new_parser(), model.spellings if body.logprobs else None) for _ in prompts]
     return Reply(_NAMES, model.name, body, prompts, choices)
 

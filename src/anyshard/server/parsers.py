@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from anyshard.server.tools import BEFORE_ARGUMENTS, BEFORE_NAME, Tools
 
 CONTENT, REASONING = "content", "reasoning_content"
-# By a response template's names for them.
+# The field of a message, by the name that a response template has for it.
 _TEXT_FIELDS = {"content": CONTENT, "reasoning_content": REASONING, "reasoning": REASONING, "thinking": REASONING}
 
 
@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 class Parser(Protocol):
     def feed(self, text: str, is_last: bool) -> Iterator[Text | Call]:
-        """What comes out in all does not depend on where the text was cut. What is no whole call is content."""
+        """Takes the answer's next piece. The result does not depend on the cuts, and a broken call is content."""
 
 
 class PlainParser:
@@ -32,7 +32,7 @@ class PlainParser:
 
 
 class ForcedCallParser:
-    """For the text of `Tools.grammar`."""
+    """Reads the JSON list of calls that `Tools.grammar` forces."""
 
     def __init__(self) -> None:
         self._text = ""
@@ -62,27 +62,34 @@ def finds_reasoning(response_template: dict[str, Any]) -> bool:
 
 
 class TemplateParser:
-    """For a model's own syntax, which transformers reads by its response template."""
+    """Reads a model's own syntax, through transformers' parser for its response template."""
 
-    def __init__(self, response_parser: Any, tools: Tools) -> None:
-        self._parser, self._tools = response_parser, tools
-        self._begun: set[str] = set()
+    def __init__(self, tokenizer: Any, template: dict[str, Any], prompt: list[int], tools: Tools) -> None:
+        if not tools.offered:  # what looks like a call is then content
+            fields = {name: field for name, field in template["fields"].items() if name != "tool_calls"}
+            template = template | {"fields": fields}
+        self._parser = tokenizer.get_response_parser(template, prefix=prompt, tools=tools.for_template())
+        self._allows_several = tools.allows_several
+        self._is_broken = False  # once the model breaks its own syntax, the rest is content
+        self._begun: set[str] = set()  # the fields that have had text
         self._held = ""  # what has come since the last text or call that went out
-        self._calls = 0
+        self._has_called = False
 
     def feed(self, text: str, is_last: bool) -> Iterator[Text | Call]:
+        if self._is_broken:
+            yield Text(CONTENT, text)
+            return
         characters = iter(text)
         try:
             # One at a time, as the parser drops all that it has made of a piece in which it raises.
-            for character in characters if self._parser else ():
+            for character in characters:
                 self._held += character
                 yield from self._take(self._parser.feed(character))
-            if is_last and self._parser:
+            if is_last:
                 yield from self._take(self._parser.finalize()[1])
-        except (KeyError, TypeError, ValueError, RecursionError):  # the model broke its own syntax
-            self._parser = None
-        if self._parser is None:
-            yield Text(CONTENT, self._take_held() + "".join(characters))
+        except (KeyError, TypeError, ValueError, RecursionError):
+            self._is_broken = True
+            yield Text(CONTENT, self._held + "".join(characters))
 
     def _take(self, events: list[dict[str, Any]]) -> Iterator[Text | Call]:
         for event in events:
@@ -91,10 +98,17 @@ class TemplateParser:
                 if event["type"] == "region_close":
                     yield from self._close_call(event["value"])
             elif event["type"] == "region_chunk":
-                self._held = self._held.rpartition(event["text"])[2]
+                self._release(event["text"])
                 yield self._text(field, event["text"])
             elif event["type"] == "region_close" and field == REASONING:
                 self._held = ""
+
+    def _release(self, text: str) -> None:
+        """Stops holding text that goes out, and any delimiter before it. What follows it may start a call."""
+        if self._held.startswith(text):
+            self._held = self._held.removeprefix(text)
+        else:
+            self._held = self._held.rpartition(text)[2]
 
     def _text(self, field: str, text: str) -> Text:
         """Drops the blank lines that set a field off from the one before."""
@@ -102,18 +116,15 @@ class TemplateParser:
             self._begun.add(field)
         return Text(field, text)
 
-    def _close_call(self, value: Any) -> Iterator[Text | Call]:
+    def _close_call(self, value: Any) -> Iterator[Call]:
         calls = [_call_of(each["function"]) for each in (value if isinstance(value, list) else [value])]
-        text = self._take_held()
-        if not calls or not self._tools.offered:
-            yield self._text(CONTENT, text)
-        else:
-            yield from calls if self._tools.allows_several else calls[: max(0, 1 - self._calls)]
-        self._calls += len(calls)
-
-    def _take_held(self) -> str:
-        text, self._held = self._held, ""
-        return text
+        if not calls:
+            raise ValueError("the list of calls is empty")
+        self._held = ""
+        for call in calls:
+            if self._allows_several or not self._has_called:
+                yield call
+            self._has_called = True
 
 
 def _call_of(function: Any) -> Call:
@@ -122,4 +133,5 @@ def _call_of(function: Any) -> Call:
         raise TypeError("a function's name must be a string")
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    (name + arguments).encode()  # which raises for an escape of half a character, as strict clients would
     return Call(name, arguments)
