@@ -1,15 +1,16 @@
 """An answer's text, token by token."""
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from anyshard.engine.speculation import count_worth_guessing
 from anyshard.engine.text import AnswerText
 
-LETTERS = "ab é€🙂"
+WORDS = st.text("ab é€🙂\ufffd", min_size=1, max_size=3)
+STRINGS = st.lists(WORDS, max_size=3)
 
 
 def byte_tokenizer():
@@ -20,11 +21,22 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
+def sentencepiece_tokenizer():
+    """As Llama 2's, it falls back on bytes, and drops the space that starts a text."""
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
 TOKENIZER = byte_tokenizer()
 
 
-def pieces_of(tokens, stop=()):
-    answer, pieces = AnswerText(TOKENIZER, stop, ()), []
+def pieces_of(tokens, stop=(), endings=(), tokenizer=TOKENIZER):
+    answer, pieces = AnswerText(tokenizer, stop, endings), []
     for token in tokens:
         if not answer.has_stopped:
             answer.add(token)
@@ -33,10 +45,22 @@ def pieces_of(tokens, stop=()):
     return [*pieces, answer.take()], answer.text
 
 
-@given(st.text(LETTERS, max_size=20), st.text(LETTERS, min_size=1, max_size=3))
-def test_streamed_text_is_the_text_before_the_stop_string(text, stop):
-    pieces, whole = pieces_of(TOKENIZER.encode(text), [stop])
-    assert "".join(pieces) == whole == text.partition(stop)[0]
+def text_until(text, stop, endings):
+    """Reads a character at a time."""
+    for end in range(len(text) + 1):
+        if found := [each for each in stop if text[:end].endswith(each)]:
+            return text[: end - max(map(len, found))]
+        if text[:end].endswith(tuple(endings)):
+            return text[:end]
+    return text
+
+
+@given(st.sampled_from([TOKENIZER, sentencepiece_tokenizer()]), st.lists(WORDS, max_size=8), STRINGS, STRINGS)
+@example(TOKENIZER, ["aba"], ["aba", "b"], [])
+def test_streamed_text_ends_at_the_first_stop_string_however_it_falls_into_tokens(tokenizer, words, stop, endings):
+    tokens = [token for word in words for token in tokenizer.encode(word)]
+    pieces, whole = pieces_of(tokens, stop, endings, tokenizer)
+    assert "".join(pieces) == whole == text_until("".join(words), stop, endings)
 
 
 @given(st.lists(st.integers(0, 257), max_size=12))

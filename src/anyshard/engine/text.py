@@ -53,6 +53,7 @@ class AnswerText:
             self._extend(self._detokenizer.add(token))
 
     def finish(self) -> None:
+        """Adds any unfinished character, and lets `take` give the text that it has held back."""
         if self._detokenizer and not self.has_stopped:
             self._extend(self._detokenizer.rest())
         self._stop = ()
@@ -69,10 +70,12 @@ class AnswerText:
     def _extend(self, piece: str) -> None:
         searched = len(self.text)
         self.text += piece
-        cuts = []
+        matches = []
         for string in (*self._stop, *self._endings):
             start = self.text.find(string, max(0, searched - len(string) + 1))
             if start >= 0:
-                cuts.append(start if string in self._stop else start + len(string))
-        if cuts:
-            self.text, self.has_stopped = self.text[: min(cuts)], True
+                end = start + len(string)
+                matches.append((end, start if string in self._stop else end))
+        if matches:
+            _, cut = min(matches)  # the one that is complete first, however the text falls into tokens
+            self.text, self.has_stopped = self.text[:cut], True
