@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import os
 import signal
 import threading
@@ -10,13 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import anyshard as ash
 from anyshard.engine.runners import TransformersRunner
 from tests.families.configs import tiny_config
+from tests.server.mutations import ODD_JSON, mutations_of
 from tests.tiny import save_with_tokenizer, tiny_model
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
@@ -90,6 +94,52 @@ def test_a_bad_request_is_refused_and_affects_no_other(prompts, options, message
     with pytest.raises((TypeError, ValueError), match=message):
         llm.generate(prompts, **options)
     assert other.answer().text == llm.generate("hello", 50)[0].text
+
+
+VALID_CALL = {
+    "prompts": ["ab", [5, 6]],
+    "max_new_tokens": 3,
+    "temperature": 1.5,
+    "top_p": 0.9,
+    "top_k": 5,
+    "min_p": 0.1,
+    "seed": 1,
+    "stop": ["a", "bc"],
+    "repetition_penalty": 1.1,
+    "presence_penalty": 1,
+    "frequency_penalty": -1,
+    "logit_bias": {5: -100, 6: 3},
+    "response_format": {"type": "text"},
+    "logprobs": True,
+    "prompt_logprobs": True,
+    "top_logprobs": 0,
+    "ignore_eos": False,
+}
+ODD_VALUES = [
+    *ODD_JSON,
+    b"a",
+    1j,
+    {1},
+    (5, 6),
+    range(3),
+    np.int64(2),
+    np.float32(0.5),
+    np.ones(2),
+    torch.tensor([5, 6]),
+]
+
+
+@given(arguments=mutations_of(VALID_CALL, ODD_VALUES))
+def test_any_arguments_are_answered_or_refused_before_they_reach_the_engine(llm, arguments):
+    if type(arguments["max_new_tokens"]) is int and arguments["max_new_tokens"] > 21:
+        arguments["max_new_tokens"] = 21
+    try:
+        answers = llm.generate(**arguments)
+    except (TypeError, ValueError):
+        return
+    for answer in answers:
+        assert answer.finish_reason == "stop" or len(answer.tokens) == arguments["max_new_tokens"]
+        assert all(-math.inf < each <= 0 for each in (answer.logprobs or []) + (answer.prompt_logprobs or []))
 
 
 @pytest.mark.parametrize(

@@ -203,6 +203,17 @@ def test_the_model_reasons_calls_a_tool_and_reads_the_result(server):
     assert gist(unwanted)[1] == [(f"Wait.<tool_call>{CALL}</tool_call>", "hmm", [], None, "stop")]
 
 
+def allowed(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_only_allowed_tools_are_forced_or_shown(server):
+    completion = server.chat(tools=TOOLS, tool_choice=allowed("required", TOOLS[2]), seed=0, parallel_tool_calls=False)
+    assert gist(completion)[1][0][2] == [("add", "{}")]
+    some = server.chat(tools=TOOLS, tool_choice=allowed("auto", TOOLS[2]), **SCRIPTED)
+    assert gist(some) == gist(server.chat(tools=TOOLS[2:], **SCRIPTED))
+
+
 def formatted(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
 
@@ -220,7 +231,7 @@ def chain_of_references(length):
         ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
         ({"messages": [{"role": "user", "content": "a" * CONTEXT}]}, "context holds"),
-        ({"max_tokens": CONTEXT}, "in all"),
+        ({"max_tokens": CONTEXT}, "prompt is too long"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": "1"}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
@@ -250,6 +261,8 @@ def chain_of_references(length):
         ({"tools": [tool("a", {"type": "string"})], "tool_choice": "required"}, "type object"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "tool_choice"),
+        ({"tools": TOOLS[:1], "tool_choice": allowed("auto", TOOLS[1])}, "not in tools"),
+        ({"tools": TOOLS, "tool_choice": allowed("required")}, "tool_choice"),
         ({"tools": TOOLS * 2}, "same name"),
         ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "no way to call"),
         ({"tools": [openai.pydantic_function_tool(Place)]}, "strict"),
@@ -273,6 +286,7 @@ def test_a_bad_request_is_refused_with_its_cause(server, fields, words):
 
 def test_nulls_and_fields_that_cannot_change_the_answer_are_taken(server):
     body = {"messages": HELLO, "max_tokens": 2, "user": "a", "store": False, "audio": None, "n": None, "tools": []}
+    body |= {"response_format": {"type": "text", "json_schema": None}, "verbosity": "medium"}
     assert server.http.post("/v1/chat/completions", json=body).json()["usage"]["completion_tokens"] == 2
 
 

@@ -59,6 +59,11 @@ def test_every_error_has_openais_shape(server, method, path, content, status):
     assert response.status_code == status and response.json()["error"]["message"]
 
 
+def test_a_client_that_wants_another_route_learns_which_there_are(server):
+    with pytest.raises(openai.NotFoundError, match=r"no route /v1/responses.*/v1/chat/completions"):
+        server.client.responses.create(model=server.name, input="hello")
+
+
 def test_a_client_that_sends_all_of_a_large_body_first_learns_why_it_is_refused(server):
     with pytest.raises(urllib.error.HTTPError, match="413"):
         urllib.request.urlopen(f"{server.url}/v1/completions", b" " * (50 << 20))

@@ -69,7 +69,7 @@ class Options:
     def _require_integer(self, name: str, least: int) -> None:
         value = getattr(self, name)
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < 2**63:
-            limits = f"of at least {least}" if least >= 0 else "that fits 64 bits"
+            limits = f"of at least {least} that fits 64 bits" if least >= 0 else "that fits 64 bits"
             raise ValueError(f"{name} must be a whole number {limits}, not {value!r}")
         vars(self)[name] = int(value)
 
@@ -106,7 +106,7 @@ def _checked_format(response_format: object) -> dict[str, Any]:
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"response_format is not JSON: {error}") from None
     match copy:
-        case {"type": "text" | "json_object", **rest} if not rest:
+        case {"type": "text" | "json_object", **rest} if all(value is None for value in rest.values()):
             return copy
         case {"type": "json_schema", "json_schema": {"schema": dict()}}:
             return copy

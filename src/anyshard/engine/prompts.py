@@ -10,7 +10,7 @@ from anyshard.models.hf.responses import response_template
 from anyshard.models.io.folder import ModelFolder
 
 Messages = Sequence[Mapping[str, Any]]
-_FIRST_PREFIX = 1 << 16
+_FIRST_SAMPLE_LENGTH = 1 << 16  # characters of a long text, by which it is first judged
 
 
 class PromptTooLong(ValueError):
@@ -22,7 +22,7 @@ def is_conversation(value: object) -> bool:
 
 
 class PromptEncoder:
-    """Needs no weights, so a bad prompt can be refused before they are loaded. Any thread may use it."""
+    """Makes and checks prompts. It needs no weights, so it can refuse one before they load. Any thread may use it."""
 
     def __init__(self, folder: ModelFolder) -> None:
         config = folder.config()
@@ -46,7 +46,9 @@ class PromptEncoder:
     def encode(self, prompt: Any) -> list[int]:
         """Takes a string or ids, and raises ValueError or TypeError if the model cannot answer it."""
         if isinstance(prompt, str):
-            return self._checked(self._tokenize(prompt, add_special_tokens=True))
+            self._check_text(prompt)
+            with self._lock:
+                return self._checked(self.tokenizer.encode(prompt, verbose=False))
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(ids, (list, tuple, range)) or not all(map(_is_id, ids)):
             raise TypeError(f"a prompt must be a string or a list of ids, not {prompt!r:.80}")
@@ -54,10 +56,17 @@ class PromptEncoder:
 
     def encode_chat(self, messages: Messages, system: str | None = None, **variables: Any) -> list[int]:
         """`system` is put first, unless the messages start with a system message."""
-        return self._checked(self._tokenize(self.render_chat(messages, system, **variables), add_special_tokens=False))
+        self._check_text(self.render_chat(messages, system, **variables))
+        # The rendered text is not what gets tokenized: a tokenizer may keep special tokens' names in messages as text.
+        settings = {"tokenize": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        with self._lock:
+            return self._checked(self._apply_template(messages, system, **settings, **variables))
 
     def render_chat(self, messages: Messages, system: str | None = None, **variables: Any) -> str:
         """The text of `encode_chat`. The chat template gets the variables, such as `tools`."""
+        return self._apply_template(messages, system, tokenize=False, **variables)
+
+    def _apply_template(self, messages: Messages, system: str | None, **keywords: Any) -> Any:
         self.require_tokenizer()
         if not self.has_chat_template:
             raise ValueError(f"{self._name} has no chat template: give it a plain prompt")
@@ -66,9 +75,7 @@ class PromptEncoder:
         if system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         try:
-            return self.tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=True, tokenize=False, **variables
-            )
+            return self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, **keywords)
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the model's chat template refuses these messages: {error}") from None
 
@@ -78,6 +85,8 @@ class PromptEncoder:
 
     def token_offsets(self, text: str) -> list[int]:
         """The character at which each token of `encode(text)` starts."""
+        if not self.tokenizer.is_fast:
+            raise ValueError(f"{self._name}'s tokenizer cannot tell where its tokens start: give the prompt as ids")
         with self._lock:
             spans = self.tokenizer(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]
         offsets, covered = [], 0
@@ -86,19 +95,19 @@ class PromptEncoder:
             covered = max(covered, end)
         return offsets
 
-    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _check_text(self, text: str) -> None:
+        """Raises for a text that should not be given to the tokenizer."""
         self.require_tokenizer()
         text.encode()  # which names a lone surrogate, where the tokenizer would only call the input invalid
         with self._lock:
             # Tokenizing all of a text that is far too long could take gigabytes.
-            length = _FIRST_PREFIX
+            length = _FIRST_SAMPLE_LENGTH
             while 2 * length < len(text):
                 if len(self.tokenizer.encode(text[:length], verbose=False)) > self._context_length:
                     raise PromptTooLong(
                         f"the prompt has far more tokens than the {self._context_length} that the model's context holds"
                     )
                 length *= 2
-            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def _checked(self, ids: list[int]) -> list[int]:
         if not ids:

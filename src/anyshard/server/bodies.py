@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from anyshard.engine.options import MAX_TOP_LOGPROBS
 
@@ -73,14 +73,14 @@ class CompletionBody(Body):
 
     @property
     def prompts(self) -> list[Any]:
-        """Each is a string or a list of ids, unless it is bad."""
+        """The body's one or several prompts. They have not been checked yet."""
         is_list = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], (str, list))
         return self.prompt if is_list else [self.prompt]
 
 
 class Part(_MessageObject):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 class CalledFunction(_MessageObject):
@@ -97,11 +97,12 @@ class ToolCall(_MessageObject):
 class Message(_MessageObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[Part] | None = Field(None, fail_fast=True)
+    refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
-    # These would be lost.
+    # These are refused rather than ignored, as the model would miss a part of the conversation.
     audio: None = None
     function_call: None = None
 
@@ -143,6 +144,8 @@ class ChatBody(Body):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    verbosity: Literal["medium"] = "medium"
     chat_template_kwargs: TemplateVariables = TemplateVariables()
     # None of these can change an answer.
     metadata: Any = None

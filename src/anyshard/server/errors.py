@@ -16,6 +16,7 @@ from anyshard.engine.prompts import PromptTooLong
 HUNG_UP = 499  # nginx's status for a client that has left. Only the log sees it.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+_ROUTES = "of the OpenAI API, this server has /v1/chat/completions, /v1/completions and /v1/models"
 _LONGEST_TEXT = 1000  # a message may quote the request
 _LINGER_SECONDS = 5
 
@@ -49,6 +50,8 @@ def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
         if not isinstance(error, HTTPException):
             error = ApiError(500, "the server failed on this request: its log has the cause")
+        elif error.status_code == 404 and not isinstance(error, ApiError):
+            error = ApiError(404, f"there is no route {request.scope['path']:.100}: {_ROUTES}")
         kind = _LingeringResponse if error.status_code == 413 else JSONResponse
         return kind(body_of(error), error.status_code, error.headers)
 
@@ -63,8 +66,8 @@ def refusing_bad_input() -> Iterator[None]:
         yield
     except ValidationError as error:
         raise _first_fault(error) from None
-    except PromptTooLong as error:
-        raise ApiError(400, str(error), code="context_length_exceeded") from None
+    except PromptTooLong as error:  # LiteLLM knows this error by its first words, and other clients by its code
+        raise ApiError(400, f"the prompt is too long: {error}", code="context_length_exceeded") from None
     except (TypeError, ValueError) as error:
         raise ApiError(400, str(error)) from None
 

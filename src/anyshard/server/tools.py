@@ -29,7 +29,7 @@ class Tools(NamedTuple):
 
 
 def _call_rule(function: Function) -> str:
-    """Its schema is a rule of its own, so that its references keep their root."""
+    """The grammar of one call. The schema stays a rule of its own, so that its references keep their root."""
     if function.parameters.get("type", "object") != "object":
         raise ApiError(400, f"the parameters of {function.name!r} must have the type object", param="tools")
     opening = BEFORE_NAME + json.dumps(function.name) + BEFORE_ARGUMENTS
@@ -47,7 +47,23 @@ def tools_of(body: ChatBody) -> Tools:
             return Tools(functions, [], body.parallel_tool_calls)
         case "required" if functions:
             return Tools(functions, functions, body.parallel_tool_calls)
-        case {"type": "function", "function": {"name": name}} if named := [f for f in functions if f.name == name]:
-            return Tools(functions, named, allows_several=False)
-    message = 'tool_choice must be "none" or "auto", or else "required" or a named function, which need it in tools'
+        case {"type": "function"} as named:
+            return Tools(functions, _find_functions([named], functions), allows_several=False)
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [*allowed]}}:
+            return Tools(_find_functions(allowed, functions), [], body.parallel_tool_calls)
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [*allowed]}} if allowed:
+            return Tools(functions, _find_functions(allowed, functions), body.parallel_tool_calls)
+    message = 'tool_choice must be "none", "auto", a named function, allowed_tools, or "required" with some tools'
     raise ApiError(400, message, param="tool_choice")
+
+
+def _find_functions(references: list[Any], functions: list[Function]) -> list[Function]:
+    """The functions that a tool_choice names."""
+    known, names = {each.name for each in functions}, set()
+    for reference in references:
+        match reference:
+            case {"type": "function", "function": {"name": str(name)}} if name in known:
+                names.add(name)
+            case _:
+                raise ApiError(400, f"tool_choice has {reference}, which is not in tools", param="tool_choice")
+    return [each for each in functions if each.name in names]
