@@ -87,6 +87,7 @@ def test_a_prompt_that_starts_like_an_earlier_one_reuses_its_tokens(llm):
         (["a"], {"top_k": 2**70}, "top_k"),
         (["a"], {"seed": "1"}, "seed"),
         (["a"], {"stop": [""]}, "stop"),
+        (["a"], {"ignore_eos": torch.ones(2)}, "True or False"),
     ],
 )
 def test_a_bad_request_is_refused_and_affects_no_other(prompts, options, message, llm):

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
+
 MAX_STOP_STRINGS = 256
 MAX_TOP_LOGPROBS = 20
 _MAX_BIAS = 100
@@ -14,7 +16,7 @@ _MAX_BIAS = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keyword arguments of `LLM.generate`. They are checked as they are made."""
+    """The keyword arguments of `LLM.generate`. They are checked, and replaced by plain copies, as they are made."""
 
     max_new_tokens: int = 256
     temperature: float = 0.0
@@ -35,8 +37,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in ("logprobs", "prompt_logprobs", "ignore_eos"):
-            if getattr(self, name) not in (False, True):
-                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+            self._require_boolean(name)
         self._require_integer("max_new_tokens", 0 if self.prompt_logprobs else 1)
         self._require_integer("top_k", 0)
         if self.seed is not None:
@@ -66,6 +67,11 @@ class Options:
             raise TypeError(f"there is no option named {unknown[0]!r}: choose from {', '.join(names)}")
         return Options(**keywords)
 
+    def _require_boolean(self, name: str) -> None:
+        value = getattr(self, name)
+        if not np.isscalar(value) or value not in (False, True):
+            raise ValueError(f"{name} must be True or False, not {value!r}")
+
     def _require_integer(self, name: str, least: int) -> None:
         value = getattr(self, name)
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < 2**63:
@@ -94,7 +100,7 @@ def _checked_stop_strings(stop: object) -> tuple[str, ...]:
 
 
 def _checked_biases(biases: object) -> dict[int, float]:
-    """In JSON, a key can only be a string."""
+    """An id may be given as a string, as a key in JSON must be."""
     if not isinstance(biases, Mapping) or not all(str(token).isdecimal() for token in biases):
         raise ValueError(f"logit_bias must map ids of tokens to numbers, not {biases!r:.80}")
     return {int(token): _checked_number("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS) for token, bias in biases.items()}
