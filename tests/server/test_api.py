@@ -22,12 +22,12 @@ SCRIPTED = {"logit_bias": {str(SCRIPT_IDS[0]): 100}, "temperature": 0}
 HELLO = [{"role": "user", "content": "hello"}]
 
 
-class Place(pydantic.BaseModel):
+class Place(pydantic.BaseModel, extra="forbid"):  # or a random model would add properties at great length
     name: Literal["Köln", "東京"]
     is_large: bool
 
 
-class Trip(pydantic.BaseModel):
+class Trip(pydantic.BaseModel, extra="forbid"):
     start: Place
     stops: list[Place] = pydantic.Field(min_length=1, max_length=2)
 
