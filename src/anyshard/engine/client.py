@@ -160,7 +160,7 @@ class Client:
 
     @staticmethod
     def timing_of(stream: Stream) -> Timing:
-        """That of an answer which has ended."""
+        """The timing of an answer that has ended. It is not on `Stream`, whose names are public."""
         assert stream._last is not None and stream._last.timing is not None
         return stream._last.timing
 

@@ -28,7 +28,7 @@ class _Started(NamedTuple):
     """A step that is under way."""
 
     group: list[Work]
-    outputs: list[int]  # of each of those
+    outputs: list[int]  # how many rows of the logits each work gets
     wait_for_logits: Callable[[], Tensor]
 
 
@@ -62,7 +62,10 @@ class Engine:
                 if command is None:
                     self.pipeline.dismiss()
                     return
-                changed += self._cancel(command.id) if isinstance(command, Cancel) else self._add(command)
+                if isinstance(command, Cancel):
+                    changed += self._cancel(command.id)
+                else:
+                    self._add(command)
             if not changed and not self._is_idle:
                 changed = self.step()
             if updates := [update for request in changed if (update := request.update())]:
@@ -80,12 +83,11 @@ class Engine:
             for _ in range(commands.qsize()):
                 yield commands.get_nowait()
 
-    def _add(self, prompts: Sequence[Prompt]) -> list[Request]:
+    def _add(self, prompts: Sequence[Prompt]) -> None:
         longest = self.info.longest
         for prompt in prompts:
             request = self._requests[prompt.id] = Request(prompt, self.rules, self.tokenizer, self.grammars, longest)
             self.scheduler.add(request)
-        return []
 
     def _cancel(self, request_id: int) -> list[Request]:
         request = self._requests.get(request_id)
@@ -112,7 +114,7 @@ class Engine:
         return list(dict.fromkeys(changed))
 
     def _start(self, group: list[Work]) -> list[Request]:
-        """Returns the requests that have failed."""
+        """Starts one pass through the model. Returns the requests that have failed."""
         if not group:
             return []
         try:
@@ -145,6 +147,7 @@ class Engine:
         return [work.request for work in group]
 
     def _tidy(self) -> None:
+        """Tells the ranks which pages to copy, and which requests to forget."""
         scheduler = self.scheduler
         if scheduler.copies or scheduler.dropped:
             self.pipeline.tidy(scheduler.copies, scheduler.dropped)
@@ -157,7 +160,7 @@ class Engine:
         groups = [[work for work in batch if work.request.is_long == is_long] for is_long in (False, True)]
         return [group for group in groups if group]
 
-    def _advance(self, work: Work, logits: Sequence[Any]) -> None:
+    def _advance(self, work: Work, logits: Sequence[Tensor]) -> None:
         request = work.request
         try:
             right = request.advance(logits, work.guesses)

@@ -79,11 +79,11 @@ class Grammars:
         self.bytes_of(0)  # which raises for a tokenizer that llguidance cannot read
 
     def constraint(self, grammar: str) -> Constraint:
-        """The grammar must have been checked."""
+        """Starts an answer in a grammar that has passed `check`."""
         return Constraint(self._compile(grammar).deep_copy())
 
     def bytes_of(self, token: int) -> bytes:
-        """They may be a part of a character, for which a tokenizer has no text."""
+        """A token's bytes, even if they are only a part of a character, for which a tokenizer has no text."""
         return self._tokens.decode_bytes([token])
 
     def _compile_anew(self, grammar: str) -> LLMatcher:

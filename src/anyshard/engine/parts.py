@@ -34,7 +34,7 @@ class Part(NamedTuple):
 
 
 class Connections(NamedTuple):
-    """Each end is under the rank at the other."""
+    """A rank's links, by the rank at their other end, and its watch for lost ranks."""
 
     senders: dict[int, Sender]
     receivers: dict[int, Receiver]

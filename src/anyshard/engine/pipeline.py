@@ -15,14 +15,12 @@ from torch import Tensor
 
 from anyshard.comm import settings
 from anyshard.comm.links import Message, Receiver, Sender
-from anyshard.engine.ranks import Ranks, StepFailed
+from anyshard.engine.ranks import MODEL_RUNNER, Ranks, StepFailed
 from anyshard.engine.runners import Piece
-
-_MODEL = 0  # the index of its runner
 
 
 class Neighbours(NamedTuple):
-    """Of a stage, in the ring that the stages form."""
+    """A stage's links in the ring that the stages form."""
 
     previous: Receiver
     following: Sender
@@ -48,7 +46,7 @@ class Pipeline:
 
         Either raises StepFailed if the ranks can go on, and any other error if they cannot.
         """
-        result = self.first_stage.run(_MODEL, pieces)
+        result = self.first_stage.run(MODEL_RUNNER, pieces)
         if self.neighbours is None:
             return lambda: result
         self._send(self.neighbours, pieces, result)
@@ -98,12 +96,12 @@ def relay(stage: Ranks, neighbours: Neighbours) -> None:
 
 
 def _carry_out(stage: Ranks, order: dict[str, Any], hidden: Tensor | None) -> Message:
-    """With no hidden states there is nothing to run: the step has failed, or it only keeps the ranks alive."""
+    """Returns the message for the next stage. One with no hidden states is a failed step, or keeps the ranks alive."""
     if hidden is None or order["copies"] or order["dropped"]:
         stage.tidy(order["copies"], order["dropped"])
     if hidden is None:
         return Message(order)
     try:
-        return Message(order, stage.run(_MODEL, list(map(Piece._make, order["pieces"])), hidden))
+        return Message(order, stage.run(MODEL_RUNNER, list(map(Piece._make, order["pieces"])), hidden))
     except StepFailed as failure:
         return Message(order | {"failure": str(failure)})

@@ -1,4 +1,4 @@
-"""Keeps the ranks of one stage in step. The first tells the others what to run."""
+"""Keeps the ranks of one stage in step. The first broadcasts orders, which tell the others what to run."""
 
 import json
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from anyshard.comm import MeshContext
 from anyshard.comm.links import empty_of, form_of
 from anyshard.engine.runners import Piece, Runner
 
+MODEL_RUNNER, DRAFT_RUNNER = 0, 1  # their places among a rank's runners
 # Most orders fit the first broadcast, which starts with the order's length.
 _FIRST_BYTES = 2048
 _LENGTH_BYTES = 8
@@ -29,7 +30,7 @@ class Ranks:
         self._runners, self._context = runners, context
 
     def run(self, runner: int, pieces: Sequence[Piece], hidden: Tensor | None = None) -> Tensor:
-        """Raises StepFailed if the ranks can go on, and any other error if they cannot. So does `finish`."""
+        """Runs a step on all. This and `finish` raise StepFailed if the ranks can go on, and any other error if not."""
         return self._lead({"runner": runner, "pieces": pieces}, hidden)
 
     def finish(self, hidden: Tensor, outputs: int) -> Tensor:
@@ -81,7 +82,7 @@ class Ranks:
             if "pieces" in order:
                 return self._runners[order["runner"]].run(list(map(Piece._make, order["pieces"])), hidden)
             assert hidden is not None
-            return self._runners[0].finish(hidden, order["outputs"])
+            return self._runners[MODEL_RUNNER].finish(hidden, order["outputs"])
 
     def _broadcast(self, order: Any) -> Any:
         """Returns the first rank's order. It travels as JSON, so that no rank runs another's code."""

@@ -33,7 +33,7 @@ class Work:
 
     @property
     def is_wanted(self) -> bool:
-        """It is not if its request has ended, or lost its pages, since it was scheduled."""
+        """False if its request has ended, or lost its pages, since it was scheduled."""
         return self in self.request.under_way
 
 
@@ -56,7 +56,7 @@ class Request:
         self.under_way: list[Work] = []  # its parts of the steps that have been scheduled and have not ended
         self.draft_lag = 0  # how many of the cached tokens a draft model's cache lacks
         self.is_long = False  # whether they were computed with the rotary frequencies for long sequences
-        self.reused: int | None = None
+        self.reused: int | None = None  # how many of the prompt's tokens were cached when it first started
 
         self._end_tokens = frozenset() if options.ignore_eos else rules.end_tokens
         endings = () if options.ignore_eos else rules.stop_strings
@@ -74,6 +74,7 @@ class Request:
 
     @property
     def is_decoding(self) -> bool:
+        """Whether only its last token is left to run."""
         return self.cached == len(self.tokens) - 1
 
     @property
@@ -172,6 +173,7 @@ class Request:
     def _columns(
         self, scores: list[Score], is_wanted: bool
     ) -> tuple[list[float] | None, list[dict[int, float]] | None]:
+        """The scores as an `Answer` has them: their log-probabilities, and their likeliest tokens."""
         if not is_wanted:
             return None, None
         return [each.logprob for each in scores], [each.top for each in scores] if self._options.top_logprobs else None

@@ -66,6 +66,6 @@ class Sampler:
 
 
 def _ids(tokens: Sequence[int], logits: Tensor) -> Tensor:
-    """Some models take ids that they cannot give."""
+    """The tokens that have a logit. Some models take ids that they cannot give."""
     ids = torch.tensor(tokens, dtype=torch.int64, device="cpu")
     return ids[ids < len(logits)]

@@ -26,14 +26,14 @@ class Limits(NamedTuple):
     pages: int
     reuses_prefixes: bool
     chunks_prompts: bool
-    stages: int  # as many steps can be under way
+    stages: int  # this many steps can be under way at once
     long_after: int  # a sequence of more tokens has other rotary frequencies, for its earlier tokens too
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits, self._pool = limits, PagePool(limits.pages)
-        self._roots = {is_long: Page(-1) for is_long in (False, True)}
+        self._roots = {is_long: Page(-1) for is_long in (False, True)}  # a tree of prefixes for each
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         # The ranks must hear of these before the next step: pages to copy, and requests that have lost theirs.
@@ -54,10 +54,12 @@ class Scheduler:
             self._waiting.remove(request)
 
     def schedule(self) -> list[Work]:
+        """The next step: a token of each answer, and then prompts, up to a budget of tokens."""
         self._make_room_for_running()
         is_streaming = any(request.streams and request.is_decoding for request in self._running)
         budget = STEP_TOKENS if self._limits.stages == 1 else STAGED_STEP_TOKENS
-        budget = min(budget, _STEP_TOKENS_WHILE_STREAMING) if is_streaming else budget
+        if is_streaming:
+            budget = min(budget, _STEP_TOKENS_WHILE_STREAMING)
         batch = [self._work(request, 1) for request in self._next_to_decode()]
         in_prompt = deque(each for each in self._running if not each.is_decoding and each.scheduled < len(each.tokens))
         # A short prompt need not wait until a long one has been read.
@@ -95,7 +97,10 @@ class Scheduler:
         self._keep(request, request.complete // PAGE_TOKENS)
 
     def _keep(self, request: Request, pages: int) -> None:
-        for index in range(request.kept_pages, pages) if self._limits.reuses_prefixes else ():
+        """Puts a request's first pages into the tree of prefixes."""
+        if not self._limits.reuses_prefixes:
+            return
+        for index in range(request.kept_pages, pages):
             parent = request.pages[index - 1] if index else self._roots[request.is_long]
             tokens = request.tokens[index * PAGE_TOKENS : min(request.complete, (index + 1) * PAGE_TOKENS)]
             request.pages[index] = self._pool.keep(request.pages[index], parent, tuple(tokens))

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.nn import functional
 
-from anyshard.engine.ranks import Ranks
+from anyshard.engine.ranks import DRAFT_RUNNER, Ranks
 from anyshard.engine.request import Request, Work
 from anyshard.engine.runners import Piece
 from anyshard.engine.scheduler import Scheduler
@@ -21,7 +21,6 @@ MAX_GUESSES = 15
 _ROW_COST = 1 / 3
 # By the length of a repeated run of tokens: how likely the next token is to repeat too, before a request shows better.
 _FIRST_CHANCES = {2: 0.2, 3: 0.35, 4: 0.5, 6: 0.65, 10: 0.8, 20: 0.9}
-_DRAFT = 1  # the index of its runner
 
 
 class Chance:
@@ -63,9 +62,10 @@ class _History:
     def __init__(self) -> None:
         self._text = ""
         self._chances = {length: Chance(value) for length, value in _FIRST_CHANCES.items()}
-        self.length = self.end = 0  # of the latest run that is the same as the last tokens
+        self.length = self.end = 0  # of the repeat: an earlier run that is the same as the last tokens
 
     def find_repeat(self, tokens: Sequence[int]) -> None:
+        """Finds the longest repeat, and the latest of that length. Its length is 0 if there is none."""
         self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
         self.length = 0
         for length in self._chances:
@@ -127,7 +127,7 @@ class DraftGuesser(Guesser):
         while going_on:
             pieces = [self._next_piece(work, gives_logits=wanted[work.request] > 0) for work in going_on]
             going_on = [work for work in going_on if wanted[work.request]]
-            for work, logits in zip(going_on, self._ranks.run(_DRAFT, pieces)):
+            for work, logits in zip(going_on, self._ranks.run(DRAFT_RUNNER, pieces)):
                 token = self._choose(work, logits)
                 if token is None:
                     wanted[work.request] = 0

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-INCOMPLETE_CHARACTER = "\ufffd"
+INCOMPLETE_CHARACTER = "\ufffd"  # what a tokenizer decodes a part of a character to
 
 
 class Detokenizer:

@@ -13,7 +13,7 @@ from anyshard.server.metrics import Metrics
 
 
 class Answers:
-    """Those of one request. Their updates wait here, so the engine never waits for a reader."""
+    """The answers of one request. Their updates wait here, so the engine never waits for a reader."""
 
     def __init__(self, client: Client, prompts: list[Prompt], per_prompt: int) -> None:
         """Each run of `per_prompt` prompts has the same tokens."""
@@ -49,7 +49,7 @@ class Answers:
                 await self._has_news.wait()
 
     def cancel(self) -> None:
-        """Ends those that have not ended, as no one will read them."""
+        """Ends the unfinished answers, as no one will read them."""
         if self._unfinished:
             self._fail(ApiError(HUNG_UP, "the client hung up"))
 

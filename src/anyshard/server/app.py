@@ -31,7 +31,7 @@ BODY_SECONDS = 30
 
 
 async def _cleanup() -> AsyncIterator[ExitStack]:
-    """It unwinds once the response has been sent, or given up."""
+    """Gives a route a stack that unwinds once its response has been sent, or given up."""
     with ExitStack() as stack:
         yield stack
 
@@ -97,7 +97,7 @@ def create_app(model: ServedModel, access: Access, max_queue: int) -> FastAPI:
 
 
 async def _read_body(request: Request) -> bytes:
-    """FastAPI's own limit would not answer in OpenAI's shape."""
+    """Reads a body, up to a size and a time. FastAPI's own limit would not answer in OpenAI's shape."""
     too_large = ApiError(413, f"a body may have {MAX_BODY_BYTES:,} bytes, and this one has more")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large

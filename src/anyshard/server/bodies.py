@@ -21,7 +21,7 @@ class _Object(BaseModel):
 
 
 class _MessageObject(_Object):
-    """Clients send earlier answers back with fields of their own, which mean nothing to a model."""
+    """A part of a message. It ignores unknown fields, as clients send earlier answers back with their own."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -53,7 +53,7 @@ class Body(_Object):
     min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float | None = None
     ignore_eos: bool = False
-    # It cannot change an answer.
+    # This cannot change an answer.
     user: Any = None
 
 

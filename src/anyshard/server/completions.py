@@ -48,7 +48,7 @@ def _read_prompt(model: ServedModel, body: CompletionBody, given: Any) -> _Promp
         wants_offsets = body.echo and body.logprobs is not None
         return _PromptText(tokens, given, encoder.token_offsets(given) if wants_offsets else [])
     if not body.echo and body.logprobs is None:
-        return _PromptText(tokens, "", [])
+        return _PromptText(tokens, "", [])  # its text would not be used
     pieces = [model.spellings.bytes_of(token) for token in tokens]
     offsets = logprobs.Offsets(0)
     return _PromptText(tokens, b"".join(pieces).decode(errors="replace"), list(map(offsets.advance, pieces)))

@@ -13,10 +13,8 @@ from anyshard.server.errors import ApiError
 from anyshard.server.logprobs import Spellings
 
 # The fields of a body that the engine takes as they are.
-_OPTIONS = (
-    *("temperature", "top_p", "min_p", "seed", "stop", "ignore_eos", "logit_bias", "response_format"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-)
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+_OPTIONS = ("temperature", "top_p", "min_p", "seed", "stop", "ignore_eos", "logit_bias", "response_format", *_PENALTIES)
 
 
 class ServedModel:
@@ -62,4 +60,4 @@ def _with_later_seed(options: Options, steps: int) -> Options:
     if options.seed is None or steps == 0:
         return options
     seed = options.seed + steps
-    return replace(options, seed=seed if seed < 2**63 else seed - 2**64)
+    return replace(options, seed=seed if seed < 2**63 else seed - 2**64)  # it wraps round, as a signed 64-bit number

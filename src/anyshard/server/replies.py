@@ -25,10 +25,10 @@ class Choice(Protocol):
         """What a stream has before any text."""
 
     def chunks(self, update: Update) -> Iterator[Json]:
-        """For each update of an answer that is streamed."""
+        """What a stream has for one update."""
 
     def whole(self, update: Update) -> Json:
-        """For the only update of one that is not."""
+        """The choice of a response that is not streamed. Such an answer has only one update."""
 
 
 class Names(NamedTuple):
@@ -63,14 +63,14 @@ class Reply:
         return _text_of(self._header(self.names.whole) | {"choices": choices, "usage": usage})
 
     async def _events(self, answers: Answers) -> AsyncIterator[str]:
-        header, wishes = self._header(self.names.chunk), self.body.stream_options
-        if wishes.include_usage:
+        header, stream_options = self._header(self.names.chunk), self.body.stream_options
+        if stream_options.include_usage:
             header["usage"] = None
         # OpenAI's client needs the choices to open in order. They wait for a token, so that no one times them for one.
         chunks = [(index, chunk) for index, choice in enumerate(self.choices) for chunk in choice.opening()]
         try:
             async for updates in answers:
-                if wishes.continuous_usage_stats:
+                if stream_options.continuous_usage_stats:
                     header["usage"] = answers.usage()
                 chunks += [(index, chunk) for index, update in updates for chunk in self.choices[index].chunks(update)]
                 yield "".join(_event(header | {"choices": [{"index": index} | chunk]}) for index, chunk in chunks)
@@ -78,7 +78,7 @@ class Reply:
         except ApiError as error:  # the status has been sent
             yield _event(body_of(error))
             return
-        if wishes.include_usage:
+        if stream_options.include_usage:
             yield _event(header | {"choices": [], "usage": answers.usage()})
         yield "data: [DONE]\n\n"
 
@@ -92,5 +92,5 @@ def _event(value: Json) -> str:
 
 
 def _text_of(value: Json) -> str:
-    """It is ASCII, as some clients end a line at any of Unicode's separators."""
+    """JSON in ASCII, as some clients end a line at any of Unicode's separators."""
     return json.dumps(value, separators=(",", ":"))
