@@ -124,3 +124,8 @@ def test_quantize_runs_again_after_a_stop_while_it_moves_its_files(run, folder, 
     own.unlink()
     assert run("quantize", folder, "--bits", 3, "-o", tmp_path / "killed")[0] == 0
     assert run("inspect", tmp_path / "killed", "--verify")[0] == 0
+
+
+def test_inspect_lists_an_adapter(run, tmp_path):
+    ash.save({"lora_A.weight": torch.ones(2, 3)}, tmp_path / "adapter_model.safetensors")
+    assert "1 tensors, 24 B" in run("inspect", tmp_path)[1]

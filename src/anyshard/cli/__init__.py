@@ -54,7 +54,7 @@ def main() -> None:
             sys.exit(128 + signal.SIGPIPE)
         raise
     except Exception as error:
-        if os.environ.get("ANYSHARD_DEBUG"):
+        if os.environ.get("ANYSHARD_DEBUG", "") not in ("", "0"):
             raise
         is_expected = isinstance(error, (ValueError, OSError, RuntimeError))
         _say(f"error: {error}" if is_expected else f"error: {error!r} (set ANYSHARD_DEBUG=1 for the traceback)")

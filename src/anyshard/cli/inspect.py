@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 def inspect(
     path: Annotated[
         Path,
-        typer.Argument(
-            help="A checkpoint file, a sharded checkpoint, a model's folder, a GGUF file, or repository:Q4_K_M."
-        ),
+        typer.Argument(help="A checkpoint, the folder of a model or of an adapter, a GGUF file, or repository:Q4_K_M."),
     ],
     verify: Annotated[
         bool, typer.Option("--verify", help="Check every byte. The exit status is 1 if one is wrong.")
@@ -50,15 +48,18 @@ def inspect(
             }
         _list(tensors)
         if verify:
-            if (path / "config.json").exists() and not (path / NAME).exists():
+            if _is_model_folder(path):
                 _verify_model(path)
             _verify(readers)
 
 
+def _is_model_folder(path: Path) -> bool:
+    return (path / "config.json").exists() and not (path / NAME).exists()
+
+
 def _foreign_tensors(path: Path) -> dict[str, "Listed"] | None:
-    is_model_folder = (path / "config.json").exists() and not (path / NAME).exists()
     is_choice_of_gguf = ":" in str(path) and not path.exists()
-    if not (is_model_folder or is_choice_of_gguf or is_gguf_file(path)):
+    if not (_is_model_folder(path) or is_choice_of_gguf or is_gguf_file(path)):
         return None  # without the seconds that importing transformers takes
     from anyshard.models.io.finding import find_model
     from anyshard.models.io.listing import foreign_tensors
@@ -80,6 +81,8 @@ def _files_of(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     if not (path / "config.json").exists():
+        if (adapter := path / "adapter_model.safetensors").exists():
+            return [adapter]
         raise FileNotFoundError(f"{path} is neither a sharded checkpoint nor a model: it has no {NAME} or config.json")
     from anyshard.models.io.folder import ModelFolder
     from anyshard.models.io.sources import SafetensorsSource, find_source

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from anyshard.engine.options import Options
+from anyshard.layout import check_shares
 from anyshard.models.widths import DEFAULT_GROUP_SIZE, Widths
 from anyshard.quant import QuantFormat
 
@@ -114,10 +115,12 @@ def parse_widths(bits: int | None, group_size: int | None, layer_bits: list[str]
         raise ValueError("give --bits or --size, not both: --size chooses the bits")
     by_pattern: dict[str, int] = {}
     for entry in layer_bits or ():
-        pattern, _, width = entry.rpartition("=")
-        if not pattern.strip() or not width.strip().isdecimal():
-            raise ValueError(f"--layer-bits takes a pattern and a width, such as '*.down_proj=6', not {entry!r}")
-        by_pattern.setdefault(pattern.strip(), int(width))
+        pattern, _, width = (part.strip() for part in entry.rpartition("="))
+        if not pattern or not re.fullmatch(r"0?[1-8]", width):
+            raise ValueError(
+                f"--layer-bits takes a pattern and a width from 1 to 8, such as '*.down_proj=6', not {entry!r}"
+            )
+        by_pattern.setdefault(pattern, int(width))
     if group_size is None:
         group_size = DEFAULT_GROUP_SIZE if size is None else _GROUP_SIZE_FOR_A_SIZE
     QuantFormat.unsized(8, group_size)
@@ -156,4 +159,4 @@ def parse_shares(text: str | None, ranks: int | None) -> list[float]:
         raise ValueError(f"--shares has {len(shares)} numbers, and the limit is {MAX_RANKS}")
     if ranks not in (None, len(shares)):
         raise ValueError(f"--shares has {len(shares)} numbers, but there are {ranks} ranks")
-    return shares
+    return check_shares(shares, len(shares))
