@@ -1,13 +1,16 @@
 """`ranks="auto"`, on described topologies."""
 
 import os
+from itertools import groupby
 from unittest import mock
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import anyshard as ash
 from anyshard.comm import numa
-from anyshard.comm.launch import _divide_threads
+from anyshard.comm.cores import divide_threads
 
 
 @pytest.fixture
@@ -37,23 +40,32 @@ def test_each_node_with_cores_gets_a_rank(lists, allowed, expected, nodes):
         assert numa.one_for_each_node() == expected
 
 
+@given(st.sets(st.integers(0, 70)))
+def test_any_list_of_cores_is_read_back(cores):
+    runs = [[core for _, core in run] for _, run in groupby(enumerate(sorted(cores)), lambda pair: pair[1] - pair[0])]
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    assert numa._cores_in(text + "\n") == cores
+
+
 def test_threads_follow_the_cores():
-    assert _divide_threads(12, [16, 8]) == [8, 4] and _divide_threads(3, [1] * 2) == [2, 1]
-    assert _divide_threads(1, [4, 4]) == [1, 1]
+    assert divide_threads(12, [16, 8]) == [8, 4] and divide_threads(3, [1] * 2) == [2, 1]
+    assert divide_threads(1, [4, 4]) == [1, 1]
 
 
-def test_under_torchrun_a_rank_pins_itself(nodes):
+@pytest.mark.parametrize(("quota", "threads"), [(99, 2), (2, 1)])
+def test_under_torchrun_a_rank_pins_itself(quota, threads, nodes):
     nodes("0-3", "4-7")
     with (
         mock.patch("os.sched_getaffinity", return_value=set(range(8))),
         mock.patch("psutil.cpu_count", lambda logical=True: 8 if logical else 4),
+        mock.patch.object(numa, "within_quota", lambda cores: min(cores, quota)),
         mock.patch("os.sched_setaffinity") as pin,
         mock.patch("torch.set_num_threads") as set_threads,
     ):
         with pytest.raises(ValueError, match="needs --nproc-per-node 2"):
             numa.pin_to_node(0, 3)
         numa.pin_to_node(1, 2)
-    assert pin.call_args.args == (0, [4, 5, 6, 7]) and set_threads.call_args.args == (2,)
+    assert pin.call_args.args == (0, [4, 5, 6, 7]) and set_threads.call_args.args == (threads,)
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,9 +20,16 @@ def within_quota(cores: int) -> int:
 
 
 def usable_threads() -> int:
-    """torch's number of threads, which ignores quotas, cut down to fit unless the user has set OMP_NUM_THREADS."""
+    """torch's number of threads, which ignores quotas, cut down to fit unless OMP_NUM_THREADS is set."""
     threads = torch.get_num_threads()
     return threads if os.environ.get("OMP_NUM_THREADS") else within_quota(threads)
+
+
+def divide_threads(threads: int, weights: Sequence[int]) -> list[int]:
+    """In proportion to the weights, with any that are left over for the first ranks, and one at least for each."""
+    counts = [threads * weight // sum(weights) for weight in weights]
+    left_over = threads - sum(counts)
+    return [max(1, count + (rank < left_over)) for rank, count in enumerate(counts)]
 
 
 def free_memory() -> int:
@@ -32,8 +40,8 @@ def free_memory() -> int:
 def _own_cgroups(controller: str) -> list[Path]:
     folders = []
     with suppress(OSError):
-        for line in _MEMBERSHIPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
+        for line in filter(None, _MEMBERSHIPS.read_bytes().split(b"\n")):  # a name may hold any other byte
+            _, controllers, path = os.fsdecode(line).split(":", 2)
             if not controllers or controller in controllers.split(","):  # version 2 names none
                 group = Path(path.lstrip("/"))
                 folders += [_CGROUPS / controllers / each for each in (group, *group.parents)]

@@ -12,7 +12,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
-from anyshard.comm.cores import usable_threads
+from anyshard.comm.cores import divide_threads, usable_threads
 from anyshard.comm.numa import pinned
 from anyshard.comm.pickling import dumps, loads
 from anyshard.comm.startup import loopback_environment
@@ -73,7 +73,7 @@ class Workers(ExitStack):
         self.callback(os.close, lifeline_writer)
         self.callback(os.close, lifeline)
         self.callback(self.kill)
-        threads = _divide_threads(usable_threads(), [len(own) for own in cores] if cores else [1] * ranks)
+        threads = divide_threads(usable_threads(), [len(own) for own in cores] if cores else [1] * ranks)
         # The ranks inherit the mask, so Ctrl-C cannot reach one before it is ready to ignore it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
@@ -176,13 +176,6 @@ class Workers(ExitStack):
                     process.wait(watchdog.seconds_to_next_check())
                 except subprocess.TimeoutExpired:
                     watchdog.check([rank])
-
-
-def _divide_threads(threads: int, weights: Sequence[int]) -> list[int]:
-    """In proportion to the weights, with any that are left over for the first ranks, and one at least for each."""
-    counts = [threads * weight // sum(weights) for weight in weights]
-    left_over = threads - sum(counts)
-    return [max(1, count + (rank < left_over)) for rank, count in enumerate(counts)]
 
 
 def _environment(rank: int, ranks: int, threads: int) -> dict[str, str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from anyshard.comm.cores import within_quota
+from anyshard.comm.cores import divide_threads, within_quota
 
 _NODES = Path("/sys/devices/system/node")
 
@@ -29,7 +29,9 @@ def pin_to_node(local_rank: int, local_ranks: int) -> None:
     if cores:
         os.sched_setaffinity(0, cores[local_rank])
         threads_per_core = psutil.cpu_count() // (psutil.cpu_count(logical=False) or psutil.cpu_count())
-        torch.set_num_threads(within_quota(len(cores[local_rank]) // threads_per_core))
+        counts = [len(own) for own in cores]
+        threads = within_quota(sum(counts) // threads_per_core)  # the host's ranks share one quota
+        torch.set_num_threads(divide_threads(threads, counts)[local_rank])
 
 
 def _cores_in(text: str) -> set[int]:

@@ -6,6 +6,7 @@ import os
 import socket
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import psutil
@@ -15,30 +16,43 @@ from anyshard.comm.hosts import address_of, own_address
 from anyshard.comm.sockets import CONNECT_SECONDS, listen
 
 
-def choose_interface(master_address: str) -> None:
+def choose_interface(store: dist.Store, rank: int, size: int, master_address: str) -> None:
     """Unless it is told an interface, gloo takes the address of the host's name. On Debian that is a loopback one.
 
-    This then tells it the interface that leads to the master.
+    This then tells it the interface that leads to the master. On the master itself, that one may be loopback too,
+    so it takes the one that leads to another host.
     """
+    _use_interface_towards(master_address)
+    addresses = _all_gather(store, rank, size, "addresses", own_address())
+    if other_address := next((each for each in addresses if not _is_loopback(each)), None):
+        _use_interface_towards(other_address)
+
+
+def _use_interface_towards(address: str) -> None:
     if os.environ.get("GLOO_SOCKET_IFNAME") or not _is_loopback(own_address()):
         return
     with suppress(OSError):
-        family, *_, master = socket.getaddrinfo(master_address, 1, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(master)  # which looks up the route, and sends nothing
-            source = probe.getsockname()[0]
+        source = _source_of_route_to(address)
         for interface, entries in psutil.net_if_addrs().items():
-            if any(entry.address == source for entry in entries):
+            if not _is_loopback(source) and any(entry.address == source for entry in entries):
                 os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def _source_of_route_to(address: str) -> str:
+    family, *_, place = socket.getaddrinfo(address, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(place)  # which looks up the route, and sends nothing
+        return probe.getsockname()[0]
+
+
+def _all_gather(store: dist.Store, rank: int, size: int, topic: str, value: Any) -> list[Any]:
+    store.set(f"{topic}/{rank}", json.dumps(value))
+    return list(map(json.loads, store.multi_get([f"{topic}/{each}" for each in range(size)])))
 
 
 def require_reachable(store: dist.Store, rank: int, size: int) -> None:
     """Every rank calls its two neighbours. All raise if two cannot connect either way, and warn if one way is shut."""
-
-    def all_gather(topic: str, value: Any) -> list[Any]:
-        store.set(f"{topic}/{rank}", json.dumps(value))
-        return list(map(json.loads, store.multi_get([f"{topic}/{each}" for each in range(size)])))
-
+    all_gather = partial(_all_gather, store, rank, size)
     if problem := next(filter(None, all_gather("interfaces", _problem_with_interface(rank))), None):
         raise ValueError(problem)
     with listen(own_address()) as listener:

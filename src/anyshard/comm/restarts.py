@@ -15,7 +15,7 @@ from anyshard.comm.watch import Watch
 _POLL_SECONDS = 0.01
 
 
-def may_restart() -> bool:
+def restarts_on_failure() -> bool:
     return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS") or 0) > 0
 
 

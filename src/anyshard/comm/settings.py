@@ -3,6 +3,8 @@
 import os
 
 _DEFAULT_TIMEOUT = 1800.0
+# torch counts whole milliseconds, and may take none for no limit. Past some centuries, its deadlines overflow.
+_SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 1e-3, 1e9
 
 
 def allows_shared_memory() -> bool:
@@ -29,4 +31,4 @@ def timeout_seconds() -> float:
     text = os.environ.get("ANYSHARD_TIMEOUT") or str(_DEFAULT_TIMEOUT)
     if not text.replace(".", "", 1).isdecimal() or not float(text):
         raise ValueError(f"ANYSHARD_TIMEOUT must be a positive number of seconds, not {text!r}")
-    return float(text)
+    return min(max(float(text), _SHORTEST_TIMEOUT), _LONGEST_TIMEOUT)

@@ -62,19 +62,17 @@ def init(
 
 def _join_job() -> None:
     """Starts the process group that the environment describes, as torchrun sets it."""
-    is_on_one_host = os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]) == os.environ["WORLD_SIZE"]
-    if is_on_one_host and not restarts.may_restart():
-        dist.init_process_group(_backend(), timeout=_timeout())
-    else:
-        store, rank, world = next(dist.rendezvous("env://", timeout=_timeout()))
-        store.set_timeout(_timeout())
-        store = restarts.store_of_attempt(store, rank, world)
-        if not is_on_one_host:
-            choose_interface(os.environ["MASTER_ADDR"])
-            require_reachable(store, rank, world)
-        dist.init_process_group(_backend(), store=store, rank=rank, world_size=world, timeout=_timeout())
+    store, rank, world = next(dist.rendezvous("env://", timeout=_timeout()))
+    store.set_timeout(_timeout())
+    # Even with --max-restarts 0, torchrun starts the ranks again when a host joins.
+    store = restarts.store_of_attempt(store, rank, world)
+    is_on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(world)  # other launchers may not say
+    if not is_on_one_host:
+        choose_interface(store, rank, world, os.environ["MASTER_ADDR"])
+        require_reachable(store, rank, world)
+    dist.init_process_group(_backend(), store=store, rank=rank, world_size=world, timeout=_timeout())
     atexit.register(shut_down)
-    if restarts.may_restart() and not is_on_one_host:
+    if restarts.restarts_on_failure() and not is_on_one_host:
         restarts.end_when_a_host_is_lost(context_of(init()))
 
 
