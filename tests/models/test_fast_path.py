@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM, DynamicCache
 from transformers.models.glm import modeling_glm
 from transformers.models.llama import modeling_llama
 
@@ -73,6 +73,16 @@ def test_a_change_to_the_config_is_noticed(folder):
     model.config.output_attentions = True
     with torch.no_grad(), pytest.warns(match="attention weights"):
         assert len(model(PROMPT[:, :1], cache=model(PROMPT).cache).attentions) == 2
+
+
+@torch.no_grad()
+def test_a_config_that_turns_off_the_causal_mask_is_honoured(folder):
+    model = ash.from_pretrained(folder, bits=8)
+    assert warnings_of(model) == []
+    model.config.is_causal = False
+    torch.testing.assert_close(model(PROMPT, cache=DynamicCache()).logits, model(PROMPT).logits)
+    (message,) = warnings_of(model)
+    assert "causal mask" in message
 
 
 def test_a_family_with_no_spec_warns_as_it_loads(tmp_path):

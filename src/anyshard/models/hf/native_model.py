@@ -76,6 +76,8 @@ class _Describer:
         spec, config = self._spec, self._config
         if not spec.applies_to(config):
             raise Unsupported("its family's spec does not cover its config")
+        if not getattr(config, "is_causal", True):  # transformers then gives any family a bidirectional mask
+            raise Unsupported("its config turns off the causal mask")
         if config._attn_implementation not in ATTENTIONS:
             raise Unsupported(f"its attention is {config._attn_implementation}")
         every_layer = self._module.get_submodule(spec.layers)

@@ -27,6 +27,7 @@ class Snapshot:
         entries += [(table, key) for table in self._attributes for key in table if not key.startswith("_")]
         configs = {id(config): config for config in map(config_of, submodules) if config is not None}
         entries += [(vars(config), key) for config in configs.values() for key in vars(config)]
+        self._attributes += map(vars, configs.values())  # a new key may matter too
         self._tables: list[dict[str, Any]] = [table for table, _ in entries]
         self._keys = [key for _, key in entries]
         self._values = [table.get(key) for table, key in entries]
