@@ -5,8 +5,11 @@ import random
 
 import pytest
 import torch
-from transformers import LlamaConfig, MixtralConfig
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import Llama4TextConfig, LlamaConfig, MixtralConfig
 
+from anyshard.models.hf.sequence import whole_cut
 from anyshard.models.hf.skeleton import build_skeleton
 from anyshard.models.matrices import matrices_to_quantize
 from anyshard.models.widths import Widths
@@ -109,3 +112,23 @@ def test_given_shares_divide_the_layers_and_count_the_output_layer(workload):
     assert layers([range(1), range(1, 3)], [1, 2, 1]) == [([0], range(5)), ([1, 2], range(5, 24))]
     assert layers([range(3)], [0, 0, 1]) == [([0], range(1)), ([2], range(1, 24))]
     assert layers([range(30)], [1] * 30) == [([rank], range(rank, rank + 1)) for rank in range(24)]
+
+
+@pytest.mark.parametrize("config", [MixtralConfig, Llama4TextConfig])
+def test_a_stack_of_experts_may_be_larger_than_memory(config):
+    sizes = {"num_hidden_layers": 2, "num_local_experts": 1024, "intermediate_size": 1 << 20}
+    assert whole_cut(build_skeleton(config(**sizes), torch.float32)).layers == range(2)
+
+
+SHARES = st.sampled_from([0, 1]) | st.floats(min_value=0, allow_infinity=False)
+
+
+@settings(max_examples=50)
+@given(st.lists(st.lists(SHARES, min_size=1, max_size=3), min_size=1, max_size=4).filter(lambda x: any(map(any, x))))
+def test_any_shares_give_each_layer_one_stage_and_have_a_speed(workload, shares_by_host):
+    hardware = Hardware([host(*[1] * len(own)) for own in shares_by_host])
+    shares = list(itertools.chain(*shares_by_host))
+    for arrangement in by_tensors(shares), by_layers(workload, hardware.ranks_by_host, shares):
+        assert working_ranks(arrangement) == [rank for rank, share in enumerate(shares) if share or rank == 0]
+        assert [layer for stage in arrangement for layer in stage.layers or range(24)] == list(range(24))
+        assert all(0 < speed < 1e4 for speed in judge(CostModel(workload, hardware, GB), arrangement).speeds)

@@ -8,11 +8,13 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # `AutoModelForCausalLM` builds these from their multimodal configs, but does not know their own.
 _UNLISTED_TEXT_MODELS = {"emu3_text_model": "Emu3ForCausalLM", "mllama_text_model": "MllamaForCausalLM"}
+_HUGE_ELEMENTS = 1 << 28  # only a weight has this many
 
 
 def has_causal_model(config: PreTrainedConfig) -> bool:
@@ -34,8 +36,20 @@ def build_twin(
     """Another skeleton of the same model, whose buffers have their values."""
     config = copy.deepcopy(skeleton.config)
     config._attn_implementation = attn_implementation
-    with register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
+    with _HugeTensorsOnMeta(), register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
         return _build(config, dtype, attn_implementation)
+
+
+class _HugeTensorsOnMeta(TorchFunctionMode):
+    """A weight is allocated before it is registered, and a stack of experts may be larger than the host's memory."""
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros):
+            on_meta = func(*args, **kwargs | {"device": "meta"})
+            if on_meta.numel() >= _HUGE_ELEMENTS:
+                return on_meta
+        return func(*args, **kwargs)
 
 
 def compute_buffers(skeleton: Any) -> None:
