@@ -19,8 +19,10 @@ class Workspace:
     def __init__(self, path: Path, job: dict[str, Any]) -> None:
         """`job` describes the work. Raises if the folder holds the work of another."""
         self._path, self._job = path, {"the version of its files": _VERSION} | job
-        earlier = self.load("job") or self._job
-        if differing := [name for name in self._job if earlier.get(name) != self._job[name]]:
+        earlier = self.load("job")
+        if earlier is None:
+            self.remove()  # nothing says whose work any other files are
+        elif differing := [name for name in self._job if earlier.get(name) != self._job[name]]:
             raise FileExistsError(
                 f"{path.parent} holds an unfinished calibration that differs in {differing[0]}: "
                 "run its command again, or delete the folder"
