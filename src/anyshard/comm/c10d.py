@@ -35,10 +35,7 @@ class C10d(Transport):
 
     @property
     def group(self) -> dist.ProcessGroup:
-        group = self._group()
-        if group is None:
-            raise RuntimeError("this mesh's process group has been destroyed")
-        return group
+        return live_group(self._group)
 
     def all_reduce(self, data: Tensor, op: str) -> None:
         if op == "sum" and data.dtype in _SUMMED_NATIVELY and (data.nbytes > _RING_BYTES or not data.is_cpu):
@@ -89,6 +86,13 @@ class C10d(Transport):
             if not work.is_completed():
                 self._poll()
         work.wait()
+
+
+def live_group(reference: "weakref.ref[dist.ProcessGroup]") -> dist.ProcessGroup:
+    group = reference()
+    if group is None:
+        raise RuntimeError("this mesh's process group has been destroyed")
+    return group
 
 
 def _as_bytes(flat: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from anyshard import _torch
 from anyshard._buffers import check_storage
 from anyshard.comm import hierarchy, shared, sockets
 from anyshard.comm.board import Board
-from anyshard.comm.c10d import C10d
+from anyshard.comm.c10d import C10d, live_group
 from anyshard.comm.failures import Failures
 from anyshard.comm.hosts import Location, cores_per_rank, own_location, ranks_by_host
 from anyshard.comm.reductions import REDUCE_OPS
@@ -185,10 +185,7 @@ class Group:
 
 def _store_of(reference: "weakref.ref[dist.ProcessGroup]") -> dist.Store:
     """The store is not kept, since it holds a port or a file that must be free once torch destroys the group."""
-    group = reference()
-    if group is None:
-        raise RuntimeError("this mesh's process group has been destroyed")
-    return group.get_group_store()
+    return live_group(reference).get_group_store()
 
 
 def _has_lost_a_rank(reference: "weakref.ref[Group]") -> bool:

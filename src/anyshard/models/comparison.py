@@ -48,14 +48,16 @@ def compare(
         _require_comparable(folder, reference)
     pieces = _tokenize(folder, text, tokens, context)
     with ExitStack() as open_files, torch.no_grad():
-        models = [_open(each, Widths(), open_files, progress) for each in [reference] if each]
+        models = [_open(reference, Widths(), open_files, progress)] if reference else []
         models.insert(0, _open(folder, widths, open_files, progress))
         for done, ids in enumerate(pieces, 1):
             logits = [each.logits(ids[None])[0] for each in models]
             for each, own in zip(models, logits):
                 if own.isnan().any():
                     raise ValueError(f"{each.report.name} gives logits that are NaN")
-                each.report.scores.add(ids, own, logits[1] if own is logits[0] and reference else None)
+            models[0].report.scores.add(ids, logits[0], logits[1] if reference else None)
+            if reference:
+                models[1].report.scores.add(ids, logits[1])
             progress("evaluating", done, len(pieces))
     return [each.report for each in models]
 

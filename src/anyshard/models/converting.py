@@ -83,7 +83,7 @@ def write_quantized(
         generation_config.to_json_file(staging / "generation_config.json")
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-        usual_bits = widths.bits or mode([each.bits for each in formats.values()] or [_WRITER_BITS])
+        usual_bits = widths.bits or mode([each.bits for each in formats.values()] or [_DEFAULT_BITS])
         write_index(staging, stored_format or QuantFormat.unsized(usual_bits, widths.group_size), formats, files)
     if workspace:
         workspace.remove()

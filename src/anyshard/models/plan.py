@@ -71,12 +71,10 @@ def make_plan(model: nn.Module, shares: Sequence[float], user_styles: Mapping[st
     try:
         survey = Survey(model)
         if user_styles is None:
-            plan = _plan_whole_model(model, survey, shares)
-        else:
-            plan = ModelPlan(plan_named_sublayers(model, survey, shares, user_styles))
+            return _plan_whole_model(model, survey, shares)
+        return ModelPlan(plan_named_sublayers(model, survey, shares, user_styles))
     except ValueError as reason:
         raise ValueError(f"{type(model).__name__} cannot be split: {reason}") from None
-    return plan
 
 
 def plan_for_formats(

@@ -115,9 +115,8 @@ def _block_of(weight: Weight, plan: ModelPlan, survey: Survey) -> Block:
 
 def _summarize_rank(weights: list[Weight], plan: ModelPlan, survey: Survey, layers: range, rank: int) -> RankSummary:
     heads = next((each.heads[rank] for each in plan.sublayers if each.heads), None)
-    mlps = [each.inner for each in plan.experts.values()] + [
-        each.row_split for each in plan.sublayers if not each.heads
-    ]
+    mlps = [each.inner for each in plan.experts.values()]
+    mlps += [each.row_split for each in plan.sublayers if not each.heads]
     vocabulary = next((split for name, split in plan.embeddings.items() if name in survey.vocabulary), None)
     return RankSummary(
         first_layer=layers.start,

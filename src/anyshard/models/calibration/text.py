@@ -17,10 +17,8 @@ _BATCH = 16  # sequences that are written at once, each with a cache
 
 def ids_from_text(tokenizer: Any, config: Any, text: str, tokens: int) -> Tensor:
     """Windows from all over the text, with about this many tokens in all."""
-    ids, length = (
-        torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64),
-        window_length(config, _WINDOW_TOKENS),
-    )
+    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
+    length = window_length(config, _WINDOW_TOKENS)
     if len(ids) < length:
         raise ValueError(f"the text has {len(ids)} tokens, and calibrating needs at least {length}")
     if ids.max() >= vocabulary_size(config):

@@ -177,7 +177,8 @@ def _require_known_arguments(arguments: dict[str, Any], config: Any) -> None:
         if arguments.get(name) or getattr(config, name, False):
             raise Unsupported(f"{outputs} are asked for")
     for name in ("use_cache", "return_dict"):
-        if not (getattr(config, name, True) if arguments.get(name) is None else arguments[name]):
+        is_on = getattr(config, name, True) if arguments.get(name) is None else arguments[name]
+        if not is_on:
             raise Unsupported(f"{name} is off")
     known = {*_KNOWN_ARGUMENTS, *_EXTRA_OUTPUTS, "use_cache", "return_dict"}
     for name, value in arguments.items():

@@ -74,9 +74,8 @@ def _plain_form(layer: Any) -> tuple[type, dict[str, Any]]:
     if layer.is_sliding:
         attributes["cumulative_length"] = state.length
         count = count if getattr(layer, "record_past", False) else min(count, layer.sliding_window - 1)
-    for name, tensor in zip(
-        ("keys", "values"), state.batch.read(state.index, count + state.batch.length - state.length)
-    ):
+    cropped = state.batch.length - state.length  # which the pages still hold
+    for name, tensor in zip(("keys", "values"), state.batch.read(state.index, count + cropped)):
         own = tensor[state.rows, :, :count]
         attributes[name] = own if state.batch.sizes.kv_heads else own.sum(1, keepdim=True)  # one head of zeros
     return DynamicSlidingWindowLayer if layer.is_sliding else DynamicLayer, attributes

@@ -27,9 +27,8 @@ def replace_save_pretrained(model: nn.Module, save: Callable[..., None]) -> None
 def forbid_save_pretrained(model: nn.Module) -> None:
     """Makes it raise for any model with one of these quantized layers: that would load with random weights."""
     for module in transformers_models_in(model):
-        is_overridden = not inspect.getattr_static(type(module), "save_pretrained").__module__.startswith(
-            "transformers."
-        )
+        save = inspect.getattr_static(type(module), "save_pretrained")
+        is_overridden = not save.__module__.startswith("transformers.")
         if not is_overridden and any(isinstance(each, QuantizedLinear) for each in module.modules()):
             replace_save_pretrained(module, _refuse_to_save)
     # A model around this one is out of sight until it asks for the state.
