@@ -1,4 +1,4 @@
-"""Random `layer_bits`, and random damage to a calibration's files."""
+"""Odd `layer_bits` and plans, and random damage to a calibration's files."""
 
 import tempfile
 from fnmatch import fnmatchcase
@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from anyshard.checkpoint import CheckpointError
 from anyshard.models.calibration.workspace import Workspace
 from anyshard.models.matrices import matrices_to_quantize
+from anyshard.models.plan import make_plan
 from anyshard.models.widths import Widths
 from anyshard.quant import QuantFormat, quantize_weights
 from tests.tiny import tiny_model
@@ -38,6 +39,15 @@ def test_the_first_pattern_that_fits_counts_and_bad_ones_raise(model, layer_bits
     for name, found in Widths(4, layer_bits=layer_bits).formats(model, matrices).items():
         fitting = [bits for pattern, bits in layer_bits.items() if fnmatchcase(name, pattern)]
         assert found.bits == (*fitting, 6 if name == "lm_head" else 4)[0]
+
+
+def test_a_config_may_hold_anything_as_its_plan():
+    model = tiny_model()
+    model.config.base_model_tp_plan = {"layers.*.mlp.up_proj": ["colwise"]}
+    assert "model.layers.0.mlp.up_proj" in make_plan(model, [1, 1]).gathered
+    model.config.base_model_tp_plan = "auto"
+    with pytest.raises(ValueError, match="base_model_tp_plan must map"):
+        make_plan(model, [1, 1])
 
 
 WEIGHT = quantize_weights(torch.arange(640.0).view(1, 16, 40), QuantFormat.unsized(4, 32), None).expert(0)

@@ -91,10 +91,13 @@ def _known_styles(decoder: Any, prefix: str) -> dict[str, dict[str, Style]]:
     modules = [name for name, _ in decoder.named_modules(prefix=prefix)]
     parameters = [name for name, _ in decoder.named_parameters(prefix)]
     start = f"{prefix}." if prefix else ""
+    tp_plan = decoder.config.base_model_tp_plan or {}  # which a config.json may set
+    if not isinstance(tp_plan, Mapping):
+        raise ValueError(f"its config's base_model_tp_plan must map names to styles, and not be {tp_plan!r}")
     theirs: dict[str, Style] = {}
-    for pattern, given in (decoder.config.base_model_tp_plan or {}).items():
+    for pattern, given in tp_plan.items():
         # A member that gets no style keeps its whole sublayer from being split by styles.
-        if given in STYLES:
+        if str(given) in STYLES:
             theirs |= dict.fromkeys(_matching(start + pattern, modules), STYLES[given])
         if given == "colwise":
             theirs |= dict.fromkeys(_matching(start + pattern, parameters), Sliced(PER_HEAD))
