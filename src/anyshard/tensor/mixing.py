@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard import _torch
 from anyshard.comm import MeshContext, on_behalf_of, require_alike
 from anyshard.tensor.compiling import check_in_graph
 from anyshard.tensor.nesting import map_tensors, tensors_in
@@ -56,8 +55,6 @@ def call_with_plain(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[
     elif replicates_implicitly():
         return _call_replicating(func, args, kwargs)
     elif _is_mixed(name, tensors):
-        if _torch.is_in_masked_variance():
-            return _call_replicating(func, args, kwargs)
         raise _refusal(name, tensors)
     if any(map(_is_tracked_plain, tensors)) and _are_of_model(tensors) and not _writes_first(name):
         args, kwargs = _wrap_tracked_scalars(tensors, (args, kwargs))

@@ -1,0 +1,90 @@
+"""The compiler. Importing it takes seconds, so only the functions that run while it traces do."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+Kept = TypeVar("Kept")
+TRACED_TYPES = frozenset([FakeTensor, FunctionalTensor])
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether this is a compiler's stand-in for a plain tensor, which has no values."""
+    return type(tensor) in TRACED_TYPES
+
+
+def value_needed_error() -> type[Exception]:
+    """What the compiler raises where code branches on a tensor's value."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return GuardOnDataDependentSymNode
+
+
+def run_while_compiling(function: Kept) -> Kept:
+    """As `torch.compiler.assume_constant_result`, which would take seconds to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compiled(function: Kept) -> Kept:
+    """Keeps the compiler out of a function, and of all that it calls, when it runs between two graphs.
+
+    `torch.compiler.disable` would import the compiler, and cost time on every call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))  # type: ignore[attr-defined]
+    return function
+
+
+def tracing_pass() -> object | None:
+    """An object that stands for the compiler's running pass over a whole graph, if there is one."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+
+
+def graph_being_recorded() -> object | None:
+    """An object that stands for the graph to which the compiler is adding ops, if there is one."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+
+
+def is_tracing_a_checkpoint() -> bool:
+    """Whether the compiler means to repeat, in the backward pass, the ops that it is recording."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_qualname.startswith("_CachingTorchDispatchMode.") for frame, _ in frames)
+
+
+def real_object(value: Kept) -> Kept:
+    """What a compiler's stand-in for an object such as a mesh stands for."""
+    return getattr(value, "real_obj", value)
+
+
+def mark_as_effectful(library: torch.library.Library, op: str) -> None:
+    """Forbids the compiler to drop or repeat the calls of an op."""
+    from torch._library.effects import EffectType
+
+    library._register_effectful_op(op, EffectType.ORDERED)
+
+
+class HiddenFromModuleTo:
+    """Describes a subclass's `__tensor_unflatten__`, which the compiler needs.
+
+    If `Module.to` saw it, it would swap each parameter for a new one. That drops its hooks and attributes, and raises
+    while a graph holds it.
+    """
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function = function
+
+    def __get__(self, tensor: object, owner: type) -> Callable[..., Tensor]:
+        caller: Any = sys._getframe(1)
+        for _ in range(3):  # torch asks through a helper or two
+            if caller.f_code is nn.Module._apply.__code__:
+                raise AttributeError("__tensor_unflatten__")
+            caller = caller.f_back or caller
+        return self._function
