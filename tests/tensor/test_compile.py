@@ -1,6 +1,7 @@
 """torch.compile on sharded tensors. Inductor takes seconds for each graph, so most cases stop before it."""
 
 import copy
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -108,10 +109,40 @@ def test_views_that_had_to_move_data_stay_true():
     for view in (x[1:], x.detach(), row):
         with pytest.raises(Exception, match="another argument views"):
             compiled(lambda x, view: (x.add_(1), view * 2))(x, view)
-    doubled, tail = compiled(lambda x: (y := x * 2, y[1:]))(x)
-    diagonal = doubled.diagonal()
-    tail.add_(1)
-    assert diagonal.tolist() == [6, 7, 7, 7, 7]
+    with pytest.raises(Exception, match="another argument views"):
+        compiled(lambda view, twin: (view.add_(1), twin * 2))(x[1:], x[1:])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@on(3)
+def test_a_graph_notices_arguments_that_have_come_to_view_each_other(backend):
+    x, other = (ash.distribute(torch.ones(7, 5), ash.init(), [ROWS]) for _ in range(2))
+    function = compiled(lambda x, y: x.add_(1)[1:] + y, backend)
+    function(x, other[1:])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        function(other, x[1:])
+    with pytest.raises(Exception, match="another argument views"):
+        function(x, x[1:])
+    assert x.tolist() == other.tolist() == [[2] * 5] * 7
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@on(3)
+def test_results_share_memory_with_what_they_view_and_nothing_else(backend):
+    def program(function, add, x, other):
+        (_, earlier, _), (tail, doubled, doubled_tail) = function(x), function(other)
+        diagonals = [each.diagonal() for each in (x, other, earlier, doubled)]
+        tail.add_(1), doubled_tail.add_(1)
+        return add(doubled, earlier), diagonals
+
+    def function(x):
+        doubled = x * 2
+        return x[4:], doubled, doubled[1:]
+
+    plain = [torch.ones(7, 5), torch.zeros(7, 5)]
+    sharded = [ash.distribute(x, ash.init(), [ROWS]) for x in plain]
+    fast = compiled(function, backend), compiled(lambda x, y: x.add_(y), backend)
+    assert_same_as_one_process(partial(program, function, torch.Tensor.add_), plain, sharded, partial(program, *fast))
 
 
 @on(3)

@@ -128,6 +128,17 @@ def test_parameters_survive_copies_and_casts():
     assert twin.weight.grad.placements == twin.weight.placements and twin.weight.grad.tolist() == [[4] * 3] * 5
 
 
+@on(2)
+def test_a_plain_tensor_cannot_take_a_sharded_one_as_its_data():
+    plain = torch.nn.Parameter(torch.ones(3))
+    x = ash.distribute(torch.zeros(3), ash.init(), [Shard(0)])
+    for block in (torch.enable_grad, torch.inference_mode, ash.implicit_replication):
+        with block(), pytest.raises(TypeError, match="cannot become a ShardedTensor"):
+            plain.data = x
+    x.data = x + 2
+    assert plain.tolist() == [1] * 3 and x.tolist() == [2] * 3
+
+
 @pytest.mark.parametrize("shape", [(4,), (2, 2)])
 @on(4)
 def test_to_and_from_dtensor(shape):

@@ -53,6 +53,33 @@ def graph_being_recorded() -> object | None:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
 
 
+class GraphArguments:
+    """The tensors of one type with which `torch.compile` was called for the graph that it is tracing."""
+
+    def __init__(self, kind: type[Tensor]) -> None:
+        from torch._dynamo import symbolic_convert
+
+        translator = getattr(symbolic_convert.tls, "current_tx", None)  # other tracers have none
+        arguments = [each for each in translator.output.graphargs if type(each.example) is kind] if translator else []
+        self.tensors: list[Any] = [each.example for each in arguments]
+        self._sources: list[Any] = [each.source for each in arguments]
+
+    def add_guard(self, accepts: Callable[..., bool], purpose: str) -> None:
+        """Before each run of the graph, `accepts` gets that call's tensors. If it says no, torch compiles anew.
+
+        torch's own protocol shows a subclass only one argument at a time.
+        """
+        from torch._dynamo.guards import _get_closure_vars, install_guard
+
+        call = f"accepts({', '.join(source.name for source in self._sources)})"
+
+        def build(builder: Any, guard: object) -> None:
+            names = {**_get_closure_vars(), "accepts": accepts}
+            builder.add_python_lambda_leaf_guard_to_root([call], [purpose], names)
+
+        install_guard(self._sources[0].make_guard(build))
+
+
 def is_tracing_a_checkpoint() -> bool:
     """Whether the compiler means to repeat, in the backward pass, the ops that it is recording."""
     frames = traceback.walk_stack(sys._getframe())

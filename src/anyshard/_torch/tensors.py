@@ -1,5 +1,6 @@
 """Tensors and their subclasses, and the modes and transforms that intercept their ops."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,6 +18,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_dispatch_modes = _disable_current_modes
 are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes, _any_requires_grad = torch._C._len_torch_dispatch_stack, torch._C._any_requires_grad
+_aten = torch.library.Library("aten", "IMPL")
 
 
 def is_intercepted() -> bool:
@@ -71,3 +73,18 @@ def make_quantized(codes: Tensor, scale: Any, zero_point: Any, axis: int | None 
         return torch._make_per_tensor_quantized_tensor(codes, scale, zero_point)
     zeros = torch.tensor(zero_point) if zero_point else torch.empty(0, dtype=torch.int64)
     return torch._make_per_channel_quantized_tensor(codes, torch.tensor(scale, dtype=torch.float64), zeros, axis)
+
+
+def check_assignments_to_data(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Calls `check(x, value)` before `x.data = value` wherever one is a subclass that dispatches its own ops.
+
+    If `x` is plain, the subclass is not asked otherwise. Calls on plain tensors alone never reach this key.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(x: Tensor, value: Tensor) -> bool:
+        check(x, value)
+        with without_function_modes():
+            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, x, value)
+
+    _aten.impl(op, kernel, "PythonTLSSnapshot")

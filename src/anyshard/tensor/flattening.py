@@ -1,6 +1,5 @@
 """torch's protocol for a subclass that the compiler can take apart into plain tensors, and put together again."""
 
-import weakref
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -8,16 +7,11 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.layout import Shape, without_partial
-from anyshard.tensor.compiling import refusal
+from anyshard.tensor.aliasing import ArgumentMemory, memory_of_result
 from anyshard.tensor.memory import Memory, Mirror, Unwrapped
 from anyshard.tensor.spec import Spec, fixed, in_order, spec_of
 from anyshard.tensor.strictness import is_strict, replicates_implicitly
 from anyshard.tensor.subclass import ShardedTensor, unwrap, wrap
-
-# For each tracing pass, the inputs that it has used, by the memory that they view.
-_inputs_used: weakref.WeakKeyDictionary[object, dict[Memory, dict[object, Memory]]] = weakref.WeakKeyDictionary()
-# The views of each traced memory that have left their graph.
-_output_views: weakref.WeakKeyDictionary[Memory, set[Spec]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -28,33 +22,9 @@ class _Description:
     is_mirror: bool
     settings: tuple[bool, bool]  # which change what is traced
     origin: Memory = field(compare=False)  # which tensors that view each other have in common
-    source: int = field(compare=False)  # the id of the real tensor
 
     def __deepcopy__(self, memo: object) -> "_Description":
         return self
-
-
-class _InputMemory(Memory):
-    """The memory of a graph's input. The graph knows of no other view of it, so those would miss a write."""
-
-    __slots__ = ("description",)
-
-    def __init__(self, description: _Description) -> None:
-        super().__init__()
-        self.description = description
-
-    def refresh(self) -> None:
-        if tracing_pass := _torch.tracing_pass():
-            views = _inputs_used.setdefault(tracing_pass, {}).setdefault(self.description.origin, {})
-            views[self.description.source, self.description.spec] = self  # a pass may unflatten an input twice
-            if len(views) > 1 and any(view.writes for view in views.values()):
-                raise refusal("a write to a sharded argument that another argument views", "pass only one of them")
-
-    def written(self) -> None:
-        if self.description.is_mirror:
-            raise refusal("a write to an argument that is a view which had to move data", "pass its base, or a clone")
-        super().written()
-        self.refresh()
 
 
 def _hand_over(x: ShardedTensor) -> Tensor:
@@ -72,15 +42,12 @@ def _take_back(x: ShardedTensor, local: Tensor) -> None:
 
 
 def _flatten(x: ShardedTensor) -> tuple[list[str], _Description]:
-    origin, source, is_mirror = x._memory.origin, id(x), isinstance(x._memory, Mirror)
-    if isinstance(origin, _InputMemory):
-        given = origin.description
-        origin, source, is_mirror = given.origin, given.source, is_mirror or given.is_mirror
-    elif _torch.is_traced(x._local):
-        _output_views.setdefault(origin, set()).add(x._spec)
+    origin, is_mirror = x._memory.origin, isinstance(x._memory, Mirror)
+    if isinstance(origin, ArgumentMemory):
+        origin, is_mirror = origin.real_origin, is_mirror or origin.is_mirror
     if _torch.tracing_pass():
         x._memory.refresh()  # an output may be a mirror
-    return ["_in_graph"], _Description(x._spec, is_mirror, (is_strict(), replicates_implicitly()), origin, source)
+    return ["_in_graph"], _Description(x._spec, is_mirror, (is_strict(), replicates_implicitly()), origin)
 
 
 def _unflatten(parts: dict[str, Tensor], description: _Description, shape: Shape, strides: Shape) -> ShardedTensor:
@@ -89,11 +56,9 @@ def _unflatten(parts: dict[str, Tensor], description: _Description, shape: Shape
     if (shape, strides, local.dtype) != (spec.shape, spec.strides, spec.dtype):
         spec = spec_of(spec.context, shape, local.dtype, spec.layout, strides, spec.offset, spec.is_of_model)
     if not _torch.is_traced(local):
-        # Outputs that view each other must count their writes together. Those of all calls then count as views.
-        has_siblings = len(_output_views.get(description.origin, ())) > 1
-        return wrap(local, spec, description.origin if has_siblings else None)
+        return wrap(local, spec, memory_of_result(description.origin, description.is_mirror, id(description)))
     fixed((*local.shape, *local.stride()))  # so that the graph is tied to these too
-    return wrap(local, spec, _InputMemory(description))
+    return wrap(local, spec, ArgumentMemory(description.origin, description.is_mirror))
 
 
 def _expected_gradient(x: ShardedTensor) -> ShardedTensor:

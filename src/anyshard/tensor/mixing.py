@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard import _torch
 from anyshard.comm import MeshContext, on_behalf_of, require_alike
 from anyshard.tensor.compiling import check_in_graph
 from anyshard.tensor.nesting import map_tensors, tensors_in
@@ -190,3 +191,15 @@ def _wrap_tracked_scalars(tensors: list[Tensor], arguments: Any) -> Any:
         return as_replicated(context, x) if _is_tracked_plain(x) else x
 
     return map_tensors(convert, arguments)
+
+
+def _refuse_as_data(x: Tensor, value: Tensor) -> None:
+    """torch would give the plain tensor the wrapper's memory, of which there is none, and crash on reading it."""
+    if isinstance(value, ShardedTensor) and not isinstance(x, ShardedTensor):
+        raise TypeError(
+            "the data of a plain tensor cannot become a ShardedTensor: assign its full_tensor(), or replace the "
+            "parameter itself, as in `module.weight = anyshard.distribute(module.weight, mesh, placements)`"
+        )
+
+
+_torch.check_assignments_to_data(_refuse_as_data)

@@ -1,0 +1,74 @@
+"""Tracks which of a compiled graph's arguments and results view each other.
+
+The compiler sees only local tensors, and whether those overlap differs between the ranks. So it is judged by `Memory`.
+A graph names a memory by its origin: the one that stood in its place when the graph was compiled.
+"""
+
+import weakref
+from collections.abc import Sequence
+
+from anyshard import _torch
+from anyshard.tensor.compiling import refusal
+from anyshard.tensor.memory import Memory
+from anyshard.tensor.subclass import ShardedTensor
+
+# By the origin of an argument: the memory that the latest call gave in its place.
+_given: weakref.WeakKeyDictionary[Memory, weakref.ref[Memory]] = weakref.WeakKeyDictionary()
+# By the origin of a result: the memory that the latest call made for it, and the results that have got that.
+_made: weakref.WeakKeyDictionary[Memory, tuple[Memory, set[int]]] = weakref.WeakKeyDictionary()
+# By tracing pass: the origins of the graph's arguments.
+_origins: weakref.WeakKeyDictionary[object, list[Memory]] = weakref.WeakKeyDictionary()
+
+
+class ArgumentMemory(Memory):
+    """The memory of an argument while a graph is traced. The graph knows of no other view of it."""
+
+    __slots__ = ("is_mirror", "real_origin")
+
+    def __init__(self, real_origin: Memory, is_mirror: bool) -> None:
+        super().__init__()
+        self.real_origin, self.is_mirror = real_origin, is_mirror
+        if (tracing_pass := _torch.tracing_pass()) and tracing_pass not in _origins:
+            _origins[tracing_pass] = _guard_arguments()
+
+    def written(self) -> None:
+        if self.is_mirror:
+            raise refusal("a write to an argument that is a view which had to move data", "pass its base, or a clone")
+        if (tracing_pass := _torch.tracing_pass()) and _origins[tracing_pass].count(self.real_origin) > 1:
+            raise refusal("a write to a sharded argument that another argument views", "pass only one of them")
+        super().written()
+
+
+def _guard_arguments() -> list[Memory]:
+    """Ties the graph that is being traced to the way in which its arguments view each other. Returns their origins."""
+    arguments = _torch.GraphArguments(ShardedTensor)
+    origins = [x._memory.origin for x in arguments.tensors]
+    sharing = _first_occurrences(origins)
+
+    def accept(*tensors: ShardedTensor) -> bool:
+        memories = [x._memory.origin for x in tensors]
+        _given.update(zip(origins, map(weakref.ref, memories)))
+        return _first_occurrences(memories) == sharing
+
+    if origins:
+        accept(*arguments.tensors)
+        arguments.add_guard(accept, "the same sharded arguments view each other")
+    return origins
+
+
+def _first_occurrences(memories: Sequence[Memory]) -> list[int]:
+    """For each memory, the position at which it first occurs."""
+    first: dict[Memory, int] = {}
+    return [first.setdefault(memory, position) for position, memory in enumerate(memories)]
+
+
+def memory_of_result(origin: Memory, is_mirror: bool, result_id: int) -> Memory:
+    """The memory for a result of the graph that has just run. `result_id` tells it from the graph's other results."""
+    if origin in _given and not is_mirror and (of_argument := _given[origin]()):
+        return of_argument
+    # A call gives each result once, so one that comes again belongs to the next call.
+    if origin not in _made or result_id in _made[origin][1]:
+        _made[origin] = Memory(), set()
+    memory, result_ids = _made[origin]
+    result_ids.add(result_id)
+    return memory
