@@ -1,6 +1,7 @@
 """Runs and layouts, against a plain list of each index's owner."""
 
-from itertools import product
+from itertools import pairwise, product
+from math import prod
 
 import pytest
 import torch
@@ -155,6 +156,71 @@ def test_local_shapes_join_in_rank_order(sizes):
 def test_bad_placements(placements, message):
     with pytest.raises(ValueError, match=message):
         resolve(placements, (5,), (2, 2))
+
+
+@pytest.mark.parametrize(
+    "arguments", [(0.0,), ("0",), (None,), (0, 3), (0, "12"), (0, [1.5]), (0, {1, 2}), (0, {1: 2})]
+)
+def test_a_shard_takes_only_integers_in_order(arguments):
+    with pytest.raises(TypeError, match="Shard takes an int and a list of ints"):
+        Shard(*arguments)
+
+
+@st.composite
+def placements_and_shapes(draw):
+    """Placements that are often valid, and otherwise nearly so, with a tensor's shape and a mesh's."""
+    shape = tuple(draw(st.lists(st.integers(0, 7), max_size=3)))
+    mesh_shape = tuple(draw(st.lists(st.integers(1, 3), min_size=1, max_size=3)))
+    junk = [None, 0, "Shard(0)", Shard, [Shard(0)], Shard(3), Shard(0, ()), Shard(0, (-1, 2)), Shard(0, (2**70,))]
+    placements = []
+    for ranks in mesh_shape:
+        choices = [Replicate(), Partial(), Partial("max")]
+        for dim in range(-len(shape), len(shape)):
+            cuts = sorted(draw(st.integers(0, shape[dim])) for _ in range(ranks - 1))
+            choices += [Shard(dim), Shard(dim, [b - a for a, b in pairwise([0, *cuts, shape[dim]])])]
+        placements.append(draw(st.sampled_from(choices)))
+    if draw(st.integers(0, 3)) == 3:
+        at = draw(st.integers(0, len(placements)))
+        placements[at : at + 1] = draw(st.lists(st.sampled_from(junk), max_size=1))
+    return placements, shape, mesh_shape
+
+
+@given(placements_and_shapes())
+def test_any_placements_are_refused_or_give_each_element_to_one_shard(case):
+    placements, shape, mesh_shape = case
+    try:
+        layout = resolve(placements, shape, mesh_shape)
+    except (TypeError, ValueError) as error:
+        assert any(repr(each) in str(error) for each in [placements, *placements])
+        return
+    coordinates = list(product(*map(range, mesh_shape)))
+    holders = torch.zeros(shape)
+    for coordinate in coordinates:
+        selection = [local_indices(layout, dim, size, coordinate) for dim, size in enumerate(shape)]
+        put_box(holders, selection, take_box(holders, selection) + 1)
+    assert holders.eq(prod(ranks for p, ranks in zip(placements, mesh_shape) if not isinstance(p, Shard))).all()
+
+    stated, local_shapes = as_placements(layout, mesh_shape), [local_shape(layout, shape, at) for at in coordinates]
+    assert resolve(stated, shape, mesh_shape) == layout
+    assert from_local_shapes(stated, local_shapes, mesh_shape) == (shape, layout)
+
+
+@given(placements_and_shapes(), st.data())
+def test_any_local_shapes_are_refused_or_kept(case, data):
+    placements, shape, mesh_shape = case
+    coordinates = list(product(*map(range, mesh_shape)))
+    try:
+        local_shapes = [local_shape(resolve(placements, shape, mesh_shape), shape, at) for at in coordinates]
+    except (TypeError, ValueError):
+        local_shapes = [shape] * len(coordinates)
+    if data.draw(st.booleans()):
+        local_shapes[-1] = data.draw(st.tuples(*[small] * len(shape)) | st.just((*shape, 1)))
+    try:
+        joined_shape, layout = from_local_shapes(placements, local_shapes, mesh_shape)
+    except (TypeError, ValueError) as error:
+        assert any(repr(each) in str(error) for each in [placements, *placements])
+    else:
+        assert [local_shape(layout, joined_shape, at) for at in coordinates] == local_shapes
 
 
 @given(st.integers(0, 300), st.lists(st.floats(0, 10), min_size=1, max_size=6).filter(any))

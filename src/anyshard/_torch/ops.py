@@ -21,6 +21,7 @@ class Signature:
     tensors: tuple[str, ...]  # the arguments that take a tensor, or a list of them
     written: tuple[str, ...]
     outs: tuple[str, ...]
+    returns: tuple[str, ...]  # the types, such as "Tensor" or "List[Tensor]"
     returns_view: bool
 
 
@@ -39,6 +40,7 @@ def signature(op: Op) -> Signature:
         tensors=tuple(a.name for a in arguments if "Tensor" in str(a.type)),
         written=tuple(written),
         outs=tuple(a.name for a in arguments if a.is_out),
+        returns=tuple(str(r.type) for r in schema.returns),
         returns_view=any(r.alias_info is not None and not r.alias_info.is_write for r in schema.returns),
     )
 

@@ -14,6 +14,7 @@ from anyshard.layout.placements import (
     Shard,
     as_placements,
     from_local_shapes,
+    gradient_layout,
     local_indices,
     local_shape,
     resolve,
@@ -22,7 +23,7 @@ from anyshard.layout.placements import (
     without_partial,
 )
 from anyshard.layout.ranges import Box, Ranges, intersect, total, whole
-from anyshard.layout.runs import Runs, flat_positions, pieces, positions_in
+from anyshard.layout.runs import Runs, flat_positions, positions_in
 from anyshard.layout.shares import apportion, check_shares
 
 __all__ = [
@@ -48,10 +49,10 @@ __all__ = [
     "everything",
     "flat_positions",
     "from_local_shapes",
+    "gradient_layout",
     "intersect",
     "local_indices",
     "local_shape",
-    "pieces",
     "positions_in",
     "resolve",
     "runs_along",

@@ -4,14 +4,14 @@ Axes are independent. Where two shard the same dim, a rank holds the indices tha
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from anyshard.layout.indices import Indices
-from anyshard.layout.runs import Runs, pieces
+from anyshard.layout.runs import Runs
 
 REDUCTIONS = ("sum", "prod", "max", "min")
 Shape = tuple[int, ...]
@@ -23,18 +23,29 @@ class Shard:
 
     dim: int
     sizes: Sequence[int] | None = None
-    # Set where the shards interleave, as after `cat`. Then `sizes` are each rank's totals.
-    _runs: Runs | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dim", operator.index(self.dim))
-        if self.sizes is not None:
-            object.__setattr__(self, "sizes", tuple(map(operator.index, self.sizes)))
+        try:
+            if isinstance(self.sizes, (Set, Mapping)):
+                raise TypeError("these have no order")
+            object.__setattr__(self, "dim", operator.index(self.dim))
+            if self.sizes is not None:
+                object.__setattr__(self, "sizes", tuple(map(operator.index, self.sizes)))
+        except TypeError as error:
+            raise TypeError(f"Shard takes an int and a list of ints, not {self.dim!r} and {self.sizes!r}") from error
 
     def __repr__(self) -> str:
-        sizes = "" if self.sizes is None else f", sizes={self.sizes}"
-        interleaved = ", interleaved" if self._runs else ""
-        return f"Shard({self.dim}{sizes}{interleaved})"
+        return f"Shard({self.dim})" if self.sizes is None else f"Shard({self.dim}, sizes={self.sizes})"
+
+
+@dataclass(frozen=True, repr=False)
+class _InterleavedShard(Shard):
+    """A tensor's placement where the ranks' indices interleave, as after `cat`. `sizes` are each rank's totals."""
+
+    runs: Runs = field(kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"Shard({self.dim}, sizes={self.sizes}, interleaved)"
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,13 @@ def without_partial(layout: Layout) -> Layout:
     return tuple(REPLICATE if isinstance(placement, Partial) else placement for placement in layout)
 
 
+def gradient_layout(layout: Layout) -> Layout:
+    """The layout of the gradient of a tensor that has this layout. Each addend of a sum gets the whole gradient."""
+    if any(isinstance(placement, Partial) and placement.reduce_op != "sum" for placement in layout):
+        raise NotImplementedError("the local parts of a pending max, min or product have no gradient of their own")
+    return without_partial(layout)
+
+
 def resolve(
     placements: Sequence[Placement], shape: Shape, mesh_shape: Shape, divide: Callable[[int, int], Runs] = Runs.balanced
 ) -> Layout:
@@ -94,14 +112,15 @@ def resolve(
             continue
         dim = placement.dim % len(shape)
         if placement.sizes is None:
-            earlier_pieces = pieces(runs_along(layout, dim), shape[dim])
-            runs = Runs.concat(divide(stop - start, ranks) for start, stop in earlier_pieces)
+            earlier_cuts = {stop for earlier in runs_along(layout, dim) for _, _, stop in earlier.spans()}
+            pieces = pairwise(sorted({0, shape[dim], *earlier_cuts}))
+            runs = Runs.concat(divide(stop - start, ranks) for start, stop in pieces)
         elif sum(placement.sizes) != shape[dim]:
             raise ValueError(
                 f"the sizes of {placement} add up to {sum(placement.sizes)}, but that dim has {shape[dim]}"
             )
-        elif placement._runs is not None and placement._runs.sizes(ranks) == placement.sizes:
-            runs = placement._runs
+        elif isinstance(placement, _InterleavedShard) and placement.runs.sizes(ranks) == placement.sizes:
+            runs = placement.runs
         else:
             runs = Runs.from_sizes(placement.sizes)
         layout.append(ResolvedShard(dim, runs))
@@ -136,7 +155,9 @@ def as_placements(layout: Layout, mesh_shape: Shape) -> tuple[Placement, ...]:
 
 def _as_shard(resolved: ResolvedShard, ranks: int) -> Shard:
     sizes = resolved.runs.sizes(ranks)
-    return Shard(resolved.dim, sizes, _runs=None if resolved.runs == Runs.from_sizes(sizes) else resolved.runs)
+    if resolved.runs == Runs.from_sizes(sizes):
+        return Shard(resolved.dim, sizes)
+    return _InterleavedShard(resolved.dim, sizes, runs=resolved.runs)
 
 
 def from_local_shapes(

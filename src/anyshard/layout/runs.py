@@ -254,15 +254,6 @@ def _join(stretches: Iterable[Stretch]) -> tuple[Stretch, ...]:
     return tuple(joined)
 
 
-def pieces(all_runs: Iterable[Runs], size: int) -> Ranges:
-    """The longest ranges of a dim within which the owner changes in none of `all_runs`."""
-    edges = {0, size}
-    for runs in all_runs:
-        for _, _, stop in runs.spans():
-            edges.add(stop)
-    return list(pairwise(sorted(edges)))
-
-
 def positions_in(outer: Indices, wanted: Indices) -> Indices:
     """Where the `wanted` indices lie in a buffer that stores `outer` end to end. Those that it lacks are left out."""
     return _as_owners(wanted, outer.span.stop).within(outer).indices(1)

@@ -33,13 +33,7 @@ class LocalKernel:
     so that any error about the other arguments is raised here as it is on the other ranks.
     """
 
-    def __init__(
-        self,
-        call: Call,
-        sharding: Sharding,
-        solution: Solution,
-        peers: Sequence[Peers],
-    ) -> None:
+    def __init__(self, call: Call, sharding: Sharding, solution: Solution, peers: Sequence[Peers]) -> None:
         self.call = call
         self.sharding = sharding
         self.solution = solution

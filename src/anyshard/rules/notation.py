@@ -20,12 +20,12 @@ Term = list[str]  # the words for one tensor
 @functools.cache
 def parse(text: str) -> tuple[list[Term], list[Term]]:
     """The terms of a rule's inputs and of its outputs. Raises if the text is not a valid rule."""
-    sides = []
-    for side in text.split("->"):
-        sides.append([term.split() for term in side.split(",")])
+    sides = [[term.split() for term in side.split(",")] for side in text.split("->")]
     if len(sides) != 2 or not all(map(_is_valid, sides[0] + sides[1])):
         raise ValueError(f'expected a rule such as "... m k, k n -> ... m n", not {text!r}')
     inputs, outputs = sides
+    if any("~" in term for term in outputs):
+        raise ValueError(f"in {text!r}, an output has ~, which only an input can")
     input_words = {word for term in inputs for word in term}
     output_words = {word for term in outputs for word in term}
     if new := output_words - input_words - {"_"}:
@@ -38,6 +38,16 @@ def _is_valid(term: Term) -> bool:
         term = term[1:]
     words = [word for word in term if word != "_"]
     return len(set(words)) == len(words) and all(re.fullmatch(r"\w+", word) for word in words)
+
+
+def fits(text: str, call: Call) -> bool:
+    """Whether each tensor has all the dims that its term names. If one lacks any, the words would label others."""
+    terms = dict(zip(call.signature.tensors, parse(text)[0]))
+    for slot, operand in call.operands.items():
+        term = terms[name_of(slot)]
+        if "~" not in term and len(term) - term.count("...") > operand.ndim:
+            return False
+    return True
 
 
 def rule_from(text: str, call: Call, **options: Any) -> Rule:

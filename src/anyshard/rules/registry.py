@@ -9,7 +9,7 @@ import torch
 from anyshard import _torch
 from anyshard.layout import REDUCTIONS
 from anyshard.rules.call import Call
-from anyshard.rules.notation import parse, rule_from
+from anyshard.rules.notation import fits, parse, rule_from
 from anyshard.rules.sharding import Decomposition, Sharding
 
 # Returns None if it has no rule for these arguments. The call is then treated as that of an op with no rule at all:
@@ -61,13 +61,24 @@ def add_user_rule(op: object, text: str, reduce: str | None) -> None:
     op = _torch.as_overload(op)
     if not isinstance(op, _torch.Op):
         raise TypeError(f"expected an op such as torch.ops.mylib.myop.default, not {op!r}")
-    signature = _torch.signature(op)
+    if not isinstance(text, str):
+        raise TypeError(f'expected a rule such as "... m k, k n -> ... m n", not {text!r}')
     if reduce not in (None, *REDUCTIONS):
         raise ValueError(f"reduce must be None or one of {REDUCTIONS}, not {reduce!r}")
-    if len(parse(text)[0]) != len(signature.tensors):
-        raise ValueError(f"{op} has the tensor arguments {signature.tensors}: {text!r} needs a term for each")
-    _from_users[op] = functools.partial(rule_from, text, reduce=reduce)
+    _check_terms(op, text)
+    _from_users[op] = lambda call: rule_from(text, call, reduce=reduce) if fits(text, call) else None
     sharding_function_of.cache_clear()
+
+
+def _check_terms(op: _torch.Op, text: str) -> None:
+    signature, (inputs, outputs) = _torch.signature(op), parse(text)
+    if len(inputs) != len(signature.tensors):
+        raise ValueError(f"{op} has the tensor arguments {signature.tensors}: {text!r} needs a term for each")
+    if not all("Tensor" in kind for kind in signature.returns):
+        raise ValueError(f"{op} returns {signature.returns}, and a rule can describe only tensors")
+    has_known_count = signature.returns and not any("List" in kind for kind in signature.returns)
+    if has_known_count and len(outputs) != len(signature.returns):
+        raise ValueError(f"{op} has {len(signature.returns)} output(s): {text!r} needs a term for each")
 
 
 def entry_of(op: _torch.Op) -> str | None:

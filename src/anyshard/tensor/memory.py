@@ -143,3 +143,9 @@ class SelectionMirror(Mirror):
 
     def _write_base(self) -> None:
         put(self._base.local, self._dim, self._positions, self.local)
+
+
+def owned(result: Tensor, source: Tensor) -> Tensor:
+    """Returns `result` in contiguous memory that it does not share with `source`, copying only if it must."""
+    is_shared = _torch.is_traced(result) or result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    return result.clone(memory_format=torch.contiguous_format) if is_shared else result.contiguous()

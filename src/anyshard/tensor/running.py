@@ -24,9 +24,9 @@ from anyshard.rules import (
 )
 from anyshard.tensor.compiling import Output, opaque, refusal
 from anyshard.tensor.drawing import draw
-from anyshard.tensor.memory import CopyMirror, Memory, Unwrapped
+from anyshard.tensor.memory import CopyMirror, Memory, Unwrapped, owned
 from anyshard.tensor.spec import Spec, fixed, in_order, replicated, spec_of
-from anyshard.tensor.subclass import owned, unwrap, wrap
+from anyshard.tensor.subclass import unwrap, wrap
 
 
 class OpPlan:

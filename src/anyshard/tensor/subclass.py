@@ -13,12 +13,21 @@ from torch.utils.hooks import RemovableHandle
 
 from anyshard import _torch
 from anyshard.comm import MeshContext, context_of, on_behalf_of, require_alike
-from anyshard.layout import REPLICATE, Layout, Partial, Placement, Shard, as_placements, resolve, without_partial
-from anyshard.tensor.compiling import in_graph, refusal
+from anyshard.layout import (
+    REPLICATE,
+    Layout,
+    Partial,
+    Placement,
+    as_placements,
+    gradient_layout,
+    resolve,
+    without_partial,
+)
+from anyshard.tensor.compiling import in_graph
 from anyshard.tensor.dtensor_layouts import dtensor_layout, dtensor_placement
-from anyshard.tensor.memory import Memory, Unwrapped
-from anyshard.tensor.spec import Spec, fixed, replicated, spec_of, spec_of_plain
-from anyshard.tensor.validation import on_mesh_device, spec_of_shards
+from anyshard.tensor.memory import Memory, Unwrapped, owned
+from anyshard.tensor.spec import Spec, replicated, spec_of_plain
+from anyshard.tensor.validation import on_mesh_device, spec_of_shards, spec_of_stated_shards
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -253,29 +262,8 @@ def local_part_of(tensor: ShardedTensor, layout: Layout, gradient: Layout) -> Te
 def _from_local_in_graph(
     local: Tensor, mesh: DeviceMesh, recipes: Sequence[tuple[type, dict[str, Any]]]
 ) -> ShardedTensor:
-    """The ranks compile on their own, so they cannot exchange their sizes."""
     placements = [kind(**fields) for kind, fields in recipes]
-    context, shape = context_of(_torch.real_object(mesh)), list(fixed(local.shape))
-    for placement in placements:
-        if isinstance(placement, Shard) and placement.sizes is None:
-            raise refusal("from_local with a Shard that has no sizes", "state them, or join the shards outside")
-        if isinstance(placement, Shard):
-            shape[placement.dim] = sum(placement.sizes or ())
-    spec = spec_of(context, tuple(shape), local.dtype, resolve(placements, tuple(shape), context.shape))
-    if spec.local_shape != local.shape:
-        raise ValueError(f"{placements} give this rank the shape {spec.local_shape}, not {tuple(local.shape)}")
-    return FromLocal.apply(local, spec)
-
-
-def gradient_layout(layout: Layout) -> Layout:
-    """The layout of the gradient of a tensor that has this layout. Each addend of a sum gets the whole gradient."""
-    _check_has_gradient(layout)
-    return without_partial(layout)
-
-
-def _check_has_gradient(layout: Layout) -> None:
-    if any(isinstance(placement, Partial) and placement.reduce_op != "sum" for placement in layout):
-        raise NotImplementedError("the local parts of a pending max, min or product have no gradient of their own")
+    return FromLocal.apply(local, spec_of_stated_shards(local, context_of(_torch.real_object(mesh)), placements))
 
 
 def redistributed(tensor: ShardedTensor, layout: Layout) -> ShardedTensor:
@@ -316,12 +304,6 @@ def _gradient_layout_hook(owner: "weakref.ref[ShardedTensor]") -> Callable[[Tens
         return grad if grad is None or tensor is None else _gradient_for(grad, tensor._spec)
 
     return hook
-
-
-def owned(result: Tensor, source: Tensor) -> Tensor:
-    """Returns `result` in contiguous memory that it does not share with `source`, copying only if it must."""
-    is_shared = _torch.is_traced(result) or result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
-    return result.clone(memory_format=torch.contiguous_format) if is_shared else result.contiguous()
 
 
 @_torch.with_known_signature
@@ -375,9 +357,9 @@ class FromLocal(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.spec = inputs[1]
         if ctx.needs_input_grad[0]:
-            _check_has_gradient(ctx.spec.layout)
+            ctx.gradient_layout = gradient_layout(ctx.spec.layout)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        layout = without_partial(ctx.spec.layout)
+        layout = ctx.gradient_layout
         return local_part_of(_gradient_for(grad, ctx.spec), layout, layout), None

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from anyshard.comm import MeshContext, on_behalf_of
-from anyshard.layout import Placement, from_local_shapes
-from anyshard.tensor.spec import Spec, spec_of
+from anyshard.layout import Placement, Shard, from_local_shapes, resolve
+from anyshard.tensor.compiling import refusal
+from anyshard.tensor.spec import Spec, fixed, spec_of
 
 DESCRIBED = ("the kind of tensor", "the shape", "the dtype", "requires_grad", "the placements")
 
@@ -42,3 +43,17 @@ def spec_of_shards(local: Tensor, context: MeshContext, placements: Sequence[Pla
     check_plain(local)
     shape, layout = from_local_shapes(placements, [tuple(shape) for shape in shapes], context.shape)
     return spec_of(context, shape, local.dtype, layout)
+
+
+def spec_of_stated_shards(local: Tensor, context: MeshContext, placements: Sequence[Placement]) -> Spec:
+    """The same within a graph. The ranks compile on their own, so they cannot exchange their sizes."""
+    shape = list(fixed(local.shape))
+    for placement in placements:
+        if isinstance(placement, Shard):
+            if placement.sizes is None:
+                raise refusal("from_local with a Shard that has no sizes", "state them, or join the shards outside")
+            shape[placement.dim] = sum(placement.sizes)
+    spec = spec_of(context, tuple(shape), local.dtype, resolve(placements, tuple(shape), context.shape))
+    if spec.local_shape != local.shape:
+        raise ValueError(f"{placements} give this rank the shape {spec.local_shape}, not {tuple(local.shape)}")
+    return spec

@@ -78,9 +78,8 @@ def top(shards: LocalShards, args: Arguments) -> tuple[Tensor, Tensor]:
     )
     indices, by_index = indices.sort()
     values, order = values.gather(1, by_index).sort(stable=True, descending=call["largest"])
-    return _from_lines(values[:, :k], args["self"], dim), _from_lines(
-        indices.gather(1, order[:, :k]), args["self"], dim
-    )
+    values, indices = values[:, :k], indices.gather(1, order[:, :k])
+    return _from_lines(values, args["self"], dim), _from_lines(indices, args["self"], dim)
 
 
 def _first_positions(keys: Tensor, count: int) -> Tensor:

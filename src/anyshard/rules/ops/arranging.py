@@ -31,7 +31,7 @@ def _along_joined_dim(
 
 
 @rule("cat")
-def _cat(call: Call) -> Rule | Decomposition | None:
+def _cat(call: Call) -> Rule | Decomposition:
     parts = call["tensors"]
     ndim = max(part.ndim for part in parts)
     if ndim > 1 and any(part.shape == (0,) for part in parts):  # torch skips these, but for their dtype

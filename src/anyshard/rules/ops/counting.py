@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard.rules.call import Arguments, Call
+from anyshard.rules.call import Arguments, Call, Slot
 from anyshard.rules.registry import rule
-from anyshard.rules.sharding import RANK_PRIVATE, Decomposition, Rule
+from anyshard.rules.sharding import RANK_PRIVATE, Decomposition, Labels, Rule
 from anyshard.rules.solution import LocalShards
 
 
@@ -61,5 +61,5 @@ def _bincount(call: Call) -> Rule:
             args = args | {"minlength": max(int(length), call["minlength"])}
         return torch.ops.aten.bincount(**args)
 
-    inputs = dict.fromkeys(call.operands, ("n",))
-    return Rule(dict(inputs), [()], reduce="sum", local=local, may_raise_on=("self",), is_traceable=False)
+    inputs: dict[Slot, Labels] = dict.fromkeys(call.operands, ("n",))
+    return Rule(inputs, [()], reduce="sum", local=local, may_raise_on=("self",), is_traceable=False)

@@ -48,8 +48,7 @@ def _margin_loss(call: Call) -> Rule | Decomposition:
     if x.ndim != 2 or not x.shape[0]:
         return Rule({}, [()])  # a single sample needs all of its classes
     if call["reduction"] == _NONE:
-        inputs = {slot: ["n"] for slot in call.operands if slot != "weight"}
-        return Rule(dict(inputs.items()), [["n"]], may_raise_on=("target",))
+        return Rule({slot: ["n"] for slot in call.operands if slot != "weight"}, [["n"]], may_raise_on=("target",))
     scale = 1 / x.shape[0] if call["reduction"] == _MEAN else 1
 
     def forward(*args: Any) -> Any:

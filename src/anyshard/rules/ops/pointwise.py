@@ -8,10 +8,10 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.layout import REDUCTIONS, Shape
-from anyshard.rules.call import Call, memory_order
+from anyshard.rules.call import Call, Slot, memory_order
 from anyshard.rules.notation import broadcast_labels, broadcast_shape
 from anyshard.rules.registry import FALLBACKS, as_torch_decomposes, decomposed, rule
-from anyshard.rules.sharding import Decomposition, Factory, Rule, Sharding
+from anyshard.rules.sharding import Decomposition, Factory, Labels, Rule, Sharding
 
 
 @rule("""
@@ -24,8 +24,8 @@ from anyshard.rules.sharding import Decomposition, Factory, Rule, Sharding
 def pointwise(call: Call, **options: Any) -> Rule:
     """The rule of an op that broadcasts its tensors and works element by element, so that any dim may be sharded."""
     shape = broadcast_shape([operand.shape for operand in call.operands.values()])
-    inputs = {slot: broadcast_labels(operand.shape, shape) for slot, operand in call.operands.items()}
-    return Rule(dict(inputs), [range(len(shape))], order=_output_order(call, shape), stand_in_value=1, **options)
+    inputs: dict[Slot, Labels] = {slot: broadcast_labels(x.shape, shape) for slot, x in call.operands.items()}
+    return Rule(inputs, [range(len(shape))], order=_output_order(call, shape), stand_in_value=1, **options)
 
 
 def _output_order(call: Call, shape: Shape) -> Shape | None:

@@ -99,8 +99,10 @@ def _solve(call: Call) -> Rule | None:
 @rule("_trilinear")
 def _trilinear(call: Call) -> Rule:
     ndim = call.first.ndim + len(call["expand1"])
-    inputs = {f"i{n}": [dim for dim in range(ndim) if dim not in call[f"expand{n}"]] for n in (1, 2, 3)}
-    return Rule(dict(inputs.items()), [[dim for dim in range(ndim) if dim not in call["sumdim"]]], reduce="sum")
+    inputs: dict[Slot, Labels] = {
+        f"i{n}": [dim for dim in range(ndim) if dim not in call[f"expand{n}"]] for n in (1, 2, 3)
+    }
+    return Rule(inputs, [[dim for dim in range(ndim) if dim not in call["sumdim"]]], reduce="sum")
 
 
 @rule("_grouped_mm")
