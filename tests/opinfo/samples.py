@@ -82,7 +82,7 @@ def evaluate(sample, gradients, place=lambda x: x, fetch=lambda x: x, watch=null
         for x in tensors_in((args[1:], kwargs)):
             x.requires_grad_(x.is_floating_point() and gradients == "all")
     args, kwargs = tree_map_only(torch.Tensor, place, (args, kwargs))
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed takes milliseconds to note its caller for each GPU
     with watch():
         results = sample.function(*args, **kwargs)
     next_draw = torch.randint(1 << 30, ())
@@ -120,6 +120,8 @@ def mismatch(found, expected):
         if not isinstance(b, (torch.Tensor, float, complex)):
             if a != b:
                 return f"{a} for {b}"
+            continue
+        if type(a) is type(b) is torch.Tensor and a.dtype is b.dtype and a.equal(b):  # most are, and this is quicker
             continue
         try:
             # Sums run in another order, so the error follows the largest value and not each one's own.

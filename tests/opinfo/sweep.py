@@ -101,7 +101,8 @@ class Sweep:
             return None
         if not self.workers:
             self.workers = Workers(RANKS)
-            self.workers.run(lambda: __import__("torch.distributed.tensor") and None, timeout=120)
+            library = "torch.distributed.tensor" if self.mode == "dtensor" else "anyshard"
+            self.workers.run(lambda: __import__(library) and None, timeout=120)  # so that no sample waits for it
         try:
             reports = self.workers.run(_on_rank, sample, self.mode, seed, True, self.backend, timeout=self.patience)
             gathers = all(report[0] == "raised" and "strict() forbids" in report[1] for report in reports)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from anyshard import _torch
 from anyshard.layout import REDUCTIONS, REPLICATE, Partial, ResolvedShard, Runs, local_shape
@@ -33,11 +33,22 @@ _threads = ThreadPoolExecutor(RANKS)
 
 
 class Recorder(TorchDispatchMode):
-    """Collects the ATen calls that some code makes."""
+    """Keeps a seeded few of each ATen op's calls, favouring those with the most elements to cut."""
 
-    def __init__(self):
+    def __init__(self, count):
         super().__init__()
-        self.calls = defaultdict(list)
+        self._count, self._rng, self._kept = count, random.Random(0), defaultdict(dict)
+
+    @property
+    def calls(self):
+        return {op: list(kept.values()) for op, kept in self._kept.items()}
+
+    def _offer(self, op, given, tensors):
+        kept, priority = self._kept[op], (min(6, max(x.numel() for x in tensors)), self._rng.random())
+        if len(kept) < self._count or priority > min(kept):
+            kept[priority] = copied(given)
+        if len(kept) > self._count:
+            del kept[min(kept)]
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         signature = _torch.signature(op)
@@ -53,7 +64,7 @@ class Recorder(TorchDispatchMode):
             and torch.Tag.inplace_view not in op.tags
             and sharding_function_of(op)
         ):
-            self.calls[op].append(copied(given))
+            self._offer(op, given, tensors)
         return op(*args, **kwargs or {})
 
 
@@ -173,7 +184,7 @@ def _comparable(found, expected, call):
 def faults(op, given):
     """Tries every strategy that the rule offers in every situation, and describes those that are wrong."""
     tensors = dict(slots(given := copied(given), _torch.signature(op).tensors, torch.Tensor))
-    tried = set()
+    tried, expected = set(), None
     for situation in _situations(tensors):
         axes = {id(x): situation.get(slot, REPLICATE) for slot, x in tensors.items()}
         call = Call(op, given, lambda x, axes=axes: Operand(tuple(x.shape), x.stride(), 0, x.dtype, (axes[id(x)],)))
@@ -190,10 +201,10 @@ def faults(op, given):
             else allowed(call, sharding, list(axes.values()), RANKS)
         )
         for strategy in strategies:
-            if repr(strategy) in tried:
+            if (described := repr(strategy)) in tried:
                 continue
-            tried.add(repr(strategy))
-            expected = _dense(op, given, call)
+            tried.add(described)
+            expected = expected or _dense(op, given, call)
             try:
                 found = (
                     _decomposed(sharding, given, call)
@@ -205,11 +216,3 @@ def faults(op, given):
                 reason = repr(error)
             if reason:
                 yield f"{op} on {[tuple(x.shape) for x in tensors.values()]} as {strategy}: {reason}"
-
-
-def pick(calls, count):
-    """A seeded few of an op's calls, favouring those with the most elements to cut."""
-    random.Random(0).shuffle(calls)
-    return sorted(
-        calls, key=lambda given: -min(6, max(x.numel() for x in tree_leaves(given) if isinstance(x, torch.Tensor)))
-    )[:count]

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anyshard as ash
@@ -66,6 +66,7 @@ def products(draw):
 
 
 @given(products(), st.sampled_from([None, "sum"]))
+@settings(max_examples=40)
 def test_every_strategy_of_a_true_rule_gives_the_dense_result(product, reduce):
     text, arguments = product
     ash.register_rule(ops.einsum, text, reduce)

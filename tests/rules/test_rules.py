@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from anyshard.rules import registry
 from tests.opinfo.samples import copied, evaluate, operators, samples_of
-from tests.opinfo.validator import Recorder, faults, pick
+from tests.opinfo.validator import Recorder, faults
 
 aten = torch.ops.aten
 # These need a GPU. They share their rule with an op that is checked here.
@@ -88,10 +88,9 @@ def calls_that_opinfo_lacks():
 
 @pytest.fixture(scope="module")
 def calls():
-    chosen = {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        recorder = Recorder()
+        recorder = Recorder(5)
         for op in operators():
             for sample in samples_of(op, 6, seed=0):
                 with recorder:
@@ -99,12 +98,12 @@ def calls():
                         with contextlib.suppress(RuntimeError, ValueError):  # not every input has a gradient
                             evaluate(sample, gradients)
                             break
-        chosen = {op: pick(each, 5) for op, each in recorder.calls.items()}
+        chosen = recorder.calls
         torch.manual_seed(0)
-        with Recorder() as recorder:
+        with Recorder(9) as recorder:
             calls_that_opinfo_lacks()
     for op, each in recorder.calls.items():
-        chosen[op] = chosen.get(op, []) + pick(each, 9)
+        chosen[op] = chosen.get(op, []) + each
     return chosen
 
 

@@ -22,7 +22,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 def results_and_gradients(function, inputs):
-    torch.manual_seed(1)
+    torch.default_generator.manual_seed(1)
     results = tree_leaves(function(*inputs))
     losses = [(each * each.detach().cos().nan_to_num(1)).sum() for each in results if each.requires_grad]
     if losses:

@@ -1,13 +1,13 @@
 """Seeded random programs of views, in-place writes, shape changes, indexing and reductions, against plain torch."""
 
 import random
+from math import prod
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import anyshard as ash
-from tests.ranks import on
 from tests.splits import awkward_placements
 from tests.tiny import whole
 
@@ -72,53 +72,51 @@ def results_of(lines, leaves, wrap=lambda indices: indices):
     weights = [wrap(torch.arange(x.numel(), dtype=x.dtype).view(x.shape) + 1) for x in values]
     loss = sum((x * weight).sum() for x, weight in zip(values, weights))
     gradients = torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad])
-    return [whole(x).detach() for x in (*values, *gradients)]
+    return [whole(x).detach() for x in values], [whole(x).detach() for x in gradients]
 
 
-def draw_program(rng, leaves):
-    lines = []
+def draw_program(seed, mesh_shape):
+    """Its seed, lines, leaves and their placements, and one process's results."""
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    shapes = [[rng.choice([0, 1, 2, 3, 3, 4, 5, 5]) for _ in range(rng.randint(1, 3))] for _ in range(2)]
+    leaves = [torch.randn(shape, dtype=torch.float64, generator=generator) for shape in shapes]
+    leaves[0].requires_grad_()
+    leaves[1].requires_grad_(seed % 2 == 0)
+    lines, values = [], leaves
     while len(lines) < STEPS:
-        line = draw_step(rng, [x.shape for x in run(lines, leaves, lambda indices: indices)])
+        line = draw_step(rng, [x.shape for x in values])
         try:
-            results_of([*lines, line], leaves)
+            values, gradients = results_of([*lines, line], leaves)
         except (RuntimeError, IndexError):
             continue
         lines.append(line)
-    return lines
+    return seed, lines, leaves, [awkward_placements(rng, x.shape, mesh_shape) for x in leaves], (values, gradients)
 
 
-def check_programs(mesh, seeds):
+def check_programs(mesh_shape, programs):
+    mesh = ash.init(mesh_shape)
+
     def replicate(x):
         return ash.distribute(x, mesh, [ash.Replicate()] * mesh.ndim, src=None)
 
-    for seed in seeds:
-        rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-        shapes = [[rng.choice([0, 1, 2, 3, 3, 4, 5, 5]) for _ in range(rng.randint(1, 3))] for _ in range(2)]
-        leaves = [torch.randn(shape, dtype=torch.float64, generator=generator) for shape in shapes]
-        leaves[0].requires_grad_()
-        leaves[1].requires_grad_(seed % 2 == 0)
-        lines = draw_program(rng, leaves)
-        sharded = [ash.distribute(x, mesh, awkward_placements(rng, x.shape, mesh.shape), src=None) for x in leaves]
+    for seed, lines, leaves, placements, expected in programs:
+        sharded = [ash.distribute(x, mesh, each, src=None) for x, each in zip(leaves, placements)]
         try:
-            assert_close(results_of(lines, sharded, replicate), results_of(lines, leaves))
+            assert_close(results_of(lines, sharded, replicate), expected)
         except Exception as error:
             error.add_note("\n".join([f"seed {seed}:", *map(repr, sharded), *lines]))
             raise
 
 
-@on(3)
-def test_on_ragged_shards():
-    check_programs(ash.init(), range(PROGRAMS))
-
-
-@pytest.mark.slow
-@on(4)
-def test_on_a_mesh_of_two_axes():
-    check_programs(ash.init((2, 2)), range(PROGRAMS, 2 * PROGRAMS))
-
-
-@pytest.mark.slow
-@on(4)
-def test_many_more():
-    check_programs(ash.init(), range(1000, 2000))
-    check_programs(ash.init((2, 2)), range(2000, 3000))
+@pytest.mark.parametrize(
+    ("mesh_shape", "seeds"),
+    [
+        ((3,), range(PROGRAMS)),
+        pytest.param((2, 2), range(PROGRAMS, 2 * PROGRAMS), marks=pytest.mark.slow),
+        pytest.param((4,), range(1000, 2000), marks=pytest.mark.slow),
+        pytest.param((2, 2), range(2000, 3000), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_programs_give_the_values_and_gradients_of_one_process(on_ranks, mesh_shape, seeds):
+    on_ranks(prod(mesh_shape), check_programs, mesh_shape, [draw_program(seed, mesh_shape) for seed in seeds])

@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -183,9 +184,10 @@ def test_an_op_with_no_rule_warns_once_until_it_gets_one():
     assert not log.collectives and [result.tolist() for result in results] == [expected] * 2
 
 
-@on(1)
+@on(2)
 def test_the_plan_cache_is_bounded():
-    x = ash.distribute(torch.ones(planning.CACHE_SIZE), ash.init(), [Shard(0)])
-    for size in range(planning.CACHE_SIZE):
-        assert (x[:size] + 1).shape == (size,)
-    assert len(planning.cache) <= planning.CACHE_SIZE
+    x = ash.distribute(torch.ones(32), ash.init(), [Shard(0)])
+    with mock.patch.object(planning, "CACHE_SIZE", 16):
+        for size in range(32):
+            assert (x[:size] + 1).shape == (size,)
+    assert len(planning.cache) <= 16

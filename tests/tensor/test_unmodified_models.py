@@ -61,9 +61,10 @@ def test_language_models(family):
     mesh, batch = ash.init(), padded_batch()
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     unpadded = dict.fromkeys(["input_ids", "labels"], batch["input_ids"])
+    untrained = tiny_model(family, **DROPOUT[family])
     for shard in (Shard(0, (2, 0, 1)), Shard(1, (4, 0, 3))):
         for plain, is_training in ((batch, True), (unpadded, True), (batch, False)):
-            dense = tiny_model(family, **DROPOUT[family]).train(is_training)
+            dense = copy.deepcopy(untrained).train(is_training)
             model = ash.replicate(copy.deepcopy(dense), mesh)
             sharded = {name: ash.distribute(x, mesh, [shard]) for name, x in plain.items()}
             assert_trains_alike(dense, model, lambda module, inputs: module(**inputs).loss, plain, sharded)
