@@ -60,7 +60,8 @@ class GraphArguments:
         from torch._dynamo import symbolic_convert
 
         translator = getattr(symbolic_convert.tls, "current_tx", None)  # other tracers have none
-        arguments = [each for each in translator.output.graphargs if type(each.example) is kind] if translator else []
+        nodes = translator.output.root_tracer.graph.find_nodes(op="placeholder") if translator else []
+        arguments = [node.meta["grapharg"] for node in nodes if type(node.meta["grapharg"].example) is kind]
         self.tensors: list[Any] = [each.example for each in arguments]
         self._sources: list[Any] = [each.source for each in arguments]
 

@@ -20,7 +20,6 @@ from anyshard.tensor.subclass import (
     get_spec,
     gives_local_part,
     local_part_of,
-    redistributed,
 )
 
 __all__ = [
@@ -42,7 +41,6 @@ __all__ = [
     "local_part_of",
     "map_tensors",
     "redistribute_local",
-    "redistributed",
     "refuse_optimizers_of",
     "register_rule",
     "replicate",

@@ -28,15 +28,24 @@ class ArgumentMemory(Memory):
     def __init__(self, real_origin: Memory, is_mirror: bool) -> None:
         super().__init__()
         self.real_origin, self.is_mirror = real_origin, is_mirror
-        if (tracing_pass := _torch.tracing_pass()) and tracing_pass not in _origins:
-            _origins[tracing_pass] = _guard_arguments()
+        _origins_of_arguments()  # a graph that writes nothing needs the guard too, for the results that are views
 
     def written(self) -> None:
         if self.is_mirror:
             raise refusal("a write to an argument that is a view which had to move data", "pass its base, or a clone")
-        if (tracing_pass := _torch.tracing_pass()) and _origins[tracing_pass].count(self.real_origin) > 1:
+        if _origins_of_arguments().count(self.real_origin) > 1:
             raise refusal("a write to a sharded argument that another argument views", "pass only one of them")
         super().written()
+
+
+def _origins_of_arguments() -> list[Memory]:
+    """Those of the graph that the running pass traces, if there is one. The first call in a pass adds the guard."""
+    tracing_pass = _torch.tracing_pass()
+    if tracing_pass is None:
+        return []
+    if tracing_pass not in _origins:
+        _origins[tracing_pass] = _guard_arguments()
+    return _origins[tracing_pass]
 
 
 def _guard_arguments() -> list[Memory]:

@@ -44,7 +44,8 @@ def _take_back(x: ShardedTensor, local: Tensor) -> None:
 def _flatten(x: ShardedTensor) -> tuple[list[str], _Description]:
     origin, is_mirror = x._memory.origin, isinstance(x._memory, Mirror)
     if isinstance(origin, ArgumentMemory):
-        origin, is_mirror = origin.real_origin, is_mirror or origin.is_mirror
+        is_mirror |= origin.is_mirror
+        origin = origin.real_origin
     if _torch.tracing_pass():
         x._memory.refresh()  # an output may be a mirror
     return ["_in_graph"], _Description(x._spec, is_mirror, (is_strict(), replicates_implicitly()), origin)
