@@ -8,6 +8,7 @@ from tests.opinfo.samples import operators
 from tests.opinfo.sweep import Sweep
 
 MODES = ("gradients", "awkward")
+NEED_IMPLICIT_REPLICATION = ("masked.var", "masked.std")  # with no mask, their Python code makes a plain tensor
 
 
 @pytest.mark.parametrize(
@@ -17,7 +18,9 @@ MODES = ("gradients", "awkward")
 def test_a_seeded_part_of_the_sweep(mode, ops):
     verdicts = list(Sweep(mode).run(random.Random(mode).sample(operators(), ops), count=2))
     assert len(verdicts) > 0.8 * ops
-    assert not [verdict for verdict in verdicts if not verdict[1].startswith("right")]
+    for name, outcome, reason in verdicts:
+        is_refused = name in NEED_IMPLICIT_REPLICATION and outcome == "raises" and "got a plain tensor" in reason
+        assert outcome.startswith("right") or is_refused, (name, outcome, reason)
 
 
 @pytest.mark.parametrize(("backend", "ops"), [("aot_eager", 60), ("inductor", 20)])

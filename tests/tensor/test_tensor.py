@@ -87,6 +87,7 @@ def test_bad_input_raises_the_same_error_on_every_rank():
         "disagree on the dtype": lambda: ShardedTensor.from_local(
             torch.ones(2, dtype=torch.int64 if odd else None), mesh, [Shard(0)]
         ),
+        "have no order": lambda: x.cfloat().redistribute([Partial("max")]),
         "different meshes": lambda: x + other,
         "anyshard.distribute": lambda: x == torch.ones(6),
         "plain tensor of shape": lambda: torch.cat([torch.ones(6), x]),

@@ -19,6 +19,8 @@ def identity(op: str, dtype: torch.dtype) -> bool | int | float:
         return False
     if op == "prod":
         return True
+    if dtype.is_complex:
+        raise RuntimeError(f"complex numbers have no order, and so no {op}")
     if dtype is torch.bool:
         return op == "min"
     if dtype.is_floating_point:
