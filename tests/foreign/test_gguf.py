@@ -1,6 +1,7 @@
 """Tiny models from llama.cpp's converter, against transformers' logits and llama.cpp's ids."""
 
 import json
+import unicodedata
 import warnings
 
 import gguf
@@ -14,7 +15,7 @@ from transformers import AutoTokenizer
 import anyshard as ash
 from anyshard.models.io.finding import find_model
 from tests.foreign.files import logits_of, packed_weights, rewrite_gguf, usual_error
-from tests.foreign.samples import ARCHITECTURES, GGUF_DATA, IDS, TEXTS
+from tests.foreign.samples import ARCHITECTURES, GGUF_DATA, IDS, TEXTS, VOCABULARY
 from tests.ranks import on
 
 pytestmark = pytest.mark.filterwarnings("ignore:left in floats", "ignore:.*are widened")
@@ -90,6 +91,48 @@ def test_queries_keys_and_values_may_be_fused(tmp_path):
     fused = ash.from_pretrained(rewrite_gguf("llama", tmp_path / "fused.gguf", [Type.Q4_0], extra=changes))
     plain = ash.from_pretrained(rewrite_gguf("llama", tmp_path / "plain.gguf", [Type.Q4_0]))
     assert logits_of(fused, IDS).equal(logits_of(plain, IDS))
+
+
+def test_each_expert_may_have_tensors_of_its_own(tmp_path):
+    changes = {}
+    for each in gguf.GGUFReader(GGUF_DATA / "mixtral.gguf").tensors:
+        if "_exps" in each.name:
+            changes[each.name] = None
+            changes |= {each.name.replace("_exps", f".{index}"): np.array(x) for index, x in enumerate(each.data)}
+    single = ash.from_pretrained(rewrite_gguf("mixtral", tmp_path / "single.gguf", [Type.Q4_0], extra=changes))
+    stacked = ash.from_pretrained(rewrite_gguf("mixtral", tmp_path / "stacked.gguf", [Type.Q4_0]))
+    assert logits_of(single, IDS).equal(logits_of(stacked, IDS))
+
+
+def test_the_ambiguous_factor_of_yarn_is_left_out_as_in_llama_cpp(tmp_path):
+    path = rewrite_gguf("qwen2", tmp_path / "model.gguf", (), {"qwen2.rope.scaling.yarn_attn_factor": 0.878})
+    with pytest.warns(UserWarning, match="does not use: qwen2.rope.scaling.yarn_attn_factor"):
+        model = ash.from_pretrained(path)
+    assert logits_of(model, IDS).equal(logits_of(ash.from_pretrained(GGUF_DATA / "qwen2.gguf"), IDS))
+
+
+def test_the_files_rules_for_generating(tmp_path):
+    changes = {"general.sampling.penalty_repeat": 1.25, "tokenizer.ggml.suppress_tokens": [7, 10**6]}
+    config = ash.from_pretrained(rewrite_gguf("qwen2", tmp_path / "model.gguf", (), changes)).generation_config
+    assert (config.repetition_penalty, config.suppress_tokens) == (1.25, [7])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"scores": [-1000.0] * VOCABULARY}, dict.fromkeys(["bos_token_id", "eos_token_id", "unknown_token_id"])],
+    ids=["no scores", "no special ids"],
+)
+def test_what_a_sentencepiece_vocabulary_may_lack(changes, tmp_path):
+    changes = {f"tokenizer.ggml.{name}": value for name, value in changes.items()}
+    ours = find_model(rewrite_gguf("llama", tmp_path / "model.gguf", (), changes)).tokenizer()
+    expected, text = find_model(GGUF_DATA / "llama.gguf").tokenizer(), "there is another thing in the other station"
+    assert ours(text).input_ids == expected(text).input_ids and ours.eos_token_id == expected.eos_token_id
+
+
+def test_text_is_normalized_if_the_file_says_so(tmp_path):
+    path = rewrite_gguf("qwen3", tmp_path / "model.gguf", (), {"tokenizer.ggml.normalizer.nfc": True})
+    tokenizer = find_model(path).tokenizer()
+    assert tokenizer(unicodedata.normalize("NFD", TEXTS[1])).input_ids == tokenizer(TEXTS[1]).input_ids
 
 
 def test_a_widened_type_warns_once_with_the_new_size(tmp_path):

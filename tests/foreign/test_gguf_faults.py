@@ -88,6 +88,8 @@ def test_any_damage_to_the_header_is_a_value_error_that_names_the_file(path):
     [
         ({"general.architecture": "rwkv7"}, {}, "architecture 'rwkv7'"),
         ({"general.type": "adapter"}, {}, "is not a model"),
+        ({"prism.hadamard.version": 1}, {}, "transform acts on activations"),
+        ({"llama.rope.scale_linear": 2.0}, {"rope_freqs.weight": ONES[:4]}, "by a tensor too"),
         ({"llama.block_count": 10**9}, {}, "1,000,000,000 layers"),
         ({"llama.block_count": 3}, {}, "lacks .* model.layers.2"),
         ({"llama.block_count": 1}, {}, "no place for its tensor blk.1"),
@@ -110,6 +112,12 @@ def test_any_damage_to_the_header_is_a_value_error_that_names_the_file(path):
 def test_a_model_that_cannot_be_run_as_the_file_says(changes, extra, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         ash.from_pretrained(rewrite_gguf("llama", tmp_path / "model.gguf", [Type.Q4_0], changes, extra))
+
+
+def test_gemma3_gets_no_default_rope(tmp_path):
+    changes = {"gemma3.rope.freq_base": None, "gemma3.rope.global.freq_base": 1e6}  # as Ollama names it
+    with pytest.raises(ValueError, match="lacks the setting gemma3.rope.freq_base"):
+        ash.from_pretrained(rewrite_gguf("gemma3", tmp_path / "model.gguf", (), changes))
 
 
 def test_a_setting_that_is_not_used_is_named(tmp_path):

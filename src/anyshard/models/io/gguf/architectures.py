@@ -111,6 +111,7 @@ def _gemma2(settings: Settings, config: Config) -> Config:
 
 
 def _gemma3(settings: Settings, config: Config) -> Config:
+    settings.positive("rope.freq_base")  # Ollama's own files lack it, and the default is not Gemma 3's
     window = settings.get("attention.sliding_window", 0)
     local_rope = {"rope_type": "default", "rope_theta": settings.positive("rope.freq_base_swa", 10000.0)}
     return _gemma_scalar(config, layers_of_27b=62) | {

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.gguf.architectures import ARCHITECTURES, config_of
@@ -60,6 +60,8 @@ class GgufModel(ModelFolder):
     def raw_config(self) -> dict[str, Any]:
         settings, vocabulary = Settings(self.header, self.architecture), Vocabulary(self.header.metadata)
         with blaming(self.name):
+            if "prism.hadamard.version" in self.header.metadata:
+                raise ValueError("its prism.hadamard transform acts on activations, which anyshard cannot do")
             config = config_of(ARCHITECTURES[self.architecture], settings)
             if len(vocabulary.tokens) > config["vocab_size"]:
                 raise ValueError(
@@ -76,6 +78,14 @@ class GgufModel(ModelFolder):
         content = copy.deepcopy(self.raw_config)
         with blaming(self.name):
             return AutoConfig.for_model(**content)
+
+    def generation_config(self) -> GenerationConfig:
+        config = super().generation_config()
+        with blaming(self.name):
+            if (penalty := Settings(self.header, "general").positive("sampling.penalty_repeat", 1.0)) != 1:
+                config.repetition_penalty = penalty
+            config.suppress_tokens = Vocabulary(self.header.metadata).suppressed_ids() or None
+        return config
 
     def has_tokenizer(self) -> bool:
         return bool(Vocabulary(self.header.metadata).tokens)

@@ -76,6 +76,9 @@ def _experts(module: str, spec: ExpertsSpec, left: dict[str, LazyTensor]) -> dic
     def take(part: str, member: str, stack: Stack, outputs: int) -> LazyTensor:
         key = f"{block}.ffn_{part}_exps.{member}"
         shape = (stack.experts, outputs, stack.inputs) if member == "weight" else (stack.experts, outputs)
+        singles = [f"{block}.ffn_{part}.{expert}.{member}" for expert in range(stack.experts)]
+        if key not in left and all(each in left and left[each].shape == shape[1:] for each in singles):
+            return LazyTensor.stack([left.pop(each) for each in singles])  # as in the first files of Mixtral
         if key not in left or left[key].shape != shape:
             raise ValueError(f"its settings call for a tensor {key} of shape {shape}")
         return left.pop(key)

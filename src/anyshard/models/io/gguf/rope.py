@@ -18,12 +18,13 @@ def rope_parameters(settings: Settings, rotated_dims: int) -> dict[str, Any]:
     kind = settings.get("rope.scaling.type", "linear")
     factor = settings.get("rope.scaling.factor", settings.get("rope.scale_linear", 1.0)) or 1.0
     plain = {"rope_type": "default", "rope_theta": settings.positive("rope.freq_base", 10000.0)}
+    if factor != 1 and any(map(settings.has_tensor, ROPE_TENSORS)):
+        raise ValueError(f"it scales its rope by {factor} and by a tensor too, which anyshard cannot do")
     if settings.has_tensor(_LONG_DIVISORS):
         short, long = (settings.vector(name, rotated_dims // 2) for name in (_SHORT_DIVISORS, _LONG_DIVISORS))
         return plain | _divided(short, long, trained, context, settings.positive("rope.scaling.attn_factor", 1.0))
     settings.require("rope.scaling.attn_factor", 1.0)
     if settings.has_tensor(_DIVISORS):  # all that a file keeps of Llama 3's formula
-        settings.require("rope.scaling.factor", 1.0)
         divisors = settings.vector(_DIVISORS, rotated_dims // 2)
         return plain | _divided(divisors, divisors, context, context, 1.0)
     if kind == "none" or (kind == "linear" and factor == 1):
@@ -32,10 +33,11 @@ def rope_parameters(settings: Settings, rotated_dims: int) -> dict[str, Any]:
         return plain | {"rope_type": "linear", "factor": factor}
     if kind != "yarn":
         raise ValueError(f"its rope scaling is {kind!r}, which anyshard cannot read")
+    # llama.cpp ignores yarn_attn_factor too. Its converter puts either transformers' `attention_factor` there, or
+    # vLLM's `attn_factor`, which means something else.
     optional = {
         "beta_fast": settings.get("rope.scaling.yarn_beta_fast", None),
         "beta_slow": settings.get("rope.scaling.yarn_beta_slow", None),
-        "attention_factor": settings.get("rope.scaling.yarn_attn_factor", None),
         "truncate": settings.get("rope.scaling.yarn_truncate", None),
     }
     yarn = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": trained}

@@ -17,14 +17,15 @@ from anyshard.models.hf.pre_tokenizers import gguf_split_patterns
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SPECIAL_IDS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # Pre-tokenizers, by llama.cpp's names for them.
-_LIKE_GPT2 = ("gpt-2", "phi-2", "olmo", "granite-docling")
+_LIKE_GPT2 = ("gpt-2", "phi-2", "olmo", "mpt", "granite-docling", "mellum", "trillion", "a.x-4.0")
 _SINGLE_DIGITS = ("smollm", "refact", "starcoder", "command-r", "codeshell", "exaone", "minerva-7b")
 _LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "lfm2", "tekken", "pixtral")
 # A file names one token that ends an answer, though most chat models have another for the end of a turn.
 _END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|return|>", "<|call|>"),
-    *("<|endoftext|>", "<|end_of_text|>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<eos>"),
 )
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # for the first files, which state none
 
 
 class Vocabulary:
@@ -38,8 +39,15 @@ class Vocabulary:
         return self._metadata.get(f"tokenizer.ggml.{name}", default)
 
     def special_id(self, name: str) -> int | None:
-        token = self._get(f"{name}_token_id")
-        return token if type(token) is int and 0 <= token < len(self.tokens) else None
+        usual = _SENTENCEPIECE_IDS.get(name) if self._get("model") == "llama" else None
+        token = self._get(f"{name}_token_id", usual)
+        return token if self._is_id(token) else None
+
+    def _is_id(self, token: object) -> bool:
+        return type(token) is int and 0 <= token < len(self.tokens)
+
+    def suppressed_ids(self) -> list[int]:
+        return list(filter(self._is_id, self._get("suppress_tokens", [])))
 
     def end_ids(self) -> list[int]:
         named = [self.special_id(name) for name in ("eos", "eot", "eom")]
@@ -72,6 +80,8 @@ class Vocabulary:
         name, patterns = self._get("pre"), gguf_split_patterns()
         merges = [tuple(merge.split(" ", 1)) for merge in self._get("merges")]
         backend = Tokenizer(models.BPE(ids, merges, ignore_merges=name in _LIKE_LLAMA3))
+        if self._get("normalizer.nfc"):
+            backend.normalizer = normalizers.NFC()
         steps: list[pre_tokenizers.PreTokenizer] = []
         if name in patterns:
             steps.append(pre_tokenizers.Split(Regex(patterns[name]), "isolated"))
@@ -84,7 +94,7 @@ class Vocabulary:
         return backend
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
-        merges = generate_merges(ids, dict(zip(self.tokens, self._get("scores"), strict=True)))
+        merges = generate_merges(ids, dict(zip(self.tokens, self._scores(), strict=True)))
         unknown = self.tokens[self.special_id("unknown") or 0]
         backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
         encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
@@ -94,6 +104,15 @@ class Vocabulary:
             decoding.append(decoders.Strip(" ", left=1))
         backend.normalizer, backend.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
         return backend
+
+    def _scores(self) -> list[float]:
+        """A file made from tokenizer.json alone has one score for all tokens, which gives no order of merges.
+
+        SentencePiece numbers its tokens in that order, except that runs of spaces are merged last.
+        """
+        if len(set(scores := self._get("scores"))) > 1:
+            return scores
+        return [-index if token.strip(_SPACE) else -len(self.tokens) for index, token in enumerate(self.tokens)]
 
     def _added_tokens(self) -> list[AddedToken]:
         """Those that are found whole in a text. Phi-3's take the spaces that follow them."""
