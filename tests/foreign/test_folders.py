@@ -88,7 +88,7 @@ def test_act_order_in_compressed_tensors(tmp_path):
     assert k_proj_of(rewrite_folder("int4", tmp_path / "copy", {}, shuffle)).equal(reference_of("int4")[:, order])
 
 
-def test_older_folders(tmp_path):
+def test_older_folders(run, tmp_path):
     folder = rewrite_folder("gptq-4-act-order", tmp_path / "gptq", {"sym": True, "quant_method": "GPTQ"})
     assert k_proj_of(folder).equal(reference_of("gptq-4-act-order"))
     set_quantization(folder, None)
@@ -102,6 +102,8 @@ def test_older_folders(tmp_path):
     config = rewrite_folder("int4-asymmetric", tmp_path / "int4", {}, unpack_zero_points) / "config.json"
     config.write_text(config.read_text().replace("quantization_config", "compression_config"))
     assert k_proj_of(config.parent).equal(reference_of("int4-asymmetric"))
+    assert run("quantize", config.parent, "-o", tmp_path / "ours")[0] == 0
+    assert k_proj_of(tmp_path / "ours").equal(reference_of("int4-asymmetric"))
 
 
 def test_the_fp8_method_of_transformers(tmp_path):
@@ -112,6 +114,16 @@ def test_the_fp8_method_of_transformers(tmp_path):
     assert k_proj_of(rewrite_folder("fp8-block", tmp_path / "copy", settings, rename)).equal(
         k_proj_of(FOLDERS / "fp8-block")
     )
+
+
+def test_the_fp8_scales_of_gptqmodel_are_divisors(tmp_path):
+    def invert(tensors):
+        tensors |= {f"{key}_inv": 1 / tensors.pop(key).float()[:, 0] for key in list(tensors) if key.endswith("_scale")}
+
+    folder = rewrite_folder(
+        "fp8", tmp_path / "copy", {"quant_method": "fp8", "weight_scale_semantics": "inverse"}, invert
+    )
+    assert relative_error(k_proj_of(folder), k_proj_of(FOLDERS / "fp8")) < 1e-3
 
 
 def save_as_gptq(folder, is_quantized, is_transposed=False):
@@ -194,6 +206,7 @@ _TRANSFORM = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
     [
         ("awq", {"quant_method": "bitsandbytes"}, None, "method 'bitsandbytes'"),
         ("awq", {"version": "gemv"}, None, "layout 'gemv'"),
+        ("awq", {"adapter": {"name": "lora"}}, None, "need the adapter"),
         ("awq", {"group_size": 64}, None, r"scales has shape .* should have \(\d, "),
         ("awq", {"quant_method": "gptq"}, None, "scales has shape"),
         ("awq", {"quant_method": "mxfp4"}, None, "none of its weights"),

@@ -1,10 +1,9 @@
 """Reads a model's weights with an adapter merged into them."""
 
 import threading
-from collections import defaultdict
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from anyshard._extras import require_extra
@@ -13,6 +12,7 @@ from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.json_files import blaming
 from anyshard.models.io.reader import Recipe, WeightReader
 from anyshard.models.io.sources import FolderSource, WeightInfo
+from anyshard.models.io.ties import tied_names, untie
 from anyshard.models.matrices import Matrix
 from anyshard.quant import QuantFormat, linear_from_packed, merged_format
 from anyshard.tensor import take_box
@@ -44,17 +44,11 @@ class AdaptedReader(WeightReader):
 
     def _untie_changed_weights(self, model: PreTrainedModel) -> None:
         """An adapter on the output layer leaves the embedding as it was."""
-        names_of = defaultdict(list)
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            names_of[parameter].append(name)
-        for parameter, names in names_of.items():
-            if len(names) == 1 or not any(name in self._adapter for name in names):
-                continue
-            for name in names[1:]:
-                owner, _, attribute = name.rpartition(".")
-                setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(parameter)))
-            model.config.tie_word_embeddings = False
-            self._untied.update(names)
+        for names in tied_names(model):
+            if any(name in self._adapter for name in names):
+                self._untied.update(names)
+                for name in names[1:]:
+                    untie(model, name)
 
     def _is_changed(self, name: str) -> bool:
         return name in self._adapter or name in self._untied

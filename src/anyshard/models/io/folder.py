@@ -110,7 +110,8 @@ class ModelFolder:
             raise ValueError(f"{self.name} has an adapter, which would be left out: give it a folder of its own")
         config.name_or_path = self.name
         for each in (config, config.get_text_config()):  # or peft and transformers would look for that tool's layers
-            vars(each).pop("quantization_config", None)
+            for key in ("quantization_config", "compression_config"):
+                vars(each).pop(key, None)
         return config
 
     @cached_property

@@ -1,10 +1,8 @@
 """Pairs the tensors of a source with those of a model, and checks that they fit."""
 
 import warnings
-from collections import defaultdict
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from anyshard.models.families import family_of
@@ -13,6 +11,7 @@ from anyshard.models.hf.skeleton import FLOAT_DTYPES
 from anyshard.models.io.adapted import AdaptedReader
 from anyshard.models.io.reader import WeightReader, slabs
 from anyshard.models.io.sources import FolderSource, WeightSource
+from anyshard.models.io.ties import tied_names, untie
 
 _ROWS_TO_COMPARE = 1024
 
@@ -83,10 +82,7 @@ def _warn_of_float_layers(
 
 def _follow_ties(model: PreTrainedModel, weights: WeightReader) -> None:
     """A tied weight may be stored under any of its names. Stored copies that differ untie it, as in transformers."""
-    names_of = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names_of[parameter].append(name)
-    for parameter, names in names_of.items():
+    for names in tied_names(model):
         first = next((name for name in names if name in weights.names), None)
         for name in names:
             if first is None or name == first:
@@ -94,9 +90,7 @@ def _follow_ties(model: PreTrainedModel, weights: WeightReader) -> None:
             if name not in weights.names or _are_equal(weights, name, first):
                 weights.names[name] = weights.names[first]
             else:
-                owner, _, attribute = name.rpartition(".")
-                setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(parameter)))
-                model.config.tie_word_embeddings = False
+                untie(model, name)
 
 
 def _are_equal(weights: WeightReader, a: str, b: str) -> bool:

@@ -32,7 +32,7 @@ class Awq(Method):
             raise ValueError(f"its AWQ weights are in the layout {layout!r}, and only 'gemm' can be read")
         if (bits := settings.get("bits", _BITS)) != _BITS:
             raise ValueError(f"its AWQ weights have {bits!r} bits, and only {_BITS} can be read")
-        self._group_size = group_size_of(settings.get("group_size", 128))
+        self._group_size = group_size_of(settings.get("group_size", settings.get("q_group_size", 128)))
 
     def usual_format(self) -> QuantFormat:
         return integer_format(_BITS, self._group_size, zero_point=True)
@@ -50,13 +50,14 @@ class Awq(Method):
         scales = tensors.take(f"{layer}.scales", FLOATS, (groups, outputs))
         zeros = tensors.take(f"{layer}.qzeros", [torch.int32], (groups, word_count))
 
+        def load() -> list[Tensor]:
+            return [read_all(words).T, read_all(scales).T, _by_channel(read_all(zeros).T)]
+
         def read(rows: range) -> Codes:
-            covering = range(rows.start // _IN_WORD, -(-rows.stop // _IN_WORD))
-            own = slice(rows.start % _IN_WORD, rows.start % _IN_WORD + len(rows))
-            codes = _by_channel(tensors.columns_as_rows(words, covering))[own]
-            zero_points = _by_channel(read_all(zeros).T[covering.start : covering.stop])[own]
-            own_scales = read_all(scales).T[rows.start : rows.stop]
-            return integer_codes(codes, own_scales, zero_points, _BITS, self._group_size)
+            all_words, all_scales, all_zeros = tensors.loaded(load)
+            covering = all_words[rows.start // _IN_WORD : -(-rows.stop // _IN_WORD)]
+            codes, own = _by_channel(covering).narrow(0, rows.start % _IN_WORD, len(rows)), slice(rows.start, rows.stop)
+            return integer_codes(codes, all_scales[own], all_zeros[own], _BITS, self._group_size)
 
         return ForeignMatrix("AWQ 4-bit", (outputs, inputs), bytes_of(words, scales, zeros), self.usual_format(), read)
 

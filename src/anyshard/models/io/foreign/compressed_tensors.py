@@ -41,7 +41,7 @@ class _Scheme(NamedTuple):
 
     def fits(self, scales: LazyTensor, outputs: int, inputs: int) -> bool:
         if self.tile is None:
-            return scales.shape.numel() == 1 or scales.shape == (outputs, 1)
+            return scales.shape in ((), (1,), (1, 1), (outputs, 1))
         return scales.shape == (count_groups(outputs, self.tile[0]), count_groups(inputs, self.tile[1]))
 
 
@@ -119,11 +119,14 @@ def _integer_matrix(
     def unsigned(values: Tensor, count: int) -> Tensor:
         return word_fields(values, bits, count) if values.dtype is torch.int32 else values.short() + 2 ** (bits - 1)
 
+    def load() -> tuple[Tensor, Tensor | None]:
+        zero_points = None if zeros is None else unsigned(read_all(zeros).t(), outputs).t().expand(grid)
+        return read_all(scales).expand(grid), zero_points
+
     def read(rows: range) -> Codes:
-        codes, own = unsigned(read_rows(stored, rows), inputs), slice(rows.start, rows.stop)
-        zero_points = None if zeros is None else unsigned(read_all(zeros).t(), outputs).t().expand(grid)[own]
-        ordered = codes if order is None else codes.index_select(1, order)
-        return integer_codes(ordered, read_all(scales).expand(grid)[own], zero_points, bits, group_size)
+        (all_scales, all_zeros), own = tensors.loaded(load), slice(rows.start, rows.stop)
+        codes, own_zeros = unsigned(read_rows(stored, rows), inputs), None if all_zeros is None else all_zeros[own]
+        return integer_codes(codes, all_scales[own], own_zeros, bits, group_size, order)
 
     quant_format = integer_format(bits, group_size, zeros is not None)
     return ForeignMatrix(f"INT{bits}", (outputs, inputs), bytes_of(stored, scales, zeros), quant_format, read, order)

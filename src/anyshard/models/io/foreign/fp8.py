@@ -15,21 +15,25 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class Fp8(Method):
-    """transformers' and vLLM's own `quant_method`."""
+    """transformers' and vLLM's own `quant_method`, whose name GPTQModel uses too."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._tile = tile_of(settings.get("weight_block_size"))
+        # Only GPTQModel states this, and only its scales are divisors. The others' are factors, whatever their name.
+        if (semantics := settings.get("weight_scale_semantics")) not in (None, "inverse"):
+            raise ValueError(f"its weight_scale_semantics is {semantics!r}, and only 'inverse' can be read")
+        self._divides = semantics == "inverse"
 
     def usual_format(self) -> QuantFormat:
         return WIDE_FORMAT
 
     def take_matrices(self, tensors: StoredTensors) -> dict[str, ForeignMatrix]:
         matrices = {}
-        for suffix in (".weight_scale_inv", ".weight_scale"):  # whatever its name, it is a factor
+        for suffix in (".weight_scale_inv", ".weight_scale"):
             for layer in tensors.layers_with(suffix):
                 scales = tensors.take(layer + suffix, FLOATS)
                 values = tensors.take(f"{layer}.weight", FP8_DTYPES, (None, None))
-                matrices[f"{layer}.weight"] = fp8_matrix(values, scales, self._tile, layer)
+                matrices[f"{layer}.weight"] = fp8_matrix(values, scales, self._tile, layer, self._divides)
         drop_activation_scales(tensors)
         return matrices
 
@@ -42,7 +46,9 @@ def tile_of(stated: Any) -> tuple[int, int] | None:
     return stated[0], stated[1]
 
 
-def fp8_matrix(values: LazyTensor, scales: LazyTensor, tile: tuple[int, int] | None, layer: str) -> ForeignMatrix:
+def fp8_matrix(
+    values: LazyTensor, scales: LazyTensor, tile: tuple[int, int] | None, layer: str, divides: bool = False
+) -> ForeignMatrix:
     """With no `tile`, there is one scale, or one for each channel."""
     outputs, inputs = values.shape
     height, width = tile or (outputs if scales.shape.numel() == 1 else 1, inputs)
@@ -52,7 +58,8 @@ def fp8_matrix(values: LazyTensor, scales: LazyTensor, tile: tuple[int, int] | N
 
     def read(rows: range) -> Codes:
         by_row = read_all(scales).view(grid).float()[torch.arange(rows.start, rows.stop) // height]
-        return rounded(read_rows(values, rows).float() * per_column(by_row, width, inputs), WIDE_FORMAT.bits)
+        factors = per_column(1 / by_row if divides else by_row, width, inputs)
+        return rounded(read_rows(values, rows).float() * factors, WIDE_FORMAT.bits)
 
     return ForeignMatrix("FP8", (outputs, inputs), bytes_of(values, scales), WIDE_FORMAT, read)
 

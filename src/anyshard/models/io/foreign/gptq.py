@@ -34,8 +34,6 @@ class Gptq(Method):
             raise ValueError(
                 f"its GPTQ weights are in the layout {layout!r}, and only 'gptq' and 'gptq_v2' can be read"
             )
-        if extras := [name for name in ("rotation", "adapter") if settings.get(name)]:
-            raise ValueError(f"its GPTQ weights need a {extras[0]}, which anyshard does not apply")
         self._stores_one_less = layout == "gptq"
         self._bits, self._group_size = _checked_bits(settings.get("bits")), group_size_of(settings.get("group_size"))
         self._is_symmetric = settings.get("sym", True)
@@ -65,22 +63,20 @@ class Gptq(Method):
         scales = tensors.take(f"{layer}.scales", FLOATS, (group_count, outputs))
         zeros = tensors.take(f"{layer}.qzeros", [torch.int32], (group_count, count_words(outputs, bits)))
 
-        def zero_points() -> Tensor:
-            return self._zero_points(read_all(zeros), bits, outputs).T
-
-        distinct, middle = zero_points().unique().tolist(), 2 ** (bits - 1)
+        distinct, middle = self._zero_points(read_all(zeros), bits, outputs).unique().tolist(), 2 ** (bits - 1)
         has_zero_points = distinct != [middle]
         if self._is_symmetric and distinct in ([middle - 1], [middle + 1]):
             raise ValueError(
                 f"{layer}.qzeros is off by one for symmetric weights: the config's checkpoint_format is wrong"
             )
 
+        def load() -> list[Tensor]:
+            return [read_all(words).T, read_all(scales).T, self._zero_points(read_all(zeros), bits, outputs).T]
+
         def read(rows: range) -> Codes:
-            codes = word_fields(tensors.columns_as_rows(words, rows), bits, inputs)
-            own = slice(rows.start, rows.stop)
-            own_zeros = zero_points()[own] if has_zero_points else None
-            ordered = codes if order is None else codes.index_select(1, order)
-            return integer_codes(ordered, read_all(scales).T[own], own_zeros, bits, group_size)
+            own_words, own_scales, own_zeros = (each[rows.start : rows.stop] for each in tensors.loaded(load))
+            codes = word_fields(own_words, bits, inputs)
+            return integer_codes(codes, own_scales, own_zeros if has_zero_points else None, bits, group_size, order)
 
         quant_format = integer_format(bits, group_size, has_zero_points)
         nbytes = bytes_of(words, scales, zeros)

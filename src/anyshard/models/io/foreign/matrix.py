@@ -61,9 +61,15 @@ def integer_format(bits: int, group_size: int | None, zero_point: bool) -> Quant
 
 
 def integer_codes(
-    codes: Tensor, scales: Tensor, zero_points: Tensor | None, bits: int, group_size: int | None
+    codes: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    bits: int,
+    group_size: int | None,
+    column_order: Tensor | None = None,
 ) -> Codes:
-    """Such codes in that format. Without zero points, the middle code stands for 0."""
+    """Such codes in that format and order. Without zero points, the middle code stands for 0."""
+    codes = codes if column_order is None else codes.index_select(1, column_order)
     quant_format, scales = integer_format(bits, group_size, zero_points is not None), scales.float()
     if group_size is None or group_size % BLOCK == 0:
         return Codes(quant_format, codes, scales, None if zero_points is None else zero_points.float())

@@ -2,8 +2,8 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from anyshard.quant import QuantFormat
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
+_Loaded = TypeVar("_Loaded")
 
 
 class StoredTensors:
@@ -22,7 +23,7 @@ class StoredTensors:
 
     def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
         self.left = dict(tensors)
-        self._last_read: tuple[LazyTensor, Tensor] | None = None
+        self._last_loaded: dict[Callable[[], Any], Any] = {}
         self._lock = threading.Lock()
 
     def layers_with(self, suffix: str) -> list[str]:
@@ -42,12 +43,13 @@ class StoredTensors:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and should have ({expected})")
         return tensor
 
-    def columns_as_rows(self, tensor: LazyTensor, columns: range) -> Tensor:
-        """Some columns of a matrix. They lie all over its bytes, so the last matrix that was read is kept."""
+    def loaded(self, load: Callable[[], _Loaded]) -> _Loaded:
+        """What `load` gives. The last result is kept, so that a layer's slabs share one reading of its tensors."""
         with self._lock:
-            if self._last_read is None or self._last_read[0] is not tensor:
-                self._last_read = tensor, read_all(tensor)
-            return self._last_read[1][:, columns.start : columns.stop].T
+            if load not in self._last_loaded:
+                self._last_loaded.clear()
+                self._last_loaded[load] = load()
+            return self._last_loaded[load]
 
 
 class Method(ABC):

@@ -43,6 +43,8 @@ class ForeignFolderSource(ForeignSource):
                     f"it was quantized by another tool, with the method {name!r}, and anyshard reads only "
                     f"{', '.join(_METHODS)}. Load the float model, and pass bits"
                 )
+            if extras := [key for key in ("rotation", "adapter") if settings.get(key)]:  # of GPTQModel, for any method
+                raise ValueError(f"its weights need the {extras[0]} in its config, which anyshard does not apply")
             self._method = _METHODS[name](settings)
 
     @classmethod
