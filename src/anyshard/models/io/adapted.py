@@ -31,7 +31,8 @@ class AdaptedReader(WeightReader):
         config_path = folder.find("adapter_config.json")
         if config_path is None or not any(map(folder.find, _WEIGHT_FILES)):
             raise FileNotFoundError(f"{folder.name} is no adapter: it needs adapter_config.json and {_WEIGHT_FILES[0]}")
-        with blaming(f"the adapter {folder.name}"):
+        self._description = f"the adapter {folder.name}"
+        with blaming(self._description):
             self._adapter = Adapter(config_path.parent, model)
         self.adapter_digest = self._adapter.digest
         self._base, self._base_source = base, source
@@ -70,12 +71,15 @@ class AdaptedReader(WeightReader):
         with self._lock:
             if name not in self._merged:
                 self._merged = {}  # so that two layers are never held
-                is_adapted = name in self._adapter
-                self._merged = (
-                    self._adapter.merged(name, self._unadapted) if is_adapted else {name: self._unadapted(name)}
-                )
+                self._merged = self._merge(name)
             values = self._merged[name]
         out.copy_(take_box(values, box))
+
+    def _merge(self, name: str) -> dict[str, Tensor]:
+        if name not in self._adapter:
+            return {name: self._unadapted(name)}
+        with blaming(self._description):
+            return self._adapter.merged(name, self._unadapted)
 
     def _unadapted(self, name: str) -> Tensor:
         if not self._base.info(name).is_quantized:

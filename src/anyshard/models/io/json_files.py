@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from anyshard.checkpoint.header import CheckpointError
+
 _MAX_BYTES = 64 << 20
 MAX_LAYERS = 2048
 # By the end of their key: the numbers in a config for which transformers makes that many Python objects.
@@ -43,7 +45,7 @@ def blaming(file: object) -> Iterator[None]:
     """Names the file in whatever error its content causes inside another library."""
     try:
         yield
-    except (ImportError, MemoryError):
+    except (CheckpointError, ImportError, MemoryError):
         raise
     except Exception as error:
         raise ValueError(f"{file} cannot be used: {type(error).__name__}: {' '.join(str(error).split())}") from error

@@ -67,6 +67,9 @@ class QuantizedFolderSource(SafetensorsSource):
                 name: replace(self._format, **{field: layer[field] for field in _LAYER_FIELDS if field in layer})
                 for name, layer in index.get("layers", {}).items()
             }
+            for each in (self._format, *self._formats.values()):
+                if not all(type(flag) is bool for flag in (each.zero_point, each.rotated, each.permuted)):
+                    raise ValueError("zero_point, rotated and permuted must be true or false")
             self._listed = [str(name) for name in index["files"]]
             self._digests = {str(name): str(digest) for name, digest in index.get("digests", {}).items()}
 
