@@ -217,6 +217,7 @@ _TRANSFORM = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
         ("int4", {"config_groups": {"all": {"weights": _IN_ACT_ORDER}}}, None, "weight_g_idx is missing"),
         ("gptq-4", {"bits": 8}, None, "words for .* codes of 8 bits"),
         ("gptq-4", {"group_size": 0}, None, "group size is 0"),
+        ("gptq-4", {"group_size": 10**30}, None, "copy cannot be loaded: its group size"),
         ("gptq-4", {}, changing("qzeros", None), "k_proj.qzeros is missing"),
         ("gptq-4", {}, changing("g_idx", lambda groups: groups + 9), "k_proj.g_idx does not divide"),
         ("gptq-4", {}, changing("scales", lambda scales: scales * torch.inf), "k_proj: the scales hold NaN"),

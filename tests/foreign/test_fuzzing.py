@@ -139,10 +139,13 @@ def test_random_changes(target, tmp_path):
         target(folder, random.Random(seed))
 
 
-def test_a_flag_in_the_index_must_be_true_or_false(tmp_path):
-    index = shutil.copytree(DATA / "quantized-folder-v3", tmp_path / NAME) / "anyshard.json"
-    index.write_text(index.read_text().replace('"rotated": false', '"rotated": ""'))
-    with pytest.raises(ash.CheckpointError, match="anyshard.json is damaged.* true or false"):
+@pytest.mark.parametrize(
+    ("key", "value", "message"), [("zero_point", "", "true or false"), ("group_size", 10**30, "too large")]
+)
+def test_a_format_in_the_index_that_the_kernels_cannot_take(key, value, message, tmp_path):
+    index = shutil.copytree(DATA / "quantized-folder-v1", tmp_path / NAME) / "anyshard.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {key: value}))
+    with pytest.raises(ash.CheckpointError, match=f"anyshard.json is damaged.* {message}"):
         ash.from_pretrained(index.parent)
 
 

@@ -135,6 +135,12 @@ def test_text_is_normalized_if_the_file_says_so(tmp_path):
     assert tokenizer(unicodedata.normalize("NFD", TEXTS[1])).input_ids == tokenizer(TEXTS[1]).input_ids
 
 
+def test_pixtral_takes_digits_one_by_one(tmp_path):
+    path = rewrite_gguf("llama3", tmp_path / "model.gguf", (), {"tokenizer.ggml.pre": "pixtral"})
+    assert find_model(path).tokenizer().tokenize("123") == ["1", "2", "3"]
+    assert len(find_model(GGUF_DATA / "llama3.gguf").tokenizer().tokenize("123")) < 3
+
+
 def test_a_widened_type_warns_once_with_the_new_size(tmp_path):
     with pytest.warns(UserWarning) as caught:
         ash.from_pretrained(rewrite_gguf("qwen3", tmp_path / "model.gguf", [Type.MXFP4]))

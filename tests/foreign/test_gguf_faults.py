@@ -131,6 +131,15 @@ def test_a_tokenizer_is_not_guessed(name, value, tmp_path):
         ash.LLM(rewrite_gguf("qwen3", tmp_path / "model.gguf", (), {f"tokenizer.ggml.{name}": value}))
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"tokenizer.ggml.tokens": ["a" * 2000]}, "2,000 characters"), ({"tokenizer.chat_template": 3}, "is not text")],
+)
+def test_a_tokenizer_that_cannot_be_used(changes, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        find_model(rewrite_gguf("llama", tmp_path / "model.gguf", (), changes)).tokenizer()
+
+
 def test_a_scale_that_is_not_finite_names_its_layer(path):
     (tensor,) = (each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "blk.1.ffn_up.weight")
     tensor.data[5, :2] = 0xFF

@@ -12,7 +12,7 @@ from torch.nn import functional
 from anyshard._kernels import kernel_set
 from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, native_format
 from anyshard.quant.packing import to_panels
-from anyshard.quant.rotation import as_floats, hadamard
+from anyshard.quant.rotation import as_floats, hadamard_by_product
 
 # Damping is added to the moments' diagonal, as a part of each block's mean. With few rows for each column, the
 # moments fit the sample far better than they would other inputs, and need more of it.
@@ -98,6 +98,6 @@ def _second_moments(rows: Tensor) -> Tensor:
 
 
 def _rotate(rows: Tensor, factors: Tensor) -> Tensor:
-    """Multiplies each row by `factors`, of shape (blocks, 32), and by H. One product is faster than `hadamard` here."""
+    """Multiplies each row by `factors`, of shape (blocks, 32), and by H."""
     blocks = functional.pad(rows, (0, factors.numel() - rows.shape[1])).contiguous().unflatten(1, factors.shape)
-    return ((blocks * factors) @ hadamard(torch.eye(BLOCK))).flatten(1)
+    return hadamard_by_product(blocks * factors).flatten(1)

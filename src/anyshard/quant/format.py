@@ -1,5 +1,6 @@
 """The sizes of a quantized weight. docs/quantization.md describes how it is stored."""
 
+import sys
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import isfinite, prod
@@ -34,6 +35,8 @@ def _check_settings(bits: int, group_size: int | None) -> None:
         raise ValueError(
             f"group_size must be a positive multiple of {BLOCK}, or None for one group per channel, not {group_size!r}"
         )
+    if group_size is not None and group_size > sys.maxsize:
+        raise ValueError(f"a group_size of {group_size} is too large: None gives one group per channel")
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Gives the gradient of the input, with a float copy of one expert at a time."""
+    """Gives the gradient of the input, one expert at a time."""
     rows, experts, *tensors = ctx.saved_tensors
     weights, grad_x = PackedWeight(ctx.quant_format, *tensors), grad.new_zeros(ctx.input_shape)
     for expert, own in _groups(experts):

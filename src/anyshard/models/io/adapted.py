@@ -14,7 +14,7 @@ from anyshard.models.io.reader import Recipe, WeightReader
 from anyshard.models.io.sources import FolderSource, WeightInfo
 from anyshard.models.io.ties import tied_names, untie
 from anyshard.models.matrices import Matrix
-from anyshard.quant import QuantFormat, linear_from_packed, merged_format
+from anyshard.quant import QuantFormat, QuantizedStack, linear_from_packed, merged_format
 from anyshard.tensor import take_box
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -87,10 +87,5 @@ class AdaptedReader(WeightReader):
         twins = (each for parameter, each in self._matrices.items() if self.names[parameter] == self.names[name])
         layer, matrix = self._matrices.get(name) or next(twins)
         packed = self._base.packed(matrix, self._base.stored_recipe(matrix, self._base_source.format_of(layer)))
-        if matrix.experts is None:
-            values = linear_from_packed(packed).dequantize()
-        else:
-            values = torch.stack(
-                [linear_from_packed(packed.expert(each)).dequantize() for each in range(matrix.experts)]
-            )
+        values = (linear_from_packed(packed) if matrix.experts is None else QuantizedStack(packed)).dequantize()
         return values.mT.contiguous() if matrix.is_transposed else values

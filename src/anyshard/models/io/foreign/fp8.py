@@ -8,7 +8,7 @@ import torch
 from anyshard.models.hf.lazy_tensor import LazyTensor
 from anyshard.models.io.foreign.codes import WIDE_FORMAT, Codes, per_column, rounded
 from anyshard.models.io.foreign.matrix import ForeignMatrix
-from anyshard.models.io.foreign.method import FLOATS, Method, StoredTensors, bytes_of, read_all, read_rows
+from anyshard.models.io.foreign.method import FLOATS, Method, StoredTensors, bytes_of, count_groups, read_all, read_rows
 from anyshard.quant import QuantFormat
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -52,7 +52,7 @@ def fp8_matrix(
     """With no `tile`, there is one scale, or one for each channel."""
     outputs, inputs = values.shape
     height, width = tile or (outputs if scales.shape.numel() == 1 else 1, inputs)
-    grid = -(-outputs // height), -(-inputs // width)
+    grid = count_groups(outputs, height), count_groups(inputs, width)
     if scales.shape != grid and (tile or scales.shape.numel() != grid[0]):
         raise ValueError(f"the scales of {layer} have shape {tuple(scales.shape)}, and should have {grid}")
 

@@ -1,5 +1,6 @@
 """What each method of quantizing a transformers folder provides."""
 
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
@@ -91,7 +92,7 @@ def group_size_of(stated: object) -> int | None:
     """None for one group in each channel, which configs write as -1."""
     if stated in (None, -1):
         return None
-    if type(stated) is not int or stated < 1:
+    if type(stated) is not int or not 0 < stated <= sys.maxsize:
         raise ValueError(f"its group size is {stated!r}")
     return stated
 

@@ -67,7 +67,7 @@ def _llama(settings: Settings, config: Config) -> Config:
     """Mistral's models are stored as this architecture too."""
     if settings.get("expert_count", 0):
         return {"model_type": "mixtral"} | _experts(settings)
-    settings.get("expert_used_count", 0)
+    settings.require("expert_used_count", 0)
     return _biases(settings)
 
 

@@ -21,7 +21,7 @@ def arrange(model: PreTrainedModel, architecture: str, stored: Mapping[str, Lazy
     """It raises if the model has no place for a tensor, which it would need to be right."""
     left, survey, config = dict(stored), Survey(model), model.config
     names = gguf.get_tensor_name_map(_ARCHITECTURE_NUMBERS[architecture], config.num_hidden_layers)
-    _, _, rotates_neighbours, norm_offset = ARCHITECTURES[architecture]
+    traits = ARCHITECTURES[architecture]
     weights: dict[str, LazyTensor] = {}
     if config.model_type != "phi3":
         _divide_fused_attention(left, config)
@@ -35,10 +35,10 @@ def arrange(model: PreTrainedModel, architecture: str, stored: Mapping[str, Lazy
             key = names.get_name(name, try_suffixes=(".weight", ".bias")) or ""
         if (tensor := left.pop(key, None) or left.pop(f"{key}.weight", None)) is None:
             continue
-        if rotates_neighbours and owner.endswith((".q_proj", ".k_proj")):
+        if traits.rotates_neighbours and owner.endswith((".q_proj", ".k_proj")):
             tensor = _in_halves(tensor, config.head_dim, key)
-        if norm_offset and owner.endswith("norm"):
-            tensor = LazyTensor(tensor.shape, tensor.dtype, partial(_read_less, tensor, norm_offset))
+        if traits.norm_offset and owner.endswith("norm"):
+            tensor = LazyTensor(tensor.shape, tensor.dtype, partial(_read_less, tensor, traits.norm_offset))
         weights[name] = tensor
     if left:
         raise ValueError(f"a {config.model_type} model of its settings has no place for its tensor {next(iter(left))}")

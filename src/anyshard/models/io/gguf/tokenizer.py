@@ -26,6 +26,7 @@ _END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "<eos>"),
 )
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # for the first files, which state none
+_MAX_TOKEN_LENGTH = 1024  # the time to find a token's merges grows with its square
 
 
 class Vocabulary:
@@ -94,6 +95,8 @@ class Vocabulary:
         return backend
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
+        if (longest := max(map(len, self.tokens))) > _MAX_TOKEN_LENGTH:
+            raise ValueError(f"it has a token of {longest:,} characters, and the limit is {_MAX_TOKEN_LENGTH:,}")
         merges = generate_merges(ids, dict(zip(self.tokens, self._scores(), strict=True)))
         unknown = self.tokens[self.special_id("unknown") or 0]
         backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
@@ -127,4 +130,6 @@ class Vocabulary:
 
     def _chat_template(self) -> str | dict[str, str] | None:
         default, for_tools = (self._metadata.get(f"tokenizer.chat_template{end}") for end in ("", ".tool_use"))
+        if not all(isinstance(each, str | None) for each in (default, for_tools)):
+            raise ValueError("its tokenizer.chat_template is not text")
         return {"default": default, "tool_use": for_tools} if default and for_tools else default
