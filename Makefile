@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc tests/native -name "*.cpp" -o -name "*.h")
+PACKAGES := $(shell find src -type d -not -name __pycache__)
 OTHER := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 
@@ -43,6 +44,7 @@ slow-system-packages: system-packages
 	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt
 	touch $@
 
-.venv/installed: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE)
+# The install lists the modules, so it is repeated when a folder gains or loses one.
+.venv/installed: .venv/tools pyproject.toml CMakeLists.txt $(NATIVE) $(PACKAGES)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation -e .
 	touch $@
