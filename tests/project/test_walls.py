@@ -37,7 +37,7 @@ def test_no_package_reads_the_private_attributes_of_another():
         members[path.parent].update(private_members(tree))
     ours, trespasses = set().union(*members.values()), []
     for path, tree in TREES.items():
-        if path.name == "_torch.py":  # which exists to hold the uses of torch's private interface
+        if path.parent.name == "_torch":  # which exists to hold the uses of torch's private interface
             continue
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and is_private(node.attr) and not is_own(node):

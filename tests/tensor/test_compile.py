@@ -126,6 +126,22 @@ def test_a_graph_notices_arguments_that_have_come_to_view_each_other(backend):
     assert x.tolist() == other.tolist() == [[2] * 5] * 7
 
 
+@on(3)
+def test_autograd_cannot_record_a_write_to_a_view_that_a_graph_has_hidden_from_it():
+    leaf = ash.distribute(torch.ones(7, 5), ash.init(), [ROWS]).requires_grad_()
+    argument = leaf * 3
+    tail, doubled, doubled_tail, alone = compiled(lambda x: (x[4:], (y := x * 2), y[1:], x + 1))(argument)
+    for each in (argument, tail, doubled, doubled_tail, doubled[5]):
+        with pytest.raises(RuntimeError, match="a compiled function has returned a view"):
+            each.mul_(2)
+    write = compiled(lambda x: x.mul_(2).sum())
+    write(leaf * 2)
+    with pytest.raises(Exception, match="a compiled function has returned a view"):
+        write(doubled)
+    (alone.mul_(2).sum() + doubled.sum()).backward()
+    assert leaf.grad.tolist() == [[12] * 5] * 7
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @on(3)
 def test_results_share_memory_with_what_they_view_and_nothing_else(backend):

@@ -23,11 +23,11 @@ _origins: weakref.WeakKeyDictionary[object, list[Memory]] = weakref.WeakKeyDicti
 class ArgumentMemory(Memory):
     """The memory of an argument while a graph is traced. The graph knows of no other view of it."""
 
-    __slots__ = ("is_mirror", "real_origin")
+    __slots__ = ("is_mirror", "is_written", "real_origin")
 
-    def __init__(self, real_origin: Memory, is_mirror: bool) -> None:
+    def __init__(self, real_origin: Memory, is_mirror: bool, is_written: bool) -> None:
         super().__init__()
-        self.real_origin, self.is_mirror = real_origin, is_mirror
+        self.real_origin, self.is_mirror, self.is_written = real_origin, is_mirror, is_written
         _origins_of_arguments()  # a graph that writes nothing needs the guard too, for the results that are views
 
     def written(self) -> None:
@@ -35,6 +35,7 @@ class ArgumentMemory(Memory):
             raise refusal("a write to an argument that is a view which had to move data", "pass its base, or a clone")
         if _origins_of_arguments().count(self.real_origin) > 1:
             raise refusal("a write to a sharded argument that another argument views", "pass only one of them")
+        self.is_written = True
         super().written()
 
 
@@ -71,13 +72,15 @@ def _first_occurrences(memories: Sequence[Memory]) -> list[int]:
     return [first.setdefault(memory, position) for position, memory in enumerate(memories)]
 
 
-def memory_of_result(origin: Memory, is_mirror: bool, result_id: int) -> Memory:
+def memory_of_result(origin: Memory, result_id: int) -> Memory:
     """The memory for a result of the graph that has just run. `result_id` tells it from the graph's other results."""
-    if origin in _given and not is_mirror and (of_argument := _given[origin]()):
+    if origin in _given and (of_argument := _given[origin]()):
+        of_argument.has_hidden_views = True
         return of_argument
     # A call gives each result once, so one that comes again belongs to the next call.
     if origin not in _made or result_id in _made[origin][1]:
         _made[origin] = Memory(), set()
     memory, result_ids = _made[origin]
     result_ids.add(result_id)
+    memory.has_hidden_views = len(result_ids) > 1
     return memory

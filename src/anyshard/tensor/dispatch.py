@@ -130,7 +130,8 @@ def _torch_dispatch(
             if plan.is_functional:
                 return plan.finish(op(*local_args, **local_kwargs), args, None)
             memory = sharded[0]._memory
-            if plan.writes_only_first and args[0] is sharded[0] and not any(x._memory is memory for x in sharded[1:]):
+            is_simple = plan.writes_only_first and args[0] is sharded[0] and not memory.has_hidden_views
+            if is_simple and not any(x._memory is memory for x in sharded[1:]):
                 result = op(*local_args, **local_kwargs)
                 if plan.call.written:
                     memory.writes += 1

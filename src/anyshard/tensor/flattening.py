@@ -20,8 +20,10 @@ class _Description:
 
     spec: Spec
     is_mirror: bool
+    has_hidden_views: bool
     settings: tuple[bool, bool]  # which change what is traced
     origin: Memory = field(compare=False)  # which tensors that view each other have in common
+    is_written: bool = field(compare=False)  # whether it views an argument that the graph has written to
 
     def __deepcopy__(self, memo: object) -> "_Description":
         return self
@@ -43,12 +45,15 @@ def _take_back(x: ShardedTensor, local: Tensor) -> None:
 
 def _flatten(x: ShardedTensor) -> tuple[list[str], _Description]:
     origin, is_mirror = x._memory.origin, isinstance(x._memory, Mirror)
+    has_hidden_views, is_written = origin.has_hidden_views, False
     if isinstance(origin, ArgumentMemory):
         is_mirror |= origin.is_mirror
+        is_written = origin.is_written
         origin = origin.real_origin
     if _torch.tracing_pass():
         x._memory.refresh()  # an output may be a mirror
-    return ["_in_graph"], _Description(x._spec, is_mirror, (is_strict(), replicates_implicitly()), origin)
+    settings = is_strict(), replicates_implicitly()
+    return ["_in_graph"], _Description(x._spec, is_mirror, has_hidden_views, settings, origin, is_written)
 
 
 def _unflatten(parts: dict[str, Tensor], description: _Description, shape: Shape, strides: Shape) -> ShardedTensor:
@@ -57,9 +62,12 @@ def _unflatten(parts: dict[str, Tensor], description: _Description, shape: Shape
     if (shape, strides, local.dtype) != (spec.shape, spec.strides, spec.dtype):
         spec = spec_of(spec.context, shape, local.dtype, spec.layout, strides, spec.offset, spec.is_of_model)
     if not _torch.is_traced(local):
-        return wrap(local, spec, memory_of_result(description.origin, description.is_mirror, id(description)))
+        is_copy = description.is_mirror or description.is_written
+        return wrap(local, spec, None if is_copy else memory_of_result(description.origin, id(description)))
     fixed((*local.shape, *local.stride()))  # so that the graph is tied to these too
-    return wrap(local, spec, ArgumentMemory(description.origin, description.is_mirror))
+    memory = ArgumentMemory(description.origin, description.is_mirror, description.is_written)
+    memory.has_hidden_views = description.has_hidden_views
+    return wrap(local, spec, memory)
 
 
 def _expected_gradient(x: ShardedTensor) -> ShardedTensor:

@@ -23,10 +23,11 @@ from anyshard.tensor.spec import Spec, in_order
 class Memory:
     """Counts the writes to a tensor's memory. A tensor and all its true views share one."""
 
-    __slots__ = ("__weakref__", "writes")
+    __slots__ = ("__weakref__", "has_hidden_views", "writes")
 
     def __init__(self) -> None:
         self.writes = 0
+        self.has_hidden_views = False  # views that a compiled graph made, which autograd does not know to be views
 
     @property
     def origin(self) -> "Memory":

@@ -71,6 +71,8 @@ class OpPlan:
         given = dict(zip(call.signature.positional, args)) | kwargs
         inputs = {slot: unwrap(x, self._first_spec) for slot, x in slots(given, call.signature.tensors, Tensor)}
         for written in call.written:
+            if inputs[written].memory.origin.has_hidden_views:
+                _refuse_if_differentiated(call, given)
             # Whether a kernel objects to an input that overlaps its output depends on the shard's shape.
             for slot, x in inputs.items():
                 if x.memory is inputs[written].memory and slot not in call.written:
@@ -200,3 +202,12 @@ def _listed(result: Any) -> list[Any]:
 def _draws_random_numbers(call: Call) -> bool:
     is_off = call.get("dropout_p") == 0 or call.get("train") is False or call.get("training") is False
     return torch.Tag.nondeterministic_seeded in call.op.tags and not is_off
+
+
+def _refuse_if_differentiated(call: Call, given: Arguments) -> None:
+    """Autograd would record a write for the written tensor alone, and give its hidden views wrong gradients."""
+    if torch.is_grad_enabled() and any(x.requires_grad for _, x in slots(given, call.signature.tensors, Tensor)):
+        raise RuntimeError(
+            f"{call.op} cannot write to this sharded tensor under autograd, as a compiled function has returned a view "
+            "of its memory: return a clone from that function, or use the op that is not in place"
+        )
