@@ -153,3 +153,9 @@ def test_an_adapter_that_fails_as_it_is_merged_is_named(tmp_path):
     save_adapter(tmp_path, lora_alpha=float("nan"))
     with pytest.raises(ValueError, match="the adapter .* cannot be used.*NaN"):
         ash.from_pretrained(FOLDERS / "float", adapter=tmp_path)
+
+
+def test_an_adapter_that_changes_the_base_weights_is_refused(tmp_path):
+    save_adapter(tmp_path, kasa_config={})
+    with pytest.raises(ValueError, match="the adapter .* cannot be used.*KaSA"):
+        ash.from_pretrained(FOLDERS / "float", adapter=tmp_path)

@@ -133,6 +133,7 @@ class Opened(NamedTuple):
     weights: WeightReader
     matrices: dict[str, Matrix]  # to quantize
     recipes: Mapping[str, Recipe]
+    is_stored_quantized: bool
 
 
 @contextmanager
@@ -172,7 +173,7 @@ def open_model(
         elif widths.quantizes and not recipes:
             choose = partial(first_ranks_recipes, context) if context else choose_recipes
             recipes = choose(folder, model, weights, widths, progress)
-        yield Opened(model, weights, matrices, recipes or {})
+        yield Opened(model, weights, matrices, recipes or {}, source.quant_format() is not None)
 
 
 def read_model(
@@ -184,7 +185,7 @@ def read_model(
     data: DataAxis | None = None,
 ) -> Loaded:
     """The passes that read this rank's part of the model, or of a stage of it, which is split over `context`."""
-    model, weights, matrices, recipes = opened
+    model, weights, matrices, recipes, is_stored_quantized = opened
     with context.shared_errors() if context else nullcontext():
         formats = {name: recipe.format for name, recipe in recipes.items()}
         size = stored_bytes(model, weights, formats)
@@ -201,7 +202,8 @@ def read_model(
             if context:
                 plan = plan_for_formats(plan, model, shares, own_formats, context.device.type == "cpu")
             quantized = read_quantized_layers(model, weights, matrices, plan, recipes, context)
-            warn_of_floats(model, own_formats, stacklevel=4)
+            if not is_stored_quantized:  # there, what stays in floats was settled when the files were written
+                warn_of_floats(model, own_formats, stacklevel=4)
             count_packed_parameters(model, matrices)
             accept_any_output_width(model, matrices, quantized)
         replace_layers(model, {name: layer for name, layer in quantized.items() if name not in plan.layers})

@@ -73,6 +73,12 @@ def _require_mergeable(config: Any) -> None:
         raise ValueError(
             "it adds tokens or layers, and so cannot be merged: load it with peft.PeftModel.from_pretrained"
         )
+    if getattr(config, "kasa_config", None):
+        raise ValueError(
+            "KaSA changes the base weights, so it cannot be merged: load it with peft.PeftModel.from_pretrained"
+        )
+    if getattr(config, "megatron_config", None):
+        raise ValueError("it is for Megatron's layers")
     if str(getattr(config, "init_lora_weights", "")).lower().startswith(_CHANGES_BASE):
         raise ValueError(
             f"with {config.init_lora_weights} it belongs to changed base weights: convert it to a plain LoRA, with "

@@ -77,7 +77,9 @@ class ModelFolder:
         if path is None and (gguf_file := min(Path(self.name).glob("[!.]*.gguf"), default=None)):
             raise FileNotFoundError(f"{self.name} has no config.json. To load a GGUF file, name it, as in {gguf_file}")
         if path is None and self.find("adapter_config.json"):
-            raise FileNotFoundError(f"{self.name} holds only an adapter: give it as the adapter of its base model")
+            raise FileNotFoundError(
+                f"{self.name} holds only an adapter: name its base model, and give this as --adapter, or as adapter="
+            )
         if path is None:
             raise FileNotFoundError(f"{self.name} has no config.json, so it is not a transformers model")
         return path
@@ -109,9 +111,10 @@ class ModelFolder:
         if self.find("adapter_config.json"):
             raise ValueError(f"{self.name} has an adapter, which would be left out: give it a folder of its own")
         config.name_or_path = self.name
-        for each in (config, config.get_text_config()):  # or peft and transformers would look for that tool's layers
-            for key in ("quantization_config", "compression_config"):
-                vars(each).pop(key, None)
+        with blaming(self.config_path):
+            for each in (config, config.get_text_config()):
+                for key in ("quantization_config", "compression_config"):
+                    vars(each).pop(key, None)  # or peft and transformers would look for that tool's layers
         return config
 
     @cached_property
