@@ -140,6 +140,15 @@ def test_lora_on_a_quantized_model_whole_and_split(family, tmp_path):
             assert_near(merged(IDS).logits, before, 0.05)
 
 
+def test_adapters_are_combined_on_a_quantized_layer_that_was_transposed(tmp_path):
+    tiny_model("gpt2").save_pretrained(tmp_path)
+    model = adapted(ash.from_pretrained(tmp_path, bits=8), fan_in_fan_out=True)
+    expected = logits(model)
+    model.add_weighted_adapter(["default"], [1.0], "same", combination_type="svd")
+    model.set_adapter("same")
+    assert_near(logits(model), expected, 0.05)
+
+
 def mixture(family):
     sizes = {"vocab_size": 101, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 16}
     experts = {"num_key_value_heads": 2, "intermediate_size": 96, "num_experts_per_tok": 2, "num_local_experts": 2}
@@ -188,6 +197,8 @@ def test_what_cannot_be_right_is_refused(tmp_path):
     for options in ({"mesh": mesh}, {"bits": 8}, {"data_mesh": mesh}):
         with pytest.raises(NotImplementedError, match="'olora' needs whole float weights"):
             adapted(ash.from_pretrained(folder, **options), init_lora_weights="olora")
+    with pytest.raises(NotImplementedError, match="ensure_weight_tying"):
+        adapted(ash.from_pretrained(folder, mesh, bits=8), ensure_weight_tying=True)
     with pytest.raises(ValueError, match="lm_head is quantized"):
         adapted(ash.from_pretrained(folder, bits=8), modules_to_save=["lm_head"])
     with pytest.raises(RuntimeError, match="Use peft's LoRA"):

@@ -1,5 +1,6 @@
 import os
 import tempfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,7 +59,7 @@ def trainer_for(kind, model, folder, batch_size, options=None, dataset=None, **a
         TrainingArguments(folder, **settings | sizes | arguments),
         collate,
         dataset or samples(31, 0),
-        samples(8, 1),
+        dataset or samples(8, 1),
         compute_metrics=accuracy,
         preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
         **options or {},
@@ -111,7 +112,7 @@ def on_three_ranks(way, folder):
 @pytest.mark.parametrize("way", ["plain", "sharded", "stream", "split lora"])
 def test_ten_steps_on_three_ranks_match_transformers_in_one_process(way, on_ranks, tmp_path):
     expected = one_process(lora if way == "split lora" else tiny_model, dataset=Stream() if way == "stream" else None)
-    assert expected[0][5]["eval_rows"] == 8
+    assert expected[0][5]["eval_rows"] == (31 if way == "stream" else 8)
     assert_all_close(on_ranks(3, on_three_ranks, way, tmp_path), expected)
 
 
@@ -203,6 +204,82 @@ def test_a_model_that_takes_no_count_of_labels(on_ranks, tmp_path):
     assert_all_close(on_ranks(2, regression, tmp_path), regression(None))
 
 
+class Normalized(torch.nn.Module):
+    """It has a batch norm, and it draws as many random numbers as it has rows."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.Sequential(torch.nn.Embedding(101, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 101))
+
+    def forward(self, input_ids, labels, num_items_in_batch=None, **_):
+        torch.rand(len(input_ids))
+        logits = self.layers(input_ids[:, 0])
+        loss = torch.nn.functional.cross_entropy(logits, input_ids[:, 1], reduction="sum")
+        return {"loss": loss / (num_items_in_batch or len(input_ids)), "logits": logits[:, None]}
+
+
+def with_one_label(rows):
+    return collate(rows) | {"labels": torch.zeros(len(rows), 1, dtype=torch.int64)}
+
+
+class WishesOfTheFirstRank(TrainerCallback):
+    def on_substep_end(self, args, state, control, **_):
+        control.should_epoch_stop |= state.global_step == 1 and state.epoch < 1 and state.is_world_process_zero
+        control.should_training_stop |= state.global_step == 3 and state.is_world_process_zero
+
+    def on_evaluate(self, args, state, control, **_):
+        control.should_save |= state.is_world_process_zero
+
+
+def small_run(folder, resume=None, callbacks=(), attributes=(), **arguments):
+    """With no folder, it runs transformers' own Trainer."""
+    kind, size = (transformers.Trainer, 6) if folder is None else (ash.Trainer, (4, 2)[ash.init().get_rank()])
+    with tempfile.TemporaryDirectory() as own:
+        options = {"callbacks": list(callbacks)}
+        trainer = trainer_for(kind, Normalized(), folder or own, size, options, samples(34, 0), **arguments)
+        vars(trainer).update(attributes, data_collator=with_one_label, compute_metrics=None)
+        loss = trainer.train(resume).training_loss
+    AcceleratorState._reset_state(reset_partial_state=True)
+    return figures(trainer), trainer.model.state_dict(), loss
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"callbacks": [WishesOfTheFirstRank()], "eval_steps": 2},
+        {"attributes": {"loss_is_scaled_for_ga": False}},
+        {"accelerator_config": {"use_seedable_sampler": False}, "max_steps": 3},
+    ],
+    ids=["wishes", "averaged", "unseeded"],
+)
+def test_options_of_the_loop_with_a_batch_norm(options, on_ranks, tmp_path):
+    assert_all_close(on_ranks(2, lambda: small_run(tmp_path, **options)), small_run(None, **options))
+
+
+@on(2)
+def test_a_run_resumes_between_epochs_with_one_order_and_all_that_was_saved(tmp_path):
+    arguments = {"train_sampling_strategy": "group_by_length", "save_strategy": "epoch", "eval_strategy": "no"}
+    expected = small_run(tmp_path, **arguments)
+    assert_close(small_run(tmp_path, tmp_path / "checkpoint-3", save_only_model=True, **arguments)[:2], expected[:2])
+
+
+def test_what_goes_to_the_hub_is_complete(on_ranks, tmp_path):
+    def uploads():
+        found = []
+        with mock.patch("transformers.trainer.hf_api") as api, mock.patch.object(ash.Trainer, "create_model_card"):
+            api().upload_folder = lambda folder_path, **_: found.append(os.listdir(folder_path)) or mock.Mock()
+            hub = {"push_to_hub": True, "hub_strategy": "checkpoint", "save_strategy": "epoch", "max_steps": 1}
+            trainer_for(ash.Trainer, tiny_model(), tmp_path / "run", 2, {"shard": True}, **hub).train()
+            trainer_for(ash.Trainer, tiny_model(), tmp_path / "end", 2).push_to_hub()
+        AcceleratorState._reset_state(reset_partial_state=True)
+        return found
+
+    (during, checkpoint, at_end), of_other_rank = on_ranks(2, uploads)
+    assert all(any(name.startswith("model") for name in names) for names in (during, at_end))
+    assert "anyshard.manifest" in checkpoint and not of_other_rank
+
+
 class OwnLoaderAndLoss:
     def get_eval_dataloader(self, eval_dataset=None):
         return self.accelerator.prepare(torch.utils.data.DataLoader(self.eval_dataset, 6, collate_fn=collate))
@@ -252,4 +329,10 @@ def test_arguments_that_differ_or_divide_the_work_again_are_refused(tmp_path):
         trainer_for(ash.Trainer, tiny_model(), tmp_path, 2, max_steps=1 + ash.init().get_rank())
     with pytest.raises(ValueError, match="does not take the argument auto_find_batch_size"):
         trainer_for(ash.Trainer, tiny_model(), tmp_path, 2, auto_find_batch_size=True)
+    with pytest.raises(ValueError, match="steps within the backward pass"):
+        trainer_for(ash.Trainer, tiny_model(), tmp_path, 2, optim="galore_adamw_layerwise")
+    with pytest.raises(ValueError, match="enable_jit_checkpoint"):
+        trainer_for(ash.Trainer, tiny_model(), tmp_path, 2, enable_jit_checkpoint=True)
+    with pytest.raises(NotImplementedError, match="each rank other trials"):
+        trainer_for(ash.Trainer, tiny_model(), tmp_path, 2).hyperparameter_search()
     AcceleratorState._reset_state(reset_partial_state=True)

@@ -69,6 +69,7 @@ class QuantizedLora(PlainLora):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.fan_in_fan_out = False  # a quantized weight is (outputs, inputs), whatever kind of layer it stands for
         self._unmerged: PackedWeight | None = None
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -88,12 +89,6 @@ class QuantizedLora(PlainLora):
         is_plain = not any(map(has_hooks, [self.base_layer, *ups])) and not torch.is_autocast_enabled(x.device.type)
         return is_plain and all(up.bias is None and up.weight.dtype is x.dtype for up in ups)
 
-    def get_delta_weight(self, adapter: str) -> Tensor:
-        """Of (outputs, inputs), as a quantized weight is, whatever kind of layer it stands for."""
-        term: Any = self.lora_B[adapter], self.lora_A[adapter]
-        up, down = (each.weight.float() for each in term)
-        return up @ down * self.scaling[adapter]
-
     @torch.no_grad()
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """Quantizing refuses NaN, so every merge is a safe one."""
@@ -103,7 +98,7 @@ class QuantizedLora(PlainLora):
         if any(self.lora_bias[name] for name in names):
             raise NotImplementedError("an adapter with lora_bias cannot be merged into a quantized layer")
         layer, kernel = self.get_base_layer(), self._kernel()
-        delta = torch.stack([self.get_delta_weight(name) for name in names]).sum(0)
+        delta = torch.stack([self.get_delta_weight(name).float() for name in names]).sum(0)
         own_delta = vars(layer)["forward"].kernel_part_of(delta) if is_split(layer) else delta
         before = add_to_weight(kernel, own_delta)
         self._unmerged = self._unmerged or before

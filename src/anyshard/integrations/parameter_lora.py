@@ -18,7 +18,7 @@ from anyshard.parallel.data import is_sharded
 from anyshard.quant import QuantizedStack, replace_packed_weight
 from anyshard.tensor import take
 
-Original = Callable[..., Any]
+Original = Callable[..., Any]  # what a patch replaces. wrapt gives it that, the instance, and the call's arguments.
 _UNMERGED = "_unmerged_stack"
 
 
@@ -38,6 +38,7 @@ def _stack_of(wrapper: Any) -> tuple[ExpertsForward, Stack] | None:
 
 
 def _factors_of(wrapper: Any, stack: Stack, adapter: str) -> LowRankFactors:
+    """peft joins the experts' factors into one pair of matrices."""
     down = wrapper.lora_A[adapter].weight.unflatten(0, (stack.experts, -1))
     up = wrapper.lora_B[adapter].weight.unflatten(1, (-1, stack.experts)).permute(2, 0, 1) * wrapper.scaling[adapter]
     if stack.is_transposed == getattr(wrapper.get_base_layer(), "is_transposed", False):
@@ -47,11 +48,10 @@ def _factors_of(wrapper: Any, stack: Stack, adapter: str) -> LowRankFactors:
 
 def get_param(original: Original, wrapper: Any, args: Any, kwargs: Any) -> Tensor:
     found, parameter = _stack_of(wrapper), original()
-    return (
-        stand_in_for(wrapper.get_base_layer(), found[1])
-        if found and isinstance(parameter, QuantizedStack)
-        else parameter
-    )
+    if not found or not isinstance(parameter, QuantizedStack):
+        return parameter
+    _, stack = found
+    return stand_in_for(wrapper.get_base_layer(), stack)
 
 
 def activate_lora(original: Original, wrapper: Any, args: Any, kwargs: Any) -> AbstractContextManager[None]:

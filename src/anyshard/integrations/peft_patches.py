@@ -4,7 +4,7 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,12 @@ from torch import Tensor, nn
 from anyshard.checkpoint.paths import refuse_url
 from anyshard.checkpoint.staging import publish
 from anyshard.integrations import parameter_lora
+from anyshard.integrations.kinds import has_quantized_weights, is_split_or_sharded
 from anyshard.integrations.lora import PlainLora, QuantizedLora, kernel_of, split_adapters
+from anyshard.integrations.parameter_lora import Original
 from anyshard.models.hf.experts import ExpertsForward
 from anyshard.parallel.tensor import is_split, sees_own_features
 from anyshard.quant import (
-    PackedModule,
     PackedWeight,
     QuantizedEmbedding,
     QuantizedLinear,
@@ -32,7 +33,6 @@ from anyshard.quant import (
 )
 from anyshard.tensor import ShardedTensor
 
-Original = Callable[..., Any]
 _INITS_THAT_NEED_NO_WEIGHT = (True, False, "gaussian", "orthogonal", "eva")
 _MODEL_CARD = "README.md"
 
@@ -66,8 +66,9 @@ def _looking_like_floats(model: nn.Module) -> Iterator[None]:
                     stand_in = parameter_lora.stand_in_for(parent, stack)
                     setattr(parent, stack.name, stand_in)
                     undo.callback(_put_back, parent, stack.name, member)
-            # These have a quantized layer only as an inner part.
-            for layer in () if is_split(parent) or isinstance(parent, QuantizedEmbedding) else parent.children():
+            if is_split(parent) or isinstance(parent, QuantizedEmbedding):  # whose quantized layer is an inner part
+                continue
+            for layer in parent.children():
                 if isinstance(layer, QuantizedLinear) and not isinstance(layer, nn.Linear):
                     undo.callback(setattr, layer, "__class__", type(layer))
                     layer.__class__ = _also_linear(type(layer))  # type: ignore[arg-type]
@@ -87,6 +88,8 @@ def _put_back(parent: nn.Module, name: str, member: nn.Module) -> None:
 def _create_new_module(original: Original, _: object, args: Any, kwargs: Any) -> nn.Module:
     config, adapter_name, target = args
     if kwargs.get("parameter_name") is None and (kernel_of(target) or sees_own_features(target)):
+        if any(isinstance(target, kind) for kind in config._custom_modules or ()):
+            raise NotImplementedError("a split or quantized layer takes plain LoRA, and not a custom module")
         if not isinstance(target, QuantizedLinear):
             config.fan_in_fan_out = is_transposed(target)
         kind = QuantizedLora if kernel_of(target) else PlainLora
@@ -95,19 +98,23 @@ def _create_new_module(original: Original, _: object, args: Any, kwargs: Any) ->
 
 
 def _inject_adapter(original: Original, tuner: Any, args: Any, kwargs: Any) -> None:
-    if _has_ranks(tuner.model) or any(isinstance(each, PackedModule) for each in tuner.model.modules()):
-        for config in tuner.peft_config.values():
-            if (way := getattr(config, "init_lora_weights", True)) not in _INITS_THAT_NEED_NO_WEIGHT:
-                raise NotImplementedError(
-                    f"init_lora_weights={way!r} needs whole float weights, and this model's are not"
-                )
+    for config in tuner.peft_config.values():
+        _check_config(config, tuner.model)
     with _looking_like_floats(tuner.model):
         original(*args, **kwargs)
     for name, module in list(tuner.model.named_modules()):
         if isinstance(module, PlainLora):
             split_adapters(name, module)
-        if isinstance(module, AuxiliaryTrainingWrapper) and any(isinstance(x, PackedModule) for x in module.modules()):
+        if isinstance(module, AuxiliaryTrainingWrapper) and has_quantized_weights(module):
             raise ValueError(f"{name} is quantized, so it cannot be trained in full: make it one of the target_modules")
+
+
+def _check_config(config: Any, model: nn.Module) -> None:
+    is_quantized, init = has_quantized_weights(model), getattr(config, "init_lora_weights", True)
+    if init not in _INITS_THAT_NEED_NO_WEIGHT and (is_quantized or is_split_or_sharded(model)):
+        raise NotImplementedError(f"init_lora_weights={init!r} needs whole float weights, and this model's are not")
+    if is_quantized and getattr(config, "ensure_weight_tying", False):
+        raise NotImplementedError("ensure_weight_tying cannot see which quantized weights are tied")
 
 
 def _gather_state(original: Original, _: object, args: Any, kwargs: Any) -> dict[str, Tensor]:
@@ -131,13 +138,9 @@ def _count_parameters(original: Original, model: Any, args: Any, kwargs: Any) ->
     return trained, total
 
 
-def _has_ranks(model: nn.Module) -> bool:
-    return any(map(is_split, model.modules())) or any(isinstance(x, ShardedTensor) for x in model.parameters())
-
-
 def _save_pretrained(original: Original, model: nn.Module, args: Any, kwargs: Any) -> None:
     """All ranks may call it with one folder. So each writes to a folder of its own, and then moves whole files."""
-    if not _has_ranks(model):
+    if not is_split_or_sharded(model):
         return original(*args, **kwargs)
 
     def save(save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:

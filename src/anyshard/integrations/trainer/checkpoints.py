@@ -15,8 +15,11 @@ from transformers.trainer_utils import rotate_checkpoints
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from anyshard.checkpoint import Checkpoints, load_sharded, save, save_sharded
+from anyshard.checkpoint.manifest import Manifest
+from anyshard.checkpoint.structure import decode
 from anyshard.comm import MeshContext, world_context
 from anyshard.comm.randomness import generators_of
+from anyshard.integrations.kinds import has_adapters, has_quantized_weights
 from anyshard.integrations.trainer.gathering import gather_objects
 from anyshard.parallel.data import is_data_shard
 from anyshard.quant import PackedModule
@@ -36,11 +39,8 @@ class SavingTrainer(transformers.Trainer):
 
         If there is none it starts afresh, so one call serves a run's first start and its restarts.
         """
-        if (
-            isinstance(self.model, transformers.PreTrainedModel)
-            and _is_quantized(self.model)
-            and not _is_adapted(self.model)
-        ):
+        is_bare = isinstance(self.model, transformers.PreTrainedModel) and not has_adapters(self.model)
+        if is_bare and has_quantized_weights(self.model):
             raise ValueError("quantized weights cannot be trained: add an adapter, with peft.get_peft_model")
         if resume_from_checkpoint is True:
             resume_from_checkpoint = Checkpoints(str(self.args.output_dir)).latest()
@@ -49,7 +49,10 @@ class SavingTrainer(transformers.Trainer):
         return super().train(os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        """transformers writes its small files first, so a folder that has our manifest is complete."""
+        """transformers writes its small files first, so a folder that has our manifest is complete.
+
+        Only then is it uploaded, and are older ones deleted.
+        """
         world, run = world_context(), self._get_output_dir(trial)
         limit, self.args.save_total_limit = self.args.save_total_limit, None
         try:
@@ -60,21 +63,24 @@ class SavingTrainer(transformers.Trainer):
         state = {"version": _VERSION, "model": self._model_state()}
         if not self.args.save_only_model:
             state |= self._optimizer_state() | {"generators": _gather_generators(self._context)}
-        save_sharded(state, Path(run, f"checkpoint-{self.state.global_step}"))
+        folder = os.path.join(run, f"checkpoint-{self.state.global_step}")
+        save_sharded(state, folder)
         with world.shared_errors():
+            if self.args.push_to_hub:
+                super()._push_from_checkpoint(folder)
             if world.rank == 0:
                 rotate_checkpoints(run, limit, self.state.best_model_checkpoint, use_mtime=True)
 
     def _model_state(self) -> Any:
         """Under peft, or in a quantized model, what training cannot change is left to the model's own files."""
-        if not _is_adapted(self.model) and not _is_quantized(self.model):
+        if not has_adapters(self.model) and not has_quantized_weights(self.model):
             return self.model
         state = self.model.state_dict(keep_vars=True)
         return {name: tensor.detach() for name, tensor in state.items() if self._belongs_to_the_run(name, tensor)}
 
     def _belongs_to_the_run(self, name: str, tensor: Tensor) -> bool:
-        # An adapter's frozen parameters count too, as they are random.
-        if tensor.requires_grad or getattr(self.model, "peft_config", {}).keys() & name.split("."):
+        is_of_an_adapter = any(part in getattr(self.model, "peft_config", ()) for part in name.split("."))
+        if tensor.requires_grad or is_of_an_adapter:  # whose frozen parameters are random
             return True
         owner = self.model.get_submodule(name.rpartition(".")[0])
         return not isinstance(tensor, nn.Parameter) and not isinstance(owner, PackedModule)
@@ -94,23 +100,28 @@ class SavingTrainer(transformers.Trainer):
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(str(self.state.best_model_checkpoint))
 
+    def _has_only_the_model(self, checkpoint: str) -> bool:
+        """Without `save_only_model`, such a checkpoint raises as it is resumed."""
+        return self.args.save_only_model and "optimizer" not in decode(Manifest.read(Path(checkpoint)).structure, [])
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and not self.args.save_only_model:
+        if checkpoint is not None and not self._has_only_the_model(checkpoint):
             self._load(checkpoint, self._optimizer_state())
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and not self.args.save_only_model:
+        if checkpoint is not None and not self._has_only_the_model(checkpoint):
             _restore_generators(self._load(checkpoint, {"generators": None})["generators"], self._context)
 
-    def _leave_to_the_sharded_state(self, *args: Any) -> None:
-        pass
+    def _skip(self, *args: Any) -> None:
+        """Takes the place of transformers' steps whose work is done above."""
 
-    _save_optimizer_and_scheduler = _save_scaler = _save_rng_state = _load_scaler = _leave_to_the_sharded_state  # type: ignore[assignment]
+    _save_optimizer_and_scheduler = _save_scaler = _save_rng_state = _load_scaler = _push_from_checkpoint = _skip  # type: ignore[assignment]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank calls this. It writes a folder that plain transformers, or plain peft, loads."""
-        if _internal_call and not _is_adapted(self.model):  # a checkpoint, for which no rank must gather the model
-            os.makedirs(str(output_dir), exist_ok=True)
+        is_checkpoint = _internal_call and output_dir is not None  # `push_to_hub` gives no folder
+        if is_checkpoint and not has_adapters(self.model) and not self.args.push_to_hub:
+            os.makedirs(str(output_dir), exist_ok=True)  # and no rank needs memory for the whole model
         else:
             super().save_model(output_dir, _internal_call)
 
@@ -133,14 +144,6 @@ class SavingTrainer(transformers.Trainer):
                 if tokenizer := self.processing_class or getattr(self.data_collator, "tokenizer", None):
                     tokenizer.save_pretrained(folder)
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
-
-
-def _is_adapted(model: nn.Module) -> bool:
-    return bool(getattr(model, "peft_config", None))
-
-
-def _is_quantized(model: nn.Module) -> bool:
-    return any(isinstance(each, PackedModule) for each in model.modules())
 
 
 def _gather_generators(context: MeshContext) -> list[Any]:

@@ -20,8 +20,8 @@ def gather_objects(context: MeshContext, value: Any) -> list[Any]:
     """Every rank's value, in rank order, on a mesh of one axis. Tensors come back on the CPU."""
     save(value, stream := io.BytesIO())
     own = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8).to(context.device)
-    joined = context.groups[0].all_gather(own, context.all_gather_json(len(own)))
-    stream = io.BytesIO(joined.cpu().numpy().data)
+    gathered = context.groups[0].all_gather(own, context.all_gather_json(len(own)))
+    stream = io.BytesIO(gathered.cpu().numpy().data)
     return [load(stream, map_location="cpu") for _ in range(context.size)]
 
 
@@ -32,8 +32,9 @@ def joined(parts: Sequence[Any]) -> Any:
     return reduce(lambda rows, part: nested_concat(rows, part, padding_index=IGNORED_LABEL), parts)
 
 
-def weighted_mean(losses: Sequence[Tensor | None], counts: Sequence[float]) -> Tensor | None:
+def weighted_mean(losses: Sequence[Tensor | None], weights: Sequence[float]) -> Tensor | None:
+    """A loss of weight 0 is left out, as it is NaN."""
     if losses[0] is None:
         return None
-    addends = [float(loss) * count for loss, count in zip(losses, counts) if count and loss is not None]
-    return torch.tensor(sum(addends) / sum(counts) if addends else math.nan)
+    addends = [float(loss) * weight for loss, weight in zip(losses, weights) if weight and loss is not None]
+    return torch.tensor(sum(addends) / sum(weights) if addends else math.nan)

@@ -20,6 +20,14 @@ from anyshard.comm import MeshContext, world_context
 from anyshard.layout import apportion, check_shares
 
 _REFUSED_ARGUMENTS = ("deepspeed", "fsdp", "parallelism_config", "auto_find_batch_size", "torch_compile")
+# These decide which steps run, on what, and with what result, so they may not differ between ranks.
+_DECIDING_ARGUMENTS = (
+    "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "max_steps",
+    "num_train_epochs", "data_seed", "dataloader_drop_last", "train_sampling_strategy", "ignore_data_skip",
+    "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "weight_decay", "max_grad_norm",
+    "optim", "optim_args", "adam_beta1", "adam_beta2", "adam_epsilon", "bf16", "fp16", "label_smoothing_factor",
+    "eval_on_start", "metric_for_best_model", "greater_is_better", "load_best_model_at_end", "save_only_model",
+)  # fmt: skip
 
 
 @dataclass
@@ -36,7 +44,7 @@ def as_one_process(
     """A copy of the arguments, whose batch sizes are those of all ranks together. Every rank calls this."""
     args, world = copy.copy(given), world_context()
     with world.shared_errors():
-        _refuse_other_parallelism(args)
+        _check_arguments(args, world.size)
         batch_shares = None if batch_shares is None else check_shares(batch_shares, context.size)
     args.data_seed = args.seed if args.data_seed is None else args.data_seed
     args.eval_use_gather_object = False  # the ranks' results are joined before the loop sees them
@@ -47,17 +55,25 @@ def as_one_process(
         setattr(args, name, sizes[context.rank] if is_total else sum(sizes))
         shares.append(check_shares(batch_shares or sizes, context.size))
     args.accelerator_config = replace(args.accelerator_config, split_batches=True)  # type: ignore[type-var]
-    world.require_same_entries("the Trainer", _deciding_arguments(args) | {"the batch's shares": shares})
+    deciding = {name: repr(getattr(args, name, None)) for name in _DECIDING_ARGUMENTS}
+    world.require_same_entries("the Trainer", deciding | {"the batch's shares": shares})
 
-    # accelerate keeps one state for the whole process, which the program's other code may rely on.
-    state = object.__new__(PartialState)
-    vars(state).update(vars(PartialState()), distributed_type=DistributedType.NO, num_processes=1)
-    vars(state).update(process_index=world.rank, local_process_index=int(os.environ.get("LOCAL_RANK", world.rank)))
-    args.distributed_state, args._n_gpu = state, min(1, args.n_gpu)
+    args.distributed_state, args._n_gpu = _state_of_one_process(world.rank), min(1, args.n_gpu)
     return args, BatchShares(*shares)
 
 
-def _refuse_other_parallelism(args: TrainingArguments) -> None:
+def _state_of_one_process(rank: int) -> PartialState:
+    """A copy of accelerate's, whose instances all share one state that the program's other code may rely on.
+
+    It keeps the rank's number, so that only the first writes and prints.
+    """
+    state = object.__new__(PartialState)
+    vars(state).update(vars(PartialState()), distributed_type=DistributedType.NO, num_processes=1)
+    vars(state).update(process_index=rank, local_process_index=int(os.environ.get("LOCAL_RANK", rank)))
+    return state
+
+
+def _check_arguments(args: TrainingArguments, ranks: int) -> None:
     for name in _REFUSED_ARGUMENTS:
         if getattr(args, name, None):
             raise ValueError(f"anyshard.Trainer does not take the argument {name}")
@@ -65,16 +81,10 @@ def _refuse_other_parallelism(args: TrainingArguments) -> None:
         raise ValueError("anyshard.Trainer does not take batch_rebalance: give batch_shares")
     if not args.dataloader_in_order:
         raise ValueError("the ranks must have the same batch at each step, so dataloader_in_order must be on")
-
-
-def _deciding_arguments(args: TrainingArguments) -> dict[str, str]:
-    """Those that may not differ between ranks, as they decide which steps run, and on what."""
-    names = (
-        "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps max_steps num_train_epochs "
-        "data_seed dataloader_drop_last train_sampling_strategy learning_rate lr_scheduler_type warmup_steps "
-        "weight_decay max_grad_norm optim adam_beta1 adam_beta2 adam_epsilon bf16 fp16 save_only_model"
-    )
-    return {name: repr(getattr(args, name, None)) for name in names.split()}
+    if args.optim.endswith(("lomo", "_layerwise")):
+        raise ValueError("anyshard.Trainer does not take an optim that steps within the backward pass")
+    if args.enable_jit_checkpoint and ranks > 1:
+        raise ValueError("enable_jit_checkpoint would let each rank save at a moment of its own: use save_steps")
 
 
 class OneProcessAccelerator(Accelerator):  # type: ignore[misc]
@@ -89,7 +99,7 @@ class OneProcessAccelerator(Accelerator):  # type: ignore[misc]
             process_index=0,
             put_on_device=True,
             dispatch_batches=False,
-            use_seedable_sampler=True,
+            use_seedable_sampler=self.use_seedable_sampler,
             data_seed=self.dataloader_config.data_seed,
             non_blocking=self.non_blocking,
         )

@@ -3,25 +3,39 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import transformers
+from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.data import IterableDataset
 from transformers.trainer_pt_utils import find_batch_size
 
-from anyshard.comm import MeshContext, init, single_axis_context, world_context
+from anyshard.comm import init, single_axis_context, world_context
 from anyshard.comm.randomness import adopt_first_state
 from anyshard.integrations.trainer.checkpoints import SavingTrainer
 from anyshard.integrations.trainer.gathering import IGNORED_LABEL, gather_objects, joined, weighted_mean
 from anyshard.integrations.trainer.one_process import OneProcessAccelerator, as_one_process, keep_own_part
 from anyshard.integrations.trainer.watched_count import WatchedCount
-from anyshard.parallel.data import DataParallel, batch_context, is_data_shard, serve_others
+from anyshard.parallel.data import DataParallel, batch_context, has_batch_norm, is_data_shard, serve_others
 from anyshard.parallel.tensor import is_split
 from anyshard.tensor import get_spec
 
 _CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+
+
+class _Weights(NamedTuple):
+    """The `loss_weight` of one micro-batch."""
+
+    own: float
+    of_all_ranks: float
+
+    def in_step(self, loss_uses_count: bool) -> float:
+        """A loss that uses `num_items_in_batch` is one mean over the step. Otherwise micro-batches count alike."""
+        return self.own if loss_uses_count else self.own / (self.of_all_ranks or 1)
 
 
 class Trainer(SavingTrainer):
@@ -49,20 +63,36 @@ class Trainer(SavingTrainer):
             self._context, self._parallel, model = batch_context(model), model, model.module
         else:
             self._context = single_axis_context(mesh or _default_mesh(model, args.device), "a batch is divided")
-            self._shards, self._shares = shard, shares
+            self._shard, self._shares = shard, shares
             if model is not None:
                 transformers.set_seed(args.seed)  # for a model on the meta device
                 self._parallel = self._wrapped(model, args)
         args, self._batch_shares = as_one_process(args, self._context, batch_shares)
-        self._weights: deque[tuple[float, float]] = deque()  # this rank's and all ranks', in the next micro-batches
+        self._weights: deque[_Weights] = deque()  # of the step's remaining micro-batches
+        self._loss_uses_count = False
+        self._preprocess_logits: Callable[[Any, Any], Any] | None = None
+        self._evaluated_rows = 0
         super().__init__(model, args, *more, **kwargs)
+        handler: Any = self.callback_handler  # the loop calls no method of ours between that event and its test to stop
+        handler.on_substep_end = partial(self._end_substep, handler.on_substep_end)
 
     def _wrapped(self, model: nn.Module, args: transformers.TrainingArguments) -> DataParallel:
-        shard = self._shards or any(map(is_data_shard, model.parameters()))
+        shard = self._shard or any(map(is_data_shard, model.parameters()))
         # Autocast alone would keep a 16-bit copy of every gathered weight for the backward pass.
         narrow = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
-        options: dict[str, Any] = {"shard": shard, "shares": self._shares, "compute_dtype": narrow if shard else None}
-        return DataParallel(model if shard else model.to(args.device), self._context.mesh, **options)
+        return DataParallel(
+            model if shard else model.to(args.device),
+            self._context.mesh,
+            sync_batch_norm=self._context.size > 1 and has_batch_norm(model),
+            shard=shard,
+            shares=self._shares,
+            compute_dtype=narrow if shard else None,
+        )
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        if world_context().size > 1:
+            raise NotImplementedError("hyperparameter_search would give each rank other trials: loop over Trainers")
+        return super().hyperparameter_search(*args, **kwargs)
 
     def call_model_init(self, trial: Any = None) -> Any:
         model = super().call_model_init(trial)
@@ -75,6 +105,8 @@ class Trainer(SavingTrainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise ValueError("anyshard.Trainer does not run under accelerate's configuration for FSDP or DeepSpeed")
         self.accelerator = OneProcessAccelerator(**self._accelerator_arguments)
         self.gather_function = self.accelerator.gather_for_metrics
 
@@ -88,7 +120,13 @@ class Trainer(SavingTrainer):
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # Some samplers and datasets draw their order from it, and dropout has left it different on each rank.
         adopt_first_state(torch.default_generator, self._context)
+        self._weights.clear()
         super()._run_epoch(*args, **kwargs)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        if not self._weights:  # the epoch has no batches yet, so its order is still to be drawn
+            adopt_first_state(torch.default_generator, self._context)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         with self._context.shared_errors():
@@ -96,7 +134,7 @@ class Trainer(SavingTrainer):
             own = [float(self.loss_weight(batch)) if batch else 0.0 for batch in batches]
         by_rank = self._context.all_gather_json(own)
         self._context.check_same("the number of batches that are left", [len(each) for each in by_rank])
-        self._weights = deque(zip(own, map(sum, zip(*by_rank))))
+        self._weights = deque(_Weights(each[self._context.rank], sum(each)) for each in zip(*by_rank))
         return batches, None
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
@@ -122,29 +160,46 @@ class Trainer(SavingTrainer):
         model.train()
         if callable(start_training := getattr(self.optimizer, "train", None)):  # of a schedule-free optimizer
             start_training()
-        loss, weight = None, 0.0
-        own_weight, whole_weight = self._weights.popleft() if self._weights else (self.loss_weight(inputs), 1.0)
+        weights = self._weights.popleft() if self._weights else _Weights(self.loss_weight(inputs), 1.0)
+        loss = None
         if inputs:
             with self._context.reporting_failure(), self.compute_loss_context_manager():
-                loss, weight = self._weighted_loss(model, self._prepare_inputs(inputs), own_weight, whole_weight)
-        scaler, is_last = self.accelerator.scaler, self.accelerator.sync_gradients
+                loss = self._mean_loss(model, self._prepare_inputs(inputs))
+        if (period := self.args.torch_empty_cache_steps) and self.state.global_step % period == 0:
+            clear_device_cache()
+        return self._backward(loss, weights.in_step(self._loss_uses_count), is_last=self.accelerator.sync_gradients)
+
+    def _mean_loss(self, model: nn.Module, inputs: Any) -> Any:
+        """This rank's, scaled so that the weighted mean over the step is the loss that transformers would have."""
+        count = self._get_num_items_in_batch([inputs], self.args.device)
+        watched = None if count is None else count.as_subclass(WatchedCount)
+        loss: Any = self.compute_loss(model, inputs, num_items_in_batch=watched)
+        self._loss_uses_count = watched is not None and watched.is_used
+        # transformers adds up the micro-batches' losses if it expects them to use the count, and else averages them.
+        are_added_up = getattr(self, "loss_is_scaled_for_ga", None)
+        if are_added_up is None:
+            are_added_up = count is not None or self.compute_loss_func is not None
+        micro_batches = self.current_gradient_accumulation_steps
+        if self._loss_uses_count:
+            return loss if are_added_up else loss / micro_batches
+        return loss * micro_batches if are_added_up else loss
+
+    def _backward(self, loss: Tensor | None, weight: float, is_last: bool) -> Tensor:
+        scaler = self.accelerator.scaler
         scale = scaler.scale(torch.ones((), device=self.args.device)) if scaler else 1.0
         with nullcontext() if is_last else self._parallel.no_sync():
             total = self._parallel.backward(None if loss is None else loss * scale, weight)
         return (total if is_last else torch.zeros_like(total)).to(self.args.device, torch.float32) / scale
 
-    def _weighted_loss(self, model: nn.Module, inputs: Any, own: float, whole: float) -> tuple[Any, float]:
-        """This rank's mean and its weight, such that the step's mean is the loss that transformers would have."""
-        items = self._get_num_items_in_batch([inputs], self.args.device)
-        watched = None if items is None else items.as_subclass(WatchedCount)
-        loss: Any = self.compute_loss(model, inputs, num_items_in_batch=watched)
-        is_added_up = getattr(self, "loss_is_scaled_for_ga", None)
-        if is_added_up is None:
-            is_added_up = items is not None or self.compute_loss_func is not None
-        if is_added_up and watched is not None and watched.is_used:  # one mean over all micro-batches
-            return loss, own
-        # Each micro-batch has a mean of its own. transformers adds those up if it expects the count to be used.
-        return loss * (self.current_gradient_accumulation_steps if is_added_up else 1), own / (whole or 1)
+    def _end_substep(self, run_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.control = run_callbacks(*args, **kwargs)
+        self._agree_on_control()
+        if self.control.should_training_stop or self.control.should_epoch_stop:
+            # transformers keeps the loss and the gradients so far, as if the step's other micro-batches gave 0.
+            loss_uses_count = any(self._context.all_gather_json(self._loss_uses_count))
+            weight = sum(each.in_step(loss_uses_count) for each in self._weights)
+            self._tr_loss += self._backward(torch.zeros(()), weight, is_last=True)
+        return self.control
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         if self.args.include_num_input_tokens_seen != "no":
@@ -171,19 +226,23 @@ class Trainer(SavingTrainer):
 
     # Evaluation
 
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        metrics = super()._evaluate(*args, **kwargs)
+        _adopt_first_numbers(metrics)  # which now include the speed
+        self._agree_on_control()
+        return metrics
+
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         keep_own_part(dataloader, self._batch_shares.evaluation, self._context.rank)
         # `prediction_step` applies it, so that what the ranks send is small.
-        self._preprocess_logits: Callable[[Any, Any], Any] | None = self.preprocess_logits_for_metrics
-        self.preprocess_logits_for_metrics, self._evaluated_rows = None, 0
+        self._preprocess_logits, self.preprocess_logits_for_metrics = self.preprocess_logits_for_metrics, None
+        self._evaluated_rows = 0
         try:
             with self._context.reporting_failure():
                 output: Any = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self.preprocess_logits_for_metrics = self._preprocess_logits
-        # Ranks must agree on the best model, even by a metric that is random or timed.
-        numbers = {name: value for name, value in output.metrics.items() if isinstance(value, float)}
-        output.metrics.update(world_context().all_gather_json(numbers)[0])
+        _adopt_first_numbers(output.metrics)
         return output._replace(num_samples=self._evaluated_rows or output.num_samples)
 
     def prediction_step(
@@ -193,31 +252,46 @@ class Trainer(SavingTrainer):
         main_name = getattr(self.model, "main_input_name", "input_ids")
         own = None
         if inputs:
-            items, rows = float(self.loss_weight(inputs)), find_batch_size(inputs) or 0
+            weight, rows = float(self.loss_weight(inputs)), find_batch_size(inputs) or 0
             loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-            if logits is not None and (preprocess := getattr(self, "_preprocess_logits", None)):
-                logits = preprocess(logits, labels)
+            if logits is not None and self._preprocess_logits is not None:
+                logits = self._preprocess_logits(logits, labels)
             main_input = inputs[main_name] if "inputs" in self.args.include_for_metrics else None
-            own = items, rows, loss, logits, labels, main_input
+            own = weight, rows, loss, logits, labels, main_input
         serve_others(self._context)
-        counts, row_counts, losses, *results = zip(*filter(None, gather_objects(self._context, own)))
-        self._evaluated_rows = getattr(self, "_evaluated_rows", 0) + sum(row_counts)
+        weights, row_counts, losses, *results = zip(*filter(None, gather_objects(self._context, own)))
+        self._count_rows(sum(row_counts))
         logits, labels, main_input = map(joined, results)
-        if main_input is not None:
+        if main_input is not None and self._context.size > 1:
+            inputs.clear()  # `batch_eval_metrics` would pass on the others, which have only this rank's rows
             inputs[main_name] = main_input  # where the loop looks for it
-        return weighted_mean(losses, counts), logits, labels
+        return weighted_mean(losses, weights), logits, labels
+
+    def _count_rows(self, rows: int) -> None:
+        self._evaluated_rows += rows
+        loader = self.accelerator.gradient_state.active_dataloader
+        if isinstance(getattr(loader, "dataset", None), IterableDataset):
+            loader.remainder = rows  # as accelerate's own loader of a stream has it, to weigh a short last batch
+
+
+def _adopt_first_numbers(metrics: dict[str, Any]) -> None:
+    """Ranks must agree on the best model and on a plateau, even by a metric that is random or timed."""
+    numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
+    metrics.update(world_context().all_gather_json(numbers)[0])
 
 
 def _default_mesh(model: nn.Module | None, device: torch.device) -> DeviceMesh:
     """That over which the model is sharded already, or else all ranks, unless all of them split it."""
-    world, members = init(device=device.type), model or nn.Module()
-    if (shard := next(filter(is_data_shard, members.parameters()), None)) is not None:
+    world = init(device=device.type)
+    if model is None:
+        return world
+    if (shard := next(filter(is_data_shard, model.parameters()), None)) is not None:
         mesh = get_spec(shard).context.mesh  # type: ignore[arg-type]
         return mesh if mesh.ndim == 1 else DeviceMesh.from_group(mesh.get_group(0), device.type)
-    split = next(filter(is_split, members.modules()), None)
-    context: MeshContext | None = None if split is None else vars(split)["forward"].context
-    if context is None or context.size == 1:
+    split_layer = next(filter(is_split, model.modules()), None)
+    model_ranks = 1 if split_layer is None else vars(split_layer)["forward"].context.size
+    if model_ranks == 1:
         return world
-    if context.size < world.size():
+    if model_ranks < world.size():
         raise ValueError("the model is split over some of the ranks: pass the mesh axis that divides the batch as mesh")
     return init((1, world.size()), names=("data", "model"), device=device.type)["data"]

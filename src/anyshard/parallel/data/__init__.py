@@ -1,5 +1,6 @@
 """Data parallelism: every rank runs the whole model, on a part of the batch."""
 
+from anyshard.parallel.data.batch_norm import has_batch_norm
 from anyshard.parallel.data.data_parallel import DataParallel, batch_context
 from anyshard.parallel.data.interop import after_sharding
 from anyshard.parallel.data.loaders import lockstep
@@ -12,6 +13,7 @@ __all__ = [
     "ShardSampler",
     "after_sharding",
     "batch_context",
+    "has_batch_norm",
     "is_data_shard",
     "is_sharded",
     "lockstep",

@@ -17,6 +17,10 @@ from anyshard.parallel.data.requests import Kind, Request, Service
 _KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
+def has_batch_norm(module: nn.Module) -> bool:
+    return any(isinstance(each, _KINDS) for each in module.modules())
+
+
 class _Statistics(NamedTuple):
     """One layer's statistics over all ranks' rows, in one forward call."""
 

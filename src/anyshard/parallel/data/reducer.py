@@ -289,8 +289,8 @@ class UnknownWeight(ValueError):
     def __str__(self) -> str:
         return (
             "on some rank the weight is negative or not finite, or the rows behind the loss cannot be told from "
-            "the model's inputs: call "
-            "model.backward(loss, weight=...) with the number of items that the loss is a mean of"
+            "the model's inputs: call model.backward(loss, weight=...) with the number of items that the loss is a "
+            "mean of"
         )
 
 

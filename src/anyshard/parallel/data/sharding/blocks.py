@@ -25,6 +25,8 @@ class Member(NamedTuple):
 
 
 class Block:
+    """Its parameters lie end to end in one flat tensor, once they are gathered."""
+
     def __init__(self, parameters: Sequence[nn.Parameter], grid: Grid, compute_dtype: torch.dtype | None) -> None:
         self._grid, self._compute_dtype = grid, compute_dtype
         self.members = [_member(parameter, grid) for parameter in parameters]  # type: ignore[arg-type]

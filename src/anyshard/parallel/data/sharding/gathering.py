@@ -41,6 +41,8 @@ class _Call:
 
 
 class _Gathered:
+    """A block's values, for as long as a forward pass uses them."""
+
     def __init__(self, flat: Tensor) -> None:
         self.flat = flat
         self.tensors: dict[bool, tuple[Tensor, ...]] = {}  # each parameter's, by whether autograd tracks them
@@ -182,7 +184,9 @@ class ShardedParameters:
 
     def _block_in(self, tensor: Tensor) -> int | None:
         address = tensor.untyped_storage().data_ptr()
-        for index, gathered in self._gathered.items() if address else ():
+        if not address:  # which all empty tensors have
+            return None
+        for index, gathered in self._gathered.items():
             if gathered.flat.untyped_storage().data_ptr() == address and gathered.flat.dtype is tensor.dtype:
                 return index
         return None
@@ -193,8 +197,9 @@ class ShardedParameters:
     # The backward pass
 
     def _gather_again(self, index: int) -> Tensor:
-        if not self._transfers.gradients.is_in_pass and self._watched_backward != _torch.backward_id() >= 0:
-            self._watched_backward = _torch.backward_id()
+        running = _torch.backward_id()
+        if running >= 0 and running != self._watched_backward and not self._transfers.gradients.is_in_pass:
+            self._watched_backward = running
             _torch.after_backward(self._end_other_backward)
         return self._prefetcher.backward(index)
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,25 +16,33 @@ from anyshard.parallel.data.sharding.layouts import Part
 from anyshard.tensor import ShardedTensor, get_spec, map_tensors, tensors_in
 
 
+class _Place(NamedTuple):
+    name: str  # in full
+    owner: nn.Module
+    attribute: str
+
+
 class Places:
     """Where each of a module's original tensors is registered, so that what replaces a tied one is tied too."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._root = root
-        self._names: dict[Tensor, list[str]] = defaultdict(list)
-        for name, tensor in _named_tensors(root):
-            self._names[tensor].append(name)
+        self._places: dict[Tensor, list[_Place]] = defaultdict(list)
+        for prefix, owner in root.named_modules():
+            for attribute, tensor in _torch.own_tensors(owner):
+                self._places[tensor].append(_Place(f"{prefix}.{attribute}".removeprefix("."), owner, attribute))
 
     def current(self, original: Tensor) -> tuple[str, Tensor]:
         """Its first name, and the tensor that is there now."""
-        name = self._names[original][0]
-        owner, _, attribute = name.rpartition(".")
-        return name, getattr(self._root.get_submodule(owner), attribute)
+        first = self._places[original][0]
+        return first.name, getattr(first.owner, first.attribute)
 
-    def put(self, original: Tensor, tensor: Tensor, is_final: bool = False) -> None:
-        for name in self._names.pop(original) if is_final else self._names[original]:
-            owner, _, attribute = name.rpartition(".")
-            setattr(self._root.get_submodule(owner), attribute, tensor)
+    def put(self, original: Tensor, tensor: Tensor) -> None:
+        for place in self._places[original]:
+            setattr(place.owner, place.attribute, tensor)
+
+    def forget(self, original: Tensor) -> None:
+        """Lets its memory be freed."""
+        del self._places[original]
 
 
 class Initializer:
@@ -43,20 +51,21 @@ class Initializer:
     def __init__(self, root: nn.Module, places: Places, device: torch.device) -> None:
         self._root, self._places, self._device = root, places, device
         self._names = [name for name, tensor in _named_tensors(root) if tensor.is_meta]
-        self._unsigned: dict[Tensor, int] = {}  # each with its version, as any value of theirs may be meant
+        # No value of an unsigned dtype can stand for "unset", so its version shows whether it has been written.
+        self._unsigned: dict[Tensor, int] = {}
         functions = interop.initializers(root) if self._names else {}
         self._functions = {module: function for module, function in functions.items() if _has_no_values(module)}
 
     def initialize(self, part: Part) -> None:
-        modules = list(_children_first(part.module)) if part.has_submodules else [part.module]
+        modules = list(_children_first(part.module)) if part.includes_submodules else [part.module]
         for module in modules:
             for _, tensor in _torch.own_tensors(module):
                 if tensor is not None and tensor.is_meta:
                     self._places.put(tensor, self._unset_like(tensor))
         for module in modules:
             if function := self._functions.pop(module, None):
-                # All that a layer can find sharded is a weight that is tied to an earlier one.
-                with _WritingWholes(keeps_values=not list(module.children())):
+                # A module with no submodules meets a sharded weight only if that is tied, and so has its values.
+                with _WritingWholes(drops_writes=not list(module.children())):
                     function()
 
     def _unset_like(self, tensor: Tensor) -> Tensor:
@@ -84,9 +93,9 @@ class Initializer:
 class _WritingWholes(TorchFunctionMode):
     """A module's code may also write to earlier parts, which are sharded by then. Each such write runs on the whole."""
 
-    def __init__(self, keeps_values: bool) -> None:
+    def __init__(self, drops_writes: bool) -> None:
         super().__init__()
-        self._keeps_values = keeps_values
+        self._drops_writes = drops_writes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -94,7 +103,7 @@ class _WritingWholes(TorchFunctionMode):
         is_write = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
         if not is_write or not isinstance(target, ShardedTensor):
             return func(*args, **kwargs)
-        if not self._keeps_values:
+        if not self._drops_writes:
             args, kwargs = map_tensors(lambda x: x.full_tensor() if isinstance(x, ShardedTensor) else x, (args, kwargs))
             whole = func(*args, **kwargs)
             get_spec(target).context.broadcast(whole)

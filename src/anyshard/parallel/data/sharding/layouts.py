@@ -41,7 +41,7 @@ class Part(NamedTuple):
     """A module, with the blocks that its forward pass is expected to read."""
 
     module: nn.Module
-    has_submodules: bool  # or else these are its own parameters, and its submodules are parts of their own
+    includes_submodules: bool  # or else these are its own parameters, and its submodules are parts of their own
     blocks: list[list[nn.Parameter]]
 
 
@@ -53,15 +53,15 @@ def parts_of(root: nn.Module) -> Iterator[Part]:
     seen = interop.ignored_tensors(root)
     seen |= {each.weight for each in root.modules() if getattr(each, "sparse", None) is True}  # type: ignore[misc]
     of_batch_norms = batch_norm_parameters(root)
-    for module, has_submodules in _divide(root, is_root=True):
+    for module, includes_submodules in _divide(root, is_root=True):
         by_kind = defaultdict(list)
-        for parameter in module.parameters(recurse=has_submodules):
+        for parameter in module.parameters(recurse=includes_submodules):
             if parameter not in seen and parameter.ndim:
                 seen.add(parameter)
                 by_kind[parameter.dtype, parameter in of_batch_norms, _proportions(parameter)].append(parameter)
         # A request has a bit for each parameter of a block.
         blocks = [each[at : at + EXACT_BITS] for each in by_kind.values() for at in range(0, len(each), EXACT_BITS)]
-        yield Part(module, has_submodules, blocks)
+        yield Part(module, includes_submodules, blocks)
 
 
 def batch_norm_parameters(root: nn.Module) -> set[Tensor]:

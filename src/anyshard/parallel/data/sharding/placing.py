@@ -57,7 +57,8 @@ def shard_parameters(
                         parameter = _sharded(name, parameter, layout, grid, read)
                         refuse_optimizers_of([(name, original)])
                     mark_as_data_shard(parameter, shares)
-                    places.put(original, parameter, is_final=True)
+                    places.put(original, parameter)
+                    places.forget(original)
     if initializer:
         with context.shared_errors():
             initializer.check()

@@ -30,6 +30,8 @@ class _Order:
 
 
 class Prefetcher:
+    """Gives a pass the gathered block that it asks for, and starts to gather the one that is likely next."""
+
     def __init__(self, transfers: Transfers, owners: Sequence[object]) -> None:
         """Blocks that have the same owner, a module, are in use together."""
         self._transfers, self._owners = transfers, owners

@@ -31,6 +31,8 @@ class _Kept(NamedTuple):
 
 
 class Saver:
+    """The hooks on the tensors that one forward pass saves for its backward pass."""
+
     def __init__(
         self,
         block_in: Callable[[Tensor], int | None],

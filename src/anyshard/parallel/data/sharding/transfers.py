@@ -1,5 +1,6 @@
 """Moves blocks between the ranks in the background: parameters from their owners, and gradients to them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -43,16 +44,17 @@ class Transfers(Service):
 
     def serve(self, requests: list[Request | None]) -> bool:
         self.settle()  # which bounds the memory that is under way
-        wishes = [request and (request.item, request.detail) for request in requests]
-        for index, bits in dict.fromkeys(filter(None, wishes)):
-            alike = {
-                rank: request for rank, request in enumerate(requests) if request and wishes[rank] == (index, bits)
-            }
+        askers: dict[tuple[int, int], dict[int, float]] = defaultdict(dict)  # for each transfer, their weights by rank
+        for rank, request in enumerate(requests):
+            if request is not None:
+                askers[request.item, request.detail][rank] = request.weight
+        for (index, bits), weights in askers.items():
+            block = self._blocks[index]
             if bits:
-                members = [each for position, each in enumerate(self._blocks[index].members) if bits >> position & 1]
-                self._scatter(self._blocks[index], members, {rank: each.weight for rank, each in alike.items()})
+                members = [each for position, each in enumerate(block.members) if bits >> position & 1]
+                self._scatter(block, members, weights)
             else:
-                self._gather(self._blocks[index], receivers=list(alike))
+                self._gather(block, receivers=list(weights))
         return requests[self.context.rank] is not None
 
     def settle(self) -> None:
