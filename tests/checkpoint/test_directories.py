@@ -1,5 +1,4 @@
 import copy
-import json
 import multiprocessing
 import os
 import random
@@ -17,7 +16,6 @@ from anyshard import Replicate, Shard
 from anyshard.checkpoint.manifest import NAME, ManifestEntry
 from anyshard.checkpoint.selections import from_json
 from anyshard.comm.startup import join_locally
-from tests.checkpoint.test_files import mutated
 from tests.paths import DATA
 from tests.ranks import on
 from tests.splits import awkward_placements, awkwardly
@@ -226,15 +224,8 @@ def test_a_failure_on_one_rank_raises_on_all(tmp_path):
 
 def test_damaged_manifests_and_foreign_shards_are_refused(tmp_path):
     directory = Path(shutil.copytree(DATA / "sharded-v1", tmp_path / "copy"))
-    saved, rng, refused = ash.load(directory / NAME), random.Random(0), 0
+    saved = ash.load(directory / NAME)
     text, (first, second, *_) = saved["manifest"].decode(), sorted(directory.glob("*.safetensors"))
-    for _ in range(1500):
-        ash.save(saved | {"manifest": json.dumps(mutated(rng, json.loads(text))).encode()}, directory / NAME)
-        try:
-            ash.load_sharded(directory)
-        except ash.CheckpointError:
-            refused += 1
-    assert refused > 1000
     shutil.copy(first, tmp_path)
     for changes, message in (
         ({"manifest": text.replace(first.name, f"../{first.name}").encode()}, "not the name of a shard"),

@@ -226,41 +226,6 @@ def test_any_flipped_or_missing_byte_is_an_error(tmp_path):
         ash.load(io.BytesIO(data[:-30] + b"!" + data[-29:]))
 
 
-def mutated(rng, node):
-    """A copy of some JSON with one part replaced, dropped or repeated."""
-    if isinstance(node, str) and node[:1] in ("[", "{") and rng.random() < 0.9:
-        return json.dumps(mutated(rng, json.loads(node)))
-    if isinstance(node, (dict, list)) and node and rng.random() < 0.9:
-        node, key = node.copy(), rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
-        if rng.random() < 0.1:
-            del node[key]
-        else:
-            node[key] = mutated(rng, node[key])
-        return node
-    return rng.choice(
-        [
-            None,
-            -1,
-            0,
-            1,
-            2**40,
-            2**70,
-            1.5,
-            "",
-            "F32",
-            "qint8",
-            "../x",
-            "O",
-            [],
-            {},
-            [[]],
-            ["numpy", "t0", "|O8", [5]],
-            [node, node],
-            True,
-        ]
-    )
-
-
 def with_header(table, data, version=1):
     """A file whose header has a valid checksum, whatever it says."""
     if isinstance(table, dict) and isinstance(table.get("__metadata__"), dict):
@@ -274,18 +239,6 @@ def with_header(table, data, version=1):
 def taken_apart(data):
     end = 8 + int.from_bytes(data[:8], "little")
     return json.loads(data[8:end]), data[end:]
-
-
-def test_a_malformed_header_gives_a_checkpoint_error_or_a_value(tmp_path):
-    rng, original, refused = random.Random(0), to_bytes(sample() | {"more": [numpy_values, others]}), 0
-    for trial in range(3000):
-        table, data = taken_apart(original)
-        (tmp_path / "file").write_bytes(candidate := with_header(mutated(rng, table), data))
-        try:
-            ash.load(io.BytesIO(candidate) if trial % 2 else tmp_path / "file")
-        except ash.CheckpointError:
-            refused += 1
-    assert refused > 2000
 
 
 def test_limits_and_false_lengths():

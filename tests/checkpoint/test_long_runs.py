@@ -1,9 +1,11 @@
 """Saves in the background, series of checkpoints, URLs, and DCP's directories."""
 
+import itertools
 import os
 import pickle
 import shutil
 import threading
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -159,6 +161,34 @@ def test_a_save_to_a_url_that_fails_leaves_the_old_one(store, tmp_path):
     assert len(files.ls(path)) == 2
 
 
+def test_a_request_that_fails_is_not_taken_for_a_missing_checkpoint(tmp_path):
+    series, ls = ash.Checkpoints(Bucket.at(tmp_path), keep=1), Bucket.ls
+    for step in itertools.count():
+        series.save({"x": torch.ones(2)}, step)
+        requests = itertools.count()
+
+        def flaky(*args, requests=requests, step=step, **kwargs):
+            if next(requests) == step:
+                raise ConnectionError
+            return ls(*args, **kwargs)
+
+        with mock.patch.object(Bucket, "ls", flaky), suppress(ConnectionError):
+            assert series.latest()
+            series.save({"x": torch.ones(2)}, step)
+        assert series.load()["x"].tolist() == [1, 1]
+        if next(requests) <= step:
+            break
+
+
+def test_a_chained_url_is_kept_and_its_cache_hides_no_new_manifest(tmp_path):
+    url = Bucket.at(tmp_path)
+    cached = ash.Checkpoints(f"simplecache::{url}")
+    for value in (1, 2):
+        ash.Checkpoints(url).save({"x": torch.tensor(value)}, 5)
+        assert cached.load()["x"] == value
+    assert cached.latest() == f"simplecache::{url}/checkpoint-5"
+
+
 def test_some_entries_of_a_directory(tmp_path):
     ash.save_sharded({"model": nn.Linear(2, 2), "big": torch.ones(9), 3: "three"}, tmp_path)
     assert (
@@ -199,6 +229,19 @@ def test_an_optimizer_from_dcp_gets_each_parameters_own_state(by_name, tmp_path)
     assert_close(
         [resumed.state[each] for each in new.parameters()], [optimizer.state[each] for each in old.parameters()]
     )
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_series_goes_on_from_the_newest_whole_dcp_directory_and_keeps_it(tmp_path):
+    for step in (1, 2):
+        dcp.save({"x": torch.full((9,), step)}, checkpoint_id=tmp_path / f"checkpoint-{step}", no_dist=True)
+    series, file = ash.Checkpoints(tmp_path, keep=1), tmp_path / "checkpoint-2" / "__0_0.distcp"
+    assert series.load()["x"][0] == 2
+    file.write_bytes(file.read_bytes().replace(torch.full((9,), 2).numpy().tobytes(), bytes(72)))
+    with pytest.warns(UserWarning, match="skipping .*checkpoint-2"):
+        assert series.load()["x"][0] == 1
+    series.save({"x": torch.ones(1)}, 3)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
 
 
 class Touching:

@@ -1,7 +1,11 @@
 """Reads a directory of torch.distributed.checkpoint. Its index is a pickle, of which no code is run."""
 
 import io
+import os
 import pickle
+import pickletools
+import re
+import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,7 +15,7 @@ from torch import Tensor
 
 from anyshard._buffers import copyable
 from anyshard.checkpoint.header import CheckpointError, checked_shape
-from anyshard.checkpoint.manifest import ManifestEntry
+from anyshard.checkpoint.manifest import NAME, ManifestEntry
 from anyshard.checkpoint.paths import Place, open_to_read
 from anyshard.checkpoint.pieces import overlaps
 from anyshard.checkpoint.streams import Source
@@ -20,6 +24,11 @@ from anyshard.layout import Indices, Selection, shape_of
 from anyshard.rules import put_box, take_box
 
 INDEX_NAME = ".metadata"
+
+
+def is_dcp(directory: Place) -> bool:
+    """DCP writes its index last, so a directory that has one is complete."""
+    return not (directory / NAME).is_file() and (directory / INDEX_NAME).is_file()
 
 
 class _Inert:
@@ -41,6 +50,24 @@ class _InertUnpickler(pickle.Unpickler):
         return tuple if (module, name) == ("torch", "Size") else type("Inert", (_Inert,), {})
 
 
+def _unpickled(data: bytes) -> Any:
+    """The unpickler takes as much memory as a damaged length or index says, so those are checked first."""
+    for opcode, argument, _ in pickletools.genops(data):  # which raises at a length beyond the data
+        if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
+            raise ValueError(f"it cannot hold {argument} objects")
+    return _InertUnpickler(io.BytesIO(data)).load()
+
+
+def _check_archive(data: bytes) -> None:
+    """`torch.save` writes a zip archive, whose checksums `torch.load` ignores. They are 0 if they were turned off."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for member in archive.infolist():
+            if member.compress_type or member.external_attr:  # torch would not fill what is marked as a folder
+                raise ValueError(f"{member.filename} is not stored as torch.save stores it")
+            if member.CRC:
+                archive.read(member)
+
+
 class _Span(NamedTuple):
     """Where one value, or one piece of a tensor, is stored as `torch.save` writes it."""
 
@@ -50,17 +77,19 @@ class _Span(NamedTuple):
 
 
 class DcpDirectory:
-    """Describes the directory as a manifest does, with its `structure` and `tensors`, and reads any part of those."""
+    """Does for such a directory what a `DirectoryReader` does for one of ours."""
+
+    records_ties = False
 
     def __init__(self, directory: Place, wanted_keys: Collection[Any] | None) -> None:
-        """It leaves out the keys at the top that are not wanted, if some are."""
         self._directory = directory
+        self.digests: dict[str, str] = {}
         self._spans: dict[tuple[str, str], _Span] = {}  # by the key, and a tensor's piece
         self._last: tuple[_Span | None, Any] = None, None
         with open_to_read(directory / INDEX_NAME) as file:
             data = file.read()
         with self._blaming(INDEX_NAME):
-            index = _InertUnpickler(io.BytesIO(data)).load().state
+            index = _unpickled(data).state
             self._read_spans(index["storage_data"])
             paths = {key: (index.get("planner_data") or {}).get(key, (key,)) for key in index["state_dict_metadata"]}
             states = {key: each.state or {} for key, each in index["state_dict_metadata"].items()}
@@ -82,6 +111,8 @@ class DcpDirectory:
     def _blaming(self, what: str) -> Iterator[None]:
         try:
             yield
+        except FileNotFoundError as error:
+            raise CheckpointError(f"{self._directory} lacks a file that its index lists: {error}") from None
         except (CheckpointError, OSError):
             raise
         except Exception as error:  # a damaged pickle can raise almost anything
@@ -93,8 +124,8 @@ class DcpDirectory:
             span = _Span(info.state["relative_path"], info.state["offset"], info.state["length"])
             if info.state.get("transform_descriptors"):
                 raise ValueError("it was saved with an extension, such as compression")
-            if "/" in span.file:
-                raise ValueError(f"{span.file} lies outside it")
+            if not re.fullmatch(r"\w[\w.-]{0,254}", span.file):
+                raise ValueError(f"{span.file!r} is not the name of one of its files")
             offsets = index.state.get("offset")
             self._spans[index.state["fqn"], "" if offsets is None else str(tuple(offsets))] = span
 
@@ -102,11 +133,23 @@ class DcpDirectory:
         with self._blaming(key):
             span = self._spans[key, piece]
             if self._last[0] != span:
-                with open_to_read(self._directory / span.file) as file:
-                    file.seek(span.offset)
-                    data = Source(file).read(span.length)
-                self._last = span, torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+                self._last = span, torch.load(io.BytesIO(self._bytes_of(span)), map_location="cpu", weights_only=True)
             return self._last[1]
+
+    def _bytes_of(self, span: _Span) -> bytes:
+        with open_to_read(self._directory / span.file) as file:
+            if not 0 <= span.offset <= file.seek(0, os.SEEK_END) - span.length:
+                raise ValueError(f"{span.file} is cut short")
+            file.seek(span.offset)
+            data = Source(file).read(span.length)
+        _check_archive(data)
+        return data
+
+    def verify(self, share: slice) -> None:
+        """Checks every byte of some of the stored values."""
+        for (key, _), span in list(self._spans.items())[share]:
+            with self._blaming(key):
+                self._bytes_of(span)
 
     def read(self, name: str, destination: Tensor, selection: Selection | None) -> None:
         entry, key = self.tensors[name], self._keys[name]

@@ -85,7 +85,7 @@ class DestinationMatcher:
         elif isinstance(into, dict):
             if not isinstance(saved, dict):
                 raise self._mismatch(path, f"it has a {_kind(saved)}, not a dict")
-            if into.keys() == saved.keys() == {"state", "param_groups"}:
+            if _is_optimizer_state(into):
                 self._match_optimizer(saved, into, path)
                 self._optimizers.append(_OptimizerMatch(saved, owner))
             elif into or _holds_tensors(saved) or not path:  # an empty inner dict holds a place for plain values
@@ -119,7 +119,7 @@ class DestinationMatcher:
 
     def _takes(self, module: nn.Module, prefix: str, saved: dict[str, Any]) -> bool:
         """Whether a copy of the module loads tensors like those that are saved under this prefix."""
-        leaves = {key.removeprefix(prefix): leaf for key, leaf in saved.items() if str(key).startswith(prefix)}
+        leaves = {str(key).removeprefix(prefix): leaf for key, leaf in saved.items() if str(key).startswith(prefix)}
         if not all(isinstance(leaf, Leaf) and leaf.is_tensor for leaf in leaves.values()):
             return False
         stored = {key: self._stored[leaf.name] for key, leaf in leaves.items()}
@@ -170,6 +170,8 @@ class DestinationMatcher:
 
     def _match_optimizer(self, saved: dict[str, Any], into: dict[str, Any], path: KeyPath) -> None:
         """Compares only the parameter groups, because the state in `into` may be missing or stale."""
+        if not _is_optimizer_state(saved):
+            raise self._mismatch(path, "it has no state of an optimizer")
         saved_counts, into_counts = _group_sizes(saved), _group_sizes(into)
         if saved_counts != into_counts:
             raise self._mismatch(path, f"its optimizer has {saved_counts} parameters, not {into_counts}")
@@ -255,6 +257,16 @@ def _take_next(candidates: list[Tensor]) -> Tensor | None:
     if len(candidates) > 1:
         return candidates.pop(0)
     return candidates[0] if candidates else None
+
+
+def _is_optimizer_state(state: dict[Any, Any]) -> bool:
+    if state.keys() != {"state", "param_groups"}:
+        return False
+    try:
+        indices = [index for group in state["param_groups"] for index in group["params"]]
+        return all(isinstance(state["state"].get(index, {}), dict) for index in indices)
+    except (AttributeError, LookupError, TypeError):
+        return False
 
 
 def _group_sizes(optimizer_state: dict[str, Any]) -> list[int]:

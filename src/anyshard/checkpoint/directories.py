@@ -1,6 +1,5 @@
 """Sharded checkpoints: a file from each rank, under new names, and a manifest that is replaced last."""
 
-import json
 import os
 import re
 import secrets
@@ -13,17 +12,17 @@ import torch
 from torch import Tensor
 
 from anyshard._buffers import allocate, check_storage, copyable
-from anyshard.checkpoint import dcp
 from anyshard.checkpoint.assignment import assign, part_of
 from anyshard.checkpoint.atomic import TEMPORARY_NAMES, replacing
 from anyshard.checkpoint.background import BackgroundSave, Context, finish_earlier_save
+from anyshard.checkpoint.dcp import DcpDirectory, is_dcp
 from anyshard.checkpoint.header import CheckpointError, Json, dtype_name
 from anyshard.checkpoint.loading import Loader
 from anyshard.checkpoint.manifest import NAME, SHARD_NAMES, Manifest, ManifestEntry
 from anyshard.checkpoint.paths import Place, place_of
 from anyshard.checkpoint.pieces import DirectoryReader
 from anyshard.checkpoint.staging import locked
-from anyshard.checkpoint.structure import Encoder, entries_of, flat_structure
+from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
 from anyshard.comm import MeshContext, world_context
 
@@ -184,10 +183,14 @@ def delete_checkpoint(directory: Place) -> None:
 def verify_checkpoint(directory: Place, context: Context) -> None:
     """The ranks share the reading of every byte, and all raise if one is wrong."""
     with context.shared_errors(), locked(directory, shared=True):
-        manifest = Manifest.read(directory)
-        for file in list(manifest.digests)[context.rank :: context.size]:
-            with manifest.open(directory, file) as reader:
-                sum(reader.verify())
+        own = slice(context.rank, None, context.size)
+        if is_dcp(directory):
+            DcpDirectory(directory, wanted_keys=()).verify(own)
+        else:
+            manifest = Manifest.read(directory)
+            for file in list(manifest.digests)[own]:
+                with manifest.open(directory, file) as reader:
+                    sum(reader.verify())
 
 
 def load_sharded(
@@ -208,26 +211,13 @@ def load_sharded(
         with context.shared_errors():
             place = place_of(directory, to_read=True)
             cleanup.enter_context(locked(place, shared=True))
-            is_dcp = not (place / NAME).is_file() and (place / dcp.INDEX_NAME).is_file()
-            if is_dcp:
-                theirs = dcp.DcpDirectory(place, keys)
-                structure, tensors, digests, read = theirs.structure, theirs.tensors, {}, theirs.read
-            else:
-                manifest = Manifest.read(place)
-                structure, tensors, digests = _on_own_gpu(manifest.structure), manifest.tensors, manifest.digests
-                if keys is not None:
-                    structure, names = entries_of(structure, keys)
-                    tensors = {name: each for name, each in tensors.items() if name in names}
-                read = DirectoryReader(place, manifest, cleanup).read
-            loader = Loader(str(place), structure, tensors, into, map_location, records_ties=not is_dcp)
-        context.require_same(f"the checkpoint in {place.name}", digests)
+            saved = DcpDirectory(place, keys) if is_dcp(place) else DirectoryReader(place, keys, cleanup)
+            loader = Loader(
+                str(place), saved.structure, saved.tensors, into, map_location, records_ties=saved.records_ties
+            )
+        context.require_same(f"the checkpoint in {place.name}", saved.digests)
         with context.shared_errors():
-            for name in tensors:
-                loader.read(name, read)
+            for name in saved.tensors:
+                loader.read(name, saved.read)
     with context.shared_errors():
         return loader.result()
-
-
-def _on_own_gpu(structure: Json) -> Json:
-    """Drops the GPU index from each tensor's node, so that a rank loads to its own GPU and not to the saver's."""
-    return json.loads(re.sub(r'"cuda:\d+", (true|false)\]', r'"cuda", \1]', json.dumps(structure)))

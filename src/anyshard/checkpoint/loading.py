@@ -78,7 +78,7 @@ class Loader:
         device = self._devices.get(name, torch.device("cpu"))
         try:
             return allocate(stored.shape, stored.dtype, device)
-        except (RuntimeError, AssertionError) as error:
+        except (AssertionError, ImportError, RuntimeError) as error:  # each for some kind of missing device
             advice = "" if device.type == "cpu" else ' (map_location="cpu" loads it there)'
             raise CheckpointError(f"cannot make {name} of shape {stored.shape} on {device}{advice}: {error}") from None
 

@@ -17,9 +17,10 @@ from anyshard.checkpoint.header import (
     is_quantized_dtype,
     parsing,
 )
-from anyshard.checkpoint.paths import Place
+from anyshard.checkpoint.paths import Place, uncached
 from anyshard.checkpoint.readers import FileReader
 from anyshard.checkpoint.selections import cover_once, from_json, is_valid, to_json
+from anyshard.checkpoint.structure import Leaf, decode
 from anyshard.layout import Selection, Shape, shape_of
 
 VERSION = 2  # which added periodic indices. A manifest that has none is written as version 1.
@@ -64,10 +65,11 @@ class Manifest:
 
     @staticmethod
     def read(directory: Place) -> "Manifest":
-        path = directory / NAME
-        if not path.is_file():
-            raise FileNotFoundError(f"{directory} is not a sharded checkpoint: it has no {NAME}")
-        saved = load(path)
+        path = uncached(directory / NAME)  # the one file of a directory that is ever replaced
+        try:
+            saved = load(path)
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(f"{directory} is not a sharded checkpoint: it has no {NAME}") from None
         with parsing(str(path), "content"):
             if saved["version"] > VERSION:
                 raise CheckpointError(
@@ -103,4 +105,7 @@ def _parse(content: dict[str, Any]) -> Manifest:
     stray = [file for file in digests if not re.fullmatch(SHARD_NAMES, file)]
     if stray:
         raise ValueError(f"{stray[0]} is not the name of a shard")
+    decode(content["structure"], leaves := list[Leaf]())
+    if not all(leaf.name in tensors for leaf in leaves):
+        raise ValueError("its structure names a tensor that it does not list")
     return Manifest(content["structure"], tensors, digests)

@@ -42,23 +42,33 @@ class Url:
     def name(self) -> str:
         return posixpath.basename(self.path)
 
-    def is_file(self) -> bool:
+    def _kind(self) -> str | None:
+        """The store's own `isfile` and `isdir` would take a request that fails for a file that is not there."""
         self.store.invalidate_cache()  # another rank may have written it
-        return self.store.isfile(self.path)
+        try:
+            return self.store.info(self.path)["type"]
+        except FileNotFoundError:
+            return None
+
+    def is_file(self) -> bool:
+        return self._kind() == "file"
 
     def is_dir(self) -> bool:
-        self.store.invalidate_cache()
-        return self.store.isdir(self.path)
+        return self._kind() == "directory"
 
     def iterdir(self) -> list["Url"]:
-        paths = self.store.ls(self.path, detail=False) if self.is_dir() else []  # a bucket has no empty directories
+        self.store.invalidate_cache()
+        try:
+            paths = self.store.ls(self.path, detail=False)
+        except FileNotFoundError:  # a bucket has no empty directories
+            return []
         return [self / posixpath.basename(path.rstrip("/")) for path in paths]
 
     def mkdir(self, parents: bool, exist_ok: bool) -> None:
         self.store.makedirs(self.path, exist_ok=exist_ok)
 
     def rmdir(self) -> None:
-        if self.is_dir():
+        if self.is_dir() and not self.iterdir():  # some stores would delete what it holds
             self.store.rmdir(self.path)
 
     def unlink(self, missing_ok: bool) -> None:
@@ -103,3 +113,18 @@ def place_of(target: str | os.PathLike[str] | Url, *, to_read: bool = False) -> 
 
 def open_to_read(place: Place) -> BinaryIO:
     return place.open_to_read() if isinstance(place, Url) else open(place, "rb", buffering=0)
+
+
+def uncached(place: Place) -> Place:
+    """The same file, past any copy that a URL such as `simplecache::s3://bucket/run` would keep of it."""
+    while isinstance(place, Url) and hasattr(place.store, "pop_from_cache"):
+        place = Url(place.store.fs, place.path)
+    return place
+
+
+def url_within(url: str, name: str) -> str:
+    """That of a directory's entry. Unlike `str` of a `Url`, it keeps the host, the user and a chain's other links."""
+    links = url.split("::")
+    first_with_path = next((index for index, link in enumerate(links) if link.partition("://")[2]), -1)
+    links[first_with_path] = posixpath.join(links[first_with_path], name)
+    return "::".join(links)

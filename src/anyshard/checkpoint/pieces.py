@@ -1,14 +1,19 @@
 """Copies a part of a tensor out of the stored pieces that overlap it."""
 
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from typing import Any
 
 from torch import Tensor
 
 from anyshard._buffers import allocate, copyable
+from anyshard.checkpoint.header import Json
 from anyshard.checkpoint.manifest import Manifest, ManifestEntry
 from anyshard.checkpoint.paths import Place
 from anyshard.checkpoint.readers import FileReader
+from anyshard.checkpoint.structure import entries_of
 from anyshard.layout import Selection, everything, positions_in, shape_of
 from anyshard.rules import put_box, take_box
 
@@ -22,16 +27,24 @@ def overlaps(entry: ManifestEntry, selection: Selection | None) -> Iterator[tupl
 
 
 class DirectoryReader:
-    """Reads any part of a sharded checkpoint's tensors. Files open on first use, and close with `cleanup`."""
+    """Has a sharded checkpoint's `structure` and `tensors`, and reads any part of those."""
 
-    def __init__(self, directory: Place, manifest: Manifest, cleanup: ExitStack) -> None:
+    records_ties = True
+
+    def __init__(self, directory: Place, wanted_keys: Collection[Any] | None, cleanup: ExitStack) -> None:
+        """It leaves out the keys at the top that are not wanted. Files open on first use, and close with `cleanup`."""
         self._directory = directory
-        self._manifest = manifest
+        self._manifest = manifest = Manifest.read(directory)
         self._cleanup = cleanup
         self._readers: dict[str, FileReader] = {}
+        self.structure, self.tensors = _on_own_gpu(manifest.structure), manifest.tensors
+        self.digests = manifest.digests
+        if wanted_keys is not None:
+            self.structure, names = entries_of(self.structure, wanted_keys)
+            self.tensors = {name: each for name, each in self.tensors.items() if name in names}
 
     def read(self, name: str, destination: Tensor, selection: Selection | None) -> None:
-        for file, in_piece, in_destination in overlaps(self._manifest.tensors[name], selection):
+        for file, in_piece, in_destination in overlaps(self.tensors[name], selection):
             if all(indices.is_one_range for indices in in_destination):
                 self._reader_of(file).read_selection(name, take_box(destination, in_destination), in_piece)
             else:
@@ -43,3 +56,8 @@ class DirectoryReader:
         if file not in self._readers:
             self._readers[file] = self._cleanup.enter_context(self._manifest.open(self._directory, file))
         return self._readers[file]
+
+
+def _on_own_gpu(structure: Json) -> Json:
+    """Drops the GPU index from each tensor's node, so that a rank loads to its own GPU and not to the saver's."""
+    return json.loads(re.sub(r'"cuda:\d+", (true|false)\]', r'"cuda", \1]', json.dumps(structure)))

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from anyshard.checkpoint.background import BackgroundSave, finish_earlier_save
+from anyshard.checkpoint.dcp import is_dcp
 from anyshard.checkpoint.directories import delete_checkpoint, load_sharded, save_directory, verify_checkpoint
 from anyshard.checkpoint.header import CheckpointError
 from anyshard.checkpoint.manifest import NAME
-from anyshard.checkpoint.paths import Place, place_of
+from anyshard.checkpoint.paths import Place, Url, place_of, url_within
 from anyshard.comm import world_context
 
 
@@ -22,7 +23,7 @@ class Checkpoints:
     def __init__(self, directory: str | os.PathLike[str], keep: int | None = 3) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep must be None or a whole number of at least 1, not {keep!r}")
-        self._directory, self._keep = place_of(directory), keep
+        self._given, self._directory, self._keep = os.fspath(directory), place_of(directory), keep
         self._damaged: set[int] = set()  # steps that must not count among those that are kept
 
     def save(self, state: Any, step: int, *, background: bool = False) -> BackgroundSave | None:
@@ -39,6 +40,8 @@ class Checkpoints:
         It warns of each newer one that is damaged, and raises CheckpointError if all are.
         """
         place = self._latest()
+        if isinstance(place, Url):
+            return url_within(self._given, place.name)
         return None if place is None else str(place)
 
     def load(self, into: Any = None, map_location: torch.device | str | None = None) -> Any:
@@ -50,7 +53,7 @@ class Checkpoints:
         context = world_context()
         finish_earlier_save(context)
         with context.shared_errors():
-            own_steps = [step for step in self._steps() if self._is_complete(step)]
+            own_steps = [step for step in self._steps() if self._is_complete(step) or is_dcp(self._place_of(step))]
         steps = context.all_gather_json(own_steps)[0]
         for step in steps:
             try:
@@ -72,12 +75,15 @@ class Checkpoints:
 
     def _steps(self) -> list[int]:
         """From the newest."""
-        places = self._directory.iterdir() if self._directory.is_dir() else []
+        try:
+            places = list(self._directory.iterdir())
+        except FileNotFoundError:
+            return []
         matches = [re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", place.name) for place in places]
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def _delete_before(self, newest: int) -> None:
-        """Deletes all but the last few, and what killed saves have left."""
+        """Deletes all but the last few, and what killed saves have left. DCP's files stay."""
         steps = [step for step in self._steps() if step <= newest and self._place_of(step).is_dir()]
         kept = [step for step in steps if self._is_complete(step) and step not in self._damaged][: self._keep]
         for step in steps:

@@ -69,7 +69,7 @@ def entries_of(structure: Json, keys: Collection[Any]) -> tuple[Json, set[str]]:
     node: Any = structure
     if type(node) is not list or node[0] not in _MAPPINGS:
         raise ValueError("keys picks entries of a dict, and the checkpoint holds none")
-    entries = {decode(key, []): (key, value) for key, value in zip(node[2::2], node[3::2])}
+    entries = {decode(key, None): (key, value) for key, value in zip(node[2::2], node[3::2])}
     require_keys(keys, entries)
     picked = [*node[:2], *(part for key in entries if key in keys for part in entries[key])]
     decode(picked, leaves := list[Leaf]())
@@ -222,6 +222,8 @@ class Leaf:
     @property
     def saved_device(self) -> torch.device:
         """The device that a tensor or a parameter was saved from."""
+        if self.details[0] == "meta":
+            raise ValueError("a tensor on the meta device has no values to save")
         return torch.device(self.details[0])
 
     @property
@@ -260,31 +262,37 @@ _SCALARS: dict[str, Callable[..., object]] = {
     "dtype": dtype_named,
     "device": torch.device,
     "range": range,
-    "bytes": base64.b64decode,
+    "bytes": lambda text: base64.b64decode(text),
     "bytearray": lambda text: bytearray(base64.b64decode(text)),
     "numpy_dtype": _numpy_dtype,
     "numpy_scalar": lambda dtype, text: np.frombuffer(base64.b64decode(text), _numpy_dtype(dtype))[0],
 }
 
 
-def decode(node: Any, leaves: list[Leaf], depth: int = 0) -> Any:
-    """Returns a node's value, with a `Leaf` wherever a stored tensor belongs. Each leaf is also added to `leaves`."""
-    if type(node) is not list:
+def decode(node: Any, leaves: list[Leaf] | None, depth: int = 0) -> Any:
+    """Returns a node's value, with a `Leaf` wherever a stored tensor belongs. Each leaf is also added to `leaves`.
+
+    `leaves` is None for a value that must lie wholly in the JSON, such as a key or a set's member.
+    """
+    if not isinstance(node, (list, dict)):
         return node
-    if depth > MAX_NESTING:
-        raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+    if isinstance(node, dict) or depth > MAX_NESTING:
+        raise ValueError(f"it has a JSON object, or is nested more than {MAX_NESTING} deep")
     tag, *parts = node
     if tag in _SCALARS:
         return _SCALARS[tag](*parts)
     if tag in _LEAF_TAGS:
+        if leaves is None:
+            raise ValueError(f"it has a {tag} where only a plain value can be")
         leaves.append(Leaf(tag, name=parts[0], details=parts[1:]))
         return leaves[-1]
-    items = [decode(part, leaves, depth + 1) for part in parts]
     if tag in _SEQUENCES:
-        return _SEQUENCES[tag](items)
-    keys, values = items[1::2], items[2::2]
+        return _SEQUENCES[tag](
+            [decode(part, leaves if tag in ("list", "tuple") else None, depth + 1) for part in parts]
+        )
+    keys = [decode(part, None, depth + 1) for part in parts[1::2]]
+    values = [decode(part, leaves, depth + 1) for part in parts[2::2]]
     mapping: Any = _MAPPINGS[tag](dict(zip(keys, values, strict=True)))
-    metadata = items[0]
-    if metadata is not None:
+    if (metadata := decode(parts[0], None, depth + 1)) is not None:
         _torch.set_state_metadata(mapping, metadata)
     return mapping
