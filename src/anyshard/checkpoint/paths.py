@@ -81,8 +81,10 @@ class Url:
     @contextmanager
     def replacing(self) -> Iterator[BinaryIO]:
         """Yields a new file to write. The store shows it only once it is committed, as object stores do an upload."""
-        with self.store.transaction:
+        with self.store.transaction as transaction:
             file = self.store.open(self.path, "wb")
+            if not hasattr(file, "commit"):  # as in pyarrow's stores, which write in place
+                transaction.files.clear()
             try:
                 yield file
             except BaseException:
