@@ -76,10 +76,10 @@ class Checkpoints:
     def _steps(self) -> list[int]:
         """From the newest."""
         try:
-            places = list(self._directory.iterdir())
+            names = [place.name for place in self._directory.iterdir()]
         except FileNotFoundError:
             return []
-        matches = [re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", place.name) for place in places]
+        matches = [re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", name) for name in names]
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def _delete_before(self, newest: int) -> None:
