@@ -333,6 +333,8 @@ def test_arguments_that_differ_or_divide_the_work_again_are_refused(tmp_path):
         trainer_for(ash.Trainer, tiny_model(), tmp_path, 2, optim="galore_adamw_layerwise")
     with pytest.raises(ValueError, match="enable_jit_checkpoint"):
         trainer_for(ash.Trainer, tiny_model(), tmp_path, 2, enable_jit_checkpoint=True)
+    searching = trainer_for(ash.Trainer, None, tmp_path, 2, {"model_init": lambda: tiny_model()})
+    searching.hp_search_backend = "optuna"
     with pytest.raises(NotImplementedError, match="each rank other trials"):
-        trainer_for(ash.Trainer, tiny_model(), tmp_path, 2).hyperparameter_search()
+        searching.train()
     AcceleratorState._reset_state(reset_partial_state=True)

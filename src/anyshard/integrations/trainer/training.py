@@ -89,12 +89,9 @@ class Trainer(SavingTrainer):
             compute_dtype=narrow if shard else None,
         )
 
-    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
-        if world_context().size > 1:
-            raise NotImplementedError("hyperparameter_search would give each rank other trials: loop over Trainers")
-        return super().hyperparameter_search(*args, **kwargs)
-
     def call_model_init(self, trial: Any = None) -> Any:
+        if getattr(self, "hp_search_backend", None) and world_context().size > 1:
+            raise NotImplementedError("hyperparameter_search would give each rank other trials: loop over Trainers")
         model = super().call_model_init(trial)
         self._parallel = self._wrapped(model, self.args)
         return model
