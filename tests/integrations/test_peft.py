@@ -1,5 +1,6 @@
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import anyshard as ash
 from anyshard.cli import app
+from tests.paths import DATA
 from tests.ranks import on, saved_for_all
 from tests.tiny import padded_batch, save_with_tokenizer, tiny_model, whole
 
@@ -253,3 +255,10 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
         ash.from_pretrained(folder, adapter=folder)
     with pytest.raises(FileNotFoundError, match="holds only an adapter"):
         ash.from_pretrained(tmp_path / "adapter")
+
+
+def test_saving_an_adapter_for_a_gguf_file_asks_the_hub_nothing(tmp_path):
+    model = adapted(ash.from_pretrained(DATA / "gguf" / "llama.gguf"))
+    with mock.patch("peft.utils.other.file_exists") as request, warnings.catch_warnings(action="error"):
+        model.save_pretrained(tmp_path)
+    request.assert_not_called()

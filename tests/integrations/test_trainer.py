@@ -338,3 +338,9 @@ def test_arguments_that_differ_or_divide_the_work_again_are_refused(tmp_path):
     with pytest.raises(NotImplementedError, match="each rank other trials"):
         searching.train()
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_a_finished_run_takes_no_further_step_when_it_is_started_again(tmp_path):
+    arguments = {"max_steps": 2, "lr_scheduler_type": "constant", "save_strategy": "steps"}
+    finished = run(ash.Trainer, tiny_model, tmp_path, 6, **arguments)[1]
+    assert_close(run(ash.Trainer, tiny_model, tmp_path, 6, resume=True, **arguments)[1], finished, atol=0, rtol=0)

@@ -3,16 +3,11 @@
 from torch import nn
 
 from anyshard.parallel.tensor import is_split
-from anyshard.quant import PackedModule
 from anyshard.tensor import ShardedTensor
 
 
 def has_adapters(model: nn.Module) -> bool:
     return bool(getattr(model, "peft_config", None))
-
-
-def has_quantized_weights(model: nn.Module) -> bool:
-    return any(isinstance(each, PackedModule) for each in model.modules())
 
 
 def is_split_or_sharded(model: nn.Module) -> bool:

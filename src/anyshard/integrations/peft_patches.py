@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from anyshard.checkpoint.paths import refuse_url
 from anyshard.checkpoint.staging import publish
 from anyshard.integrations import parameter_lora
-from anyshard.integrations.kinds import has_quantized_weights, is_split_or_sharded
+from anyshard.integrations.kinds import is_split_or_sharded
 from anyshard.integrations.lora import PlainLora, QuantizedLora, kernel_of, split_adapters
 from anyshard.integrations.parameter_lora import Original
 from anyshard.models.hf.experts import ExpertsForward
@@ -29,6 +29,7 @@ from anyshard.quant import (
     QuantizedEmbedding,
     QuantizedLinear,
     QuantizedStack,
+    has_quantized_weights,
     is_transposed,
 )
 from anyshard.tensor import ShardedTensor
@@ -46,6 +47,7 @@ def patch_peft() -> None:
         (lora.ParamWrapper, "merge", parameter_lora.merge),
         (lora.ParamWrapper, "unmerge", parameter_lora.unmerge),
         (save_and_load, "_gather_state_dict_for_save", _gather_state),
+        (save_and_load, "check_file_exists_on_hf_hub", _look_on_the_hub),
         (peft.PeftModel, "get_nb_trainable_parameters", _count_parameters),
         (peft.PeftModel, "save_pretrained", _save_pretrained),
     ):
@@ -121,6 +123,13 @@ def _gather_state(original: Original, _: object, args: Any, kwargs: Any) -> dict
     """With an adapter on the output layer, peft saves that layer too. A quantized one has not changed."""
     state = {key: each for key, each in original(*args, **kwargs).items() if not _is_packed(key)}
     return {key: each.full_tensor() if isinstance(each, ShardedTensor) else each for key, each in state.items()}
+
+
+def _look_on_the_hub(original: Original, _: object, args: Any, kwargs: Any) -> bool | None:
+    """peft takes a model with no config.json for one on the hub, and would send a GGUF file's path there."""
+    name = args[0]
+    is_gguf = os.path.isfile(name) or ":" in name
+    return False if is_gguf else original(*args, **kwargs)
 
 
 def _is_packed(key: str) -> bool:

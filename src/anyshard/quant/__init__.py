@@ -33,6 +33,7 @@ from anyshard.quant.op import multiply
 from anyshard.quant.packed_module import (
     PackedModule,
     accept_any_width,
+    has_quantized_weights,
     packed_weight,
     replace_packed_weight,
     stored_scales_shape,
@@ -61,6 +62,7 @@ __all__ = [
     "column_squares",
     "count_panels",
     "encode",
+    "has_quantized_weights",
     "is_better_unrotated",
     "is_finite",
     "is_linear",

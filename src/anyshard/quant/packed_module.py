@@ -148,3 +148,7 @@ def _described(quant_format: dict[str, Any]) -> str:
     return "{k} inputs, {n} outputs, bits={bits}, group_size={group_size}, zero_point={zero_point}".format(
         **quant_format
     )
+
+
+def has_quantized_weights(model: nn.Module) -> bool:
+    return any(isinstance(each, PackedModule) for each in model.modules())

@@ -19,10 +19,10 @@ from anyshard.checkpoint.manifest import Manifest
 from anyshard.checkpoint.structure import decode
 from anyshard.comm import MeshContext, world_context
 from anyshard.comm.randomness import generators_of
-from anyshard.integrations.kinds import has_adapters, has_quantized_weights
+from anyshard.integrations.kinds import has_adapters
 from anyshard.integrations.trainer.gathering import gather_objects
 from anyshard.parallel.data import is_data_shard
-from anyshard.quant import PackedModule
+from anyshard.quant import PackedModule, has_quantized_weights
 from anyshard.tensor import ShardedTensor
 
 _VERSION = 1

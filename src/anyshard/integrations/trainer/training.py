@@ -115,6 +115,9 @@ class Trainer(SavingTrainer):
         return super().set_initial_training_values(args, dataloader)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step >= self.state.max_steps:  # resumed from its end, transformers would take another step
+            self.control.should_training_stop = True
+            return
         # Some samplers and datasets draw their order from it, and dropout has left it different on each rank.
         adopt_first_state(torch.default_generator, self._context)
         self._weights.clear()

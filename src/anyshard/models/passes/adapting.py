@@ -12,7 +12,7 @@ from anyshard.models.io.save_float import save_pretrained
 from anyshard.models.plan import ModelPlan
 from anyshard.parallel.data import is_data_shard
 from anyshard.parallel.tensor import Calls, is_split
-from anyshard.quant import PackedModule
+from anyshard.quant import has_quantized_weights
 from anyshard.tensor import ShardedTensor, get_spec
 
 
@@ -34,8 +34,7 @@ def adapt_to_sharding(model: nn.Module) -> None:
     """For a model whose parameters are sharded for data parallelism."""
     for module in transformers_models_in(model):
         shard = next((each for each in module.parameters() if is_data_shard(each)), None)
-        is_quantized = any(isinstance(each, PackedModule) for each in module.modules())
-        if isinstance(shard, ShardedTensor) and not is_quantized:
+        if isinstance(shard, ShardedTensor) and not has_quantized_weights(module):
             replace_save_pretrained(module, partial(save_pretrained, module, get_spec(shard).context))
 
 
