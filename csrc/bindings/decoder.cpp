@@ -123,7 +123,8 @@ Counts step(const KernelSet& kernel_set, const Owning<Model>& owning, Cache& cac
   int64_t rows = 0, outputs = 0;
   for (const PagedSegment& segment : segments) {
     batch.segments.push_back(checked_segment(cache, segment));
-    rows += segment.count, outputs += segment.outputs;
+    rows += segment.count;
+    outputs += segment.outputs;
   }
   require(rows > 0 && rows == batch.rows(), "a step needs tokens, and a position for each");
   if (model.positions) require_in_table(batch.positions, *model.positions, "position");

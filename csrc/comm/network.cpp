@@ -69,7 +69,10 @@ Network::Network(int rank, std::vector<Host> hosts, Channel* local, Waiting wait
     : hosts_(std::move(hosts)), local_(local), waiting_(std::move(waiting)), rank_(rank) {
   for (int index = 0; index < std::ssize(hosts_); ++index) {
     require(1 <= hosts_[index].ranks && hosts_[index].ranks <= Channel::kMaxRanks, "a host cannot have so many ranks");
-    if (rank >= size_) own_host_ = index, local_rank_ = rank - size_;
+    if (rank >= size_) {
+      own_host_ = index;
+      local_rank_ = rank - size_;
+    }
     size_ += hosts_[index].ranks;
   }
   require(0 <= rank && rank < size_, "the rank is not one of the network's");

@@ -56,7 +56,10 @@ void BatchAttention::run(int64_t layer, const Rows& qkv, bool outputs_only, Rows
   plan_tasks();
   round_queries(qkv);
   if (tasks_.size() == blocks_.size()) {
-    kernel_set_.run(std::ssize(tasks_), 1, [&](int64_t task) { attend(tasks_[task]), finish(task, out); });
+    kernel_set_.run(std::ssize(tasks_), 1, [&](int64_t task) {
+      attend(tasks_[task]);
+      finish(task, out);
+    });
     return;
   }
   kernel_set_.run(std::ssize(tasks_), 1, [&](int64_t task) { attend(tasks_[task]); });
@@ -83,7 +86,9 @@ void BatchAttention::cache_keys_and_values(const Rows& qkv) const {
 
 void BatchAttention::plan_blocks(bool outputs_only) {
   const HeadCounts& heads = sublayer_->heads;
-  places_.clear(), queries_.clear(), blocks_.clear();
+  places_.clear();
+  queries_.clear();
+  blocks_.clear();
   int64_t end_row = 0, out_row = 0;
   for (const Segment& segment : batch_.segments) {
     const int64_t count = outputs_only ? segment.outputs : segment.count;

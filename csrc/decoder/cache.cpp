@@ -41,7 +41,10 @@ void round_all(const float* x, int64_t count, float size, float codes_per_size, 
 float round_key(const float* key, int64_t count, int16_t* codes) {
   constexpr float kRoundingSlack = 32;  // more than rounding can add to a length
   const float length = length_of(key, count);
-  if (!std::isfinite(length)) return std::fill_n(codes, count, 0), NAN;
+  if (!std::isfinite(length)) {
+    std::fill_n(codes, count, 0);
+    return NAN;
+  }
   int exponent;
   std::frexp(length / (kCodeLength + kRoundingSlack), &exponent);
   for (float scale = std::ldexp(1.0f, exponent);; scale *= 2) {

@@ -140,7 +140,10 @@ class Step {
     if (std::ranges::all_of(linears, [](const Linear& linear) { return linear.bias.empty(); })) return;
     for_each_row(kernel_set_, out, [&](int64_t row) {
       float* own = out[row];
-      for (const Linear& linear : linears) linear.add_bias(own), own += linear.outputs();
+      for (const Linear& linear : linears) {
+        linear.add_bias(own);
+        own += linear.outputs();
+      }
     });
   }
 
@@ -161,7 +164,10 @@ class Step {
       float *gates = wide_[row], *factors = mlp.gates == Gates::kHalves ? gates + width : nullptr;
       if (mlp.gates == Gates::kPairs) {
         factors = inner_[row];
-        for (int64_t i = 0; i < width; ++i) factors[i] = gates[2 * i + 1], gates[i] = gates[2 * i];
+        for (int64_t i = 0; i < width; ++i) {
+          factors[i] = gates[2 * i + 1];
+          gates[i] = gates[2 * i];
+        }
       }
       kernel_set_.kernels->activate(mlp.activation, gates, factors, inner_[row], width);
     });

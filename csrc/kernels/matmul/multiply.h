@@ -97,7 +97,8 @@ struct Chunk {
   template <int Bits>
   void fill(const Packed<Bits>& packed, int64_t begin, int64_t end) {
     first = begin;
-    block_bytes = Bits * kPanel * sizeof(uint32_t), chunk_bytes = (end - begin) * block_bytes;
+    block_bytes = Bits * kPanel * sizeof(uint32_t);
+    chunk_bytes = (end - begin) * block_bytes;
     for (int64_t block = begin; block < end; ++block) {
       unroll<Parts * kQuads>([&](auto i) ANYSHARD_INLINE {
         constexpr int part = i / kQuads, q = i % kQuads;
@@ -175,7 +176,10 @@ __attribute__((noinline)) void add_tile(const Weights& weights, const Strip& str
   int64_t group = begin / group_blocks, group_end = (group + 1) * group_blocks;
   for (int64_t block = begin; block < end; ++block) {
     add_block<F, Rows, Vectors>(weights, strip, block, group, x + block * Rows, totals);
-    if (block + 1 == group_end) ++group, group_end += group_blocks;
+    if (block + 1 == group_end) {
+      ++group;
+      group_end += group_blocks;
+    }
   }
 }
 
@@ -191,7 +195,10 @@ __attribute__((noinline)) void add_streams(const Format& f, const Strip* strips,
       add_block<F, Rows, kTileVectors>(Packed<F::kBits>{strips[s]}, strips[s], block, group, x + block * Rows,
                                        totals[s * Rows]);
     }
-    if (block + 1 == group_end) ++group, group_end += f.group_blocks;
+    if (block + 1 == group_end) {
+      ++group;
+      group_end += f.group_blocks;
+    }
   }
 }
 
@@ -205,8 +212,10 @@ void add_few_rows(const Format& f, const Strip* strips, int count, const Activat
   // A CPU that is served best by one sequential stream gets a panel at a time.
   for (int v = 0; v < kTileVectors; v += kPanelVectors) {
     Strip panel;
-    for (int i = 0; i < kPanelVectors; ++i)
-      panel.codes[i] = strips->codes[v + i], panel.scales[i] = strips->scales[v + i];
+    for (int i = 0; i < kPanelVectors; ++i) {
+      panel.codes[i] = strips->codes[v + i];
+      panel.scales[i] = strips->scales[v + i];
+    }
     add_tile<F, 1, kPanelVectors>(Packed<F::kBits>{panel}, panel, f.group_blocks, x, 0, f.blocks, *totals + v);
   }
 }
