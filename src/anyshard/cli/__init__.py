@@ -1,5 +1,7 @@
 """The command line."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -45,6 +47,7 @@ def _options(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python spends most of a second on a last search for garbage
     try:
         app(prog_name="anyshard")
     except SystemExit as ending:

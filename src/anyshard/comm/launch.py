@@ -21,7 +21,16 @@ from anyshard.comm.worker import Failure, Success
 Result = TypeVar("Result")
 
 # The worker needs the caller's import path before it can import anything else.
-_BOOT = "import sys; sys.path[:] = sys.argv[4:]; from anyshard.comm.worker import main; main(*sys.argv[1:4])"
+# The imports make no garbage, and searching their objects for some would take a fifth of a short-lived rank's time.
+_BOOT = """
+import gc, sys
+sys.path[:] = sys.argv[4:]
+gc.disable()
+from anyshard.comm.worker import main
+gc.freeze()
+gc.enable()
+main(*sys.argv[1:4])
+"""
 # How often ranks that have not answered are checked on.
 _GRACE_SECONDS = 2.0
 # Ctrl-Z stops the caller too, so a rank that stays stopped for this many of its polls was stopped alone.
