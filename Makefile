@@ -16,6 +16,7 @@ test: check system-packages
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 
 slow-test: .venv/installed slow-system-packages
+	$(BIN)/pip install --quiet --disable-pip-version-check playwright==1.66.1
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m slow
 
 check: .venv/installed
@@ -34,10 +35,10 @@ format: .venv/installed
 system-packages:
 	@command -v ip >/dev/null || ($(APT) update && $(APT) install -y iproute2 >/dev/null)
 
-# For the tests of the other architecture's kernels, and of Clang.
+# For the tests of the other architecture's kernels, of Clang, and of the chat page.
 slow-system-packages: system-packages
-	@(command -v $(OTHER)-linux-gnu-g++ && command -v qemu-$(OTHER) && command -v clang++) >/dev/null || \
-		($(APT) update && $(APT) install -y g++-$(subst _,-,$(OTHER))-linux-gnu qemu-user clang >/dev/null)
+	@(command -v $(OTHER)-linux-gnu-g++ && command -v qemu-$(OTHER) && command -v clang++ && command -v chromium) >/dev/null || \
+		($(APT) update && $(APT) install -y g++-$(subst _,-,$(OTHER))-linux-gnu qemu-user clang chromium >/dev/null)
 
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv

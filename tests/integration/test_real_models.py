@@ -48,9 +48,8 @@ def test_pythia_matches_in_float64(on_ranks):
         assert (found_logits - logits).abs().max() < 1e-8 and found_tokens.equal(tokens)
 
 
-@pytest.mark.parametrize(
-    "ranks", [3, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (1, 4))]
-)  # the README's command has 2
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 3, 4])  # the README's command, which is always run, has 2
 def test_the_main_job(ranks):
     arguments = ["generate", SMALL, "--ranks", str(ranks), "--bits", "8", "--prompt", "What is the capital of France?"]
     done = subprocess.run([sys.executable, "-m", "anyshard", *arguments], capture_output=True, text=True, timeout=250)

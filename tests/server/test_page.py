@@ -1,4 +1,4 @@
-"""The chat page in a real browser. It needs Chromium, and `pip install playwright`."""
+"""The chat page in a real browser."""
 
 import re
 import shutil
