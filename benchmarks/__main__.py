@@ -11,8 +11,7 @@ from pathlib import Path
 import torch
 
 from anyshard._kernels import kernel_name
-from benchmarks import page, plots
-from benchmarks.quality import CASES
+from benchmarks import hosts, page, plots, quality
 
 NAMES = (
     "generate",
@@ -21,7 +20,6 @@ NAMES = (
     "cache",
     "serving",
     "soak",
-    "hosts",
     "scaling",
     "loading",
     "mixture",
@@ -37,8 +35,9 @@ NAMES = (
     "endurance",
 )
 MODULES = {name: f"benchmarks.{name}" for name in NAMES} | {"sweep": "tests.opinfo.sweep"}
-# The page has a table for each of these models.
-MODULES |= {f"quality-{model}": f"benchmarks.quality {model}" for model in CASES}
+# The page has a table for each of these models, and of these cases.
+MODULES |= {f"quality-{model}": f"benchmarks.quality {model}" for model in quality.CASES}
+MODULES |= {f"hosts-{case}": f"benchmarks.hosts {case}" for case in hosts.CASES}
 # These depend so much on the instruction set that the page keeps a table for each.
 PER_KERNEL = ("generate", "linear")
 

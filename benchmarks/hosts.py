@@ -201,9 +201,10 @@ def expectations(hosts: list[str]) -> None:
     print_table(["Expected / measured, in turns", *_LOADS], rows)
 
 
+CASES = {"near": near_hosts, "poor": poor_links, "unequal": unequal_hosts, "expected": expectations}
+
 if __name__ == "__main__":
     quantized_folder("1.7B")
     with two_hosts() as names:
-        cases = {"near": near_hosts, "poor": poor_links, "unequal": unequal_hosts, "expected": expectations}
-        for case in sys.argv[1:] or cases:
-            cases[case](names)
+        for case in sys.argv[1:] or CASES:
+            CASES[case](names)
