@@ -344,3 +344,30 @@ def test_a_finished_run_takes_no_further_step_when_it_is_started_again(tmp_path)
     arguments = {"max_steps": 2, "lr_scheduler_type": "constant", "save_strategy": "steps"}
     finished = run(ash.Trainer, tiny_model, tmp_path, 6, **arguments)[1]
     assert_close(run(ash.Trainer, tiny_model, tmp_path, 6, resume=True, **arguments)[1], finished, atol=0, rtol=0)
+
+
+def test_checkpoints_of_transformers_are_not_taken_for_none(tmp_path):
+    arguments = {"max_steps": 1, "save_strategy": "steps", "save_total_limit": 1}
+    run(transformers.Trainer, tiny_model, tmp_path, 6, **arguments)
+    with pytest.raises(ValueError, match="checkpoint-1 was saved by transformers' Trainer"):
+        run(ash.Trainer, tiny_model, tmp_path, 6, resume=True, **arguments)
+
+
+def with_a_further_term(kind):
+    """As a router's balancing loss is, it is a mean that `num_items_in_batch` does not divide."""
+
+    class WithAFurtherTerm(kind):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, outputs = super().compute_loss(model, dict(inputs), True, num_items_in_batch)
+            loss = loss + outputs.logits[:, :-1][inputs["labels"][:, 1:] != -100].square().mean()
+            return (loss, outputs) if return_outputs else loss
+
+    return WithAFurtherTerm
+
+
+def test_a_term_beside_the_counted_loss_is_accumulated_as_in_transformers(on_ranks, tmp_path):
+    def train(kind, size):
+        return run(with_a_further_term(kind), tiny_model, tmp_path, size, max_steps=2, gradient_accumulation_steps=3)
+
+    results = on_ranks(2, lambda: train(ash.Trainer, (4, 2)[ash.init().get_rank()]))
+    assert_all_close(results, train(transformers.Trainer, 6))

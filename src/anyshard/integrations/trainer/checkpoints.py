@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import rotate_checkpoints
 from transformers.utils import SAFE_WEIGHTS_NAME
 
@@ -44,6 +44,8 @@ class SavingTrainer(transformers.Trainer):
             raise ValueError("quantized weights cannot be trained: add an adapter, with peft.get_peft_model")
         if resume_from_checkpoint is True:
             resume_from_checkpoint = Checkpoints(str(self.args.output_dir)).latest()
+            if resume_from_checkpoint is None:
+                _refuse_checkpoints_of_transformers(Path(str(self.args.output_dir)))
             if resume_from_checkpoint is None and self.is_world_process_zero():
                 warnings.warn(f"{self.args.output_dir} has no checkpoint of anyshard's: starting afresh", stacklevel=2)
         return super().train(os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
@@ -144,6 +146,18 @@ class SavingTrainer(transformers.Trainer):
                 if tokenizer := self.processing_class or getattr(self.data_collator, "tokenizer", None):
                     tokenizer.save_pretrained(folder)
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+
+def _refuse_checkpoints_of_transformers(run: Path) -> None:
+    """A run that started afresh beside them would delete them, under `save_total_limit`."""
+    with world_context().shared_errors():
+        # Only transformers writes these. What a killed save of ours has left has none of them.
+        for name in (SCHEDULER_NAME, "rng_state*.pth"):
+            if found := max(run.glob(f"checkpoint-*/{name}"), default=None):
+                raise ValueError(
+                    f"{found.parent} was saved by transformers' Trainer, and cannot be resumed: load the model from "
+                    "it, and train in another output_dir"
+                )
 
 
 def _gather_generators(context: MeshContext) -> list[Any]:

@@ -19,7 +19,6 @@ from anyshard.comm.randomness import adopt_first_state
 from anyshard.integrations.trainer.checkpoints import SavingTrainer
 from anyshard.integrations.trainer.gathering import IGNORED_LABEL, gather_objects, joined, weighted_mean
 from anyshard.integrations.trainer.one_process import OneProcessAccelerator, as_one_process, keep_own_part
-from anyshard.integrations.trainer.watched_count import WatchedCount
 from anyshard.parallel.data import DataParallel, batch_context, has_batch_norm, is_data_shard, serve_others
 from anyshard.parallel.tensor import is_split
 from anyshard.tensor import get_spec
@@ -27,15 +26,11 @@ from anyshard.tensor import get_spec
 _CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
-class _Weights(NamedTuple):
-    """The `loss_weight` of one micro-batch."""
+class _Part(NamedTuple):
+    """This rank's part of one micro-batch. The ranks' losses, times their weights, add up to the micro-batch's."""
 
-    own: float
-    of_all_ranks: float
-
-    def in_step(self, loss_uses_count: bool) -> float:
-        """A loss that uses `num_items_in_batch` is one mean over the step. Otherwise micro-batches count alike."""
-        return self.own if loss_uses_count else self.own / (self.of_all_ranks or 1)
+    weight: float  # its fraction of all ranks' `loss_weight`
+    items: float | None  # the step's `num_items_in_batch` times the weight, so that a sum over it is weighted only once
 
 
 class Trainer(SavingTrainer):
@@ -68,8 +63,8 @@ class Trainer(SavingTrainer):
                 transformers.set_seed(args.seed)  # for a model on the meta device
                 self._parallel = self._wrapped(model, args)
         args, self._batch_shares = as_one_process(args, self._context, batch_shares)
-        self._weights: deque[_Weights] = deque()  # of the step's remaining micro-batches
-        self._loss_uses_count = False
+        self._parts: deque[_Part] = deque()  # of the step's remaining micro-batches
+        self._step_weight = 1  # the total of all ranks' parts: the number of micro-batches that are not empty
         self._preprocess_logits: Callable[[Any, Any], Any] | None = None
         self._evaluated_rows = 0
         super().__init__(model, args, *more, **kwargs)
@@ -120,22 +115,32 @@ class Trainer(SavingTrainer):
             return
         # Some samplers and datasets draw their order from it, and dropout has left it different on each rank.
         adopt_first_state(torch.default_generator, self._context)
-        self._weights.clear()
+        self._parts.clear()
         super()._run_epoch(*args, **kwargs)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)
-        if not self._weights:  # the epoch has no batches yet, so its order is still to be drawn
+        if not self._parts:  # the epoch has no batches yet, so its order is still to be drawn
             adopt_first_state(torch.default_generator, self._context)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         with self._context.shared_errors():
             batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
-            own = [float(self.loss_weight(batch)) if batch else 0.0 for batch in batches]
-        by_rank = self._context.all_gather_json(own)
-        self._context.check_same("the number of batches that are left", [len(each) for each in by_rank])
-        self._weights = deque(_Weights(each[self._context.rank], sum(each)) for each in zip(*by_rank))
+            own_weights = [float(self.loss_weight(batch)) if batch else 0.0 for batch in batches]
+            own_items = self._count_items(batches)
+        weights, items = zip(*self._context.all_gather_json([own_weights, own_items]))
+        self._context.check_same("the number of batches that are left", [len(each) for each in weights])
+        totals = [sum(of_batch) for of_batch in zip(*weights)]
+        fractions = [own / (total or 1) for own, total in zip(own_weights, totals)]
+        step_items = sum(filter(None, items))
+        self._parts = deque(_Part(each, None if own_items is None else each * step_items) for each in fractions)
+        self._step_weight = sum(total > 0 for total in totals)
         return batches, None
+
+    def _count_items(self, batches: list[Any]) -> int | None:
+        """This rank's, or None if the model takes no such count."""
+        count = self._get_num_items_in_batch(batches, self.args.device)
+        return None if count is None else int(count)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         return super()._get_num_items_in_batch([batch for batch in batch_samples if batch], device)
@@ -145,8 +150,8 @@ class Trainer(SavingTrainer):
 
         Override it for a loss that is another mean, such as one with class weights.
         """
-        if (counted := self._get_num_items_in_batch([inputs], self.args.device)) is not None:
-            return float(counted)
+        if (counted := self._count_items([inputs])) is not None:
+            return counted
         labels = inputs.get(self.label_names[0] if len(self.label_names) == 1 else "labels")
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             return find_batch_size(inputs) or 0
@@ -160,29 +165,29 @@ class Trainer(SavingTrainer):
         model.train()
         if callable(start_training := getattr(self.optimizer, "train", None)):  # of a schedule-free optimizer
             start_training()
-        weights = self._weights.popleft() if self._weights else _Weights(self.loss_weight(inputs), 1.0)
+        if self._parts:
+            part = self._parts.popleft()
+        else:  # it is called from outside the loop
+            part, self._step_weight = _Part(self.loss_weight(inputs), self._count_items([inputs])), 1
         loss = None
         if inputs:
             with self._context.reporting_failure(), self.compute_loss_context_manager():
-                loss = self._mean_loss(model, self._prepare_inputs(inputs))
+                loss = self._scaled_loss(model, self._prepare_inputs(inputs), part.items)
         if (period := self.args.torch_empty_cache_steps) and self.state.global_step % period == 0:
             clear_device_cache()
-        return self._backward(loss, weights.in_step(self._loss_uses_count), is_last=self.accelerator.sync_gradients)
+        return self._backward(loss, part.weight, is_last=self.accelerator.sync_gradients)
 
-    def _mean_loss(self, model: nn.Module, inputs: Any) -> Any:
+    def _scaled_loss(self, model: nn.Module, inputs: Any, items: float | None) -> Any:
         """This rank's, scaled so that the weighted mean over the step is the loss that transformers would have."""
-        count = self._get_num_items_in_batch([inputs], self.args.device)
-        watched = None if count is None else count.as_subclass(WatchedCount)
-        loss: Any = self.compute_loss(model, inputs, num_items_in_batch=watched)
-        self._loss_uses_count = watched is not None and watched.is_used
+        count = None
+        if items is not None:
+            count = torch.tensor(items, dtype=torch.int64 if items % 1 == 0 else torch.float32, device=self.args.device)
+        loss: Any = self.compute_loss(model, inputs, num_items_in_batch=count)
         # transformers adds up the micro-batches' losses if it expects them to use the count, and else averages them.
         are_added_up = getattr(self, "loss_is_scaled_for_ga", None)
         if are_added_up is None:
             are_added_up = count is not None or self.compute_loss_func is not None
-        micro_batches = self.current_gradient_accumulation_steps
-        if self._loss_uses_count:
-            return loss if are_added_up else loss / micro_batches
-        return loss * micro_batches if are_added_up else loss
+        return loss * self._step_weight / (1 if are_added_up else self.current_gradient_accumulation_steps)
 
     def _backward(self, loss: Tensor | None, weight: float, is_last: bool) -> Tensor:
         scaler = self.accelerator.scaler
@@ -196,8 +201,7 @@ class Trainer(SavingTrainer):
         self._agree_on_control()
         if self.control.should_training_stop or self.control.should_epoch_stop:
             # transformers keeps the loss and the gradients so far, as if the step's other micro-batches gave 0.
-            loss_uses_count = any(self._context.all_gather_json(self._loss_uses_count))
-            weight = sum(each.in_step(loss_uses_count) for each in self._weights)
+            weight = sum(each.weight for each in self._parts)
             self._tr_loss += self._backward(torch.zeros(()), weight, is_last=True)
         return self.control
 
