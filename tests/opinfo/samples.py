@@ -121,7 +121,8 @@ def mismatch(found, expected):
             if a != b:
                 return f"{a} for {b}"
             continue
-        if type(a) is type(b) is torch.Tensor and a.dtype is b.dtype and a.equal(b):  # most are, and this is quicker
+        are_alike = type(a) is type(b) is torch.Tensor and a.dtype is b.dtype is not torch.complex32
+        if are_alike and a.equal(b):  # most are, and this is quicker
             continue
         try:
             # Sums run in another order, so the error follows the largest value and not each one's own.

@@ -127,6 +127,25 @@ def test_a_graph_notices_arguments_that_have_come_to_view_each_other(backend):
 
 
 @on(3)
+def test_leaves_do_not_share_a_gradient_that_a_graph_gives_to_both():
+    square, view = compiled(lambda x, y: (x + y).square()), compiled(lambda x: x + 0)
+    for function, expected in ((square, 8), (lambda x, y: (view(x) + y) * 3, 6)):
+        leaves = [ash.distribute(torch.ones(7, 5), ash.init(), [ROWS]).requires_grad_() for _ in range(2)]
+        for _ in range(2):
+            function(*leaves).sum().backward()
+        assert [each.grad.tolist() for each in leaves] == [[[expected] * 5] * 7] * 2
+
+
+@on(3)
+def test_a_view_that_has_left_a_graph_as_a_copy_cannot_be_written():
+    x = ash.distribute(torch.ones(7, 5), ash.init(), [ROWS])
+    view = compiled(lambda x: x.add_(1)[1:])(x)
+    for write in (lambda view: view.mul_(2), compiled(lambda view: view.mul_(2))):
+        with pytest.raises(Exception, match="as a copy|had to move data"):
+            write(view)
+
+
+@on(3)
 def test_autograd_cannot_record_a_write_to_a_view_that_a_graph_has_hidden_from_it():
     leaf = ash.distribute(torch.ones(7, 5), ash.init(), [ROWS]).requires_grad_()
     argument = leaf * 3

@@ -112,3 +112,9 @@ def test_the_backward_kernel_of_efficient_attention_gets_its_own_strides(dropout
         seed = torch.tensor(0)
         gradients = aten_op(name)(x, x, x, x, None, x, x[..., 0], seed, seed, dropout, [True] * 4)
     assert gradients[0].shape == x.shape
+
+
+@on(2)
+def test_a_mask_on_an_empty_sharded_dim():
+    x = ash.distribute(torch.ones(0), ash.init(), [ash.Shard(0)])
+    assert x[x > 0].tolist() == []

@@ -1,7 +1,8 @@
 """Tracks which of a compiled graph's arguments and results view each other.
 
 The compiler sees only local tensors, and whether those overlap differs between the ranks. So it is judged by `Memory`.
-A graph names a memory by its origin: the one that stood in its place when the graph was compiled.
+A graph names a memory by its origin: the one that stood in its place when the graph was compiled. torch tells a
+subclass nothing of a call but through a guard, so that is where each call's arguments are recorded.
 """
 
 import weakref
@@ -14,10 +15,28 @@ from anyshard.tensor.subclass import ShardedTensor
 
 # By the origin of an argument: the memory that the latest call gave in its place.
 _given: weakref.WeakKeyDictionary[Memory, weakref.ref[Memory]] = weakref.WeakKeyDictionary()
+# The origins of the gradients that backward graphs are given. Those calls have no guards.
+_of_gradients: weakref.WeakSet[Memory] = weakref.WeakSet()
 # By the origin of a result: the memory that the latest call made for it, and the results that have got that.
 _made: weakref.WeakKeyDictionary[Memory, tuple[Memory, set[int]]] = weakref.WeakKeyDictionary()
 # By tracing pass: the origins of the graph's arguments.
 _origins: weakref.WeakKeyDictionary[object, list[Memory]] = weakref.WeakKeyDictionary()
+
+
+class CopiedView(Memory):
+    """The memory of a result that stands for a view of an argument, but has left its graph as a copy."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_hidden_views = True  # so that it is not kept as a gradient, which is written to
+
+    def written(self) -> None:
+        raise RuntimeError(
+            "cannot write to a view of a sharded tensor that has left a compiled graph as a copy, since its base would "
+            "miss the write: clone it, or make the view and the write within one graph"
+        )
 
 
 class ArgumentMemory(Memory):
@@ -72,11 +91,20 @@ def _first_occurrences(memories: Sequence[Memory]) -> list[int]:
     return [first.setdefault(memory, position) for position, memory in enumerate(memories)]
 
 
-def memory_of_result(origin: Memory, result_id: int) -> Memory:
+def note_gradient(stand_in: ShardedTensor) -> None:
+    """Records that a backward graph is compiled with this tensor for one of its arguments."""
+    _of_gradients.add(stand_in._memory)
+
+
+def memory_of_result(origin: Memory, is_copy: bool, result_id: int) -> Memory:
     """The memory for a result of the graph that has just run. `result_id` tells it from the graph's other results."""
-    if origin in _given and (of_argument := _given[origin]()):
-        of_argument.has_hidden_views = True
-        return of_argument
+    views_argument = origin in _given or origin in _of_gradients
+    if is_copy:
+        return CopiedView() if views_argument else Memory()
+    if views_argument:
+        memory = (_given[origin]() if origin in _given else None) or Memory()
+        memory.has_hidden_views = True
+        return memory
     # A call gives each result once, so one that comes again belongs to the next call.
     if origin not in _made or result_id in _made[origin][1]:
         _made[origin] = Memory(), set()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.layout import Shape, without_partial
-from anyshard.tensor.aliasing import ArgumentMemory, memory_of_result
+from anyshard.tensor.aliasing import ArgumentMemory, CopiedView, memory_of_result, note_gradient
 from anyshard.tensor.memory import Memory, Mirror, Unwrapped
 from anyshard.tensor.spec import Spec, fixed, in_order, spec_of
 from anyshard.tensor.strictness import is_strict, replicates_implicitly
@@ -44,7 +44,7 @@ def _take_back(x: ShardedTensor, local: Tensor) -> None:
 
 
 def _flatten(x: ShardedTensor) -> tuple[list[str], _Description]:
-    origin, is_mirror = x._memory.origin, isinstance(x._memory, Mirror)
+    origin, is_mirror = x._memory.origin, isinstance(x._memory, (Mirror, CopiedView))
     has_hidden_views, is_written = origin.has_hidden_views, False
     if isinstance(origin, ArgumentMemory):
         is_mirror |= origin.is_mirror
@@ -63,7 +63,7 @@ def _unflatten(parts: dict[str, Tensor], description: _Description, shape: Shape
         spec = spec_of(spec.context, shape, local.dtype, spec.layout, strides, spec.offset, spec.is_of_model)
     if not _torch.is_traced(local):
         is_copy = description.is_mirror or description.is_written
-        return wrap(local, spec, None if is_copy else memory_of_result(description.origin, id(description)))
+        return wrap(local, spec, memory_of_result(description.origin, is_copy, id(description)))
     fixed((*local.shape, *local.stride()))  # so that the graph is tied to these too
     memory = ArgumentMemory(description.origin, description.is_mirror, description.is_written)
     memory.has_hidden_views = description.has_hidden_views
@@ -73,7 +73,9 @@ def _unflatten(parts: dict[str, Tensor], description: _Description, shape: Shape
 def _expected_gradient(x: ShardedTensor) -> ShardedTensor:
     """A backward graph is compiled before its gradients are known. They are taken to be laid out like the outputs."""
     spec = x._spec
-    return _laid_out_as(unwrap(x, spec), spec.laid_out(without_partial(spec.layout), spec.order))
+    expected = _laid_out_as(unwrap(x, spec), spec.laid_out(without_partial(spec.layout), spec.order))
+    note_gradient(expected)
+    return expected
 
 
 def _as_expected(gradient: Tensor, expected: Any, kind: type | None = None) -> Tensor | None:

@@ -135,6 +135,8 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
 def _with_lengths(runs: Runs, starts: Tensor, lengths: Tensor) -> Runs:
     """The runs after each piece of the dim has taken a new length and kept its owner."""
     run_starts, owners = starts_and_owners(runs, starts.device)
+    if not len(owners):  # an empty dim has one empty piece, which no rank owns
+        return runs
     piece_owners = owners[torch.searchsorted(run_starts, starts, right=True) - 1]
     return Runs.of(zip(piece_owners.tolist(), lengths.tolist()))
 

@@ -301,7 +301,12 @@ def _gradient_layout_hook(owner: "weakref.ref[ShardedTensor]") -> Callable[[Tens
 
     def hook(grad: Tensor | None) -> Tensor | None:
         tensor = owner()
-        return grad if grad is None or tensor is None else _gradient_for(grad, tensor._spec)
+        if grad is None or tensor is None:
+            return grad
+        laid_out = _gradient_for(grad, tensor._spec)
+        # Autograd keeps as `.grad` what it takes to be unshared, and it cannot see what a compiled graph has shared.
+        is_shared = isinstance(laid_out, ShardedTensor) and laid_out._memory.origin.has_hidden_views
+        return laid_out.clone() if is_shared else laid_out
 
     return hook
 
