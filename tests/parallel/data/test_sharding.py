@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
@@ -276,6 +277,10 @@ def test_what_cannot_be_right_is_refused():
     model = ash.DataParallel(module, mesh, shard=True)
     with pytest.raises(RuntimeError, match="make the optimizer after"):
         early.step()
+    with pytest.raises(ValueError, match="assign=True would replace"):
+        model.load_state_dict(layers().state_dict(), assign=True)
+    with pytest.raises(ValueError, match="is a DTensor: leave out fully_shard"):
+        ash.DataParallel(fully_shard(nn.Linear(4, 4), mesh=mesh), mesh, shard=True)
     with pytest.raises(RuntimeError, match="outside the module's forward"):
         model.backward(model(x).sum() + module[0][0].weight.square().sum())
     with pytest.raises(RuntimeError, match="autograd.grad cannot"):

@@ -113,6 +113,7 @@ class DataParallel(nn.Module):
         entries = {}
         with self._context.shared_errors():
             interop.refuse_ddp_inside(self.module)
+            interop.refuse_dtensors(self.module)
             for name, each in self.module.named_modules():
                 if isinstance(each, DataParallel) and each._context is not self._context:
                     raise ValueError(f"{name or 'the module'} is a DataParallel over other ranks: they do not nest")
@@ -335,6 +336,9 @@ class DataParallel(nn.Module):
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        assigns = kwargs.get("assign") or (len(args) > 2 and args[2])
+        if assigns and self._sharded is not None:
+            raise ValueError("assign=True would replace the sharded parameters: leave it out, and they are filled")
         return self.module.load_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

@@ -42,6 +42,12 @@ def refuse_ddp_inside(module: nn.Module) -> None:
             raise ValueError(f"{name or 'the module'} is a DistributedDataParallel, {_TWICE}: give its .module instead")
 
 
+def refuse_dtensors(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if type(parameter).__name__ == "DTensor":  # whose import takes a second
+            raise ValueError(f"{name} is a DTensor: leave out fully_shard and parallelize_module, and pass shard=True")
+
+
 def refuse_ddp_around(wrapper: nn.Module) -> None:
     """Raises if the running forward pass is that of a DDP that holds `wrapper`."""
     ddp = _torch.running_ddp()
