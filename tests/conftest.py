@@ -14,6 +14,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 _pools = {}
+# At Python's default of 700, a quarter of the time of importing transformers goes to looking for garbage.
+_GC_THRESHOLD = 50_000
+gc.set_threshold(_GC_THRESHOLD)
 
 
 def _close_pools():
@@ -33,6 +36,7 @@ def on_ranks(request):
         if key not in _pools:
             with mock.patch.dict(os.environ, ANYSHARD_SHARED_MEMORY=str(int(shared_memory))):
                 _pools[key] = Workers(count)
+            _pools[key].run(gc.set_threshold, _GC_THRESHOLD, timeout=timeout)
         try:
             return _pools[key].run(fn, *args, timeout=timeout)
         except BaseException:
@@ -55,6 +59,11 @@ def pytest_runtestloop(session):
     for item in () if session.config.option.collectonly else session.items:
         for mark in item.iter_markers("build"):
             builds.start(*mark.args)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and item.get_closest_marker("slow"):
+        _close_pools()  # the larger real models need their memory
 
 
 def pytest_sessionfinish():

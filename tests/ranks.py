@@ -13,10 +13,17 @@ from torch.distributed.device_mesh import DeviceMesh
 import anyshard as ash
 
 
-def on(*counts, both_transports=False):
-    """Runs the test on pools of these sizes. It may take parameters and fixtures that can be pickled."""
-    pools = [pytest.param((count, True), id=str(count)) for count in counts]
-    pools += [pytest.param((count, False), id=f"{count}-gloo") for count in counts if both_transports and count > 1]
+def on(*counts, slow=(), both_transports=False):
+    """Runs the test on pools of these sizes, and as a slow test on those of `slow`.
+
+    It may take parameters and fixtures that can be pickled.
+    """
+    pools = []
+    for count in (*counts, *slow):
+        marks = [pytest.mark.slow] if count in slow else []
+        pools.append(pytest.param((count, True), id=str(count), marks=marks))
+        if both_transports and count > 1:
+            pools.append(pytest.param((count, False), id=f"{count}-gloo", marks=marks))
 
     def decorate(body):
         @functools.wraps(body)

@@ -16,6 +16,7 @@ from anyshard import Replicate, Shard
 from anyshard.checkpoint.manifest import NAME, ManifestEntry
 from anyshard.checkpoint.selections import from_json
 from anyshard.comm.startup import join_locally
+from tests.marks import slow_cases
 from tests.paths import DATA
 from tests.ranks import on
 from tests.splits import awkward_placements, awkwardly
@@ -173,7 +174,7 @@ def killed_overwrite(store, *arguments):
     return any(codes)
 
 
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize("victim", [*slow_cases(0), 1])
 def test_a_kill_at_any_stage_leaves_the_old_checkpoint_or_the_new(victim, on_ranks, tmp_path, tmp_path_factory):
     (tmp_path / "notes.safetensors").write_text("not ours")
     outcomes = []

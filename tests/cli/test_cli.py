@@ -18,6 +18,7 @@ def folder(tmp_path_factory):
     return save_with_tokenizer(tmp_path_factory.mktemp("modèle de poche"))
 
 
+@pytest.mark.slow
 def test_a_seed_gives_one_sample_on_any_ranks(run, folder):
     def sample(*extra):
         code, text, _ = run("generate", folder, "--prompt", "hello", "--temperature", 1, "--max-new-tokens", 12, *extra)
@@ -70,6 +71,7 @@ def test_plan_needs_only_a_config(run, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_closed_output_ends_quietly(folder):
     command = [sys.executable, "-m", "anyshard", "generate", folder, "--prompt", "hello", "--ranks", "2"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

@@ -15,6 +15,7 @@ import anyshard as ash
 from anyshard.models.calibration.workspace import Workspace
 from anyshard.models.evaluation import default_texts
 from tests.families.compare import random_model
+from tests.marks import slow_cases
 from tests.quant.layers import relative_error
 from tests.tiny import save_with_tokenizer
 
@@ -23,6 +24,7 @@ KILLED_AT_THE_SIXTH_MATRIX = """
 import os, signal
 from anyshard.cli import main
 from anyshard.models.calibration.workspace import Workspace
+from tests.marks import slow_cases
 
 saved, save_weight = [], Workspace.save_weight
 
@@ -84,7 +86,7 @@ def test_calibrating_loses_less_than_the_default(run, folder, text, tmp_path):
     assert losses[2] < losses[1] < losses[0]
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss", "llama4_text", "gpt2", "mamba", "xlnet"])
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt2", *slow_cases("gpt_oss", "llama4_text", "mamba", "xlnet")])
 def test_other_kinds_of_layers_calibrate(run, model_type, tmp_path):
     dense = random_model(model_type)
     dense.save_pretrained(tmp_path / "float")
@@ -98,6 +100,7 @@ def test_other_kinds_of_layers_calibrate(run, model_type, tmp_path):
     assert errors[0] != errors[1] and errors[0] < 1.5 * errors[1]
 
 
+@pytest.mark.slow
 def test_a_killed_calibration_resumes_and_gives_the_same_files(run, folder, tmp_path):
     output, command = tmp_path / "resumed", ["quantize", folder, *CALIBRATE, "-o"]
     script = [sys.executable, "-c", KILLED_AT_THE_SIXTH_MATRIX, *map(str, command), output]

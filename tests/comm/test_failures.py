@@ -12,6 +12,7 @@ import torch
 
 import anyshard as ash
 from anyshard.comm import context_of
+from tests.marks import slow_cases
 from tests.ranks import on, spare_mesh
 
 
@@ -147,7 +148,7 @@ model(hidden).sum().backward()
 """
 
 
-@pytest.mark.parametrize("shared_memory", "10")
+@pytest.mark.parametrize("shared_memory", ["1", *slow_cases("0")])
 def test_the_error_that_ends_a_rank_reaches_the_others(shared_memory, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "ANYSHARD_SHARED_MEMORY": shared_memory}
     commands = [["timeout", "60", sys.executable, "-c", PROGRAM, rank, tmp_path / "store"] for rank in "01"]

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import anyshard as ash
 from anyshard.comm.pickling import dumps, loads
+from tests.marks import slow_cases
 
 
 def rank_sum():
@@ -72,7 +73,7 @@ def test_one_failure_ends_all_ranks_and_is_the_reported_cause(fault, kind, messa
     assert set(psutil.Process().children()) == before
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("sent", [signal.SIGKILL, *slow_cases(signal.SIGINT)])
 def test_ranks_end_with_their_caller(sent, tmp_path):
     script = (
         "import anyshard, signal, time\n"

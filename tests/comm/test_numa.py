@@ -68,6 +68,7 @@ def test_under_torchrun_a_rank_pins_itself(quota, threads, nodes):
     assert pin.call_args.args == (0, [4, 5, 6, 7]) and set_threads.call_args.args == (threads,)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_pinned_ranks_find_their_shares_and_answer(nodes, variant):
     before = os.sched_getaffinity(0)

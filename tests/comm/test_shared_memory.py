@@ -11,6 +11,7 @@ import torch
 
 import anyshard as ash
 from anyshard.comm import context_of
+from tests.marks import slow_cases
 from tests.ranks import on
 
 
@@ -99,7 +100,7 @@ os._exit(0)
 """
 
 
-@pytest.mark.parametrize("small_shm", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("small_shm", [False, *slow_cases(True)])
 def test_a_killed_rank_is_named_and_leaves_nothing(small_shm, tmp_path):
     ranks = 'for rank in 0 1 2; do "$0" -c "$1" $rank "$2" & done; wait'
     command, before = ["sh", "-c", ranks, sys.executable, PROGRAM, tmp_path / "store"], os.listdir("/dev/shm")

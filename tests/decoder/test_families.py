@@ -13,6 +13,7 @@ from anyshard.models.hf import decoding
 from anyshard.models.hf.serving import native_decoders
 from anyshard.models.plan import ModelPlan
 from tests.decoder.models import VARIANTS, ordinary, random_ids
+from tests.marks import slow_except
 
 pytestmark = pytest.mark.filterwarnings("ignore:left in floats")
 
@@ -90,7 +91,7 @@ def same_bits_on_a_split(folder, shares):
     assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[0].norm()
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", slow_except(VARIANTS, "llama", "gemma3", "phi3", "gpt2", "mixtral", "gpt_oss"))
 def test_any_split_and_any_padding_give_the_same_bits(name, variant, on_ranks):
     on_ranks(4, same_bits_on_a_split, variant(name), [1, 0, 5, 3])
 

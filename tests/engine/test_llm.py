@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import anyshard as ash
 from anyshard.engine.runners import TransformersRunner
 from tests.families.configs import tiny_config
+from tests.marks import slow_cases
 from tests.server.mutations import ODD_JSON, mutations_of
 from tests.tiny import save_with_tokenizer, tiny_model
 
@@ -263,7 +264,7 @@ def cpu_ticks(process):
     return sum(map(int, Path(f"/proc/{process.pid}/stat").read_text().split()[13:15]))
 
 
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize("victim", [*slow_cases(0), 1])
 def test_idle_ranks_outlast_the_timeout_and_a_dead_one_fails_every_caller(victim, folder, monkeypatch):
     monkeypatch.setenv("ANYSHARD_TIMEOUT", "8")
     with ash.LLM(folder, 2, bits=8) as llm, ThreadPoolExecutor(3) as callers:

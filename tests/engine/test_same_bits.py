@@ -12,6 +12,7 @@ import anyshard as ash
 from anyshard.engine import scheduler, speculation
 from anyshard.engine.request import Request
 from tests.decoder.models import VARIANTS, save_variant
+from tests.marks import slow_cases
 
 pytestmark = pytest.mark.filterwarnings("ignore:left in floats")
 
@@ -72,7 +73,7 @@ def test_on_one_rank(name, variant, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "shares", "shared_memory"),
-    [("llama", (3, 0, 1), "1"), ("gpt_oss", (1, 2), "0"), ("phi3-longrope", (1, 1), "1")],
+    [("llama", (3, 0, 1), "1"), ("gpt_oss", (1, 2), "0"), *slow_cases(("phi3-longrope", (1, 1), "1"))],
 )
 def test_on_several_ranks(name, shares, shared_memory, variant, monkeypatch):
     rng = random.Random(name + "ranks")

@@ -23,6 +23,7 @@ from anyshard.models.widths import Widths
 from tests.decoder.models import VARIANTS, save_variant
 from tests.engine.test_same_bits import outcomes_under_load, plain_outcomes, random_requests
 from tests.families.configs import tiny_config
+from tests.marks import slow_except
 from tests.ranks import mesh_on_hosts, on
 
 LAYERS = 4
@@ -56,7 +57,7 @@ def same_bits(folder, hosts, stages, seed, **settings):
             assert outcomes_under_load(llm, requests) == plain_outcomes(folder, requests, bits=4)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", slow_except(VARIANTS, "llama", "gemma3", "gpt2", "gpt_oss"))
 def test_every_family_of_the_native_decoder(name, variant, on_ranks):
     on_ranks(2, partial(same_bits, split="layers"), variant(name), "ab", [[0], [1]], name)
 

@@ -6,6 +6,7 @@ from anyshard.models.families import all_families
 from tests.families.compare import LARGEST_PART, check, save
 from tests.families.configs import MODEL_TYPES
 from tests.families.sweep import PAGE
+from tests.marks import slow_except
 
 # For each, what it covers, and whether it has layers that are split by heads, and experts.
 CASES = {
@@ -25,12 +26,9 @@ CASES = {
     "diffllama": ("parameters that are not made on the meta device", None, False),
     "olmo": ("no float parameter left at 8 bits", True, False),
 }
-SLOW_CASES = ("glm4", "gemma3", "bloom", "diffllama")
 
 
-@pytest.mark.parametrize(
-    "model_type", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_CASES)) for name in CASES]
-)
+@pytest.mark.parametrize("model_type", slow_except(CASES, "mixtral", "gpt_neox", "mamba"))
 def test_a_family_matches_transformers(model_type, on_ranks, tmp_path):
     save(model_type, tmp_path, **{"tie_word_embeddings": True} if model_type == "olmo" else {})
     result, (_, has_heads, has_experts) = on_ranks(3, check, tmp_path)[0], CASES[model_type]
@@ -49,6 +47,7 @@ def test_every_family_with_a_file_is_in_the_sweep():
     assert all_families().keys() <= set(MODEL_TYPES)
 
 
+@pytest.mark.slow
 def test_bloom_keeps_in_floats_the_layers_that_its_config_makes_it_read(on_ranks, tmp_path):
     save("bloom", tmp_path, slow_but_exact=True, pretraining_tp=2)
     assert on_ranks(3, check, tmp_path)[0].float_share > 0.3

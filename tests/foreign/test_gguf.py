@@ -16,6 +16,7 @@ import anyshard as ash
 from anyshard.models.io.finding import find_model
 from tests.foreign.files import logits_of, packed_weights, rewrite_gguf, usual_error
 from tests.foreign.samples import ARCHITECTURES, GGUF_DATA, IDS, TEXTS, VOCABULARY
+from tests.marks import slow_cases
 from tests.ranks import on
 
 pytestmark = pytest.mark.filterwarnings("ignore:left in floats", "ignore:.*are widened")
@@ -47,7 +48,7 @@ def test_a_quantized_file_keeps_its_values(name, tmp_path, small_slabs):
 
 
 @on(3)
-@pytest.mark.parametrize("name", ["llama", "llama3", "qwen3_moe", "phi3", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", *slow_cases("llama3", "phi3", "gpt_oss")])
 def test_any_split_has_the_same_logits(name, tmp_path):
     mesh = ash.init()
     path = rewrite_gguf(name, tmp_path / f"{mesh.get_rank()}.gguf", [*EXACT_TYPES, Type.Q4_1])

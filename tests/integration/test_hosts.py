@@ -87,7 +87,8 @@ def test_a_wrong_interface_is_named_on_both_hosts(hosts, folder):
         assert "(127.0.0.1) cannot reach rank 1 on the host" in errors and "set GLOO_SOCKET_IFNAME" in errors
 
 
-@pytest.mark.parametrize("differs", [pytest.param("bits", marks=pytest.mark.slow), "weights"])
+@pytest.mark.slow
+@pytest.mark.parametrize("differs", ["bits", "weights"])
 def test_hosts_that_differ_are_caught_at_the_start(differs, hosts, folder, tmp_path):
     other = generate(folder, "--bits", 4) if differs == "bits" else generate(save_with_tokenizer(tmp_path, seed=1))
     for process in hosts(generate(folder), other):

@@ -6,13 +6,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import anyshard as ash
+from tests.marks import slow_cases
 
 pytestmark = pytest.mark.hub
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GPT2 = "openai-community/gpt2"
-CASES = {SMALL: (1, 2, 3, 4, 5)}
-SLOW_CASES = {GPT2: (2, 4), "HuggingFaceTB/SmolLM2-360M-Instruct": (2, 4), MIXTURE: (1, 2, 3)}
+RANKS = {SMALL: (1, 2, 3, 4, 5), GPT2: (2, 4), "HuggingFaceTB/SmolLM2-360M-Instruct": (2, 4), MIXTURE: (1, 2, 3)}
 
 
 @torch.no_grad()
@@ -28,12 +28,13 @@ def split_answer(name, ids, dtype=None):
     return *answer(model, ids), held
 
 
-@pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RANKS)
 def test_logits_and_greedy_tokens_match_transformers(name, on_ranks):
     ids = AutoTokenizer.from_pretrained(name)("The capital of France is a city called", return_tensors="pt").input_ids
     dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     logits, tokens = answer(dense, ids)
-    for count in (CASES | SLOW_CASES)[name]:
+    for count in RANKS[name]:
         for found_logits, found_tokens, held in on_ranks(count, split_answer, name, ids):
             assert (found_logits - logits).abs().max() < 2e-3 and found_tokens.equal(tokens)
             assert count < 4 or held <= 0.35 * dense.num_parameters()
@@ -71,7 +72,7 @@ def test_a_real_mixture_answers(ranks, bits):
 
 
 @pytest.mark.filterwarnings("ignore:left in floats")
-@pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in (GPT2, MIXTURE))])
+@pytest.mark.parametrize("name", [SMALL, *slow_cases(GPT2, MIXTURE)])
 def test_the_engine_follows_transformers_with_the_same_bits_on_any_split(name):
     """Real weights have outliers, which the cache's 16 bits must hold."""
     prompt = AutoTokenizer.from_pretrained(name)(

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArgument
 
 import anyshard as ash
 from tests.integrations.test_peft import adapted, logits, trained
+from tests.marks import slow_cases
 from tests.paths import DATA
 from tests.ranks import on
 from tests.tiny import tiny_model
@@ -109,7 +110,7 @@ def on_three_ranks(way, folder):
     return run(ash.Trainer, lambda: adapted(ash.parallelize(tiny_model(), mesh)), folder, 6)
 
 
-@pytest.mark.parametrize("way", ["plain", "sharded", "stream", "split lora"])
+@pytest.mark.parametrize("way", ["plain", "sharded", "split lora", *slow_cases("stream")])
 def test_ten_steps_on_three_ranks_match_transformers_in_one_process(way, on_ranks, tmp_path):
     expected = one_process(lora if way == "split lora" else tiny_model, dataset=Stream() if way == "stream" else None)
     assert expected[0][5]["eval_rows"] == (31 if way == "stream" else 8)
@@ -137,7 +138,7 @@ def saving_run(make, folder, options):
 
 
 @pytest.mark.filterwarnings("ignore:.*starting afresh")
-@pytest.mark.parametrize("make", [tiny_model, lora])
+@pytest.mark.parametrize("make", [tiny_model, *slow_cases(lora)])
 def test_a_run_resumes_within_an_epoch_on_other_ranks(make, on_ranks, tmp_path):
     on_ranks(3, saving_run, make, tmp_path, {"shard": True, "callbacks": [StopOnOneRank()]})
     assert sorted(os.listdir(tmp_path)) == ["checkpoint-4", "checkpoint-6"]

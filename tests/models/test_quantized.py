@@ -12,6 +12,7 @@ from anyshard.models.hf import decoding
 from anyshard.models.io.folder import ModelFolder
 from anyshard.models.widths import Widths
 from tests.decoder.models import ordinary
+from tests.marks import slow_except
 from tests.paths import DATA
 from tests.ranks import on
 from tests.tiny import FAMILIES, padded_batch, tiny_model
@@ -30,7 +31,7 @@ def folders(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "phi3", "gpt2"))
 @on(4)
 def test_loading_equals_transformers_and_quantizing_equals_one_process(family, folders):
     mesh, ids = ash.init(), padded_batch()["input_ids"][:1]

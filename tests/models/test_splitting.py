@@ -31,14 +31,14 @@ def check_logits_and_gradients(dense, shares=None):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@on(2, 3, 5)
+@on(2, 3, slow=(5,))
 def test_every_family_matches_one_process(family):
     for attention in ("eager",) if family == "gemma2" else ("sdpa", "eager"):
         check_logits_and_gradients(tiny_model(family, attention=attention))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gpt2"])
-@on(1, 3, 4)
+@on(1, 4, slow=(3,))
 def test_more_ranks_than_heads_and_shares_of_zero(family):
     size = ash.init().size()
     for heads, kv_heads, shares in [

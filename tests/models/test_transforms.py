@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import anyshard as ash
+from tests.marks import slow_except
 from tests.ranks import on
 from tests.tiny import padded_batch, tiny_model, whole
 
@@ -54,7 +55,7 @@ def assert_same_step(family, shares, step, **changes):
     assert_close((loss, list(map(whole, gradients)), torch.get_rng_state()), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", slow_except(MODELS, "llama"))
 @on(3)
 def test_dropout_and_functional_gradients(family):
     for shares in (None, (5, 0, 4)):

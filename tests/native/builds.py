@@ -45,7 +45,7 @@ _started = []
 def _script(name):
     steps = [
         shlex.join(["cmake", "-S", str(ROOT), "-B", ".", *_COMMON, *_OPTIONS[name]]),
-        "cmake --build . -j 2",
+        "flock ../lock cmake --build . -j 2",  # one build at a time, as each takes gigabytes
     ]
     if name == "other":
         steps += [f"qemu-{OTHER} -cpu {cpu} ./check_kernels > {cpu}.digests" for cpu in (NEWER_CPU, OLDER_CPU)]

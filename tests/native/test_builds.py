@@ -10,7 +10,7 @@ from anyshard._kernels import kernel_sets
 from tests.native.builds import BEST_KERNELS, NEWER_CPU, OLDER_CPU, OTHER, digests, finished
 from tests.paths import ROOT
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(3600)
 
 
 @pytest.mark.build("sanitized")

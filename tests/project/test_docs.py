@@ -32,8 +32,14 @@ def commands(page):
 
 
 def pages_with(find):
-    marks = {page: [pytest.mark.hub] * ("HuggingFaceTB/" in str(find(page))) for page in PAGES if find(page)}
-    return [pytest.param(page, id=page.name, marks=each) for page, each in marks.items()]
+    """Of the pages that run a real model, only the README does so by default."""
+    cases = []
+    for page in filter(find, PAGES):
+        marks = [pytest.mark.hub] if "HuggingFaceTB/" in str(find(page)) else []
+        if marks and page.name != "README.md":
+            marks.append(pytest.mark.slow)
+        cases.append(pytest.param(page, id=page.name, marks=marks))
+    return cases
 
 
 def run(examples, folder):

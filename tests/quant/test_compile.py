@@ -4,9 +4,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import anyshard as ash
+from tests.marks import slow_cases
 
 SHAPES = [(70,), (3, 70), (2, 5, 70)]
-SHAPES_TO_COMPILE = [pytest.param(shape, marks=[] if len(shape) == 3 else pytest.mark.slow) for shape in SHAPES]
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def model():
     return ash.quantize(model, 4, 64, example_inputs=torch.randn(9, 70)).eval()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, *slow_cases(torch.bfloat16)])
 @pytest.mark.parametrize("shape", [*SHAPES, (0, 70)])
 def test_opcheck(model, shape, dtype):
     x, layer = torch.randn(shape, dtype=dtype, requires_grad=True), model[0]
@@ -27,9 +27,11 @@ def test_opcheck(model, shape, dtype):
         assert set(torch.library.opcheck(torch.ops.anyshard.linear.default, each).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("shape", SHAPES_TO_COMPILE)
-def test_compile_with_a_dynamic_batch_and_gradients(model, shape):
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+@pytest.mark.parametrize(
+    ("shape", "backend"), [(SHAPES[-1], "aot_eager"), *slow_cases(*((shape, "inductor") for shape in SHAPES))]
+)
+def test_compile_with_a_dynamic_batch_and_gradients(model, shape, backend):
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
     for batch in (4, 9):
         x = torch.randn(batch, *shape, requires_grad=True)
         outputs = compiled(x), model(x)

@@ -13,6 +13,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import anyshard as ash
+from tests.marks import slow_except
 from tests.server.servers import CALL, CONTEXT, NEVER_SAID, SCRIPT_IDS, byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -93,7 +94,7 @@ def test_every_option_gives_what_one_rank_gives(server, llm):
     assert chat.choices[0].message.content == llm.chat(HELLO, max_new_tokens=30, **options, **others).text.lstrip()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", slow_except(range(4), 0, 1))
 def test_streamed_text_is_the_unstreamed(server, seed):
     fields = {"seed": seed, "logit_bias": WIDE, "max_tokens": 120, "temperature": 2}
     text = server.complete(**fields).choices[0].text

@@ -10,6 +10,7 @@ import openai
 import psutil
 import pytest
 
+from tests.marks import slow_cases
 from tests.server.servers import Server, wait_until
 
 ENDLESS = {"prompt": "a", "max_tokens": 40_000}
@@ -104,7 +105,7 @@ def test_a_request_is_counted_and_logged_without_its_text(server):
     assert "secret" not in server.log and "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("launcher", [[], pytest.param(TORCHRUN, marks=pytest.mark.slow)], ids=["ranks", "torchrun"])
+@pytest.mark.parametrize("launcher", [[], *slow_cases(TORCHRUN)], ids=["ranks", "torchrun"])
 def test_a_key_is_needed_and_sigterm_lets_requests_finish(folder, tmp_path, launcher):
     with Server(tmp_path / "log", folder, "--ranks", 2, launcher=launcher, ANYSHARD_API_KEY="sesame") as server:
         for path, status in {"/v1/models": 401, "/metrics": 401, "/": 200, "/health": 200}.items():
@@ -120,7 +121,8 @@ def test_a_key_is_needed_and_sigterm_lets_requests_finish(folder, tmp_path, laun
         assert server.log.index("stopping") < server.log.index("completion=400") and "sesame" not in server.log
 
 
-@pytest.mark.parametrize("launcher", [[], pytest.param(TORCHRUN, marks=pytest.mark.slow)], ids=["ranks", "torchrun"])
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [[], TORCHRUN], ids=["ranks", "torchrun"])
 def test_a_dead_rank_fails_the_requests_and_ends_the_server(folder, tmp_path, launcher):
     flags = "--ranks", 2, "--bits", 8
     with Server(tmp_path / "log", folder, *flags, launcher=launcher) as server, ThreadPoolExecutor(1) as client:

@@ -14,12 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 import anyshard as ash
 from anyshard import Partial, Replicate, Shard, ShardedTensor
+from tests.marks import slow_cases
 from tests.ranks import on
 from tests.tensor.checks import assert_same_as_one_process
 from tests.tiny import whole
 
 ROWS = Shard(0, (4, 0, 3))
-BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+BACKENDS = ["aot_eager", *slow_cases("inductor")]
 
 
 def compiled(function, backend="aot_eager", **options):
@@ -55,6 +56,7 @@ def test_functions_forward_and_backward(backend):
         assert_same_as_one_process(function, [x], [sharded], compiled(function, backend), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @on(3)
 def test_a_module_trains_under_inductor():
     mesh = ash.init()

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import anyshard as ash
 from anyshard import Replicate, Shard
+from tests.marks import slow_except
 from tests.ranks import on
 from tests.tiny import padded_batch, tiny_model, whole
 
@@ -55,7 +56,7 @@ def assert_trains_alike(dense, model, loss_of, plain, sharded):
     assert_close(outcomes[1], outcomes[0], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", DROPOUT)
+@pytest.mark.parametrize("family", slow_except(DROPOUT, "llama"))
 @on(3)
 def test_language_models(family):
     mesh, batch = ash.init(), padded_batch()

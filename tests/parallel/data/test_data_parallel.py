@@ -61,7 +61,7 @@ class Branching(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
 @pytest.mark.parametrize("shard", [False, True])
-@on(1, 2, 3, both_transports=True)
+@on(3, slow=(1, 2), both_transports=True)
 def test_random_models_splits_and_accumulation_match_one_process(shard):
     mesh, usual = ash.init(), buckets._CPU_BYTES
     is_slow = shard and os.environ["ANYSHARD_SHARED_MEMORY"] == "0"  # each block takes several calls of gloo
