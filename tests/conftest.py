@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -17,6 +18,8 @@ _pools = {}
 # At Python's default of 700, a quarter of the time of importing transformers goes to looking for garbage.
 _GC_THRESHOLD = 50_000
 gc.set_threshold(_GC_THRESHOLD)
+# A background job ignores Ctrl-C, and so would every process that its tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _close_pools():

@@ -80,12 +80,10 @@ def read_until(terminal, wanted):
 
 @pytest.mark.slow
 def test_in_a_terminal_lines_can_be_edited_and_ctrl_c_stops_only_the_answer(folder, answer):
-    # A test that runs in the background may have been told to ignore Ctrl-C.
-    start = "import signal, anyshard.cli; signal.signal(signal.SIGINT, signal.default_int_handler); anyshard.cli.main()"
     arguments = map(str, ("chat", folder, *SAMPLING, "--max-new-tokens", 90000, "--ranks", 2))
     process, terminal = pty.fork()
     if process == 0:
-        os.execve(sys.executable, [sys.executable, "-c", start, *arguments], os.environ | {"TERM": "xterm"})
+        os.execve(sys.executable, [sys.executable, "-m", "anyshard", *arguments], os.environ | {"TERM": "xterm"})
     try:
         read_until(terminal, lambda seen: seen.endswith(b"> "))
         os.write(terminal, b"i\x01h\n")  # Ctrl-A goes to the start of the line

@@ -75,11 +75,7 @@ def test_one_failure_ends_all_ranks_and_is_the_reported_cause(fault, kind, messa
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, *slow_cases(signal.SIGINT)])
 def test_ranks_end_with_their_caller(sent, tmp_path):
-    script = (
-        "import anyshard, signal, time\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job ignores it
-        "anyshard.launch(lambda: (print('up', flush=True), time.sleep(100)), ranks=2)"
-    )
+    script = "import anyshard, time; anyshard.launch(lambda: (print('up', flush=True), time.sleep(100)), ranks=2)"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"TMPDIR": str(tmp_path)}}
     with subprocess.Popen([sys.executable, "-c", script], start_new_session=True, text=True, **pipes) as caller:
         assert "up" in caller.stdout.readline()

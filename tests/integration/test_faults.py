@@ -143,10 +143,8 @@ def source(tmp_path_factory):
 def test_an_interrupted_quantize_says_so_and_leaves_nothing(sent, source, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(sys, "argv", ["anyshard", "quantize", source, "-o", str(tmp_path / "small")])
     interrupting = mock.patch("anyshard.models.io.save_quantized.publish", lambda *_: signal.raise_signal(sent))
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with interrupting, pytest.raises(SystemExit, match="130"):
         main()
-    signal.signal(signal.SIGINT, before)
     assert capfd.readouterr().err.endswith("interrupted\n") and not os.listdir(tmp_path)
 
 

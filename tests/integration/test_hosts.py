@@ -116,7 +116,9 @@ def test_the_example_trains_and_a_lost_host_is_an_error(hosts, folder, tmp_path)
     assert [first.stdout.readline().split(":")[0] for _ in range(3)] == ["step 1", "step 2", "step 3"]
     hosts.unplug()
     _, errors = first.communicate(timeout=60)
-    assert first.returncode and "Timed out" in errors and (tmp_path / "state" / "anyshard.manifest").exists()
+    # The cut may find the rank in a small collective, on our sockets, or in a large one, on gloo.
+    assert "(10.0.0.2) did not join a collective within 20 seconds" in errors or "Timed out" in errors
+    assert first.returncode and (tmp_path / "state" / "anyshard.manifest").exists()
 
 
 ASK = """

@@ -43,7 +43,7 @@ def test_generate_and_serve_run(find_source, tmp_path, monkeypatch):
     python = tmp_path / "environment" / "bin" / "python"
     source = find_source(python, tmp_path)
 
-    run(python, "-m", "pip", "install", TORCH, f"anyshard @ {source}", cwd=tmp_path)
+    run(python, "-m", "pip", "install", TORCH, source, cwd=tmp_path)
     generate = [python.with_name("anyshard"), "generate", MODEL, "--ranks", 2, "--bits", 8, "--prompt", QUESTION]
     assert "Paris" in run(*generate, cwd=tmp_path)
 
