@@ -24,7 +24,6 @@ NAMES = (
     "loading",
     "mixture",
     "gguf_files",
-    "foreign_types",
     "linear",
     "rotation",
     "dispatch",
@@ -38,6 +37,8 @@ MODULES = {name: f"benchmarks.{name}" for name in NAMES} | {"sweep": "tests.opin
 # The page has a table for each of these models, and of these cases.
 MODULES |= {f"quality-{model}": f"benchmarks.quality {model}" for model in quality.CASES}
 MODULES |= {f"hosts-{case}": f"benchmarks.hosts {case}" for case in hosts.CASES}
+# Last, so that a run without the other tools' folders has done all else before it stops.
+MODULES["foreign_types"] = "benchmarks.foreign_types"
 # These depend so much on the instruction set that the page keeps a table for each.
 PER_KERNEL = ("generate", "linear")
 

@@ -1,9 +1,9 @@
 """How far the loaded weights are from those that each format's own code reads back, on SmolLM2's weights.
 
-The folders come from `python -m tests.foreign.make_folders --model HuggingFaceTB/SmolLM2-135M-Instruct --output
-build/models/foreign`. Without them, only the GGUF types are measured.
+It needs the folders that tests/foreign/make_folders.py writes, and gives the command for any that are missing.
 """
 
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -25,6 +25,20 @@ from benchmarks.timing import print_table
 
 # The kind of file that has each type, where the two differ in name.
 _FILE_TYPES = {"Q3_K": "Q3_K_S", "Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S", "IQ2_S": "IQ2_M", "MXFP4": "MXFP4_MOE"}
+_FOLDERS = [
+    CONVERTED / "foreign" / name
+    for name in (
+        "awq",
+        "fp8",
+        "fp8-block",
+        "gptq-4",
+        "gptq-4-act-order",
+        "gptq-4-v2",
+        "int4",
+        "int4-asymmetric",
+        "int8",
+    )
+]
 _LAYERS = {
     "self_attn.v_proj": "attn_v",
     "self_attn.o_proj": "attn_output",
@@ -76,13 +90,24 @@ def gguf_rows(folder: Path) -> Iterator[list[str]]:
 
 def folder_rows() -> Iterator[list[str]]:
     original = ash.from_pretrained(MODELS["135M"])
-    for path in sorted(CONVERTED.glob("foreign/*/reference.safetensors")):
-        reference, listed = ash.load(path), foreign_tensors(find_model(path.parent))
+    for folder in _FOLDERS:
+        reference, listed = ash.load(folder / "reference.safetensors"), foreign_tensors(find_model(folder))
         nbytes = sum(listed[f"{name}.weight"].nbytes for name in reference)
-        yield row_of(f"`{path.parent.name}`", ash.from_pretrained(path.parent), original, reference, nbytes)
+        yield row_of(f"`{folder.name}`", ash.from_pretrained(folder), original, reference, nbytes)
+
+
+def require_folders() -> None:
+    missing = [folder.name for folder in _FOLDERS if not (folder / "reference.safetensors").exists()]
+    if missing:
+        options = f"--model {MODELS['135M']} --output {CONVERTED / 'foreign'} {' '.join(missing)}"
+        sys.exit(
+            "Some folders are missing. Make them in an environment with gptqmodel, llmcompressor and autoawq:\n"
+            f"python -m tests.foreign.make_folders {options}"
+        )
 
 
 if __name__ == "__main__":
+    require_folders()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
         rows = [*gguf_rows(Path(scratch)), *folder_rows()]
