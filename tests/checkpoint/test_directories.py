@@ -61,13 +61,13 @@ def test_any_layout_loads_on_any_other(shape, on_ranks, tmp_path):
     assert stored < sum(x.nbytes for x in dense_state().values()) + 20_000
 
 
-def test_a_version_1_directory_loads_on_any_ranks(on_ranks):
+@pytest.mark.parametrize("count", [1, 3, *slow_cases(7)])
+def test_a_version_1_directory_loads_on_any_ranks(count, on_ranks):
     def load():
         into = {"x": ash.distribute(torch.zeros(6), ash.init(), [Shard(0)]), "step": 0}
         return ash.load_sharded(DATA / "sharded-v1", into)["x"].tolist(), into["step"]
 
-    for results in (on_ranks(1, load), on_ranks(3, load), ash.launch(load, ranks=7, timeout=200)):
-        assert all(result == ([0, 1, 2, 3, 4, 5], 7) for result in results)
+    assert on_ranks(count, load) == [([0, 1, 2, 3, 4, 5], 7)] * count
 
 
 @on(1, 3)

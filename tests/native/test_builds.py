@@ -10,7 +10,7 @@ from anyshard._kernels import kernel_sets
 from tests.native.builds import BEST_KERNELS, NEWER_CPU, OLDER_CPU, OTHER, digests, finished
 from tests.paths import ROOT
 
-pytestmark = pytest.mark.timeout(3600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 
 @pytest.mark.build("sanitized")
@@ -49,13 +49,11 @@ def assert_same_bits(found):
     assert len({digest for name, digest in found.items() if name != "portable"}) == 1, found
 
 
-@pytest.mark.slow
 @pytest.mark.build("emulated")
 def test_the_widest_vectors_give_the_same_bits():
     assert_same_bits(digests("emulated"))
 
 
-@pytest.mark.slow
 @pytest.mark.build("sanitized")
 @pytest.mark.build("other")
 def test_on_the_other_architecture():
@@ -65,7 +63,6 @@ def test_on_the_other_architecture():
     assert list(digests("other", OLDER_CPU)) == ["portable"]
 
 
-@pytest.mark.slow
 @pytest.mark.build("clang")
 def test_with_clang():
     assert list(digests("clang")) == list(kernel_sets())
