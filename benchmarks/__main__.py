@@ -1,6 +1,6 @@
 """Runs the benchmarks, rewrites their tables in docs/benchmarks.md, and redraws the plots.
 
-python -m benchmarks [NAME ...]    all of them by default, which takes over five hours; "plots" only redraws
+python -m benchmarks [NAME ...]    all of them by default, which takes hours; "plots" only redraws
 """
 
 import re
