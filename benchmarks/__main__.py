@@ -48,17 +48,22 @@ def machine() -> str:
     return f"*{cpu[0]}, kernel `{kernel_name()}`, torch {torch.__version__.partition('+')[0]}.*"
 
 
+def measure(name: str) -> None:
+    done = subprocess.run([sys.executable, "-m", *MODULES[name].split()], stdout=subprocess.PIPE, text=True, check=True)
+    print(done.stdout, flush=True)
+    section, _, variant = name.partition("-")
+    page.write(section, kernel_name() if name in PER_KERNEL else variant, f"{machine()}\n\n{done.stdout.strip()}")
+
+
 def main(names: list[str]) -> None:
     if unknown := set(names) - {*MODULES, "plots"}:
         sys.exit(f"there is no benchmark named {min(unknown)}: choose from {', '.join(MODULES)}")
-    for name in [name for name in names or MODULES if name != "plots"]:
-        done = subprocess.run(
-            [sys.executable, "-m", *MODULES[name].split()], stdout=subprocess.PIPE, text=True, check=True
-        )
-        print(done.stdout, flush=True)
-        section, _, variant = name.partition("-")
-        page.write(section, kernel_name() if name in PER_KERNEL else variant, f"{machine()}\n\n{done.stdout.strip()}")
-    plots.draw()
+    try:
+        for name in names or MODULES:
+            if name != "plots":
+                measure(name)
+    finally:
+        plots.draw()  # also after a failure, as the tables before it have changed
 
 
 main(sys.argv[1:])
