@@ -61,13 +61,20 @@ def test_any_layout_loads_on_any_other(shape, on_ranks, tmp_path):
     assert stored < sum(x.nbytes for x in dense_state().values()) + 20_000
 
 
-@pytest.mark.parametrize("count", [1, 3, *slow_cases(7)])
-def test_a_version_1_directory_loads_on_any_ranks(count, on_ranks):
-    def load():
-        into = {"x": ash.distribute(torch.zeros(6), ash.init(), [Shard(0)]), "step": 0}
-        return ash.load_sharded(DATA / "sharded-v1", into)["x"].tolist(), into["step"]
+def assert_version_1_loads():
+    into = {"x": ash.distribute(torch.zeros(6), ash.init(), [Shard(0)]), "step": 0}
+    loaded = ash.load_sharded(DATA / "sharded-v1", into)
+    assert (loaded["x"].tolist(), into["step"]) == ([0, 1, 2, 3, 4, 5], 7)
 
-    assert on_ranks(count, load) == [([0, 1, 2, 3, 4, 5], 7)] * count
+
+@on(1, 3)
+def test_a_version_1_directory_loads_on_any_ranks():
+    assert_version_1_loads()
+
+
+@pytest.mark.slow
+def test_a_version_1_directory_loads_on_more_ranks_than_rows():
+    ash.launch(assert_version_1_loads, ranks=7, timeout=200)  # a pool of 7 would be kept for no other test
 
 
 @on(1, 3)
