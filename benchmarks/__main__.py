@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from anyshard._kernels import kernel_name
+from anyshard._kernels import kernel_name, kernel_sets
 from benchmarks import hosts, page, plots, quality
 
 NAMES = (
@@ -40,12 +40,14 @@ MODULES |= {f"hosts-{case}": f"benchmarks.hosts {case}" for case in hosts.CASES}
 # Last, so that a run without the other tools' folders has done all else before it stops.
 MODULES["foreign_types"] = "benchmarks.foreign_types"
 # These depend so much on the instruction set that the page keeps a table for each.
-PER_KERNEL = ("generate", "linear")
+PER_KERNEL = ("generate", "gguf_files", "linear")
 
 
 def machine() -> str:
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["an unnamed CPU"]
-    return f"*{cpu[0]}, kernel `{kernel_name()}`, torch {torch.__version__.partition('+')[0]}.*"
+    fastest = next(iter(kernel_sets()))
+    forced = "" if kernel_name() == fastest else f" in place of `{fastest}`"
+    return f"*{cpu[0]}, kernel `{kernel_name()}`{forced}, torch {torch.__version__.partition('+')[0]}.*"
 
 
 def measure(name: str) -> None:
