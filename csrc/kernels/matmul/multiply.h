@@ -190,11 +190,13 @@ template <class F, int Rows>
 __attribute__((noinline)) void add_streams(const Format& f, const Strip* strips, int count, const ActivationBlock* x,
                                            Totals* __restrict totals) {
   for (int64_t block = 0, group = 0, group_end = f.group_blocks; block < f.blocks; ++block) {
-#pragma GCC unroll 1
-    for (int s = 0; s < (kStreams == 1 ? 1 : count); ++s) {
-      add_block<F, Rows, kTileVectors>(Packed<F::kBits>{strips[s]}, strips[s], block, group, x + block * Rows,
-                                       totals[s * Rows]);
-    }
+    // Unrolled, so that each stream has load instructions of its own. With shared ones, Zen 5 reads half as fast.
+    unroll<kStreams>([&](auto s) ANYSHARD_INLINE {
+      if (kStreams == 1 || s < count) {
+        add_block<F, Rows, kTileVectors>(Packed<F::kBits>{strips[s]}, strips[s], block, group, x + block * Rows,
+                                         totals[s * Rows]);
+      }
+    });
     if (block + 1 == group_end) {
       ++group;
       group_end += f.group_blocks;
