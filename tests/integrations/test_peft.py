@@ -236,7 +236,12 @@ def test_the_commands_and_llm_take_an_adapter(tmp_path):
         app(["quantize", str(folder), "-o", str(tmp_path / name), *more], standalone_mode=False)
     assert_near(logits(ash.from_pretrained(tmp_path / "merged")), logits(dense), 0.05)
     unmerged = PeftModel.from_pretrained(ash.from_pretrained(tmp_path / "narrow"), adapter)
-    assert_near(logits(ash.from_pretrained(tmp_path / "narrow", adapter=adapter)), logits(unmerged), 0.05)
+    with pytest.warns(UserWarning, match="widens .* to 8 bits") as caught:
+        widened = ash.from_pretrained(tmp_path / "narrow", adapter=adapter)
+    assert len(caught) == 1
+    assert_near(logits(widened), logits(unmerged), 0.05)
+    with warnings.catch_warnings(action="error"):  # these have 8 bits already
+        ash.from_pretrained(tmp_path / "merged", adapter=adapter)
 
 
 def test_an_adapter_that_does_not_fit_is_refused(tmp_path):

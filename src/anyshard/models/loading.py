@@ -1,6 +1,7 @@
 """Loads a model from its files. Each rank reads only the weights that it needs."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -24,7 +25,7 @@ from anyshard.models.io.folder import ModelFolder
 from anyshard.models.io.matching import match_weights
 from anyshard.models.io.opening import skeleton_of
 from anyshard.models.io.reader import Recipe, WeightReader
-from anyshard.models.io.sources import find_source
+from anyshard.models.io.sources import FolderSource, find_source
 from anyshard.models.matrices import Matrix, all_matrices, all_tables
 from anyshard.models.passes.adapting import adapt_to_quantization, adapt_to_sharding, adapt_to_split
 from anyshard.models.passes.comparing import require_same_request, require_same_weights
@@ -170,10 +171,22 @@ def open_model(
         if source.quant_format():
             with shared_errors():
                 recipes = {name: weights.stored_recipe(each, source.format_of(name)) for name, each in matrices.items()}
+            _warn_of_widening(recipes, source)
         elif widths.quantizes and not recipes:
             choose = partial(first_ranks_recipes, context) if context else choose_recipes
             recipes = choose(folder, model, weights, widths, progress)
         yield Opened(model, weights, matrices, recipes or {}, source.quant_format() is not None)
+
+
+def _warn_of_widening(recipes: Mapping[str, Recipe], source: FolderSource) -> None:
+    """An adapter that is merged into quantized layers makes them wider than they are stored."""
+    widths = [each.format.bits for name, each in recipes.items() if each.format.bits > source.format_of(name).bits]
+    if widths:
+        warnings.warn(
+            f"the adapter widens {len(widths)} of the quantized matrices to {max(widths)} bits, as fewer would lose "
+            "most of it: for a smaller model, merge it into the float model and quantize that",
+            stacklevel=1,
+        )
 
 
 def read_model(

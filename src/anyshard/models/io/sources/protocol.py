@@ -125,7 +125,7 @@ class FolderSource(WeightSource, ABC):
         if widths.bits not in (None, stored.bits) or widths.size is not None or not has_same_groups:
             raise ValueError(
                 f"{name} mostly holds {stored.bits}-bit weights in groups of {stored.group_size} once it is loaded, "
-                "and keeps its widths"
+                "and keeps its widths: ask for no others, or start from the float model"
             )
         formats = self.expected_formats(model) if widths.layer_bits else {}
         for matrix, bits in bits_by_pattern(formats, widths.layer_bits).items():
