@@ -118,10 +118,10 @@ def plan_and_check(repeats: int) -> None:
 
 
 if __name__ == "__main__":
-    print_table(["Step", "Sharded", "Local", "Ratio"], ash.launch(steps, ranks=2, timeout=1200)[0])
+    print_table(["Step", "Sharded", "Local", "Times as long"], ash.launch(steps, ranks=2, timeout=1200)[0])
     with tempfile.TemporaryDirectory() as directory:
         table, manifest_bytes = ash.launch(interleaved_layout, Path(directory), ranks=2, timeout=600)[0]
-    print_table(["On 4 MB", "In 500,000 runs", "In 2 runs", "Ratio"], table)
+    print_table(["On 4 MB", "In 500,000 runs", "In 2 runs", "Times as long"], table)
     planning = interleaved({"plain": partial(plan_and_check, 1), "interleaved": partial(plan_and_check, 1000)}, 11)
     print(
         f"That manifest has {manifest_bytes:,} bytes. Planning and checking a tensor for {MANY_RANKS:,} ranks takes "
