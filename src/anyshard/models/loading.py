@@ -171,14 +171,14 @@ def open_model(
         if source.quant_format():
             with shared_errors():
                 recipes = {name: weights.stored_recipe(each, source.format_of(name)) for name, each in matrices.items()}
-            _warn_of_widening(recipes, source)
+                _warn_if_adapter_widens(recipes, source)
         elif widths.quantizes and not recipes:
             choose = partial(first_ranks_recipes, context) if context else choose_recipes
             recipes = choose(folder, model, weights, widths, progress)
         yield Opened(model, weights, matrices, recipes or {}, source.quant_format() is not None)
 
 
-def _warn_of_widening(recipes: Mapping[str, Recipe], source: FolderSource) -> None:
+def _warn_if_adapter_widens(recipes: Mapping[str, Recipe], source: FolderSource) -> None:
     """An adapter that is merged into quantized layers makes them wider than they are stored."""
     widths = [each.format.bits for name, each in recipes.items() if each.format.bits > source.format_of(name).bits]
     if widths:
