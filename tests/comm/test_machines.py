@@ -123,8 +123,8 @@ def test_a_gpu_tensor_in_a_job_goes_to_the_ranks_own_gpu(monkeypatch):
         job = worker.dumps(torch.ones(2))
     monkeypatch.setenv("LOCAL_RANK", "3")
     with (
-        mock.patch.multiple(torch.cuda, device_count=lambda: 4, set_device=(set_device := mock.Mock())),
+        mock.patch.object(torch.cuda, "device_count", lambda: 4),
         mock.patch.object(torch.UntypedStorage, "cuda", autospec=True, side_effect=lambda self, _: self) as move,
     ):
         assert worker._load_job(job).tolist() == [1, 1]
-    assert set_device.call_args.args == move.call_args.args[1:] == (3,)
+    assert move.call_args.args[1:] == (3,)

@@ -89,9 +89,11 @@ def evaluate(sample, gradients, place=lambda x: x, fetch=lambda x: x, watch=null
     results = tree_map_only(torch.Tensor, fetch, results)
     tracked = [x for x in tensors_in(results) if x.requires_grad]
     leaves = [x for x in tensors_in((args, kwargs)) if x.requires_grad]
-    weights = [torch.arange(1, x.numel() + 1).cos().view(x.shape).to(x.dtype) for x in tracked]
+    weights = [torch.arange(1, x.numel() + 1).cos().view(x.shape).to(x.device, x.dtype) for x in tracked]
     grads = torch.autograd.grad(tracked, leaves, weights, allow_unused=True) if tracked else []
-    grads = [torch.zeros(x.shape, dtype=x.dtype) if g is None else fetch(g) for x, g in zip(leaves, grads)]
+    grads = [
+        torch.zeros(x.shape, dtype=x.dtype, device=x.device) if g is None else fetch(g) for x, g in zip(leaves, grads)
+    ]
     return copied((tree_leaves(results), grads, next_draw))
 
 

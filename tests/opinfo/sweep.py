@@ -19,9 +19,11 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import anyshard as ash
 from anyshard.comm.launch import Workers
+from tests.gpu.sharing import share_gpus
 from tests.opinfo.samples import evaluate, in_float64, mismatch, operators, samples_of, tensors_in
 from tests.splits import awkwardly, ragged_sizes
 
@@ -50,7 +52,7 @@ def _on_rank(sample, mode, seed, strict, backend):
     warnings.simplefilter("ignore")
     rng, firsts, counts = random.Random(seed), len(tensors_in(sample.args[0])), []
     draw = rng.random()
-    mesh = ash.init((2, 2)) if mode == "awkward" else ash.init()
+    mesh = ash.init((2, 2) if mode == "awkward" else None, device=tensors_in(sample.args)[0].device.type)
 
     def place(x):
         nonlocal firsts
@@ -83,8 +85,8 @@ def _on_rank(sample, mode, seed, strict, backend):
 
 
 class Sweep:
-    def __init__(self, mode, patience=30, backend="aot_eager"):
-        self.mode, self.patience, self.backend, self.workers = mode, patience, backend, None
+    def __init__(self, mode, patience=30, backend="aot_eager", device="cpu"):
+        self.mode, self.patience, self.backend, self.device, self.workers = mode, patience, backend, device, None
 
     def close(self):
         if self.workers:
@@ -93,16 +95,22 @@ class Sweep:
 
     def judge(self, sample, seed):
         """An outcome and its reason, or None if one process cannot run the sample either."""
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(self.device), (sample.args, sample.kwargs))
+        sample = dataclasses.replace(sample, args=args, kwargs=kwargs)
         try:
             expected = evaluate(sample, GRADIENTS[self.mode])
+            if self.device == "cuda" and mismatch(evaluate(sample, GRADIENTS[self.mode]), expected):
+                return None  # it is random, and a GPU's numbers depend on the layout
             if self.mode == "compiled":
                 evaluate(_compiled(sample, "aot_eager"), GRADIENTS[self.mode])
-        except (RuntimeError, ValueError):
+        except (RuntimeError, TypeError, ValueError):
             return None
         if not self.workers:
             self.workers = Workers(RANKS)
             library = "torch.distributed.tensor" if self.mode == "dtensor" else "anyshard"
             self.workers.run(lambda: __import__(library) and None, timeout=120)  # so that no sample waits for it
+            if self.device == "cuda":
+                self.workers.run(share_gpus, timeout=120)
         try:
             reports = self.workers.run(_on_rank, sample, self.mode, seed, True, self.backend, timeout=self.patience)
             gathers = all(report[0] == "raised" and "strict() forbids" in report[1] for report in reports)
@@ -149,16 +157,18 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--backend", default="inductor", help="of torch.compile")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     options = parser.parse_args()
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
     dtype = getattr(torch, options.dtype)
     ops = [op for op in operators(dtype) if not options.only or {op.name, op.full_name} & set(options.only)]
     table = []
     for mode in options.modes:
         tally = Counter()
-        sweep, chosen, samples = Sweep(mode, patience=10), ops, options.samples
+        sweep, chosen, samples = Sweep(mode, patience=10, device=options.device), ops, options.samples
         if mode == "compiled":
-            sweep, samples = Sweep(mode, 120, options.backend), 1
+            sweep, samples = Sweep(mode, 120, options.backend, options.device), 1
             chosen = ops if options.only else ops[options.seed % 10 :: 10]
         for name, outcome, reason in sweep.run(chosen, samples, options.seed, dtype):
             tally[outcome] += 1

@@ -61,7 +61,7 @@ def test_the_dependencies_are_what_the_source_imports():
             imported.add(node.module.partition(".")[0])
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    requirements = project["dependencies"] + extras["serve"] + extras["train"]
+    requirements = project["dependencies"] + extras["serve"] + extras["train"] + extras["gpu"]
     assert {re.match(r"\w+", each)[0] for each in requirements} == imported - sys.stdlib_module_names - {"anyshard"}
 
 

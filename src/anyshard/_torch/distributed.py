@@ -1,5 +1,6 @@
-"""Process groups and DistributedDataParallel."""
+"""Process groups, GPUs and DistributedDataParallel."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +20,10 @@ def gloo_group(store: torch.distributed.Store, rank: int, size: int, timeout: ti
     group._set_default_backend(gloo)
     group._register_backend(torch.device("cpu"), gloo, distributed.ProcessGroupGloo(store, rank, size, timeout))
     return group
+
+
+def when_cuda_starts(action: Callable[[], object]) -> None:
+    torch.cuda._lazy_call(action)
 
 
 def names_that_ddp_ignores(module: nn.Module) -> list[str]:

@@ -50,8 +50,12 @@ class C10d(Transport):
         self._wait(dist.broadcast(_as_bytes(data), group=self.group, group_src=source, async_op=True), data)
 
     def all_gather(self, data: Tensor, counts: Sequence[int], purpose: str = "all_gather") -> Tensor:
-        # Gloo's own all-gather needs equal sizes.
-        return self.all_to_all(torch.cat([data] * self.size), [len(data)] * self.size, counts)
+        if self._is_nccl(data) and len(set(counts)) == 1 and len(data):
+            result = data.new_empty(sum(counts))
+            dist.all_gather_into_tensor(_as_bytes(result), _as_bytes(data), self.group)
+            return result
+        # A back end's own all-gather needs equal sizes.
+        return self.start_exchange(data, Routes([0] * self.size, [len(data)] * self.size, counts))()
 
     def all_to_all(
         self, data: Tensor, sent: Sequence[int], received: Sequence[int], purpose: str = "all_to_all"
@@ -59,9 +63,17 @@ class C10d(Transport):
         return self._start_all_to_all(data, sent, received)()
 
     def start_exchange(self, data: Tensor, routes: Routes) -> Callable[[], Tensor]:
-        if list(routes.starts) != [0, *accumulate(routes.sent)][:-1] or sum(routes.sent) != len(data):
-            data = torch.cat([data.narrow(0, start, count) for start, count in zip(routes.starts, routes.sent)])
-        return self._start_all_to_all(data, routes.sent, routes.received)
+        if list(routes.starts) == [0, *accumulate(routes.sent)][:-1] and sum(routes.sent) == len(data):
+            return self._start_all_to_all(data, routes.sent, routes.received)
+        parts = [data.narrow(0, start, count) for start, count in zip(routes.starts, routes.sent)]
+        if not self._is_nccl(data):  # gloo sends unequal parts only from one tensor
+            return self._start_all_to_all(torch.cat(parts), routes.sent, routes.received)
+        result = data.new_empty(sum(routes.received))
+        inputs, outputs = list(map(_as_bytes, parts)), list(map(_as_bytes, result.split(list(routes.received))))
+        return partial(self._result, dist.all_to_all(outputs, inputs, self.group, async_op=True), result, data)
+
+    def _is_nccl(self, data: Tensor) -> bool:
+        return data.is_cuda and "cuda:nccl" in dist.get_backend_config(self.group)
 
     def _start_all_to_all(self, data: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
         result = data.new_empty(sum(received))
@@ -71,12 +83,11 @@ class C10d(Transport):
         work = dist.all_to_all_single(
             _as_bytes(result), _as_bytes(data), bytes_in, bytes_out, self.group, async_op=True
         )
+        return partial(self._result, work, result, data)
 
-        def wait() -> Tensor:
-            self._wait(work, data)
-            return result
-
-        return wait
+    def _result(self, work: dist.Work, result: Tensor, data: Tensor) -> Tensor:
+        self._wait(work, data)
+        return result
 
     def _wait(self, work: dist.Work, data: Tensor) -> None:
         # On a GPU it is the stream that waits, and not this thread.

@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import anyshard._torch as _torch
-from anyshard.comm import restarts, settings
+from anyshard.comm import gpus, restarts, settings
 from anyshard.comm.context import MeshContext, SingleProcess, context_of
 from anyshard.comm.reaching import choose_interface, require_reachable
 
+_GLOO_AND_NCCL = "cpu:gloo,cuda:nccl"
 _meshes: dict[object, DeviceMesh] = {}
 
 
@@ -25,10 +26,11 @@ def init(
 ) -> DeviceMesh:
     """A mesh of all ranks: those of `launch` or torchrun, of a live process group, or this process alone.
 
-    By default it has one axis. With `device="cuda"` each rank uses the GPU of its local rank, unless it
-    has used CUDA already: then it keeps its current one. A device with an index, such as "cuda:1", is that GPU.
+    By default it has one axis. Each rank's current GPU becomes that of its local rank, unless it has used CUDA
+    already. A device with an index, such as "cuda:1", is that GPU.
     """
     device, _, index = str(device).partition(":")
+    gpus.default_to_own_gpu()
     if not dist.is_initialized():
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             _join_job()
@@ -45,11 +47,14 @@ def init(
         raise ValueError(f"the process group has no back end for {device!r}: pass device={served[0]!r}")
     if device == "cuda" and not torch.cuda.is_available():
         raise RuntimeError('device="cuda" needs a GPU, and torch sees none')
-    if device == "cuda" and index:
-        torch.cuda.set_device(f"cuda:{index}")
+    if device == "cuda":
         torch.cuda.init()  # or the mesh would pick a GPU itself
+        if index:
+            torch.cuda.set_device(f"cuda:{index}")
     key = (dist.group.WORLD, shape, names and tuple(names), device)
     if key not in _meshes:
+        if device == "cuda" and dist.get_backend_config() == _GLOO_AND_NCCL:
+            gpus.require_one_each(context_of(init()))
         mesh = init_device_mesh(device, shape, mesh_dim_names=tuple(names) if names else None)
         if len(shape) > 1:  # each axis then has a new process group
             for group in mesh.get_all_groups():
@@ -113,7 +118,7 @@ def _timeout() -> timedelta:
 
 
 def _backend() -> str:
-    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    return _GLOO_AND_NCCL if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
 
 
 def join_locally(store: dist.Store, rank: int, world: int) -> None:

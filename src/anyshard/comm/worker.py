@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from anyshard.comm.gpus import default_to_own_gpu, own_gpu
 from anyshard.comm.pickling import dumps, loads
 from anyshard.comm.startup import join_locally
 
@@ -40,9 +41,7 @@ def _to_own_gpu(storage: Any, location: str) -> Any:
     """Puts what the caller had on a GPU on this rank's GPU. None leaves the rest where it was."""
     if not location.startswith("cuda"):
         return None
-    own = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-    torch.cuda.set_device(own)  # `init` keeps the current GPU of a rank that has used one
-    return storage.cuda(own)
+    return storage.cuda(own_gpu())
 
 
 def main(folder: str, channel: str, lifeline: str) -> None:
@@ -55,6 +54,7 @@ def main(folder: str, channel: str, lifeline: str) -> None:
     os.set_inheritable(int(channel), False)
     threading.Thread(target=_die_with_parent, args=(int(lifeline), folder), daemon=True).start()
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    default_to_own_gpu()
     connection = Connection(int(channel))
     os.register_at_fork(after_in_child=connection.close)  # or a data loader's child would hide this rank's death
     with suppress(EOFError, ConnectionError):

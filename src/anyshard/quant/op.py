@@ -1,6 +1,8 @@
 """The low-bit product, and its registration as `torch.ops.anyshard.linear`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -10,11 +12,14 @@ from anyshard import _torch
 from anyshard._buffers import check_storage
 from anyshard._kernels import kernel_set
 from anyshard.quant.codec import stored_values, to_columns, to_stored_inputs
+from anyshard.quant.devices import triton_kernels
 from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, count_panels, native_format
 from anyshard.quant.packing import to_rows
 from anyshard.quant.rotation import hadamard_by_product
 
+# The most weights that are held as floats at a time.
 _SLAB_WEIGHTS = 1 << 21
+_DEVICE_SLAB_WEIGHTS = 1 << 25
 
 
 def check_input(x: Tensor, k: int) -> None:
@@ -22,6 +27,13 @@ def check_input(x: Tensor, k: int) -> None:
         raise TypeError(f"a quantized layer takes a floating-point input, not {x.dtype}")
     if x.ndim == 0 or x.shape[-1] != k:
         raise ValueError(f"the layer takes {k} input features, but the input has shape {tuple(x.shape)}")
+
+
+def check_devices(x: Tensor, *others: Tensor | None) -> None:
+    device = x.device
+    for other in others:
+        if other is not None and other.device != device:
+            raise RuntimeError(f"the input is on {device}, but the layer is on {other.device}")
 
 
 def needs_dispatcher(x: Tensor, bias: Tensor | None = None) -> bool:
@@ -38,15 +50,14 @@ def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     # The kernels see any other fault, and sooner.
     if quant_format.rotated == (column_scales is None) or quant_format.permuted == (column_order is None):
         weight.check()
-    if bias is not None:
-        if bias.shape != (n,):
-            raise ValueError(f"the layer has {n} outputs, but its bias has shape {tuple(bias.shape)}")
-        bias = as_dense(bias, torch.float32)
+    if bias is not None and bias.shape != (n,):
+        raise ValueError(f"the layer has {n} outputs, but its bias has shape {tuple(bias.shape)}")
     if not (x.is_cpu and codes.is_cpu and scales.is_cpu and (bias is None or bias.is_cpu)):
-        if x.device != codes.device:
-            raise RuntimeError(f"the input is on {x.device}, but the layer is on {codes.device}")
+        check_devices(x, codes, scales, column_scales, column_order, bias)
         weight.check()
-        return multiply_in_torch(x, weight, bias)
+        kernels = triton_kernels(x.device)
+        return kernels.multiply(x, weight, bias) if kernels and n and x.numel() else multiply_in_torch(x, weight, bias)
+    bias = None if bias is None else as_dense(bias, torch.float32)
     has_kernel_dtype = dtype is torch.float32 or dtype is torch.bfloat16
     x = as_dense(x, dtype if has_kernel_dtype else torch.float32)
     out = x.new_empty(*x.shape[:-1], n)
@@ -72,7 +83,18 @@ def multiply_in_torch(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> T
     blocks = to_stored_inputs(ordered, weight.format, weight.column_scales)
     step = blocks.abs().amax(-1, keepdim=True) / 127
     rounded = (blocks / step.where(step != 0, 1)).round() * step
-    return torch.nn.functional.linear(rounded.flatten(-2), _stored(weight).flatten(1), bias).to(x.dtype)
+    out = torch.cat([rounded.flatten(-2) @ _stored(slab).flatten(1).T for slab in _channel_slabs(weight)], -1)
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
+def _channel_slabs(weight: PackedWeight) -> Iterator[PackedWeight]:
+    """A weight's output channels, some at a time."""
+    check_weight_storage(weight)
+    n, k = weight.format.n, weight.format.k
+    panels = max(1, _DEVICE_SLAB_WEIGHTS // (PANEL * max(1, k)))
+    for index, (codes, scales) in enumerate(zip(weight.codes.split(panels), weight.scales.split(panels))):
+        channels = min(panels * PANEL, n - index * panels * PANEL)
+        yield weight._replace(format=weight.format.sized(channels, k), codes=codes, scales=scales)
 
 
 def check_weight_storage(weight: PackedWeight) -> None:
@@ -93,14 +115,33 @@ def dequantize(weight: PackedWeight) -> Tensor:
 
 
 def input_gradient(grad: Tensor, weight: PackedWeight) -> Tensor:
-    """`grad @ dequantize(weight)`, but it rotates the result, which is smaller than the weight."""
-    is_tracked = grad.requires_grad and torch.is_grad_enabled()
-    if is_tracked or type(grad) is not Tensor or not grad.is_cpu or _torch.is_intercepted():
-        stored = grad.float() @ _stored(weight).flatten(1)
-    else:
-        stored = _times_stored(grad.float(), weight)
-    blocks = stored.unflatten(-1, (weight.format.blocks, BLOCK))
-    return to_columns(blocks, weight, rotate=hadamard_by_product).to(grad.dtype)
+    """`grad @ dequantize(weight)`."""
+    if (grad.requires_grad and torch.is_grad_enabled()) or _torch.are_transforms_active():
+        return _to_inputs(_times_stored_in_torch(grad.float(), weight), weight).to(grad.dtype)
+    if needs_dispatcher(grad):
+        return linear_backward(grad, weight.codes, weight.scales, *op_arguments(weight))
+    return _input_gradient(grad, weight)
+
+
+def _input_gradient(grad: Tensor, weight: PackedWeight) -> Tensor:
+    if (kernels := triton_kernels(grad.device)) and grad.numel() and weight.format.k:
+        check_devices(grad, *weight[1:])
+        weight.check()
+        unrotated = weight._replace(column_scales=None)
+        return to_columns(kernels.times_weight(grad, weight).unflatten(-1, (-1, BLOCK)), unrotated)
+    times_stored = _times_stored if grad.is_cpu else _times_stored_in_torch
+    return _to_inputs(times_stored(grad.float(), weight), weight).to(grad.dtype)
+
+
+def _to_inputs(stored: Tensor, weight: PackedWeight) -> Tensor:
+    """Rotates a product with the stored values, which is smaller than the weight."""
+    return to_columns(stored.unflatten(-1, (weight.format.blocks, BLOCK)), weight, rotate=hadamard_by_product)
+
+
+def _times_stored_in_torch(grad: Tensor, weight: PackedWeight) -> Tensor:
+    slabs = list(_channel_slabs(weight))
+    parts = grad.split([slab.format.n for slab in slabs], -1)
+    return reduce(torch.add, (part @ _stored(slab).flatten(1) for part, slab in zip(parts, slabs)))
 
 
 def _times_stored(grad: Tensor, weight: PackedWeight) -> Tensor:
@@ -156,6 +197,23 @@ def linear(
 def _linear_shape(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, n: int, k: int, *_: Any) -> Tensor:
     check_input(x, k)
     return x.new_empty((*x.shape[:-1], n))
+
+
+@torch.library.custom_op("anyshard::linear_backward", mutates_args=())
+def linear_backward(
+    grad: Tensor, codes: Tensor, scales: Tensor,
+    n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int,
+    column_scales: Tensor | None, column_order: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """An op of its own, or a compiler would trace the decoding of the whole weight."""
+    weight = weight_from(codes, scales, n, k, bits, group_size, zero_point, lead, column_scales, column_order)
+    found = _input_gradient(grad, weight)
+    return found.clone(memory_format=torch.contiguous_format) if lead or k % BLOCK else found.contiguous()
+
+
+@linear_backward.register_fake
+def _backward_shape(grad: Tensor, codes: Tensor, scales: Tensor, n: int, k: int, *_: Any) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], k))
 
 
 def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,6 +1,5 @@
 """The quantized weights of a layer's experts, and their grouped product."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from anyshard._kernels import kernel_set
 from anyshard.quant import op
+from anyshard.quant.devices import triton_kernels
 from anyshard.quant.format import PackedWeight, native_format
 from anyshard.quant.packed_module import PackedModule, set_packed_weight
 
@@ -46,23 +46,35 @@ class QuantizedStack(PackedModule):
 def _multiply(x: Tensor, weights: PackedWeight, rows: Tensor, experts: Tensor) -> Tensor:
     quant_format, codes, scales, column_scales, column_order = weights
     op.check_input(x, quant_format.k)
+    rows, experts = op.as_dense(rows, torch.int64), op.as_dense(experts, torch.int64)
+    if not (x.is_cpu and codes.is_cpu):
+        return _multiply_on_device(x, weights, rows, experts)
     x = op.as_dense(x, torch.float32)
     out = x.new_empty(rows.shape[0], quant_format.n)
-    if x.is_cpu:
-        rows, experts = op.as_dense(rows, torch.int64), op.as_dense(experts, torch.int64)
-        kernel_set().multiply_grouped(
-            native_format(quant_format), x, codes, scales, rows, experts, out, column_scales, column_order
-        )
-    else:
-        for expert, own in _groups(experts):
-            out[own] = op.multiply_in_torch(x[rows[own]], weights.expert(expert), None)
+    kernel_set().multiply_grouped(
+        native_format(quant_format), x, codes, scales, rows, experts, out, column_scales, column_order
+    )
     return out
 
 
-def _groups(experts: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Each expert that occurs, with a mask of its rows."""
-    for expert in experts.unique().tolist():
-        yield expert, experts == expert
+def _multiply_on_device(x: Tensor, weights: PackedWeight, rows: Tensor, experts: Tensor) -> Tensor:
+    op.check_devices(x, *weights[1:], rows, experts)
+    weights.check((len(weights.codes),))
+    if rows.ndim != 1 or rows.shape != experts.shape:
+        raise ValueError(f"each row needs one expert, but their lists have the shapes {rows.shape} and {experts.shape}")
+    if (kernels := triton_kernels(x.device)) and len(rows) and x.numel() and weights.codes.numel():
+        return kernels.multiply_grouped(x, weights, rows, experts)
+    out = x.new_empty(len(rows), weights.format.n, dtype=torch.float32)
+    for expert, own in _groups(experts).items():
+        out[own] = op.multiply_in_torch(x[rows[own]].float(), weights.expert(expert), None)
+    return out
+
+
+def _groups(experts: Tensor) -> dict[int, Tensor]:
+    """The places of each expert that occurs."""
+    ordered, places = experts.sort(stable=True)
+    chosen, counts = (each.tolist() for each in ordered.unique_consecutive(return_counts=True))
+    return dict(zip(chosen, places.split(counts)))
 
 
 @torch.library.custom_op("anyshard::grouped_linear", mutates_args=())
@@ -91,8 +103,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Gives the gradient of the input, one expert at a time."""
     rows, experts, *tensors = ctx.saved_tensors
     weights, grad_x = PackedWeight(ctx.quant_format, *tensors), grad.new_zeros(ctx.input_shape)
-    for expert, own in _groups(experts):
-        grad_x = grad_x.index_add(0, rows[own], op.input_gradient(grad[own], weights.expert(expert)))
+    if groups := _groups(experts):
+        addends = torch.cat([op.input_gradient(grad[own], weights.expert(expert)) for expert, own in groups.items()])
+        grad_x = grad_x.index_add(0, rows[torch.cat(list(groups.values()))], addends)
     return grad_x, *[None] * (len(ctx.needs_input_grad) - 1)
 
 

@@ -56,6 +56,8 @@ def _as_rows(x: Tensor) -> Tensor:
 def _multiply(x: Tensor, weight: Tensor) -> Tensor:
     rows = _as_rows(x)
     if rows.is_cuda:
+        if weight.dtype is torch.bfloat16 and torch.cuda.get_device_capability(rows.device) < (8, 0):
+            return _in_float32(x, weight, None)  # cuBLAS has no such kernel before Ampere
         with torch.autocast("cuda", enabled=False):
             return torch.mm(rows, weight.T, out_dtype=torch.float32).view(*x.shape[:-1], len(weight))
     # torch has no such kernel for the CPU.

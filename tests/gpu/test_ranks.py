@@ -2,7 +2,6 @@
 
 import copy
 import io
-import os
 import random
 
 import pytest
@@ -14,20 +13,16 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import anyshard as ash
+from anyshard.comm import context_of
 from anyshard.comm.launch import Workers
+from tests.gpu.sharing import share_gpus
+from tests.integrations import test_trainer
+from tests.integrations.test_peft import adapted, assert_near
 from tests.splits import awkwardly
 from tests.tiny import padded_batch, tiny_model, whole
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 RANKS = 3
-
-
-def take_a_gpu():
-    rank = int(os.environ["RANK"])
-    if torch.cuda.device_count() < RANKS:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
-        os.environ["NCCL_HOSTID"] = f"host-{rank}"
-    torch.backends.cudnn.allow_tf32 = False
-    ash.init(device=f"cuda:{rank % torch.cuda.device_count()}")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +39,7 @@ def on_gpus(pools):
     def run(body, *args):
         if not pools:
             pools.append(Workers(RANKS))
-            pools[0].run(take_a_gpu, timeout=120)
+            pools[0].run(share_gpus, timeout=120)
         try:
             return pools[0].run(body, *args, timeout=60)
         except BaseException:
@@ -61,6 +56,18 @@ def reductions():
             parts = torch.randint(1, 4, (RANKS, size), generator=torch.Generator().manual_seed(0)).to("cuda", dtype)
             for op, reduce in {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "prod": torch.prod}.items():
                 assert ash.all_reduce(parts[mesh.get_rank()].clone(), mesh, op).equal(reduce(parts, 0).to(dtype))
+
+
+def gathers():
+    mesh = ash.init(device="cuda")
+    for sizes in (3, 3, 3), (5, 0, 1), (0, 0, 0), (0, 0, 1), (1 << 22, 1, 1 << 21):
+        dense = torch.arange(sum(sizes), device="cuda")
+        x = ash.distribute(dense, mesh, [ash.Shard(0, sizes)])
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        found = context_of(mesh).groups[0].all_gather(x.to_local(), sizes)
+        assert torch.cuda.max_memory_allocated() - before < dense.nbytes + (1 << 21)  # so no copy for each rank
+        assert found.equal(dense) and x.full_tensor().equal(dense)
 
 
 def tensor_ops():
@@ -82,14 +89,19 @@ def tensor_ops():
             assert_close((whole(results[0]), whole(x.grad)), (results[1], dense.grad), rtol=1e-3, atol=1e-3)
 
 
-def training():
-    mesh = ash.init(device="cuda")
+def training(device="cuda"):
+    mesh = ash.init(device=device)
     torch.manual_seed(0)
     dense, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 1)).cuda(), torch.randn(5, 4).cuda()
     model = ash.DataParallel(copy.deepcopy(dense), mesh, sync_batch_norm=True)
     model(x.tensor_split(mesh.size())[mesh.get_rank()]).square().mean().backward()
     dense(x).square().mean().backward()
     assert_close([p.grad for p in model.parameters()], [p.grad for p in dense.parameters()])
+
+
+def training_on_a_mesh_of_cpus():
+    """As a ported script has it, with `init()` in place of `init_process_group`."""
+    training("cpu")
 
 
 def split_model():
@@ -200,6 +212,37 @@ def two_wrappers_in_one_graph():
         first.backward(second(first(torch.ones(3, 2, device="cuda"))).mean())
 
 
+def qlora(folder, way):
+    mesh, ids = ash.init(device="cuda"), padded_batch()["input_ids"].cuda()
+    dense = adapted(ash.from_pretrained(folder, bits=4).cuda())
+    if way == "split":
+        model = adapted(ash.from_pretrained(folder, mesh, bits=4, shares=(3, 0, 1)))
+        own = ids
+    else:
+        model = ash.DataParallel(adapted(ash.from_pretrained(folder, bits=4).cuda()), mesh, shard=True)
+        own = ids[mesh.get_rank(), None]
+    for each, rows in (model, own), (dense, ids):
+        each(rows, labels=rows).loss.backward()
+    gradients = ([whole(p.grad) for p in each.parameters() if p.requires_grad] for each in (model, dense))
+    assert_near(*map(nn.utils.parameters_to_vector, gradients), 5e-3)
+
+
+def train_and_resume(folder, options):
+    size, saving = (3, 1, 2)[ash.init().get_rank()], {"save_strategy": "steps", "save_steps": 5}
+    test_trainer.run(ash.Trainer, tiny_model, folder, size, options, **saving)
+    return test_trainer.run(ash.Trainer, tiny_model, folder, size, options, str(folder / "checkpoint-5"), **saving)
+
+
+def background_saves(folder):
+    mesh, dense = ash.init(device="cuda"), torch.arange(35.0).view(5, 7).cuda()
+    checkpoints, state = ash.Checkpoints(folder), {"x": ash.distribute(dense, mesh, [ash.Shard(0, (4, 0, 1))])}
+    saving = checkpoints.save(state, 1, background=True)
+    state["x"].zero_()
+    saving.result()
+    checkpoints.load(into=state)
+    assert whole(state["x"]).equal(dense)
+
+
 def test_a_tensor_that_is_passed_to_launch_arrives_on_each_ranks_gpu():
     ranks = min(2, torch.cuda.device_count())
     assert ash.launch(lambda x: x.device.index, torch.ones(2).cuda(), ranks=ranks, timeout=250) == list(range(ranks))
@@ -207,9 +250,11 @@ def test_a_tensor_that_is_passed_to_launch_arrives_on_each_ranks_gpu():
 
 BODIES = [
     reductions,
+    gathers,
     tensor_ops,
     batch_norm_over_ragged_rows,
     training,
+    training_on_a_mesh_of_cpus,
     training_with_an_empty_batch,
     sharded_training,
     split_model,
@@ -240,6 +285,26 @@ def test_a_sharded_checkpoint_loads_to_the_gpus(on_gpus, tmp_path):
     on_gpus(sharded_checkpoint, tmp_path / "run")
 
 
-def test_a_quantized_layer_on_a_gpu():
-    layer, x = ash.QuantizedLinear.from_linear(nn.Linear(70, 19), 5), torch.randn(3, 70)
-    assert_close(copy.deepcopy(layer).cuda()(x.cuda()).cpu(), layer(x), rtol=1e-3, atol=1e-3)
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_mixture_loads_to_the_gpus(on_gpus, variant, bits):
+    on_gpus(loading_and_generating, variant("granitemoe"), bits)
+
+
+@pytest.mark.parametrize("way", ["split", "sharded"])
+def test_qlora(on_gpus, variant, way):
+    on_gpus(qlora, variant("llama"), way)
+
+
+@pytest.mark.parametrize("options", [{}, {"shard": True, "shares": (1, 2, 0)}], ids=["replicated", "sharded"])
+def test_the_trainer(on_gpus, tmp_path, options):
+    expected = test_trainer.one_process(tiny_model)
+    test_trainer.assert_all_close(on_gpus(train_and_resume, tmp_path, options), expected)
+
+
+def test_checkpoints_are_saved_in_the_background(on_gpus, tmp_path):
+    on_gpus(background_saves, tmp_path)
+
+
+def test_more_ranks_than_gpus_are_refused():
+    with pytest.raises(RuntimeError, match="are on the same GPU"):
+        ash.launch(lambda: ash.init(device="cuda") and None, ranks=torch.cuda.device_count() + 1, timeout=250)

@@ -1,0 +1,125 @@
+"""The Triton kernels against float64 products of the CPU's dequantized weight. With no GPU, they are interpreted."""
+
+import pytest
+import torch
+
+from anyshard.quant import gpu, op
+from tests.gpu.weights import FORMS, moved, random_weight
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ERROR = 1e-3  # a few roundings to float16
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def interpreted_with_no_gpu(monkeypatch):
+    torch.manual_seed(0)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(gpu.tiling, "gpu_of", lambda _: gpu.tiling.Gpu(8, 8, 99 << 10))
+        monkeypatch.setattr(op, "triton_kernels", lambda _: gpu)
+
+
+def assert_rows_near(found, expected, within=ERROR):
+    """Each row on its own, so that a large one hides no error in a small one."""
+    assert found.shape == expected.shape
+    errors = (found.cpu().double() - expected).norm(dim=-1)
+    assert (errors <= within * expected.norm(dim=-1)).all(), float((errors / expected.norm(dim=-1)).max())
+
+
+def check_product(weight, x, bias=None, within=ERROR):
+    expected = x.double() @ op.dequantize(weight).double().T + (0 if bias is None else bias.double())
+    arguments = x.to(DEVICE), moved(weight, DEVICE), None if bias is None else bias.to(DEVICE)
+    first, second = gpu.multiply(*arguments), gpu.multiply(*arguments)  # the second skips Triton's look-up
+    assert first.dtype is x.dtype and first.equal(second)
+    assert_rows_near(first, expected, within)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.parametrize("rows", [3, pytest.param(300, marks=needs_gpu)])
+def test_every_form(form, rows):
+    check_product(random_weight(70, 300, form, rotated=True), torch.randn(rows, 300))
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_the_gradient_of_every_form(form):
+    weight, grad = random_weight(70, 150, form, rotated=form[0] % 2 == 0), torch.randn(5, 70)
+    found = op.input_gradient(grad.to(DEVICE), moved(weight, DEVICE))
+    assert_rows_near(found, grad.double() @ op.dequantize(weight).double(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, {"lead": 45, "rotated": True}, {"permuted": True}, {"permuted": True, "rotated": True}], ids=str
+)
+def test_leads_and_column_orders(layout, monkeypatch):
+    weight, grad = random_weight(33, 270, (4, 64, True), **layout), torch.randn(2, 3, 33)
+    check_product(weight, torch.randn(2, 3, 270), torch.randn(33))
+    monkeypatch.setattr(gpu.gradient, "_SLAB_WEIGHTS", 1)
+    found = op.input_gradient(grad.to(DEVICE), moved(weight, DEVICE))
+    assert_rows_near(found, grad.double() @ op.dequantize(weight).double(), 1e-5)
+
+
+@pytest.mark.parametrize(("rows", "n", "k"), [(1, 5, 1), (1, 17, 4200), (17, 130, 64), (40, 16, 1100), (131, 33, 100)])
+def test_sizes(rows, n, k):
+    check_product(random_weight(n, k), torch.randn(rows, k), torch.randn(n))
+
+
+@needs_gpu
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("rows", [1, 16, 50, 100, 700])
+def test_sizes_that_fill_a_gpu(bits, rows):
+    check_product(random_weight(4112, 9216, (bits, 32, False), rotated=True), torch.randn(rows, 9216))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "within"), [(torch.float16, ERROR), pytest.param(torch.bfloat16, 4e-3, marks=needs_gpu)]
+)
+def test_inputs_of_16_bits(dtype, within):
+    weight, grad = random_weight(70, 300, rotated=True), torch.randn(3, 70).to(dtype)
+    check_product(weight, torch.randn(3, 300).to(dtype), torch.randn(70).to(dtype), within)
+    found = op.input_gradient(grad.to(DEVICE), moved(weight, DEVICE))
+    assert found.dtype is dtype
+    assert_rows_near(found, grad.double() @ op.dequantize(weight).double(), within)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaN
+def test_rows_of_any_size_do_not_affect_each_other():
+    weight, x = random_weight(70, 300, rotated=True), torch.randn(7, 300)
+    x *= torch.tensor([1e30, 1e-30, 0, 1, 7e4, 1, 1])[:, None]
+    x[3, 5] = 1e6
+    check_product(weight, x)
+    expected = gpu.multiply(x.to(DEVICE), moved(weight, DEVICE), None)
+    x[5, 299], x[6, 0] = torch.nan, torch.inf
+    found = gpu.multiply(x.to(DEVICE), moved(weight, DEVICE), None)
+    assert found[:5].equal(expected[:5]) and found[5:].isnan().all()
+
+
+def test_inputs_that_are_strided_or_unaligned():
+    weight, memory = moved(random_weight(70, 64), DEVICE), torch.randn(400, device=DEVICE)
+    for x in memory[:192].view(3, 64), memory[1:193].view(3, 64), memory[:192].view(64, 3).T, memory[:64].expand(3, 64):
+        assert gpu.multiply(x, weight, None).equal(gpu.multiply(x.contiguous().clone(), weight, None))
+
+
+def test_a_freed_storage_raises():
+    weight = moved(random_weight(70, 64), DEVICE)
+    weight.scales.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed or resized"):
+        gpu.multiply(torch.ones(1, 64, device=DEVICE), weight, None)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "is_sorted"), [(1, True), (8, True), (37, False), (150, True), pytest.param(3000, True, marks=needs_gpu)]
+)
+def test_each_row_is_that_of_its_expert(pairs, is_sorted):
+    weights, x = random_weight(70, 150, experts=5, rotated=True, permuted=True), torch.randn(9, 150)
+    rows, experts = torch.randint(9, (pairs,)), torch.randint(1, 5, (pairs,))
+    experts = experts.sort().values if is_sorted else experts
+    products = torch.stack([x.double() @ op.dequantize(weights.expert(index)).double().T for index in range(5)])
+    found = gpu.multiply_grouped(x.to(DEVICE), moved(weights, DEVICE), rows.to(DEVICE), experts.to(DEVICE))
+    assert_rows_near(found, products[experts, rows])
+
+
+def test_an_index_out_of_range_gives_nan():
+    rows, experts = torch.tensor([[3, -1, 0, 0, 0, 2], [0, 0, 5, -1, 2**62, 4]], device=DEVICE)
+    weights = moved(random_weight(70, 150, experts=5, rotated=True, permuted=True), DEVICE)
+    found = gpu.multiply_grouped(torch.ones(3, 150, device=DEVICE), weights, rows, experts)
+    assert found[:5].isnan().all() and found[5].isfinite().all()
