@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -81,6 +82,29 @@ def test_a_version_1_directory_loads_on_more_ranks_than_rows():
 def test_a_version_2_directory_loads_on_any_ranks():
     into = {"x": ash.distribute(torch.zeros(23), ash.init(), [Shard(0)]), "step": 0}
     assert ash.load_sharded(DATA / "sharded-v2", into)["x"].tolist() == list(range(1, 24)) and into["step"] == 7
+
+
+def state_of_rank(rank):
+    return {"own": torch.full((2,), rank), "same": torch.arange(3.0), "cursor": 10 * rank}
+
+
+@on(2, 3)
+def test_a_version_3_directory_gives_each_rank_its_own_values_on_as_many_ranks():
+    mesh = ash.init()
+    with nullcontext() if mesh.size() == 3 else pytest.warns(UserWarning, match="3 ranks saved.*plain values, own"):
+        assert_close(ash.load_sharded(DATA / "sharded-v3"), state_of_rank(mesh.get_rank() * (mesh.size() == 3)))
+
+
+@on(4)
+def test_copies_that_differ_are_all_kept(tmp_path):
+    mesh = ash.init((2, 2))
+    rank, placements = mesh.get_rank(), [Replicate(), Shard(0)]
+    x = ash.distribute(torch.zeros(4), mesh, placements)
+    x.to_local().fill_(rank)
+    ash.save_sharded(state_of_rank(rank) | {"x": x}, tmp_path)
+    into = ash.load_sharded(tmp_path, state_of_rank(9) | {"x": x * 0})
+    assert into.pop("x").to_local().tolist() == [rank] * 2
+    assert_close(into, state_of_rank(rank))
 
 
 @pytest.mark.parametrize(
@@ -220,12 +244,11 @@ def test_a_failure_on_one_rank_raises_on_all(tmp_path):
         with pytest.raises(kind, match=message):
             attempt()
     assert ash.load_sharded(tmp_path, {"x": x.redistribute([Replicate()]) * 0})["x"].sum() == 6
-    with pytest.warns(UserWarning, match="copies differ.*seed"):
-        ash.save_sharded({"x": x, "seed": torch.tensor(mesh.get_rank())}, tmp_path)
-    assert ash.load_sharded(tmp_path)["seed"] == 0
+    ash.save_sharded({"x": x, "seed": torch.tensor(mesh.get_rank())}, tmp_path)
+    assert ash.load_sharded(tmp_path)["seed"] == mesh.get_rank()
     if odd:
         (shard,) = tmp_path.glob("*-2.safetensors")
-        shard.write_bytes(shard.read_bytes()[:-9] + b"!" + shard.read_bytes()[-8:])
+        shard.write_bytes(shard.read_bytes()[:-17] + b"!" + shard.read_bytes()[-16:])
     with pytest.raises(ValueError, match="the tensor x does not match"):
         ash.load_sharded(tmp_path, {"x": x, "seed": torch.tensor(0)})
 
@@ -237,7 +260,7 @@ def test_damaged_manifests_and_foreign_shards_are_refused(tmp_path):
     shutil.copy(first, tmp_path)
     for changes, message in (
         ({"manifest": text.replace(first.name, f"../{first.name}").encode()}, "not the name of a shard"),
-        ({"version": 3}, "upgrade"),
+        ({"version": 4}, "upgrade"),
     ):
         ash.save(saved | changes, directory / NAME)
         with pytest.raises(ash.CheckpointError, match=message):

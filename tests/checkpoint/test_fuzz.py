@@ -97,7 +97,8 @@ def test_a_structure_that_is_matched_with_into():
     assert refused > 100 * ROUNDS
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.filterwarnings("ignore:.*values of their own")
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_manifest(version, tmp_path):
     directory = shutil.copytree(DATA / f"sharded-v{version}", tmp_path / "copy")
     saved, expected, rng = ash.load(directory / NAME), ash.load_sharded(directory), random.Random(version)

@@ -3,7 +3,6 @@
 import itertools
 import os
 import pickle
-import shutil
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -131,17 +130,6 @@ def test_a_series_keeps_the_last_few_and_finds_the_newest_that_verifies(is_remot
     damage(9), damage(11)
     with pytest.warns(UserWarning), pytest.raises(ash.CheckpointError, match="no checkpoint in .* verifies"):
         series.load(loaded)
-
-
-def test_a_series_clears_what_a_kill_left_and_keeps_other_files(tmp_path):
-    series = ash.Checkpoints(tmp_path, keep=1)
-    series.save({"x": torch.ones(1)}, 1)
-    shutil.copytree(tmp_path / "checkpoint-1", tmp_path / "checkpoint-2", ignore=shutil.ignore_patterns("*.manifest"))
-    (tmp_path / "checkpoint-1" / "notes").touch()
-    assert series.latest() == str(tmp_path / "checkpoint-1")
-    series.save({"x": torch.ones(1)}, 3)
-    assert sorted(os.listdir(tmp_path)) == ["checkpoint-1", "checkpoint-3"]
-    assert os.listdir(tmp_path / "checkpoint-1") == ["notes"]
 
 
 @pytest.mark.parametrize("store", ["bucket", "memory", "file"])

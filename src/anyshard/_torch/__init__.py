@@ -4,6 +4,7 @@
 from anyshard._torch.autograd import *
 from anyshard._torch.compiler import *
 from anyshard._torch.distributed import *
+from anyshard._torch.loaders import *
 from anyshard._torch.modules import *
 from anyshard._torch.ops import *
 from anyshard._torch.optimizers import *

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from math import prod
 from typing import NamedTuple
 
@@ -12,14 +11,12 @@ from torch import Tensor
 
 from anyshard._buffers import fingerprint
 from anyshard.checkpoint.header import Json
-from anyshard.checkpoint.manifest import ManifestEntry
+from anyshard.checkpoint.manifest import Manifest, ManifestEntry
 from anyshard.checkpoint.selections import checksum, from_json, to_json
 from anyshard.checkpoint.structure import Encoder
 from anyshard.comm import MeshContext, SingleProcess
 from anyshard.layout import Partial, Replicate, Selection, everything, shape_of
 from anyshard.tensor import ShardedTensor, get_spec
-
-_MAX_NAMES_IN_WARNING = 5
 
 
 class Part(NamedTuple):
@@ -48,10 +45,10 @@ def part_of(tensor: Tensor) -> Part:
 
 def assign(
     encoded: Encoder, parts: dict[str, Part], files: list[str], context: MeshContext | SingleProcess
-) -> dict[str, ManifestEntry]:
-    """Gives each piece to the least loaded rank that holds it, or to the first if the copies differ.
+) -> Manifest:
+    """Gives each piece to the least loaded rank that holds it, or to each of them if their copies differ.
 
-    `files` has each rank's file name. Every rank calls this, and gets the same entries for the manifest.
+    `files` has each rank's file name. Every rank calls this, and gets the same manifest, with no digests.
     """
     pieces = _gather_pieces(parts, context)
     replicated = [piece.name for piece in pieces if len(piece.holders) > 1 and context.rank in piece.holders]
@@ -59,9 +56,8 @@ def assign(
     gathered = context.all_gather_json([own_fingerprints, _hash_ignoring_gpu_index(encoded.structure)])
     fingerprints, structure_hashes = zip(*gathered)
 
-    differing = []
-    if len(set(structure_hashes)) > 1:
-        differing.append("the plain values")
+    structures = context.all_gather_json(encoded.structure) if len(set(structure_hashes)) > 1 else None
+
     entries = {name: ManifestEntry(x.dtype, tuple(x.shape), {}) for name, x in encoded.tensors.items()}
     assigned_bytes = [0] * len(files)
     for name, selection, holders in pieces:
@@ -69,19 +65,14 @@ def assign(
         if not nbytes:
             continue
         copies_are_equal = len({fingerprints[rank].get(name) for rank in holders}) == 1
-        if copies_are_equal:
-            writer = min(holders, key=lambda rank: assigned_bytes[rank])
-        else:
-            writer = holders[0]
-            differing.append(name)
+        writer, *others = [min(holders, key=lambda rank: assigned_bytes[rank])] if copies_are_equal else holders
         entries[name].pieces[files[writer]] = selection
-        assigned_bytes[writer] += nbytes
+        entries[name].variants.update({files[rank]: files[writer] for rank in others})
+        for rank in (writer, *others):
+            assigned_bytes[rank] += nbytes
 
     _check_coverage(entries)
-    if differing:
-        listed = _abbreviate(differing)
-        warnings.warn(f"the ranks' copies differ, and only the first rank's is saved: {listed}", stacklevel=4)
-    return entries
+    return Manifest(encoded.structure, entries, {}, files, structures)
 
 
 def _gather_pieces(parts: dict[str, Part], context: MeshContext | SingleProcess) -> list[_Piece]:
@@ -107,10 +98,3 @@ def _check_coverage(entries: dict[str, ManifestEntry]) -> None:
             entry.check()
         except ValueError:
             raise ValueError(f"{name} is sharded in different ways on different ranks") from None
-
-
-def _abbreviate(names: list[str]) -> str:
-    text = ", ".join(names[:_MAX_NAMES_IN_WARNING])
-    if len(names) > _MAX_NAMES_IN_WARNING:
-        text += f" and {len(names) - _MAX_NAMES_IN_WARNING} more"
-    return text

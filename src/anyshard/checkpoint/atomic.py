@@ -18,6 +18,11 @@ def replacing(place: Place) -> AbstractContextManager[BinaryIO]:
     return place.replacing() if isinstance(place, Url) else _replacing_path(place)
 
 
+def touch(place: Place) -> None:
+    with replacing(place):
+        pass
+
+
 @contextmanager
 def _replacing_path(path: Path) -> Iterator[BinaryIO]:
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device; for a folder, open raises

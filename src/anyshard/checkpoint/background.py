@@ -1,17 +1,16 @@
 """Runs one save at a time on a thread of its own, whose collectives cannot meet those of training."""
 
-import atexit
 import threading
-import warnings
 from collections.abc import Callable
 
 from anyshard.comm import MeshContext, SingleProcess, spare_world_context
+from anyshard.comm.unfinished import require_at_exit
 
 Context = MeshContext | SingleProcess
 
 
 class BackgroundSave:
-    """A save that is under way. The process does not exit before it ends."""
+    """A save that is under way. The process does not exit before it ends, and fails if it does."""
 
     def __init__(self, write: Callable[[Context], None]) -> None:
         global _latest
@@ -43,18 +42,17 @@ _latest: BackgroundSave | None = None
 
 def finish_earlier_save(context: Context) -> None:
     """Waits for it, and raises its error if nobody has asked for that. Every rank calls this."""
-    if _latest is not None:
-        _latest._thread.join()
     with context.shared_errors():
-        if _latest is not None and not _latest._is_reported:
-            try:
-                _latest.result()
-            except Exception as error:
-                error.add_note("This stopped an earlier save, which ran in the background.")
-                raise
+        _raise_unseen_error()
 
 
-@atexit.register
-def _warn_of_failure() -> None:
-    if _latest is not None and not _latest._is_reported and _latest._error is not None:
-        warnings.warn(f"the last checkpoint was not saved: {_latest._error}", stacklevel=1)
+def _raise_unseen_error() -> None:
+    if _latest is not None and not _latest._is_reported:
+        try:
+            _latest.result()
+        except Exception as error:
+            error.add_note("This stopped an earlier save, which ran in the background.")
+            raise
+
+
+require_at_exit(_raise_unseen_error)

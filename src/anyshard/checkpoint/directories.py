@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,13 +14,13 @@ from torch import Tensor
 
 from anyshard._buffers import allocate, check_storage, copyable
 from anyshard.checkpoint.assignment import assign, part_of
-from anyshard.checkpoint.atomic import TEMPORARY_NAMES, replacing
+from anyshard.checkpoint.atomic import TEMPORARY_NAMES, replacing, touch
 from anyshard.checkpoint.background import BackgroundSave, Context, finish_earlier_save
-from anyshard.checkpoint.dcp import DcpDirectory, is_dcp
-from anyshard.checkpoint.header import CheckpointError, Json, dtype_name
+from anyshard.checkpoint.dcp import INDEX_NAME, DcpDirectory, is_dcp
+from anyshard.checkpoint.header import CheckpointError, dtype_name
 from anyshard.checkpoint.loading import Loader
-from anyshard.checkpoint.manifest import NAME, SHARD_NAMES, Manifest, ManifestEntry
-from anyshard.checkpoint.paths import Place, place_of
+from anyshard.checkpoint.manifest import NAME, SHARD_NAMES, Manifest
+from anyshard.checkpoint.paths import Place, is_link, place_of
 from anyshard.checkpoint.pieces import DirectoryReader
 from anyshard.checkpoint.staging import locked
 from anyshard.checkpoint.structure import Encoder, flat_structure
@@ -27,21 +28,22 @@ from anyshard.checkpoint.writer import Writer
 from anyshard.comm import MeshContext, world_context
 
 _OWN_NAMES = re.compile(f"{SHARD_NAMES}|{TEMPORARY_NAMES}")
+# An empty file that tells what a kill has left from a checkpoint that has lost its manifest.
+_UNFINISHED = "anyshard.unfinished"
 
 
 class _Contents(NamedTuple):
     """What one save writes."""
 
-    structure: Json
-    entries: dict[str, ManifestEntry]
-    files: list[str]  # each rank's
+    manifest: Manifest  # which has no digests yet
     own_pieces: dict[str, Tensor]
 
 
 def save_sharded(state: Any, directory: str | os.PathLike[str], *, background: bool = False) -> BackgroundSave | None:
     """Every rank calls this with the same structure, and writes its part to a directory or a URL that all can see.
 
-    What several ranks hold is written once. Until the save ends, the directory's old checkpoint stays whole.
+    What several ranks hold is written once, unless their copies differ.
+    Until the save ends, the directory's old checkpoint stays whole.
     With `background`, it returns once it has copied this rank's part, with an object whose `result()` waits.
     """
     return save_directory(state, directory, background)
@@ -64,12 +66,12 @@ def save_directory(
     tokens, in_background = zip(*context.all_gather_json([secrets.token_hex(8), background]))
     MeshContext.check_same("whether to save in the background", list(in_background))
     files = [f"anyshard-{tokens[0]}-{rank}.safetensors" for rank in range(context.size)]
-    entries = assign(encoded, parts, files, context)
-    own_pieces = {name: parts[name].values for name, entry in entries.items() if files[context.rank] in entry.pieces}
+    manifest = assign(encoded, parts, files, context)
+    own_pieces = {name: parts[name].values for name in manifest.pieces_in(files[context.rank])}
     if background:
         with context.shared_errors():
             own_pieces = _copies_of(own_pieces)
-    write = partial(_write, _Contents(encoded.structure, entries, files, own_pieces), place, afterwards)
+    write = partial(_write, _Contents(manifest, own_pieces), place, afterwards)
     return BackgroundSave(write) if background else write(context)
 
 
@@ -87,7 +89,8 @@ def _copies_of(pieces: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _write(contents: _Contents, directory: Place, afterwards: Callable[[], None] | None, context: Context) -> None:
-    structure, entries, files, own_pieces = contents
+    manifest, own_pieces = contents
+    files = manifest.files_by_rank
     with ExitStack() as cleanup:
         with context.shared_errors():
             if context.rank == 0:
@@ -100,7 +103,7 @@ def _write(contents: _Contents, directory: Place, afterwards: Callable[[], None]
         outdated = []
         with context.shared_errors():
             if context.rank == 0:
-                _publish(Manifest(structure, entries, digests), directory)
+                _publish(replace(manifest, digests=digests), directory)
                 outdated = find_leftovers()
 
         # Freeing the old files' disk space is a good part of a save's time, so the ranks share that too.
@@ -120,11 +123,36 @@ def _prepare_directory(directory: Place, new_files: list[str], cleanup: ExitStac
     """
     directory.mkdir(parents=True, exist_ok=True)
     has_lock = cleanup.enter_context(locked(directory))
+    mark_unfinished(directory)
+    cleanup.callback(_remove_needless_mark, directory)
     old_files = _listed_shards(directory) or set()
     find_leftovers = partial(_leftovers, directory, {*new_files, *old_files}, has_lock)
     _delete(directory, find_leftovers())
     cleanup.callback(lambda: _delete(directory, find_leftovers()))
     return find_leftovers
+
+
+def mark_unfinished(directory: Place) -> None:
+    """Creates a directory, and says that it holds no checkpoint yet, unless it does."""
+    directory.mkdir(parents=True, exist_ok=True)
+    if not is_complete(directory) and not (directory / _UNFINISHED).is_file():
+        touch(directory / _UNFINISHED)
+
+
+def _remove_needless_mark(directory: Place) -> None:
+    names = [place.name for place in directory.iterdir()]
+    if _UNFINISHED in names and (NAME in names or len(names) == 1):
+        _delete(directory, [_UNFINISHED])
+
+
+def is_complete(directory: Place) -> bool:
+    return (directory / NAME).is_file()
+
+
+def is_unfinished(directory: Place) -> bool:
+    """Whether a directory is empty, or holds only what a save or a deletion left when it was killed."""
+    names = {place.name for place in directory.iterdir()} if directory.is_dir() else None
+    return names is not None and (not names or (_UNFINISHED in names and not names & {NAME, INDEX_NAME}))
 
 
 def _write_shard(path: Place, pieces: dict[str, Tensor]) -> str:
@@ -139,6 +167,8 @@ def _publish(manifest: Manifest, directory: Place) -> None:
     unseen = [file for file in manifest.digests if not (directory / file).is_file()]
     if unseen:
         raise FileNotFoundError(f"rank 0 cannot see {unseen[0]} in {directory}: all ranks need one shared directory")
+    if is_link(directory / NAME):  # as `cp -rs` makes: writing would replace the other checkpoint's
+        (directory / NAME).unlink(missing_ok=True)
     manifest.write(directory)
 
 
@@ -172,17 +202,24 @@ def _delete(directory: Place, names: list[str]) -> None:
 
 
 def delete_checkpoint(directory: Place) -> None:
-    """Deletes its files, and the directory if it has no others."""
+    """Deletes its files, and the directory if it has no others. Of a link, it deletes the link."""
+    if is_link(directory):
+        directory.unlink(missing_ok=True)
+        return
     with locked(directory):
+        touch(directory / _UNFINISHED)
         shards = [place.name for place in directory.iterdir() if _OWN_NAMES.fullmatch(place.name)]
-        _delete(directory, [NAME, *shards])  # without its manifest, what a kill leaves is no checkpoint
+        _delete(directory, [NAME, *shards, _UNFINISHED])
     with suppress(OSError):
         directory.rmdir()
 
 
 def verify_checkpoint(directory: Place, context: Context) -> None:
     """The ranks share the reading of every byte, and all raise if one is wrong."""
-    with context.shared_errors(), locked(directory, shared=True):
+    with context.shared_errors(), ExitStack() as stack:
+        if not is_complete(directory) and not is_dcp(directory):
+            raise CheckpointError(f"{directory} has no {NAME}")
+        stack.enter_context(locked(directory, shared=True))
         own = slice(context.rank, None, context.size)
         if is_dcp(directory):
             DcpDirectory(directory, wanted_keys=()).verify(own)
@@ -211,7 +248,7 @@ def load_sharded(
         with context.shared_errors():
             place = place_of(directory, to_read=True)
             cleanup.enter_context(locked(place, shared=True))
-            saved = DcpDirectory(place, keys) if is_dcp(place) else DirectoryReader(place, keys, cleanup)
+            saved = DcpDirectory(place, keys) if is_dcp(place) else DirectoryReader(place, keys, context, cleanup)
             loader = Loader(
                 str(place), saved.structure, saved.tensors, into, map_location, records_ties=saved.records_ties
             )

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,7 +23,8 @@ from anyshard.checkpoint.selections import cover_once, from_json, is_valid, to_j
 from anyshard.checkpoint.structure import Leaf, decode
 from anyshard.layout import Selection, Shape, shape_of
 
-VERSION = 2  # which added periodic indices. A manifest that has none is written as version 1.
+# Version 2 added periodic indices, and 3 the values that differ between ranks. The lowest that will do is written.
+VERSION = 3
 NAME = "anyshard.manifest"
 SHARD_NAMES = r"anyshard-[0-9a-f]{16}-[0-9]+\.safetensors"
 
@@ -35,6 +36,8 @@ class ManifestEntry:
     dtype: torch.dtype
     shape: Shape
     pieces: dict[str, Selection]  # by file
+    # Where the ranks' copies of a piece differ: each later rank's file, with that of the piece that it stands for.
+    variants: dict[str, str] = field(default_factory=dict)
 
     def check(self) -> None:
         """Raises ValueError unless the pieces cover the tensor exactly once."""
@@ -43,6 +46,13 @@ class ManifestEntry:
                 raise ValueError("a piece lies outside its tensor")
         if not cover_once(self.pieces.values(), self.shape):
             raise ValueError("the pieces of a tensor overlap, or leave a gap")
+        if not set(self.variants.values()) <= self.pieces.keys() or self.variants.keys() & self.pieces.keys():
+            raise ValueError("a rank's own copy stands for no piece")
+
+    def as_saved_in(self, file: str) -> "ManifestEntry":
+        """The tensor as it was on the rank that wrote this file."""
+        first = self.variants.get(file)
+        return replace(self, pieces={file if name == first else name: each for name, each in self.pieces.items()})
 
 
 @dataclass
@@ -52,16 +62,36 @@ class Manifest:
     structure: Json
     tensors: dict[str, ManifestEntry]
     digests: dict[str, str]  # by file
+    files_by_rank: list[str] = field(default_factory=list)  # stored only if the ranks differ
+    structures_by_rank: list[Json] | None = None  # if their plain values differ
+
+    @property
+    def differing(self) -> list[str]:
+        """What was not the same on all the ranks that held it."""
+        names = [name for name, entry in self.tensors.items() if entry.variants]
+        return ["the plain values", *names] if self.structures_by_rank else names
+
+    def of_rank(self, rank: int) -> tuple[Json, dict[str, ManifestEntry]]:
+        """The structure and the tensors that one rank saved, where the ranks differed."""
+        tensors = {name: entry.as_saved_in(self.files_by_rank[rank]) for name, entry in self.tensors.items()}
+        return self.structures_by_rank[rank] if self.structures_by_rank else self.structure, tensors
+
+    def pieces_in(self, file: str) -> dict[str, Selection]:
+        found = {name: entry.pieces.get(entry.variants.get(file, file)) for name, entry in self.tensors.items()}
+        return {name: piece for name, piece in found.items() if piece is not None}
 
     def write(self, directory: Place) -> None:
         tensors = {
             name: [dtype_name(t.dtype), t.shape, {file: to_json(piece) for file, piece in t.pieces.items()}]
             for name, t in self.tensors.items()
         }
-        text = json.dumps({"structure": self.structure, "tensors": tensors, "files": self.digests})
+        content = {"structure": self.structure, "tensors": tensors, "files": self.digests}
         pieces = (piece for entry in self.tensors.values() for piece in entry.pieces.values())
-        is_periodic = any(indices.is_periodic for piece in pieces for indices in piece)
-        save({"version": VERSION if is_periodic else 1, "manifest": text.encode()}, directory / NAME)
+        version = 2 if any(indices.is_periodic for piece in pieces for indices in piece) else 1
+        if self.differing:
+            version, variants = 3, {name: t.variants for name, t in self.tensors.items() if t.variants}
+            content |= {"ranks": self.files_by_rank, "structures": self.structures_by_rank, "variants": variants}
+        save({"version": version, "manifest": json.dumps(content).encode()}, directory / NAME)
 
     @staticmethod
     def read(directory: Place) -> "Manifest":
@@ -82,7 +112,7 @@ class Manifest:
         if not (directory / file).is_file():
             raise CheckpointError(f"{directory} lacks {file}, which its manifest lists")
         reader = FileReader(directory / file)
-        expected = {name: (t.dtype, shape_of(t.pieces[file])) for name, t in self.tensors.items() if file in t.pieces}
+        expected = {name: (self.tensors[name].dtype, shape_of(piece)) for name, piece in self.pieces_in(file).items()}
         found = {name: (entry.dtype, entry.shape) for name, entry in reader.header.entries.items()}
         if reader.digest != self.digests[file] or found != expected or not reader.header.is_verified:
             reader.close()
@@ -97,15 +127,20 @@ def _parse(content: dict[str, Any]) -> Manifest:
         tensors[name] = ManifestEntry(
             dtype_named(dtype), checked_shape(shape), {file: from_json(piece) for file, piece in pieces.items()}
         )
-    digests = dict(content["files"])
+    for name, variants in content.get("variants", {}).items():
+        tensors[name].variants = dict(variants)
+    digests, ranks, structures = dict(content["files"]), list(content.get("ranks", [])), content.get("structures")
+    if structures is not None and len(structures) != len(ranks):
+        raise ValueError("it does not have a structure for each rank")
     for entry in tensors.values():
         entry.check()
-        if not entry.pieces.keys() <= digests.keys() or is_quantized_dtype(entry.dtype):
+        if not {*entry.pieces, *entry.variants} <= digests.keys() or is_quantized_dtype(entry.dtype):
             raise ValueError("a piece is in a file that is not listed, or of a dtype that is never stored")
-    stray = [file for file in digests if not re.fullmatch(SHARD_NAMES, file)]
+    stray = [file for file in [*digests, *ranks] if not re.fullmatch(SHARD_NAMES, file)]
     if stray:
         raise ValueError(f"{stray[0]} is not the name of a shard")
-    decode(content["structure"], leaves := list[Leaf]())
-    if not all(leaf.name in tensors for leaf in leaves):
-        raise ValueError("its structure names a tensor that it does not list")
-    return Manifest(content["structure"], tensors, digests)
+    for structure in (content["structure"], *(structures or ())):
+        decode(structure, leaves := list[Leaf]())
+        if not all(leaf.name in tensors for leaf in leaves):
+            raise ValueError("its structure names a tensor that it does not list")
+    return Manifest(content["structure"], tensors, digests, ranks, structures)

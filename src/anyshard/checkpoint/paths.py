@@ -61,11 +61,23 @@ class Url:
         try:
             paths = self.store.ls(self.path, detail=False)
         except FileNotFoundError:  # a bucket has no empty directories
+            self._require_bucket()
             return []
         return [self / posixpath.basename(path.rstrip("/")) for path in paths]
 
     def mkdir(self, parents: bool, exist_ok: bool) -> None:
+        self._require_bucket()  # which the store would make
         self.store.makedirs(self.path, exist_ok=exist_ok)
+
+    def _require_bucket(self) -> None:
+        if hasattr(self.store, "split_path"):  # as the stores of S3, Google and Azure have
+            bucket = self.store.split_path(self.path)[0]
+            try:
+                self.store.info(bucket)
+            except FileNotFoundError:
+                raise ValueError(f"{self} is in the bucket {bucket!r}, which does not exist") from None
+            except PermissionError:  # a key may be good for some of its objects alone
+                pass
 
     def rmdir(self) -> None:
         if self.is_dir() and not self.iterdir():  # some stores would delete what it holds
@@ -98,12 +110,12 @@ Place = Path | Url
 
 
 def place_of(target: str | os.PathLike[str] | Url, *, to_read: bool = False) -> Place:
-    """A local file or folder whose name looks like a URL can still be read."""
+    """A path is made absolute, with any `~` expanded. One that exists can be read even if it looks like a URL."""
     if isinstance(target, Url):
         return target
     text = os.fsdecode(target)
     if not _URL.match(text) or (to_read and os.path.exists(text)):
-        return Path(text)
+        return Path(os.path.expanduser(text)).absolute()
     if "://" not in text:
         raise ValueError(f"{text} is a URL that has lost a slash, as a Path does to it: give it as a str")
     import fsspec
@@ -111,6 +123,10 @@ def place_of(target: str | os.PathLike[str] | Url, *, to_read: bool = False) -> 
     # A transaction belongs to the whole instance, so this one is not shared with the caller's code.
     store, path = fsspec.url_to_fs(text, skip_instance_cache=True)
     return Path(path) if isinstance(store, fsspec.get_filesystem_class("file")) else Url(store, path)
+
+
+def is_link(place: Place) -> bool:
+    return isinstance(place, Path) and place.is_symlink()
 
 
 def open_to_read(place: Place) -> BinaryIO:

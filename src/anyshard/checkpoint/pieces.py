@@ -2,6 +2,8 @@
 
 import json
 import re
+import textwrap
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from anyshard._buffers import allocate, copyable
+from anyshard.checkpoint.background import Context
 from anyshard.checkpoint.header import Json
 from anyshard.checkpoint.manifest import Manifest, ManifestEntry
 from anyshard.checkpoint.paths import Place
@@ -31,13 +34,25 @@ class DirectoryReader:
 
     records_ties = True
 
-    def __init__(self, directory: Place, wanted_keys: Collection[Any] | None, cleanup: ExitStack) -> None:
+    def __init__(
+        self, directory: Place, wanted_keys: Collection[Any] | None, context: Context, cleanup: ExitStack
+    ) -> None:
         """It leaves out the keys at the top that are not wanted. Files open on first use, and close with `cleanup`."""
         self._directory = directory
         self._manifest = manifest = Manifest.read(directory)
         self._cleanup = cleanup
         self._readers: dict[str, FileReader] = {}
-        self.structure, self.tensors = _on_own_gpu(manifest.structure), manifest.tensors
+        structure, self.tensors = manifest.structure, manifest.tensors
+        saved_ranks = len(manifest.files_by_rank)
+        if saved_ranks == context.size:
+            structure, self.tensors = manifest.of_rank(context.rank)
+        elif differing := manifest.differing:
+            warnings.warn(
+                f"{saved_ranks} ranks saved values of their own, so on {context.size} each gets the first one's: "
+                f"{textwrap.shorten(', '.join(differing), 200)}",
+                stacklevel=3,
+            )
+        self.structure = _on_own_gpu(structure)
         self.digests = manifest.digests
         if wanted_keys is not None:
             self.structure, names = entries_of(self.structure, wanted_keys)

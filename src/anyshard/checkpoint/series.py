@@ -4,17 +4,34 @@ import os
 import re
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from anyshard.checkpoint.atomic import touch
 from anyshard.checkpoint.background import BackgroundSave, finish_earlier_save
 from anyshard.checkpoint.dcp import is_dcp
-from anyshard.checkpoint.directories import delete_checkpoint, load_sharded, save_directory, verify_checkpoint
+from anyshard.checkpoint.directories import (
+    delete_checkpoint,
+    is_complete,
+    is_unfinished,
+    load_sharded,
+    mark_unfinished,
+    save_directory,
+    verify_checkpoint,
+)
 from anyshard.checkpoint.header import CheckpointError
-from anyshard.checkpoint.manifest import NAME
-from anyshard.checkpoint.paths import Place, Url, place_of, url_within
+from anyshard.checkpoint.paths import Place, Url, is_link, place_of, url_within
 from anyshard.comm import world_context
+
+# An empty file of this suffix, beside a checkpoint, says that the run has since gone back to an earlier step.
+_ABANDONED = ".abandoned"
+
+
+class _Entry(NamedTuple):
+    step: int
+    name: str
+    is_abandoned: bool
 
 
 class Checkpoints:
@@ -24,20 +41,19 @@ class Checkpoints:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep must be None or a whole number of at least 1, not {keep!r}")
         self._given, self._directory, self._keep = os.fspath(directory), place_of(directory), keep
-        self._damaged: set[int] = set()  # steps that must not count among those that are kept
+        self._damaged: set[str] = set()  # those that must not count among the ones that are kept
+        self._highest: int | None = None  # the highest step in the directory, once a save has listed it
 
     def save(self, state: Any, step: int, *, background: bool = False) -> BackgroundSave | None:
         """As `save_sharded`, to `checkpoint-<step>`. Older ones are deleted only once it is complete."""
-        world_context().require_same("the step", repr(step))
-        if type(step) is not int or step < 0:
-            raise ValueError(f"step must be a whole number of at least 0, not {step!r}")
-        self._damaged.discard(step)
-        return save_directory(state, self._place_of(step), background, afterwards=partial(self._delete_before, step))
+        place = begin_checkpoint(self._directory, step)
+        self._damaged.discard(place.name)
+        return save_directory(state, place, background, afterwards=partial(self._after_saving, step, place.name))
 
     def latest(self) -> str | None:
-        """The newest checkpoint of which every byte verifies, or None if none has been saved.
+        """The last saved checkpoint of which every byte verifies, or None if none has been saved.
 
-        It warns of each newer one that is damaged, and raises CheckpointError if all are.
+        It warns of each later one that is damaged, and raises CheckpointError if all are.
         """
         place = self._latest()
         if isinstance(place, Url):
@@ -53,39 +69,81 @@ class Checkpoints:
         context = world_context()
         finish_earlier_save(context)
         with context.shared_errors():
-            own_steps = [step for step in self._steps() if self._is_complete(step) or is_dcp(self._place_of(step))]
-        steps = context.all_gather_json(own_steps)[0]
-        for step in steps:
+            _refuse_a_checkpoint(self._directory)
+            entries = sorted(self._entries(), key=lambda entry: entry.is_abandoned)
+        skipped: list[CheckpointError] = []
+        for name in context.all_gather_json([entry.name for entry in entries])[0]:
+            place = self._directory / name
+            with context.shared_errors():
+                is_leftover = is_unfinished(place)
+            if context.all_gather_json(is_leftover)[0]:
+                continue
             try:
-                verify_checkpoint(self._place_of(step), context)
+                verify_checkpoint(place, context)
             except CheckpointError as error:
-                self._damaged.add(step)
-                if step == steps[-1]:
-                    raise CheckpointError(f"no checkpoint in {self._directory} verifies. The oldest: {error}") from None
-                warnings.warn(f"skipping {self._place_of(step)}: {error}", stacklevel=3)
+                self._damaged.add(name)
+                skipped.append(error)
+                warnings.warn(f"skipping {place}: {error}", stacklevel=3)
             else:
-                return self._place_of(step)
+                return place
+        if skipped:
+            raise CheckpointError(f"no checkpoint in {self._directory} verifies. The last saved: {skipped[0]}")
         return None
 
-    def _place_of(self, step: int) -> Place:
-        return self._directory / f"checkpoint-{step}"
-
-    def _is_complete(self, step: int) -> bool:
-        return (self._place_of(step) / NAME).is_file()
-
-    def _steps(self) -> list[int]:
-        """From the newest."""
+    def _entries(self) -> list[_Entry]:
+        """From the highest step."""
         try:
-            names = [place.name for place in self._directory.iterdir()]
+            names = {place.name for place in self._directory.iterdir()}
         except FileNotFoundError:
             return []
-        matches = [re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", name) for name in names]
-        return sorted((int(match[1]) for match in matches if match), reverse=True)
+        matches = filter(None, (re.fullmatch(r"checkpoint-([0-9]+)", name) for name in names))
+        return sorted((_Entry(int(each[1]), each[0], each[0] + _ABANDONED in names) for each in matches), reverse=True)
 
-    def _delete_before(self, newest: int) -> None:
-        """Deletes all but the last few, and what killed saves have left. DCP's files stay."""
-        steps = [step for step in self._steps() if step <= newest and self._place_of(step).is_dir()]
-        kept = [step for step in steps if self._is_complete(step) and step not in self._damaged][: self._keep]
-        for step in steps:
-            if step not in kept:
-                delete_checkpoint(self._place_of(step))
+    def _after_saving(self, step: int, name: str) -> None:
+        (self._directory / (name + _ABANDONED)).unlink(missing_ok=True)
+        if self._keep is None and self._highest is not None and step > self._highest:
+            self._highest = step  # there is nothing to mark or delete, and listing would take longer at each save
+            return
+        entries = [entry for entry in self._entries() if entry.name != name]
+        self._highest = max([step, *(entry.step for entry in entries if not entry.is_abandoned)])
+        for entry in reversed(entries):  # the highest last, so that a kill leaves it or the new one as the latest
+            if entry.step >= step and not entry.is_abandoned:
+                touch(self._directory / (entry.name + _ABANDONED))
+        self._delete_old([entry for entry in entries if entry.step < step])
+
+    def _delete_old(self, earlier: list[_Entry]) -> None:
+        """Deletes what is past the last few, and what killed saves have left. What is not known to be ours stays."""
+        room = float("inf") if self._keep is None else self._keep - 1
+        for entry in earlier:
+            place = self._directory / entry.name
+            if is_complete(place):
+                if room > 0 and entry.name not in self._damaged:
+                    room -= not entry.is_abandoned
+                    continue
+            elif not is_unfinished(place):
+                continue
+            delete_checkpoint(place)
+            if entry.is_abandoned:
+                (self._directory / (entry.name + _ABANDONED)).unlink(missing_ok=True)
+
+
+def begin_checkpoint(directory: Place, step: int) -> Place:
+    """Returns the directory of a step, in which files may now be written. Every rank calls this."""
+    context = world_context()
+    context.require_same("the step", repr(step))
+    if type(step) is not int or step < 0:
+        raise ValueError(f"step must be a whole number of at least 0, not {step!r}")
+    finish_earlier_save(context)
+    place = directory / f"checkpoint-{step}"
+    with context.shared_errors():
+        if context.rank == 0:
+            _refuse_a_checkpoint(directory)
+            if is_link(place):  # whose target belongs to another run
+                place.unlink(missing_ok=True)
+            mark_unfinished(place)
+    return place
+
+
+def _refuse_a_checkpoint(directory: Place) -> None:
+    if is_complete(directory) or is_dcp(directory):
+        raise ValueError(f"{directory} is itself a checkpoint: give the folder that holds it, or use load_sharded")

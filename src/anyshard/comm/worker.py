@@ -18,6 +18,7 @@ import torch.distributed as dist
 from anyshard.comm.gpus import default_to_own_gpu, own_gpu
 from anyshard.comm.pickling import dumps, loads
 from anyshard.comm.startup import join_locally
+from anyshard.comm.unfinished import wait_for_all
 
 
 class Success(NamedTuple):
@@ -65,7 +66,9 @@ def main(folder: str, channel: str, lifeline: str) -> None:
                     join_locally(dist.FileStore(os.path.join(folder, "store"), world), rank, world)
                     dist.all_reduce(torch.zeros(1))  # no rank may leave while another is still connecting
                 fn, args = _load_job(job)
-                report = dumps(Success(fn(*args)))
+                result = fn(*args)
+                wait_for_all()
+                report = dumps(Success(result))
             except BaseException as error:
                 report = dumps(Failure(time.monotonic(), _portable(error, rank)))
             for stream in (sys.stdout, sys.stderr):

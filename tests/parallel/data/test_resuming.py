@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -69,3 +70,19 @@ def test_version_1_of_the_state():
     sampler = ash.ShardSampler(range(10), ash.init(), shuffle=False, batch_size=4)
     loader = ash.load(DATA / "loader-state-v1.safetensors", ash.lockstep(sampler, ash.init()))
     assert sampler.epoch == 2 and list(loader) == [[[4, 5], [8]], [[6, 7], [9]]][ash.init().get_rank()]
+
+
+@pytest.mark.parametrize("is_batch_sampler", [False, True])
+@on(1, 2)
+def test_samples_that_workers_have_only_fetched_do_not_count_as_used(is_batch_sampler):
+    mesh = ash.init()
+    sampler = ash.ShardSampler(range(40), mesh, shuffle=False, batch_size=2 * mesh.size() if is_batch_sampler else None)
+    options = {"batch_sampler": sampler} if is_batch_sampler else {"sampler": sampler, "batch_size": 2}
+    seen = torch.cat(list(itertools.islice(DataLoader(range(40), num_workers=2, **options), 2)))
+    pickle.dumps(sampler)
+    (resumed := ash.ShardSampler(range(40), mesh, shuffle=False)).load_state_dict(sampler.state_dict())
+    counts = torch.tensor([*seen.tolist(), *resumed]).bincount(minlength=40)
+    assert ash.all_reduce(counts, mesh).tolist() == [1] * 40
+    next(iter(DataLoader(range(40), num_workers=1, in_order=False, **options)))
+    with pytest.raises(RuntimeError, match="cannot tell which samples"):
+        sampler.state_dict()

@@ -14,8 +14,9 @@ from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import rotate_checkpoints
 from transformers.utils import SAFE_WEIGHTS_NAME
 
-from anyshard.checkpoint import Checkpoints, load_sharded, save, save_sharded
+from anyshard.checkpoint import CheckpointError, Checkpoints, load_sharded, save
 from anyshard.checkpoint.manifest import Manifest
+from anyshard.checkpoint.series import begin_checkpoint
 from anyshard.checkpoint.structure import decode
 from anyshard.comm import MeshContext, world_context
 from anyshard.comm.randomness import generators_of
@@ -43,9 +44,11 @@ class SavingTrainer(transformers.Trainer):
         if is_bare and has_quantized_weights(self.model):
             raise ValueError("quantized weights cannot be trained: add an adapter, with peft.get_peft_model")
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = Checkpoints(str(self.args.output_dir)).latest()
-            if resume_from_checkpoint is None:
+            try:
+                resume_from_checkpoint = Checkpoints(str(self.args.output_dir)).latest()
+            except CheckpointError:
                 _refuse_checkpoints_of_transformers(Path(str(self.args.output_dir)))
+                raise
             if resume_from_checkpoint is None and self.is_world_process_zero():
                 warnings.warn(f"{self.args.output_dir} has no checkpoint of anyshard's: starting afresh", stacklevel=2)
         return super().train(os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
@@ -56,6 +59,7 @@ class SavingTrainer(transformers.Trainer):
         Only then is it uploaded, and are older ones deleted.
         """
         world, run = world_context(), self._get_output_dir(trial)
+        folder = str(begin_checkpoint(Path(run), self.state.global_step))
         limit, self.args.save_total_limit = self.args.save_total_limit, None
         try:
             with self._context.reporting_failure():
@@ -65,8 +69,7 @@ class SavingTrainer(transformers.Trainer):
         state = {"version": _VERSION, "model": self._model_state()}
         if not self.args.save_only_model:
             state |= self._optimizer_state() | {"generators": _gather_generators(self._context)}
-        folder = os.path.join(run, f"checkpoint-{self.state.global_step}")
-        save_sharded(state, folder)
+        Checkpoints(run, keep=None).save(state, self.state.global_step)
         with world.shared_errors():
             if self.args.push_to_hub:
                 super()._push_from_checkpoint(folder)
@@ -149,9 +152,8 @@ class SavingTrainer(transformers.Trainer):
 
 
 def _refuse_checkpoints_of_transformers(run: Path) -> None:
-    """A run that started afresh beside them would delete them, under `save_total_limit`."""
     with world_context().shared_errors():
-        # Only transformers writes these. What a killed save of ours has left has none of them.
+        # Only transformers writes these.
         for name in (SCHEDULER_NAME, "rng_state*.pth"):
             if found := max(run.glob(f"checkpoint-*/{name}"), default=None):
                 raise ValueError(

@@ -1,6 +1,6 @@
 """Gives each rank its own samples, and remembers which of an epoch's have been used."""
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Sampler
 
+from anyshard import _torch
 from anyshard.comm import context_of
 from anyshard.layout import apportion, check_shares
 
@@ -48,6 +49,7 @@ class ShardSampler(Sampler[Any]):
         self._used = used  # by place in the epoch's order, before this iteration. None stands for none.
         self._resumes = resumes  # whether the next iteration leaves those out
         self._drawn = 0  # the items that this rank has yielded
+        self._passed_on: Callable[[], int] | None = None  # how many a DataLoader has, if its workers draw ahead
         self._delivered: list[int] | None = None  # each rank's items that `lockstep` has passed on
 
     def set_epoch(self, epoch: int) -> None:
@@ -66,6 +68,7 @@ class ShardSampler(Sampler[Any]):
     def __iter__(self) -> Iterator[Any]:
         # A generator, as a DataLoader with workers calls `iter` twice and drops the first result.
         self._start_from(self._used if self._resumes else None, resumes=False)
+        self._passed_on = _torch.progress_of_prefetching_loader(self)
         generator = torch.Generator().manual_seed(self._seed + self.epoch)
         order = torch.randperm(self._size, generator=generator) if self._shuffle else torch.arange(self._size)
         own = order[self._places()[self._rank]]
@@ -103,11 +106,20 @@ class ShardSampler(Sampler[Any]):
         """The epoch, and the samples that all ranks have had of it. Unless `lockstep` runs it, all ranks call this."""
         used = torch.zeros(self._size, dtype=torch.bool) if self._used is None else self._used.clone()
         if not self._resumes:
-            counts = self._delivered or context_of(self._mesh).all_gather_json(self._drawn)
+            counts = self._delivered or self._gather_counts()
             for rank, (places, count) in enumerate(zip(self._places(), counts)):
                 used[places[: count * self._item_size(rank)]] = True
         progress = {"epoch": self.epoch, "used": np.packbits(used.numpy()).tobytes()}
         return {"version": _STATE_VERSION} | self._order_settings | progress
+
+    def _gather_counts(self) -> list[int]:
+        context = context_of(self._mesh)
+        with context.shared_errors():
+            count = self._drawn if self._passed_on is None else self._passed_on()
+        return context.all_gather_json(count)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_passed_on": None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next iteration divides the rest of that epoch among this sampler's ranks."""
