@@ -1,5 +1,10 @@
 """The Triton kernels against float64 products of the CPU's dequantized weight. With no GPU, they are interpreted."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -123,3 +128,11 @@ def test_an_index_out_of_range_gives_nan():
     weights = moved(random_weight(70, 150, experts=5, rotated=True, permuted=True), DEVICE)
     found = gpu.multiply_grouped(torch.ones(3, 150, device=DEVICE), weights, rows, experts)
     assert found[:5].isnan().all() and found[5].isfinite().all()
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--all"], marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
+def test_they_compile_for_ampere_and_hopper_within_their_shared_memory(flags):
+    command, environment = [sys.executable, "-m", "tests.gpu.compiling", *flags], os.environ | {"TRITON_INTERPRET": "0"}
+    assert "multiply_tiles" in subprocess.check_output(
+        command, env=environment, cwd=Path(__file__).parents[2], text=True
+    )

@@ -52,11 +52,9 @@ def _load_scaled(
 def round_rows(
     x: tl.tensor, column_scales: tl.tensor, column_order: tl.tensor, sources: tl.tensor, experts: tl.tensor,
     workspace: tl.tensor, x_rows: tl.tensor, rows: tl.tensor, tiles: tl.tensor, expert_count: tl.tensor,
-    k: tl.tensor, lead: tl.tensor, blocks: tl.tensor, BLOCKS: tl.constexpr, PDL: tl.constexpr,
+    k: tl.tensor, lead: tl.tensor, blocks: tl.tensor, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program scales one row into float16's range, rotates it, and stores it in the order of `column_at`."""
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
     row = tl.program_id(0).to(tl.int64)
     rounded, row_scales, counters, _ = divide_workspace(workspace, rows, blocks, tiles)
     if row == 0:

@@ -47,7 +47,7 @@ def multiply_tiles(
     workspace: tl.tensor, codes: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
     rows: tl.tensor, tiles: tl.tensor, n: tl.tensor, blocks: tl.tensor, group_blocks: tl.tensor,
     BITS: tl.constexpr, ZERO: tl.constexpr, HALF_GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, CHANNELS: tl.constexpr, BLOCKS: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, CHANNELS: tl.constexpr, BLOCKS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Axis 0 of the grid has the tiles of the output, and axis 1 splits the columns among SPLITS programs."""
     tile, split, row_tiles = tl.program_id(0), tl.program_id(1), tl.cdiv(rows, ROWS)
@@ -55,8 +55,6 @@ def multiply_tiles(
     rounded, row_scales, counters, partial_sums = divide_workspace(workspace, rows, blocks, tiles)
     share = tl.cdiv(blocks, BLOCKS * SPLITS) * BLOCKS
     start, stop = split * share, tl.minimum((split + 1) * share, blocks)
-    if PDL:
-        tl.extra.cuda.gdc_wait()
     sums = _sum_blocks(
         rounded, row, row < rows, codes, scales, 0, first_channel, start, stop, n, blocks, group_blocks,
         BITS, ZERO, HALF_GROUPS, CHANNELS, BLOCKS,

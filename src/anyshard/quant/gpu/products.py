@@ -14,9 +14,6 @@ from anyshard.quant.gpu.launching import Launch, readable
 from anyshard.quant.gpu.matmul import multiply_expert_tiles, multiply_tiles
 from anyshard.quant.gpu.weights import format_arguments
 
-PDL = False
-ROUND = None
-
 
 class _Plan(NamedTuple):
     workspace_floats: int
@@ -63,8 +60,7 @@ def _plan(quant_format: QuantFormat, x_rows: int, rows: int, experts: int, devic
         runs = min(rows, tile.rows, triton.cdiv(tile.rows * experts, rows) + 1)  # that a tile is likely to have
         product = Launch(multiply_expert_tiles, (tiles, runs), expert_count=experts, **arguments)
     else:
-        product = Launch(multiply_tiles, (tiles, splits), SPLITS=splits, PDL=PDL, launch_pdl=PDL, **arguments)
-    step, warps = ROUND or (256, 8)
+        product = Launch(multiply_tiles, (tiles, splits), SPLITS=splits, **arguments)
     rounding = Launch(
         round_rows,
         (rows, 1),
@@ -74,9 +70,8 @@ def _plan(quant_format: QuantFormat, x_rows: int, rows: int, experts: int, devic
         k=quant_format.k,
         lead=quant_format.lead,
         blocks=quant_format.blocks,
-        BLOCKS=step,
-        PDL=PDL,
-        num_warps=warps,
+        BLOCKS=256,
+        num_warps=8,
         num_stages=1,
     )
     sums = tiles * splits * tile.rows * tile.channels if splits > 1 else 0

@@ -8,6 +8,10 @@ import triton
 
 from anyshard.quant.format import QuantFormat
 
+_FEW_ROWS = 64
+_PROGRAMS_EACH = 3  # on one multiprocessor
+_MOST_SPLITS = 8
+
 
 class Gpu(NamedTuple):
     capability: int  # the major version
@@ -31,6 +35,18 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(quant_format: QuantFormat, rows: int, gpu: Gpu) -> Tiling:
-    if rows <= 64:
-        return Tiling(max(16, triton.next_power_of_2(rows)), 64, 4, 4, 4, 4)
-    return Tiling(256 if rows > 128 else 128, 128, 2, 1, 8, 4)
+    """A few rows are bound by memory, so the columns are split until every multiprocessor has loads under way."""
+    if rows > _FEW_ROWS:
+        tile = Tiling(256 if rows > 128 and gpu.capability == 9 else 128, 128, 4, 1, 8, 3)
+        return tile if _shared_bytes(tile, quant_format.bits) <= gpu.shared_bytes else tile._replace(rows=128, blocks=2)
+    tile = Tiling(max(16, triton.next_power_of_2(rows)), 64, 4, 1, 4, 4)
+    if _shared_bytes(tile, quant_format.bits) > gpu.shared_bytes:
+        tile = tile._replace(stages=3)
+    wanted = triton.cdiv(_PROGRAMS_EACH * gpu.multiprocessors, triton.cdiv(quant_format.n, tile.channels))
+    worthwhile = quant_format.blocks // (tile.blocks * tile.stages)
+    return tile._replace(splits=triton.next_power_of_2(max(1, min(wanted, worthwhile, _MOST_SPLITS))))
+
+
+def _shared_bytes(tile: Tiling, bits: int) -> int:
+    """A bound. For each block of a stage, a row takes 64 bytes, and a channel its codes, scales and zero points."""
+    return tile.stages * tile.blocks * (64 * tile.rows + (4 * bits + 8) * tile.channels)
