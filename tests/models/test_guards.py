@@ -93,3 +93,35 @@ def test_a_wrapper_with_transformers_mixin_is_quantized():
 
     count = (inner := tiny_model()).num_parameters()
     assert ash.quantize(Wrapper({"inner": inner})).inner.num_parameters() == count
+
+
+class Between(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.up, self.down, self.function = nn.Linear(4, 70), nn.Linear(70, 4), function
+
+    def forward(self, x):
+        return self.down(self.function(self.up(x)))
+
+
+@on(2)
+def test_a_plan_around_code_that_mixes_features_is_refused():
+    mesh, x, plan = ash.init(), torch.linspace(-1, 1, 24).view(2, 3, 4), {"up": "colwise", "down": "rowwise"}
+    model = nn.Sequential(nn.Linear(4, 70), nn.Softmax(-1), nn.Linear(70, 4))
+    with pytest.raises(ValueError, match="softmax combines features"):
+        ash.parallelize(model, mesh, plan={"0": "colwise", "2": "rowwise"})
+    for function in (
+        lambda y: y.relu().softmax(2),
+        lambda y: y / y.square().mean(-1, keepdim=True).sqrt(),
+        lambda y: y - y.max(),
+        lambda y: nn.functional.layer_norm(y, y.shape[-1:]),
+        lambda y: y.cumsum(-1),
+    ):
+        model = ash.parallelize(Between(function), mesh, shares=(1, 0), plan=plan)
+        for mode in (torch.enable_grad, torch.inference_mode):
+            with mode(), pytest.raises(ValueError, match="combines features"):
+                model(x)
+    for function in (lambda y: y.softmax(1), lambda y: (y.sum(), y.tanh())[1], lambda y: y.mT.cumsum(-1).mT):
+        torch.manual_seed(0)
+        expected = (dense := Between(function))(x)
+        torch.testing.assert_close(ash.parallelize(dense, mesh, plan=plan)(x), expected)

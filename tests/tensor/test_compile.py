@@ -147,6 +147,28 @@ def test_a_view_that_has_left_a_graph_as_a_copy_cannot_be_written():
             write(view)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@on(3)
+def test_a_view_that_has_left_a_graph_as_a_copy_raises_once_it_is_out_of_date(backend):
+    x, function = ash.distribute(torch.zeros(7, 5), ash.init(), [ROWS]), compiled(lambda x: x.add_(1)[1:], backend)
+    increment, negate = (torch.compile(each, backend=backend) for each in (lambda x: x.add_(1).sum(), lambda x: -x))
+    for write in (lambda: x.add_(10), lambda: function(x), lambda: increment(x), lambda: increment(x)):
+        view, expected = function(x), x[1:].tolist()
+        negate(x)
+        assert view.tolist() == expected
+        write()
+        for read in (ash.ShardedTensor.tolist, torch.compile(lambda x: x * 3, backend=backend)):
+            with pytest.raises(Exception, match="its base has been written to"):
+                read(view)
+    tracked = x.clone().requires_grad_() * 1  # torch writes to this one after the graph
+    assert function(tracked).tolist() == tracked[1:].tolist()
+    base, row = compiled(lambda x: ((y := x * 2), y.view(5, 7)), backend)(x)
+    base.add_(1)
+    with pytest.raises(RuntimeError, match="its base has been written to"):
+        row.tolist()
+    assert compiled(lambda x: (x * 0).view(5, 7), backend)(x).add_(1).tolist() == [[1] * 7] * 5
+
+
 @on(3)
 def test_autograd_cannot_record_a_write_to_a_view_that_a_graph_has_hidden_from_it():
     leaf = ash.distribute(torch.ones(7, 5), ash.init(), [ROWS]).requires_grad_()

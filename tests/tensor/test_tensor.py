@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -192,3 +193,19 @@ def test_the_plan_cache_is_bounded():
         for size in range(32):
             assert (x[:size] + 1).shape == (size,)
     assert len(planning.cache) <= 16
+
+
+@on(2, 4)
+def test_values_that_stand_for_replicas_must_be_equal():
+    mesh = ash.init((2, ash.init().size() // 2))
+    own = torch.tensor(mesh.get_coordinate()[0] + 1.0)
+    with pytest.raises(ValueError, match="replicas that from_local gets must be equal"):
+        ash.ShardedTensor.from_local(own.expand(3), mesh, [ash.Replicate(), ash.Shard(0)])
+    x = ash.ShardedTensor.from_local(own.expand(3), mesh, [ash.Shard(0), ash.Replicate()])
+    for plain in own, own.long(), own.expand(6), own.expand(6) > 1:
+        with ash.implicit_replication() if plain.ndim else nullcontext():
+            with ash.trace() as log:
+                product = x * plain
+            with pytest.raises(ValueError, match="must be the same on all ranks, as for an earlier mul"):
+                product.full_tensor()
+            assert not log.collectives and (x * torch.ones_like(plain)).sum().item() == 9

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+DispatchMode: Any = TorchDispatchMode
 TensorBase: Any = torch._C.TensorBase
 make_wrapper = Tensor._make_wrapper_subclass
 swap_implementations = torch._C._swap_tensor_impl

@@ -1,6 +1,6 @@
 """Starting ranks, and collectives whose pieces may be uneven or empty."""
 
-from anyshard.comm.agreement import COMPUTED_TOLERANCE, Summary, require_alike
+from anyshard.comm.agreement import COMPUTED_TOLERANCE, Summary, require_alike, require_alike_along, require_alike_later
 from anyshard.comm.context import MeshContext, SingleProcess, all_reduce, context_of, single_axis_context
 from anyshard.comm.group import Group
 from anyshard.comm.launch import launch
@@ -21,6 +21,8 @@ __all__ = [
     "launch",
     "on_behalf_of",
     "require_alike",
+    "require_alike_along",
+    "require_alike_later",
     "single_axis_context",
     "spare_world_context",
     "subcontext",

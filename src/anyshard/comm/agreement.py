@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from anyshard import _torch
 from anyshard._buffers import fingerprint, slabs
 from anyshard.comm.context import MeshContext
+from anyshard.comm.group import Group
+from anyshard.comm.tracing import on_behalf_of
 
 _GIVEN_TOLERANCE = 1e-3  # for values that the caller gives
 COMPUTED_TOLERANCE = 1e-2  # for those that a model computes, as other CPUs may round 16 bits the other way
 _FREQUENCIES = (0.7, 1.618, 2.3)  # of the waves on which floats are projected
 _SKETCH_SIZE = len(_FREQUENCIES) + 1
 _ROW_SIZE = 256
+_MOST_UNCHECKED = 1024
 
 
 class Summary:
@@ -43,16 +47,21 @@ class Summary:
 
         `hashes` travel in the same collective. For each, the result says whether all ranks gave the same one.
         """
+        return self._compare(context.groups, context.device, requirement, hashes, tolerance)
+
+    def _compare(
+        self, groups: Sequence[Group], device: torch.device, requirement: str, hashes: Sequence[int], tolerance: float
+    ) -> list[bool]:
         digest = fingerprint([torch.tensor(self._shapes), *self._integers])
-        own = [*self._sum_of_sketches(context.device), *map(_as_float, (digest, *hashes))]
-        gathered = torch.tensor(own, dtype=torch.float64, device=context.device)
-        for group in reversed(context.groups):
+        own = [*self._sum_of_sketches(device), *map(_as_float, (digest, *hashes))]
+        gathered = torch.tensor(own, dtype=torch.float64, device=device)
+        for group in reversed(groups):
             gathered = group.all_gather(gathered, [len(gathered)] * group.size)
-        rows = gathered.view(context.size, -1).tolist()
+        rows = gathered.view(-1, len(own)).tolist()
         sketches = [row[:_SKETCH_SIZE] for row in rows]
         digests, *columns = zip(*(row[_SKETCH_SIZE:] for row in rows))
         limit = tolerance * math.sqrt(len(self._sketches))  # their rounding errors are independent
-        for rank in range(1, context.size):
+        for rank in range(1, len(rows)):
             if digests[rank] != digests[0] or math.dist(sketches[rank], sketches[0]) > limit:
                 raise ValueError(f"{requirement}, but rank {rank}'s differ from rank 0's")
         return [len(set(column)) == 1 for column in columns]
@@ -66,6 +75,50 @@ class Summary:
 def require_alike(context: MeshContext, tensors: list[Tensor], requirement: str) -> None:
     """Raises on every rank unless all have the same tensors. Floats may differ by rounding."""
     Summary(tensors).require_alike(context, requirement)
+
+
+def require_alike_along(groups: Sequence[Group], device: torch.device, tensor: Tensor, requirement: str) -> None:
+    """The same among the ranks of some axes."""
+    Summary([tensor])._compare(groups, device, requirement, (), _GIVEN_TOLERANCE)
+
+
+class _Unchecked:
+    """The plain tensors that ops have taken for replicas since an axis's last collective."""
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self._group, self._device = group, device
+        self._summary, self._scalars = Summary(), list[Tensor]()
+        self.ops: list[str] = []
+
+    def add(self, tensor: Tensor, op: str) -> None:
+        self.ops.append(op)
+        if not tensor.ndim and not tensor.is_complex():  # a copy takes far less time than a summary
+            self._scalars.append(tensor.detach().to(self._device, torch.float64, copy=True))
+        else:
+            self._summary.add(tensor if tensor.is_floating_point() else torch.tensor([fingerprint([tensor])]))
+
+    def __call__(self) -> None:
+        group, count = self._group, len(self._scalars)
+        ops = ", ".join(dict.fromkeys(self.ops))
+        requirement = f"a plain tensor beside a sharded one must be the same on all ranks, as for an earlier {ops}"
+        with on_behalf_of("comparing plain tensors"), _torch.without_dispatch_modes():
+            self._summary.add(torch.tensor([count]))
+            self._summary._compare([group], self._device, requirement, (), _GIVEN_TOLERANCE)
+            if count:
+                rows = group.all_gather(torch.stack(self._scalars), [count] * group.size).view(-1, count)
+                are_alike = rows.isclose(rows[0], _GIVEN_TOLERANCE, 0, equal_nan=True).all(1).tolist()
+                if not all(are_alike):
+                    raise ValueError(f"{requirement}, but rank {are_alike.index(False)}'s differ from rank 0's")
+
+
+def require_alike_later(context: MeshContext, tensor: Tensor, op: str) -> None:
+    """As `require_alike`, but it is each axis's next collective that raises, so that this op needs none."""
+    for turn, group in ((group.turn, group) for group in context.groups if group.size > 1):
+        unchecked = turn.before_next = turn.before_next or _Unchecked(group, context.device)
+        assert isinstance(unchecked, _Unchecked)
+        unchecked.add(tensor, op)
+        if len(unchecked.ops) == _MOST_UNCHECKED:
+            turn.settle()
 
 
 def _as_float(digest: int) -> float:

@@ -37,7 +37,7 @@ class Group:
         self.rank, self.size = group.rank(), group.size()
         store = partial(_store_of, weakref.ref(group))
         self.failures = Failures(Board(store, "failures"), self.size, partial(_has_lost_a_rank, weakref.ref(self)))
-        self._turn = Turn(self.failures, Board(store, "threads"))
+        self.turn = Turn(self.failures, Board(store, "threads"))
         self._c10d = C10d(group, self.failures.poll)
 
     @property
@@ -78,7 +78,7 @@ class Group:
 
     def open_sockets(self, pairs: Sequence[sockets.Pair]) -> dict[sockets.Pair, socket.socket] | None:
         """Every rank calls this with the same pairs, and gets its own ends. If one connection fails, all get None."""
-        with self._turn:
+        with self.turn:
             return sockets.connect(self.rank, pairs, self.locations, self._gather_for_set_up)
 
     def _record_and_route(self, kind: str, tensor: Tensor, bytes_sent: int) -> Transport:
@@ -93,7 +93,7 @@ class Group:
         if self.size == 1:
             return
         is_plain_sum = op == "sum" and tensor.is_contiguous() and not tensor.is_neg()
-        with self._turn:
+        with self.turn:
             transport = self._record_and_route("all_reduce", tensor, tensor.nbytes)
             # Decoding sums small tensors often, so this path avoids even making a flat view.
             if is_plain_sum and type(transport) is shared.SharedMemory and transport.sum_directly(tensor):
@@ -106,7 +106,7 @@ class Group:
         """Begins an all-reduce in the background, and returns a function that waits for it."""
         if self.size == 1 or not len(flat):
             return lambda: None
-        with self._turn:
+        with self.turn:
             wait = self._record_and_route("all_reduce", flat, flat.nbytes).start_sum(flat)
         return partial(self._finish, wait)
 
@@ -118,7 +118,7 @@ class Group:
         if self.size == 1:
             return lambda: flat.narrow(0, routes.starts[0], routes.sent[0])
         bytes_sent = (sum(routes.sent) - routes.sent[self.rank]) * flat.element_size()
-        with self._turn:
+        with self.turn:
             wait = self._record_and_route(kind, flat, bytes_sent).start_exchange(flat, routes)
         return partial(self._finish, wait)
 
@@ -135,7 +135,7 @@ class Group:
             return
         bytes_sent = tensor.nbytes if self.rank == source else 0
         flat = _flat(tensor)
-        with self._turn:
+        with self.turn:
             self._record_and_route("broadcast", tensor, bytes_sent).broadcast(flat, source)
         _write_back(tensor, flat)
 
@@ -144,7 +144,7 @@ class Group:
         flat = _flat(tensor)
         if self.size == 1:
             return flat.clone()
-        with self._turn:
+        with self.turn:
             return self._record_and_route("all_gather", tensor, tensor.nbytes).all_gather(flat, counts)
 
     @_torch.never_compiled
@@ -153,7 +153,7 @@ class Group:
 
         It is given the native channel or network, or else a function that gathers.
         """
-        with self._turn:
+        with self.turn:
             try:
                 sent = run(self._cpu_transport.native or self._gather_floats)
             except MemoryError:  # between two of its collectives, where no other rank could tell
@@ -170,7 +170,7 @@ class Group:
         if self.size == 1:
             return flat.clone()
         bytes_sent = tensor.nbytes - counts[self.rank] * tensor.element_size()
-        with self._turn:
+        with self.turn:
             return self._record_and_route("reduce_scatter", tensor, bytes_sent).reduce_scatter(flat, counts, op)
 
     @_torch.never_compiled
@@ -179,7 +179,7 @@ class Group:
         if self.size == 1:
             return flat.clone()
         bytes_sent = tensor.nbytes - sent[self.rank] * tensor.element_size()
-        with self._turn:
+        with self.turn:
             return self._record_and_route("all_to_all", tensor, bytes_sent).all_to_all(flat, sent, received)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -44,8 +45,16 @@ class Turn:
         self._thread = self._previous_thread = threading.main_thread()
         self._handover: _Handover | None = None  # set during a thread's first collective
         self._unmatched: list[_Handover] = []
+        self.before_next: Callable[[], None] | None = None  # a check that has been put off, with collectives of its own
+
+    def settle(self) -> None:
+        check, self.before_next = self.before_next, None
+        if check:
+            check()
 
     def __enter__(self) -> None:
+        if self.before_next:
+            self.settle()
         thread = threading.current_thread()
         if not self._lock.acquire(blocking=False):
             who = "a signal handler" if thread is self._thread else f"the thread {thread.name}"

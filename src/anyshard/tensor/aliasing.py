@@ -17,20 +17,33 @@ from anyshard.tensor.subclass import ShardedTensor
 _given: weakref.WeakKeyDictionary[Memory, weakref.ref[Memory]] = weakref.WeakKeyDictionary()
 # The origins of the gradients that backward graphs are given. Those calls have no guards.
 _of_gradients: weakref.WeakSet[Memory] = weakref.WeakSet()
-# By the origin of a result: the memory that the latest call made for it, and the results that have got that.
-_made: weakref.WeakKeyDictionary[Memory, tuple[Memory, set[int]]] = weakref.WeakKeyDictionary()
-# By tracing pass: the origins of the graph's arguments.
-_origins: weakref.WeakKeyDictionary[object, list[Memory]] = weakref.WeakKeyDictionary()
+# By the origin of a result: the memory that the latest call made for it, and whether each result so far shares that.
+_made: weakref.WeakKeyDictionary[Memory, tuple[Memory, dict[int, bool]]] = weakref.WeakKeyDictionary()
+# By tracing pass: the origins of the graph's arguments, and the positions of those that it writes to.
+_origins: weakref.WeakKeyDictionary[object, tuple[list[Memory], set[int]]] = weakref.WeakKeyDictionary()
 
 
 class CopiedView(Memory):
-    """The memory of a result that stands for a view of an argument, but has left its graph as a copy."""
+    """The memory of a result that stands for a view of an argument or of another result, but is a copy."""
 
-    __slots__ = ()
+    __slots__ = ("_base", "_base_writes")
 
-    def __init__(self) -> None:
+    def __init__(self, base: Memory) -> None:
         super().__init__()
+        self._base, self._base_writes = base, base.writes - base.idle_writes
         self.has_hidden_views = True  # so that it is not kept as a gradient, which is written to
+
+    def refresh(self) -> None:
+        if self._base.writes - self._base.idle_writes > self._base_writes:
+            raise RuntimeError(
+                "this view of a sharded tensor left a compiled graph as a copy, and its base has been written to "
+                "since: clone it before the write, or make the view outside the graph"
+            )
+
+    def copied_back(self, memory: Memory) -> None:
+        """torch may end a graph's write by copying the result to the argument, which outdates no other result."""
+        self.refresh()
+        memory.idle_writes += memory is self._base
 
     def written(self) -> None:
         raise RuntimeError(
@@ -52,37 +65,43 @@ class ArgumentMemory(Memory):
     def written(self) -> None:
         if self.is_mirror:
             raise refusal("a write to an argument that is a view which had to move data", "pass its base, or a clone")
-        if _origins_of_arguments().count(self.real_origin) > 1:
+        origins, written = _origins_of_arguments()
+        if origins.count(self.real_origin) > 1:
             raise refusal("a write to a sharded argument that another argument views", "pass only one of them")
+        if self.real_origin in origins:
+            written.add(origins.index(self.real_origin))
+            self.real_origin.writes += 1  # the guard counts the later calls
         self.is_written = True
         super().written()
 
 
-def _origins_of_arguments() -> list[Memory]:
+def _origins_of_arguments() -> tuple[list[Memory], set[int]]:
     """Those of the graph that the running pass traces, if there is one. The first call in a pass adds the guard."""
     tracing_pass = _torch.tracing_pass()
     if tracing_pass is None:
-        return []
+        return [], set()
     if tracing_pass not in _origins:
         _origins[tracing_pass] = _guard_arguments()
     return _origins[tracing_pass]
 
 
-def _guard_arguments() -> list[Memory]:
-    """Ties the graph that is being traced to the way in which its arguments view each other. Returns their origins."""
+def _guard_arguments() -> tuple[list[Memory], set[int]]:
+    """Ties the graph that is being traced to the way in which its arguments view each other."""
     arguments = _torch.GraphArguments(ShardedTensor)
     origins = [x._memory.origin for x in arguments.tensors]
-    sharing = _first_occurrences(origins)
+    sharing, written = _first_occurrences(origins), set[int]()
 
     def accept(*tensors: ShardedTensor) -> bool:
         memories = [x._memory.origin for x in tensors]
         _given.update(zip(origins, map(weakref.ref, memories)))
+        for position in written:
+            memories[position].writes += 1
         return _first_occurrences(memories) == sharing
 
     if origins:
         accept(*arguments.tensors)
         arguments.add_guard(accept, "the same sharded arguments view each other")
-    return origins
+    return origins, written
 
 
 def _first_occurrences(memories: Sequence[Memory]) -> list[int]:
@@ -98,17 +117,16 @@ def note_gradient(stand_in: ShardedTensor) -> None:
 
 def memory_of_result(origin: Memory, is_copy: bool, result_id: int) -> Memory:
     """The memory for a result of the graph that has just run. `result_id` tells it from the graph's other results."""
-    views_argument = origin in _given or origin in _of_gradients
-    if is_copy:
-        return CopiedView() if views_argument else Memory()
-    if views_argument:
+    if origin in _given or origin in _of_gradients:
         memory = (_given[origin]() if origin in _given else None) or Memory()
-        memory.has_hidden_views = True
-        return memory
+        memory.has_hidden_views |= not is_copy
+        return CopiedView(memory) if is_copy else memory
+    if is_copy and not origin.is_result:  # then nothing else has its base
+        return Memory()
     # A call gives each result once, so one that comes again belongs to the next call.
     if origin not in _made or result_id in _made[origin][1]:
-        _made[origin] = Memory(), set()
-    memory, result_ids = _made[origin]
-    result_ids.add(result_id)
-    memory.has_hidden_views = len(result_ids) > 1
-    return memory
+        _made[origin] = Memory(), {}
+    memory, are_views = _made[origin]
+    are_views[result_id] = not is_copy
+    memory.has_hidden_views = sum(are_views.values()) > 1
+    return CopiedView(memory) if is_copy else memory

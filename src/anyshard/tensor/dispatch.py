@@ -14,6 +14,7 @@ from anyshard import _torch
 from anyshard.comm import on_behalf_of
 from anyshard.rules import Arguments, is_elementwise
 from anyshard.tensor import planning
+from anyshard.tensor.aliasing import CopiedView
 from anyshard.tensor.compiling import refusing_to_read_values
 from anyshard.tensor.memory import Memory
 from anyshard.tensor.mixing import call_with_plain
@@ -23,6 +24,7 @@ from anyshard.tensor.shortcuts import SHORTCUTS
 from anyshard.tensor.spec import fixed
 from anyshard.tensor.subclass import ShardedTensor
 
+_COPY = torch.ops.aten.copy_.default
 _cache = planning.cache
 _is_elementwise = functools.cache(is_elementwise)
 _without_torch_function = _torch.without_torch_function
@@ -136,6 +138,8 @@ def _torch_dispatch(
                 if plan.call.written:
                     memory.writes += 1
                 return plan.finish(result, args, memory)
+    if op is _COPY and isinstance(source := sharded[-1]._memory, CopiedView) and sharded[0]._spec == sharded[-1]._spec:
+        source.copied_back(sharded[0]._memory)
     with _without_torch_function(), on_behalf_of(op):
         return plan(*args, **kwargs)
 

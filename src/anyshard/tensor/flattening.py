@@ -32,10 +32,11 @@ class _Description:
 def _hand_over(x: ShardedTensor) -> Tensor:
     """The local tensor, for a graph. That may write to it unseen, so mirrors must take it to have changed."""
     if not _torch.is_traced(x._local):
-        if isinstance(x._memory, Mirror):
+        if isinstance(x._memory, (Mirror, CopiedView)):
             with _torch.without_dispatch_modes():
                 x._memory.refresh()
         x._memory.writes += 1
+        x._memory.idle_writes += 1
     return x._local
 
 
@@ -52,6 +53,7 @@ def _flatten(x: ShardedTensor) -> tuple[list[str], _Description]:
         origin = origin.real_origin
     if _torch.tracing_pass():
         x._memory.refresh()  # an output may be a mirror
+    origin.is_result |= not is_mirror
     settings = is_strict(), replicates_implicitly()
     return ["_in_graph"], _Description(x._spec, is_mirror, has_hidden_views, settings, origin, is_written)
 

@@ -23,10 +23,12 @@ from anyshard.tensor.spec import Spec, in_order
 class Memory:
     """Counts the writes to a tensor's memory. A tensor and all its true views share one."""
 
-    __slots__ = ("__weakref__", "has_hidden_views", "writes")
+    __slots__ = ("__weakref__", "has_hidden_views", "idle_writes", "is_result", "writes")
 
     def __init__(self) -> None:
         self.writes = 0
+        self.idle_writes = 0  # those that may have changed nothing, as when a compiled graph takes it as an argument
+        self.is_result = False  # of the graph that it was traced in
         self.has_hidden_views = False  # views that a compiled graph made, which autograd does not know to be views
 
     @property

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.comm import MeshContext, on_behalf_of, require_alike
+from anyshard.comm import MeshContext, on_behalf_of, require_alike, require_alike_later
 from anyshard.tensor.compiling import check_in_graph
 from anyshard.tensor.nesting import map_tensors, tensors_in
 from anyshard.tensor.spec import Spec, fixed, replicated, spec_of
@@ -57,6 +57,8 @@ def call_with_plain(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[
         return _call_replicating(func, args, kwargs)
     elif _is_mixed(name, tensors):
         raise _refusal(name, tensors)
+    if 0 < len(plain := [x for x in tensors if not isinstance(x, ShardedTensor)]) < len(tensors):
+        _require_equal_later(name, plain, next(x._spec.context for x in tensors if isinstance(x, ShardedTensor)))
     if any(map(_is_tracked_plain, tensors)) and _are_of_model(tensors) and not _writes_first(name):
         args, kwargs = _wrap_tracked_scalars(tensors, (args, kwargs))
     return func(*args, **kwargs)
@@ -125,8 +127,7 @@ def _call_replicating(func: Callable[..., Any], args: Sequence[Any], kwargs: dic
     if len(plain) in (0, len(tensors)):
         return func(*args, **kwargs)
     context = next(x._spec.context for x in tensors if isinstance(x, ShardedTensor))
-    if is_strict():
-        _require_equal(name, plain, context)
+    _require_equal(name, plain, context)
     if name == "__set__" or any(not isinstance(x, ShardedTensor) for x in _written(name, args, kwargs)):
         return _call_on_wholes(func, args, kwargs)
 
@@ -145,9 +146,18 @@ def _as_whole(context: MeshContext, x: Tensor) -> Spec:
 
 
 def _require_equal(name: str, plain: list[Tensor], context: MeshContext) -> None:
+    if not is_strict():
+        _require_equal_later(name, plain, context)
+        return
     for x in plain:
         if not x.is_meta:
             check_in_graph(_compare, x, context, name)
+
+
+def _require_equal_later(name: str, plain: list[Tensor], context: MeshContext) -> None:
+    for x in plain:
+        if type(x) in (Tensor, nn.Parameter) and not x.is_meta and not _torch.is_intercepted():
+            require_alike_later(context, x, name)
 
 
 def _compare(x: Tensor, context: MeshContext, name: str) -> None:

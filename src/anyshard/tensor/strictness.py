@@ -10,7 +10,7 @@ _open_blocks: list[str] = []
 def strict() -> AbstractContextManager[None]:
     """Inside, an op that has no rule raises, where it would otherwise be gathered with a warning.
 
-    Plain tensors that `implicit_replication` lets in are compared between the ranks.
+    Plain tensors that `implicit_replication` lets in are compared between the ranks at once, in a compiled graph too.
     """
     return _block("strict")
 

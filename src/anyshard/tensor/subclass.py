@@ -56,7 +56,7 @@ class ShardedTensor(Tensor):
     def from_local(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> "ShardedTensor":
         """Joins the ranks' tensors, whose sizes along a sharded dim may be anything. Gradients flow back.
 
-        It shares memory with a contiguous `local`. Replicas are taken to be equal, unchecked.
+        It shares memory with a contiguous `local`. It raises if replicas differ by more than rounding.
         """
         if torch.compiler.is_dynamo_compiling():
             # The compiler passes on only plain constants, not placements that the graph has made.

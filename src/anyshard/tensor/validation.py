@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from anyshard.comm import MeshContext, on_behalf_of
-from anyshard.layout import Placement, Shard, from_local_shapes, resolve
+from anyshard.comm import MeshContext, on_behalf_of, require_alike_along
+from anyshard.layout import Placement, Replicate, Shard, from_local_shapes, resolve
 from anyshard.tensor.compiling import refusal
 from anyshard.tensor.spec import Spec, fixed, spec_of
 
@@ -42,6 +42,12 @@ def spec_of_shards(local: Tensor, context: MeshContext, placements: Sequence[Pla
         context.check_same(what, list(values))
     check_plain(local)
     shape, layout = from_local_shapes(placements, [tuple(shape) for shape in shapes], context.shape)
+    of_replicas = [
+        group for group, each in zip(context.groups, layout) if isinstance(each, Replicate) and group.size > 1
+    ]
+    if of_replicas and not local.is_meta:
+        with on_behalf_of("from_local"):
+            require_alike_along(of_replicas, context.device, local, "the replicas that from_local gets must be equal")
     return spec_of(context, shape, local.dtype, layout)
 
 

@@ -14,7 +14,8 @@ from anyshard.parallel.tensor.layers import (
     is_split,
 )
 from anyshard.parallel.tensor.low_rank import LowRankTerm, sees_own_features, split_low_rank_terms
-from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region
+from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region, reduce_from_region
+from anyshard.parallel.tensor.mixing import require_unmixed_between
 from anyshard.parallel.tensor.parts import OwnFeatures, install_kernel
 from anyshard.parallel.tensor.products import linear_from_float32, linear_to_float32, narrow_dtype
 from anyshard.parallel.tensor.region import Region
@@ -46,6 +47,8 @@ __all__ = [
     "linear_from_float32",
     "linear_to_float32",
     "narrow_dtype",
+    "reduce_from_region",
+    "require_unmixed_between",
     "scatter_output",
     "sees_own_features",
     "slice_parameters",

@@ -75,7 +75,7 @@ class ColumnForward(_LinearForward):
     def __call__(self, input: Tensor) -> Tensor:
         y = self._apply_own_part(input)
         self.region.continue_after_column()
-        return self.pad(y, -1) if self.is_padded else y
+        return self.region.follow(self.pad(y, -1) if self.is_padded else y)
 
     def _apply_own_part(self, input: Tensor) -> Tensor:
         weight = self._own_weight(dim=0)
@@ -111,6 +111,7 @@ class RowForward(_LinearForward):
         return take(whole, 1, self.used)
 
     def __call__(self, input: Tensor) -> Tensor:
+        self.region.check_row_input(input)
         x = self.without_padding(input)
         weight, bias = self._own_weight(dim=1), self.layer.bias
         narrow = self._narrow_dtype(x, weight)

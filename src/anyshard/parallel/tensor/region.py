@@ -8,19 +8,23 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from anyshard import _torch
 from anyshard.layout import Runs
 from anyshard.parallel.tensor.calls import Calls
 from anyshard.parallel.tensor.dropout import InnerSplits, RegionDropout
 from anyshard.parallel.tensor.gradients import require_equal_gradients, require_summed_gradients
 from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region, reduce_from_region
+from anyshard.parallel.tensor.mixing import MixingWatch
 from anyshard.parallel.tensor.randomness import States
 
 
 class Region:
     """The state that one sublayer's column and row layers share during a forward pass."""
 
-    def __init__(self, calls: Calls, name: str, inner: InnerSplits) -> None:
-        """`name` is that of the layer that ends it."""
+    def __init__(self, calls: Calls, name: str, inner: InnerSplits, is_trusted: bool = True) -> None:
+        """`name` is that of the layer that ends it. Unless it is trusted, its first pass is watched for mixing."""
+        self._is_trusted = is_trusted or calls.context.size == 1
+        self._watch: MixingWatch | None = None  # while it is on
         self.context, self._calls, self._name, self.inner = calls.context, calls, name, inner
         self._dropout: RegionDropout | None = None  # while it is on
         self.is_open = False
@@ -44,6 +48,17 @@ class Region:
         if self._last_copy is None or self._last_copy.dtype is not gradient_dtype:
             self._last_copy = copy_to_region(x.to(gradient_dtype), self.context)
         return self._last_copy
+
+    def follow(self, features: Tensor) -> Tensor:
+        """Takes and returns a column layer's output."""
+        if self._watch is not None:
+            self._watch.follow(features)
+        return features
+
+    def check_row_input(self, x: Tensor) -> None:
+        if self._watch is not None:
+            self._watch.require_unmixed(x, self._name)
+            self._is_trusted = True
 
     def continue_after_column(self) -> None:
         """From here to the region's end, each rank draws random numbers of its own."""
@@ -112,6 +127,9 @@ class Region:
 
     def before_sublayer(self, sublayer: nn.Module, *_: object) -> None:
         self._is_in_sublayer = True
+        if not self._is_trusted and self._watch is None and not _torch.is_intercepted():
+            self._watch = MixingWatch().__enter__()
+            self._calls.unfinished[self, "watch"] = self.after_sublayer
         may_draw = self.context.size > 1 and not self._calls.randomness.is_decoding
         if may_draw and self._dropout is None and any(each.training for each in sublayer.modules()):
             self._dropout = RegionDropout(self._calls.randomness)
@@ -122,6 +140,10 @@ class Region:
         """A forward hook, which also ends the region of a pass that raises halfway."""
         self._is_in_sublayer = False
         self.close()
+        if self._watch is not None:
+            self._watch.__exit__(None, None, None)
+            self._watch = None
+            self._calls.unfinished.pop((self, "watch"), None)
         if self._dropout is not None:
             self._dropout.__exit__(None, None, None)
             self._dropout = None
