@@ -5,11 +5,11 @@ PACKAGES := $(shell find src -type d -not -name __pycache__)
 OTHER := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 
-.PHONY: run test slow-test check format system-packages slow-system-packages
+.PHONY: run test slow-test gpu-test check format system-packages slow-system-packages
 
 run: .venv/installed
 	$(BIN)/anyshard generate HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2 --bits 8 \
-		--prompt "What is the capital of France?"
+		--prompt "What is the capital of France?" </dev/null
 
 # The tests start hundreds of processes, which should not each compile the source.
 test: check system-packages
@@ -18,6 +18,11 @@ test: check system-packages
 slow-test: .venv/installed slow-system-packages
 	$(BIN)/pip install --quiet --disable-pip-version-check playwright==1.66.1
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m slow
+
+# For an environment that has a CUDA build of torch, anyshard and the tests' packages. Each part runs if another fails.
+gpu-test:
+	status=0; for part in "pytest tests/gpu" benchmarks.gpu_layer benchmarks.gpu_model; do \
+		$(PYTHON) -m $$part || status=1; done; exit $$status
 
 check: .venv/installed
 	$(BIN)/ruff check

@@ -18,7 +18,7 @@ def native_logits(decoder: Decoder, bits: int) -> Callable[[torch.Tensor], torch
     def logits(ids: torch.Tensor) -> torch.Tensor:
         count = len(ids)
         segment = Segment(pages=range(count_pages(count)), first_slot=0, count=count, outputs=count)
-        return decoder.step(decoder.sizes.new_cache(bits), [segment], ids.tolist(), range(count), count, threads=2)
+        return decoder.step(decoder.new_cache(bits), [segment], ids.tolist(), range(count), count, threads=2)
 
     return logits
 

@@ -176,7 +176,8 @@ void access_slots(Cache& cache, int64_t layer, const std::vector<int64_t>& page_
   const std::vector<char*> pages = pages_for(cache, page_numbers, first_slot, tokens);
   for (int64_t head = 0, at = 0; head < shape.kv_heads; ++head) {
     for (int64_t slot = first_slot; slot < first_slot + tokens; ++slot, at += shape.head_dim) {
-      const Slot place{shape, pages[slot / kTileTokens] + shape.tile_offset(layer, head), slot % kTileTokens};
+      const Slot place{shape.head_dim, shape.format(layer), pages[slot / kTileTokens] + shape.tile_offset(layer, head),
+                       slot % kTileTokens};
       (place.*Access)(keys + at, values + at);
     }
   }
@@ -209,10 +210,11 @@ void bind_decoder(nb::module_& m) {
   nb::class_<Cache>(m, "Cache")
       .def(
           "__init__",
-          [](Cache* self, int64_t layers, int64_t kv_heads, int64_t head_dim, int bits) {
-            new (self) Cache({layers, kv_heads, head_dim, bits});
+          [](Cache* self, int64_t layers, int64_t kv_heads, int64_t head_dim, int bits,
+             std::vector<int64_t> wide_layers) {
+            new (self) Cache({layers, kv_heads, head_dim, bits, std::move(wide_layers)});
           },
-          nb::kw_only(), "layers"_a, "kv_heads"_a, "head_dim"_a, "bits"_a)
+          nb::kw_only(), "layers"_a, "kv_heads"_a, "head_dim"_a, "bits"_a, "wide_layers"_a = std::vector<int64_t>())
       .def_ro_static("PAGE_TOKENS", &kTileTokens)
       .def_prop_ro("page_bytes", [](const Cache& self) { return self.shape().page_bytes(); })
       .def("copy_page", copy_page, "source"_a, "target"_a)

@@ -80,7 +80,8 @@ void BatchAttention::cache_keys_and_values(const Rows& qkv) const {
     prepare_head(row, sublayer_->key_norm, key);
     const auto [segment, slot] = tokens_[row];
     char* tile = segment->pages[slot / kTileTokens] + batch_.cache.tile_offset(layer_, head);
-    Slot{batch_.cache, tile, slot % kTileTokens}.write(key, key + heads.kv_count * heads.head_dim);
+    Slot{heads.head_dim, batch_.cache.format(layer_), tile, slot % kTileTokens}.write(
+        key, key + heads.kv_count * heads.head_dim);
   });
 }
 
@@ -131,12 +132,12 @@ void BatchAttention::plan_tasks() {
     first_tasks_.push_back(std::ssize(tasks_));
   }
   totals_.resize(results, 1);
-  sums_.resize(results, batch_.cache.format().width);
+  sums_.resize(results, batch_.cache.format(layer_).width);
 }
 
 void BatchAttention::round_queries(const Rows& qkv) {
   const int64_t head_dim = sublayer_->heads.head_dim;
-  query_codes_.resize(std::ssize(queries_), batch_.cache.format().width);
+  query_codes_.resize(std::ssize(queries_), batch_.cache.format(layer_).width);
   kernel_set_.run(std::ssize(queries_), 32, [&](int64_t query) {
     float* head = qkv[places_[query].row] + places_[query].head * head_dim;
     prepare_head(places_[query].row, sublayer_->query_norm, head);
@@ -150,7 +151,7 @@ void BatchAttention::attend(const Task& task) const {
   std::fill_n(totals_[task.result], block.count, WeightTotal{});
   std::fill(sums_[task.result], sums_[task.result + block.count], 0.0f);
   const Segment& segment = *block.segment;
-  const Attention attention{.format = batch_.cache.format(),
+  const Attention attention{.format = batch_.cache.format(layer_),
                             .pages = segment.pages.data(),
                             .page_count = std::ssize(segment.pages),
                             .tile_offset = batch_.cache.tile_offset(layer_, block.kv_head),
@@ -175,7 +176,7 @@ void BatchAttention::finish(int64_t block, const Rows& out) const {
     if (!sublayer_->sinks.empty())
       total += std::exp2(double{sublayer_->sinks[place.head] * kLog2E} - whole.weights->largest);
     // A query that sees no token gives zeros, as in torch.
-    const float factor = total == 0 ? 0 : 1 / (total * largest_value_code(batch_.cache.bits));
+    const float factor = total == 0 ? 0 : 1 / (total * largest_value_code(batch_.cache.format(layer_).bits));
     float* head = out[place.out_row] + place.head * head_dim;
     for (int64_t i = 0; i < head_dim; ++i) head[i] = whole.sums[i] * factor;
   }

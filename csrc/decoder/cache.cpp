@@ -6,6 +6,7 @@
 #include <cmath>
 #include <new>
 #include <numeric>
+#include <utility>
 
 #include "checks.h"
 #include "sums.h"
@@ -55,7 +56,7 @@ float round_key(const float* key, int64_t count, int16_t* codes) {
 
 template <class Code>
 void write_codes(const Slot& slot, const int16_t* key, const int16_t* value) {
-  const TileFormat format = slot.shape.format();
+  const TileFormat format = slot.format;
   Code* keys = reinterpret_cast<Code*>(slot.tile) + key_index(format, slot.token, 0);
   Code* values = reinterpret_cast<Code*>(slot.tile + values_offset(format)) + value_index(slot.token, 0);
   for (int64_t first = 0; first < format.width; first += kPanel) {
@@ -68,26 +69,37 @@ void write_codes(const Slot& slot, const int16_t* key, const int16_t* value) {
 
 template <class Code>
 void read_codes(const Slot& slot, float key_scale, float value_scale, float* key, float* value) {
-  const TileFormat format = slot.shape.format();
+  const TileFormat format = slot.format;
   const Code* keys = reinterpret_cast<const Code*>(slot.tile);
   const Code* values = reinterpret_cast<const Code*>(slot.tile + values_offset(format));
   // Dividing first gives the largest value back exactly, and so the same scale if it is written again.
   const float largest_code = largest_value_code(format.bits);
-  for (int64_t i = 0; i < slot.shape.head_dim; ++i) {
+  for (int64_t i = 0; i < slot.head_dim; ++i) {
     key[i] = keys[key_index(format, slot.token, i)] * key_scale;
     value[i] = values[value_index(slot.token, i)] / largest_code * value_scale;
   }
 }
 
 float& key_scale(const Slot& slot) {
-  return reinterpret_cast<float*>(slot.tile + key_scales_offset(slot.shape.format()))[slot.token];
+  return reinterpret_cast<float*>(slot.tile + key_scales_offset(slot.format))[slot.token];
 }
 
 float& value_scale(const Slot& slot) {
-  return reinterpret_cast<float*>(slot.tile + value_scales_offset(slot.shape.format()))[slot.token];
+  return reinterpret_cast<float*>(slot.tile + value_scales_offset(slot.format))[slot.token];
 }
 
 }  // namespace
+
+TileFormat CacheShape::format(int64_t layer) const {
+  return {ceil_div(head_dim, kBlock) * kBlock, std::ranges::binary_search(wide_layers, layer) ? 16 : bits};
+}
+
+int64_t CacheShape::tile_offset(int64_t layer, int64_t head) const {
+  const TileFormat own = format(layer);
+  const int64_t wide = std::ranges::lower_bound(wide_layers, layer) - wide_layers.begin();
+  const int64_t before = wide * tile_bytes({own.width, 16}) + (layer - wide) * tile_bytes({own.width, bits});
+  return before * kv_heads + head * tile_bytes(own);
+}
 
 float round_to_length(const float* x, int64_t count, int16_t* codes) {
   const float length = length_of(x, count);
@@ -96,10 +108,10 @@ float round_to_length(const float* x, int64_t count, int16_t* codes) {
 }
 
 void Slot::write(const float* key, const float* value) const {
-  const int64_t count = shape.head_dim;
+  const int64_t count = head_dim;
   int16_t key_codes[kMaxHeadDim], value_codes[kMaxHeadDim];
-  for (int64_t i = count; i < shape.format().width; ++i) key_codes[i] = value_codes[i] = 0;
-  if (shape.bits == 16) {
+  for (int64_t i = count; i < format.width; ++i) key_codes[i] = value_codes[i] = 0;
+  if (format.bits == 16) {
     key_scale(*this) = round_key(key, count, key_codes);
   } else {
     const float largest = largest_magnitude(key, count);
@@ -107,20 +119,24 @@ void Slot::write(const float* key, const float* value) const {
     key_scale(*this) = largest / 127;
   }
   value_scale(*this) = largest_magnitude(value, count);
-  round_all(value, count, value_scale(*this), largest_value_code(shape.bits), value_codes);
-  (shape.bits == 16 ? write_codes<int16_t> : write_codes<int8_t>)(*this, key_codes, value_codes);
+  round_all(value, count, value_scale(*this), largest_value_code(format.bits), value_codes);
+  (format.bits == 16 ? write_codes<int16_t> : write_codes<int8_t>)(*this, key_codes, value_codes);
 }
 
 void Slot::read(float* key, float* value) const {
-  (shape.bits == 16 ? read_codes<int16_t> : read_codes<int8_t>)(*this, key_scale(*this), value_scale(*this), key,
-                                                                value);
+  (format.bits == 16 ? read_codes<int16_t> : read_codes<int8_t>)(*this, key_scale(*this), value_scale(*this), key,
+                                                                 value);
 }
 
 Cache::Cache(const CacheShape& shape) : shape_(shape) {
   require(shape.bits == 8 || shape.bits == 16, "a cache has 8 or 16 bits");
   require(shape.layers > 0 && 0 < shape.head_dim && shape.head_dim <= kMaxHeadDim, "the cache's shape is impossible");
-  const int64_t page_bytes = checked_product({shape.layers, shape.kv_heads, tile_bytes(shape.format())});
-  pages_per_extent_ = ceil_div(kExtentBytes, std::max<int64_t>(page_bytes, 1));
+  int64_t previous = -1;
+  for (const int64_t layer : shape.wide_layers) {
+    require(std::exchange(previous, layer) < layer && layer < shape.layers, "the cache's wide layers are impossible");
+  }
+  checked_product({shape.layers, shape.kv_heads, tile_bytes({shape.format(0).width, 16})});
+  pages_per_extent_ = ceil_div(kExtentBytes, std::max<int64_t>(shape.page_bytes(), 1));
 }
 
 char* Cache::page(int64_t number) {

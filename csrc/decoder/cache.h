@@ -12,9 +12,10 @@ namespace anyshard {
 struct CacheShape {
   int64_t layers, kv_heads, head_dim;
   int bits;
+  std::vector<int64_t> wide_layers = {};  // in ascending order: those that have 16 bits in any case
 
-  TileFormat format() const { return {ceil_div(head_dim, kBlock) * kBlock, bits}; }
-  int64_t tile_offset(int64_t layer, int64_t head) const { return (layer * kv_heads + head) * tile_bytes(format()); }
+  TileFormat format(int64_t layer) const;
+  int64_t tile_offset(int64_t layer, int64_t head) const;
   int64_t page_bytes() const { return tile_offset(layers, 0); }
 };
 
@@ -23,7 +24,8 @@ float round_to_length(const float* x, int64_t count, int16_t* codes);
 
 // One token's place in a tile.
 struct Slot {
-  const CacheShape& shape;
+  int64_t head_dim;
+  TileFormat format;
   char* tile;
   int64_t token;
 

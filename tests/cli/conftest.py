@@ -1,5 +1,7 @@
 import io
 import sys
+import tempfile
+from contextlib import ExitStack
 
 import pytest
 
@@ -10,10 +12,14 @@ from anyshard.cli import main
 def run(monkeypatch, capfd):
     def call(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "argv", ["anyshard", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        source = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        source.write(stdin)
+        source.seek(0)
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(source)))
         capfd.readouterr()
         with pytest.raises(SystemExit) as ended:
             main()
         return ended.value.code, *capfd.readouterr()
 
-    return call
+    with ExitStack() as stack:
+        yield call

@@ -9,6 +9,7 @@ import sys
 import time
 
 import pytest
+import torch
 
 import anyshard as ash
 from tests.tiny import save_with_tokenizer
@@ -40,7 +41,7 @@ def test_system_and_stop(run, folder, answer):
 
 def test_each_json_line_gets_its_answer_or_its_error(run, folder, answer):
     good = ['\ufeff"hi"', '{"id": "x", "messages": [{"role": "user", "content": "yo"}], "max_new_tokens": 3}', " "]
-    bad = ["{", "[]", "{}", '{"prompt": ""}', '{"prompt": "a", "temprature": 1}', '{"messages": 1}', "[" * 10**5]
+    bad = ["{", "[]", "{}", '{"prompt": ""}', '{"prompt": "a", "temperature": "hot"}', '{"messages": 1}', "[" * 10**5]
     data = "\r\n".join([*good, *bad, '{"prompt": [5], "logprobs": true}']).encode() + b"\n\xff"
     code, text, errors = run("generate", folder, "--jsonl", *SAMPLING, stdin=data)
     first, second, *refused, last, not_text = map(json.loads, text.splitlines())
@@ -49,6 +50,30 @@ def test_each_json_line_gets_its_answer_or_its_error(run, folder, answer):
     assert [each["line"] for each in refused if "error" in each] == list(range(4, 11))
     assert len(last["logprobs"]) == 12 and "UTF-8" in not_text["error"]
     assert code == 1 and "8 line(s)" in errors
+
+
+def test_json_lines_as_a_table_writes_them(run, folder, answer):
+    row = '{"prompt": "hi", "messages": null, "max_tokens": 4.0, "top_k": NaN, "topic": "x", "text": "mine"}'
+    bad = [{"role": "human", "content": "hi"}], [{"role": "user", "text": "hi"}]
+    data = "\n".join([row, *(json.dumps({"messages": each}) for each in bad)]).encode()
+    first, role, key = map(json.loads, run("generate", folder, "--jsonl", *SAMPLING, stdin=data)[1].splitlines())
+    assert (first["text"], first["topic"], first["input_text"]) == (answer("<user>hi>", 4), "x", "mine")
+    assert "not 'human'" in role["error"] and "needs content" in key["error"]
+
+
+def test_no_flag_or_input_is_dropped_without_a_word(run, folder, answer, tmp_path):
+    _, text, errors = run("generate", folder, "--prompt", "hi", *SAMPLING, stdin=b"notes\n")
+    assert text == answer("<user>notes\n\nhi>") + "\n" and "stopped after 12 tokens" in errors
+    assert "given 2 times" in run("generate", folder, "--prompt", "hi", "--adapter", "a", "--adapter", "b")[2]
+    assert "cannot be a .gguf file" in run("quantize", folder, "-o", tmp_path / "tuned.gguf")[2]
+    assert not os.listdir(tmp_path)
+
+
+def test_control_characters_in_names_and_errors_are_escaped(run, tmp_path):
+    ash.save({"a\x1b[2J": torch.ones(1)}, tmp_path / "file")
+    for arguments in ("inspect", tmp_path / "file"), ("inspect", tmp_path / "b\x1b[2J"), ("plan", tmp_path / "\x1b[2J"):
+        shown = "".join(run(*arguments)[1:])
+        assert "\x1b" not in shown and "x1b[2J" in shown
 
 
 def test_an_answer_comes_before_the_next_line_and_a_closed_output_ends_quietly(folder):

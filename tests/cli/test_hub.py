@@ -21,15 +21,20 @@ class Hub(BaseHTTPRequestHandler):
         self.server.requests += 1
         if self.server.state == "drops connections":
             return
-        if self.server.state == "up" and self.path == "/api/models/some/model" and self.server.lists_files:
+        if self.server.state == "up" and self.path.startswith("/api/models/some/model") and self.server.lists_files:
             self._list_files()
             return
         revision, _, filename = self.path.removeprefix("/some/model/resolve/").partition("/")
         commit = COMMITS.get(revision, revision)
         path = self.server.root / commit / filename
+        if self.server.state == f"fails for {filename}":
+            self.send_error(503)
+            return
         data = path.read_bytes() if path.is_file() else b""
         self.send_response(401 if self.server.state == "answers 401" else 200 if data else 404)
-        if self.server.state == "up":
+        if self.server.state == "is a mirror" and not data:
+            pass  # its 404 names no commit
+        elif self.server.state != "answers 401":
             self.send_header("X-Repo-Commit", commit)
             self.send_header("ETag", hashlib.sha1(data).hexdigest())
             if not data:
@@ -96,6 +101,32 @@ def test_a_cached_model_loads_at_once_while_the_hub_is_down(state, hub, run):
     hub.state, hub.requests = state, 0
     found = run(*command)
     assert found[:2] == (0, expected) and "using the cached some/model" in found[2] and hub.requests == 1
+
+
+@pytest.mark.parametrize("filename", ["generation_config.json", "chat_template.jinja"])
+def test_only_a_404_means_that_a_file_is_absent(filename, hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
+    hub.state = f"fails for {filename}"
+    with pytest.raises(OSError, match=f"did not give its {filename}"):
+        ash.LLM("some/model")
+    hub.state = "drops connections"
+    with pytest.warns(UserWarning, match="using the cached"), pytest.raises(OSError, match="the cache cannot say"):
+        ash.LLM("some/model")
+
+
+def test_a_mirrors_plain_404_means_absent_and_is_remembered(hub):
+    hub.state = "is a mirror"
+    expected = ash.LLM("some/model").generate(["hello"], 4)
+    hub.state = "drops connections"
+    with pytest.warns(UserWarning, match="using the cached"):
+        assert ash.LLM("some/model").generate(["hello"], 4) == expected
+
+
+def test_a_repository_of_pickles_is_named_as_one(hub, tmp_path):
+    hub.lists_files, folder = True, tmp_path / COMMITS["main"]
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="weights are pickles"):
+        ash.from_pretrained("some/model")
 
 
 def test_a_gguf_file_is_chosen_by_its_type(hub, run, tmp_path):

@@ -38,10 +38,24 @@ def test_a_missing_package_is_named_with_the_way_to_install_it(run, folder, monk
 
 
 @pytest.mark.parametrize(
-    ("address", "flags", "warns"), [("127.0.0.1", [], False), ("0.0.0.0", [], True), ("::", ["--api-key", "a"], False)]
+    ("address", "flags", "is_made"),
+    [
+        ("127.0.0.1", [], False),
+        ("0.0.0.0", [], True),
+        ("0.0.0.0", ["--no-api-key"], False),
+        ("::", ["--api-key", "a"], False),
+    ],
 )
-def test_it_warns_if_other_hosts_need_no_key(run, folder, address, flags, warns):
-    with mock.patch("anyshard.server.running.listen") as listen:
+def test_a_key_is_made_if_other_hosts_would_need_none(run, folder, address, flags, is_made):
+    with mock.patch("anyshard.server.running.listen") as listen, mock.patch("anyshard.server.app.create_app") as app:
         listen().__enter__().getsockname.return_value = address, 8000
         status, _, errors = run("serve", folder, "--host", address, *flags)
-    assert status == 0 and ("anyone who can reach" in errors) == warns
+    key = app.call_args.args[1].api_key
+    assert status == 0 and (f"API key: {key}\n" in errors) == is_made
+    assert len(key) > 20 if is_made else key == ("a" if "a" in flags else None)
+
+
+def test_reuse_can_be_switched_off(run, folder):
+    with mock.patch("anyshard.engine.client.Client", side_effect=ValueError) as client:
+        run("serve", folder, "--port", 0, "--no-prefix-reuse")
+    assert not client.call_args.args[0].prefix_reuse

@@ -68,7 +68,9 @@ def test_a_prompt_that_starts_like_an_earlier_one_reuses_its_tokens(llm):
     prompt = list(range(3, 93)) * 2
     (first,) = llm.generate([prompt], 10)
     assert llm.generate([prompt + first.tokens + [4, 4]], 1)[0].reused_tokens == 189
-    assert llm.generate([[*prompt[:100], 3, 3]], 1)[0].reused_tokens == 100
+    assert llm.generate([[*prompt[:100], 3, 3]], 1)[0].reused_tokens == 64
+    for reused in (0, 100):
+        assert llm.generate([[*prompt[:100], reused]], 1, cache_salt="secret")[0].reused_tokens == reused
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,10 @@ def test_a_prompts_log_probabilities_are_those_of_the_models_forward(folder, bit
 
 
 def test_a_prompt_whose_logits_would_be_too_large_is_refused(folder):
-    with mock.patch("anyshard.engine.loading._MOST_LOGITS", 2700), ash.LLM(folder) as llm:
+    in_one_piece = mock.patch.multiple(
+        "anyshard.engine.loading", _MOST_LOGITS=2700, can_prefill_in_chunks=lambda _: False
+    )
+    with in_one_piece, ash.LLM(folder) as llm:
         with pytest.raises(ValueError, match="at most 10 can"):
             llm.generate("a" * 11, prompt_logprobs=True)
         assert llm.generate("a" * 11, 1)[0].tokens

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from anyshard.engine.speculation import count_worth_guessing
-from anyshard.engine.text import AnswerText
+from anyshard.engine.text import AnswerText, Vocabulary
 
 WORDS = st.text("ab é€🙂\ufffd", min_size=1, max_size=3)
 STRINGS = st.lists(WORDS, max_size=3)
@@ -36,7 +36,7 @@ TOKENIZER = byte_tokenizer()
 
 
 def pieces_of(tokens, stop=(), endings=(), tokenizer=TOKENIZER):
-    answer, pieces = AnswerText(tokenizer, stop, endings), []
+    answer, pieces = AnswerText(Vocabulary(tokenizer), stop, endings), []
     for token in tokens:
         if not answer.has_stopped:
             answer.add(token)
@@ -66,6 +66,26 @@ def test_streamed_text_ends_at_the_first_stop_string_however_it_falls_into_token
 @given(st.lists(st.integers(0, 257), max_size=12))
 def test_any_bytes_give_the_tokenizers_own_text(tokens):
     assert "".join(pieces_of(tokens)[0]) == TOKENIZER.decode(tokens)
+
+
+def test_a_bad_byte_after_a_good_character_loses_no_text():
+    tokenizer = sentencepiece_tokenizer()
+    assert pieces_of([0xC3, 0xA9, 0xFF, *tokenizer.encode("ab")], tokenizer=tokenizer)[1] == "é\ufffdab"
+
+
+def test_a_tokenizer_that_is_written_in_python():
+    tokenizer = ByT5Tokenizer()
+    assert "".join(pieces_of(tokenizer.encode("Köln 🙂"), tokenizer=tokenizer)[0]) == "Köln 🙂"
+
+
+@pytest.mark.parametrize("token", [TOKENIZER.encode("é")[1], 10**6], ids=["half a character", "no text"])
+def test_a_run_of_tokens_that_complete_no_text_is_not_kept(token):
+    answer = AnswerText(Vocabulary(TOKENIZER), (), ())
+    for _ in range(5000):
+        answer.add(token)
+        assert len(answer._detokenizer._pending) < 64
+    answer.finish()
+    assert answer.text == TOKENIZER.decode([token] * 5000)
 
 
 @pytest.mark.parametrize(("chance", "requests", "fewest", "most"), [(0.2, 1, 0, 0), (0.99, 1, 10, 15), (0.8, 32, 0, 0)])

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import anyshard as ash
 from anyshard.models.hf.language_model import cached_bytes_per_token, vocabulary_size
-from anyshard.models.hf.stepping import Continuation
+from anyshard.models.hf.stepping import Continuation, can_prefill_in_chunks
 from anyshard.models.plan import make_plan
 from anyshard.quant import PackedModule
 from tests.families.configs import VOCABULARY, tiny_config
@@ -177,7 +177,11 @@ def check_stepping(model, oracle):
     continuation = Continuation(model, ids[0].tolist(), outputs=1)
     for token, logits in zip(expected.sequences[0, _PROMPT:].tolist(), expected.logits):
         assert _relative_error(continuation.take_logits(), logits) <= _FLOAT_ERROR, "the engine's steps are off"
-        continuation.append(token)
+        continuation.extend([token], 1)
+    if can_prefill_in_chunks(model):
+        chunked = Continuation(model, ids[0, :2].tolist(), outputs=0)
+        chunked.extend(ids[0, 2:].tolist(), outputs=1)
+        assert _relative_error(chunked.take_logits(), expected.logits[0]) <= _FLOAT_ERROR, "a chunked prompt is off"
     assert cached_bytes_per_token(model) > 0 and vocabulary_size(model.config) >= continuation.take_logits().shape[1]
     if model.config.model_type in ("xlm", "xlnet"):  # which predict one place at a time
         with pytest.raises(RuntimeError, match="last token alone"):

@@ -154,3 +154,17 @@ def test_the_fast_path_gives_way_when_router_logits_are_asked_for(model_type, tm
     with pytest.warns(match="router logits are asked for"):
         output = next_output(ash.from_pretrained(tmp_path, bits=8), output_router_logits=True)
     assert [each.shape for each in output.router_logits] == [(3, 6)] * 2
+
+
+@on(2)
+def test_ranks_whose_routers_differ_take_the_first_ones_routing():
+    mesh, ids = ash.init(), torch.arange(5, 12)[None]
+    expected = (model := random_model("mixtral").eval())(ids).logits
+
+    def choose_others(module, args, result):
+        *rest, experts = result
+        return *rest, (experts + mesh.get_rank()) % model.config.num_local_experts
+
+    for layer in ash.parallelize(model, mesh).model.layers:
+        layer.mlp.gate.register_forward_hook(choose_others)
+    torch.testing.assert_close(model(ids).logits, expected, rtol=1e-4, atol=1e-4)

@@ -107,8 +107,7 @@ def test_each_expert_may_have_tensors_of_its_own(tmp_path):
 
 def test_the_ambiguous_factor_of_yarn_is_left_out_as_in_llama_cpp(tmp_path):
     path = rewrite_gguf("qwen2", tmp_path / "model.gguf", (), {"qwen2.rope.scaling.yarn_attn_factor": 0.878})
-    with pytest.warns(UserWarning, match="does not use: qwen2.rope.scaling.yarn_attn_factor"):
-        model = ash.from_pretrained(path)
+    model = ash.from_pretrained(path)
     assert logits_of(model, IDS).equal(logits_of(ash.from_pretrained(GGUF_DATA / "qwen2.gguf"), IDS))
 
 

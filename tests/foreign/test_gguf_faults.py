@@ -12,6 +12,9 @@ from gguf import GGMLQuantizationType as Type
 import anyshard as ash
 from anyshard.models.io.finding import find_model
 from anyshard.models.io.gguf.header import read_header
+from anyshard.models.io.gguf.tokenizer import Vocabulary
+from anyshard.models.loading import load_model
+from anyshard.models.widths import Widths
 from tests.foreign.files import rewrite_gguf
 
 ONES = np.ones(32, np.float32)
@@ -120,11 +123,6 @@ def test_gemma3_gets_no_default_rope(tmp_path):
         ash.from_pretrained(rewrite_gguf("gemma3", tmp_path / "model.gguf", (), changes))
 
 
-def test_a_setting_that_is_not_used_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="does not use: llama.attention.novelty"):
-        ash.from_pretrained(rewrite_gguf("llama", tmp_path / "model.gguf", (), {"llama.attention.novelty": 2}))
-
-
 @pytest.mark.parametrize(("name", "value"), [("pre", "new"), ("pre", None), ("merges", None), ("token_type", None)])
 def test_a_tokenizer_is_not_guessed(name, value, tmp_path):
     with pytest.raises(ValueError, match=f"tokenizer.ggml.{name}"):
@@ -158,3 +156,32 @@ def test_names_that_are_no_file(path):
     ]:
         with pytest.raises(error, match=message):
             ash.from_pretrained(name)
+
+
+def test_a_setting_that_cannot_be_applied_is_an_error(tmp_path):
+    ash.from_pretrained(rewrite_gguf("llama", tmp_path / "a.gguf", (), {"llama.expert_group_count": 0}))
+    with pytest.raises(ValueError, match="cannot apply: llama.attention.clamp_kqv"):
+        ash.from_pretrained(rewrite_gguf("llama", tmp_path / "b.gguf", (), {"llama.attention.clamp_kqv": 8.0}))
+
+
+def test_a_file_that_is_replaced_after_its_header_was_read(path, tmp_path):
+    model = find_model(path)
+    model.config()
+    rewrite_gguf("llama", tmp_path / "other.gguf", [Type.Q4_0]).rename(path)
+    with pytest.raises(ash.CheckpointError, match="changed while it was being read"):
+        load_model(lambda: model, None, Widths(), None, None)
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_a_chat_starts_with_one_bos_token_if_the_file_asks_for_one(tmp_path, start):
+    changes = {"tokenizer.ggml.add_bos_token": True, "tokenizer.chat_template": start + " {{ messages[0].content }} \n"}
+    tokenizer = find_model(rewrite_gguf("llama", tmp_path / "model.gguf", (), changes)).tokenizer()
+    assert (
+        tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == f"{tokenizer.bos_token} a "
+    )
+
+
+def test_an_answer_ends_at_the_tokens_that_llama_cpp_ends_at():
+    tokens = {"tokenizer.ggml.tokens": ["a", "<|fim_pad|>", "<|repo_name|>", "</s>"]}
+    assert Vocabulary(tokens).end_ids() == [1, 2]
+    assert Vocabulary(tokens | {"general.architecture": "phi3"}).end_ids() == [1, 2, 3]

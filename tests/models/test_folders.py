@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.torch import save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, LlamaPreTrainedModel
@@ -61,7 +61,7 @@ def test_all_files_come_from_one_commit_while_the_branch_moves(tmp_path):
 
     def download(name, filename, revision, **options):
         if not (path := tmp_path / (revision or next(heads, "second")) / filename).exists():
-            raise LocalEntryNotFoundError(filename)
+            raise RemoteEntryNotFoundError(filename, response=mock.MagicMock(status_code=404))
         return path
 
     with mock.patch("anyshard.models.io.hub.hf_hub_download", download):

@@ -12,7 +12,7 @@ import pytest
 from anyshard.cli import main
 from tests.paths import ROOT
 
-RELEASES = ["f97299d"]
+RELEASES = ["f97299d", "28afa60"]
 
 
 def pages_in(root):
@@ -59,7 +59,8 @@ def run_python_examples(page, on_ranks, folder):
 
 def run_commands(page, folder, capfd):
     for command in commands(page):
-        with contextlib.chdir(folder), mock.patch.object(sys, "argv", command), pytest.raises(SystemExit) as ended:
+        started = mock.patch.multiple(sys, argv=command, stdin=None)
+        with contextlib.chdir(folder), started, pytest.raises(SystemExit) as ended:
             main()
         text, errors = capfd.readouterr()
         assert ended.value.code == 0, errors

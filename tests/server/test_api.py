@@ -154,7 +154,7 @@ def test_a_chats_log_probabilities_spell_its_bytes(server):
 def test_parts_and_a_developers_message_are_the_plain_ones(server):
     parts = [{"type": "text", "text": "hel"}, {"type": "text", "text": "lo"}]
     given = [{"role": "developer", "content": parts}, {"role": "user", "content": parts}]
-    plain = [{"role": "system", "content": "hello"}, *HELLO]
+    plain = [{"role": role, "content": "hel\nlo"} for role in ("system", "user")]
     first, second = (server.chat(messages=each, seed=0, max_tokens=9, logprobs=True) for each in (given, plain))
     assert gist(first) == gist(second)
     assert second.usage.prompt_tokens_details.cached_tokens == second.usage.prompt_tokens - 1
@@ -258,7 +258,7 @@ def chain_of_references(length):
         (formatted({"$ref": "#"}), "no JSON fits"),
         (formatted({"enum": [2**53 + 1]}), "2**53"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, "differ"),
-        ({"messages": HELLO * 10_001}, "at most 10000"),
+        ({"messages": HELLO * 10_001}, "the limit is 10,000"),
         ({"tools": [tool("a", {"type": "string"})], "tool_choice": "required"}, "type object"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "tool_choice"),
@@ -297,3 +297,38 @@ def test_an_answer_that_fails_fails_its_request_alone(server, stream):
         list(server.chat(stream=stream, n=2, **formatted({"const": "abc" + NEVER_SAID})))
     assert caught.value.type == "server_error" and (stream or caught.value.status_code == 500)
     assert server.complete().usage.completion_tokens == 16
+
+
+def test_a_caller_cannot_read_anothers_prompt_from_the_cache(server):
+    def cached(ask, text, **fields):
+        return ask(text, max_tokens=1, extra_body=fields).usage.prompt_tokens_details.cached_tokens
+
+    for ask in server.chat, server.complete:
+        cached(ask, "my pin is 4711")
+        assert len({cached(ask, f"my pin is {guess}.") for guess in ("9", "4", "47")}) == 1
+        long = f"{ask.__name__} " * 40
+        for name in ("cache_salt", "prompt_cache_key", "user"):
+            counts = [cached(ask, long, **{name: value}) for value in ("alice", "eve", "alice")]
+            assert counts[:2] == [0, 0] and counts[2] >= len(long) - 1
+
+
+def test_a_shared_system_prompt_and_a_second_turn_are_reused(server):
+    system = {"role": "system", "content": "Answer in as few words as you can. " * 3}
+    first, other = (server.chat(messages=[system, {"role": "user", "content": each}], max_tokens=1) for each in "ab")
+    shared = TOKENIZER.encode(f"<|im_start|>system\n{system['content']}<|im_end|><|im_start|>user\n")
+    assert other.usage.prompt_tokens_details.cached_tokens == len(shared)
+    turns = [{"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))]
+    second = server.chat(messages=[system, *turns], max_tokens=1)
+    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens
+
+
+def test_log_probabilities_have_a_limit(server):
+    with pytest.raises(openai.BadRequestError, match="1,048,576 log-probabilities"):
+        server.chat(n=20, logprobs=True, top_logprobs=20)
+    assert server.chat(logprobs=True, top_logprobs=20, **SCRIPTED).choices[0].finish_reason == "stop"
+
+
+def test_a_seed_of_minus_one_is_random_and_a_special_token_can_stop_an_answer(server):
+    assert len({server.complete(seed=-1, max_tokens=20).choices[0].text for _ in range(3)}) == 3
+    (choice,) = server.complete(stop="</think>", **SCRIPTED).choices
+    assert (choice.text, choice.finish_reason) == ("\nhmm", "stop")

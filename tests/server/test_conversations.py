@@ -8,9 +8,9 @@ from transformers import AutoConfig, ByT5Tokenizer
 from anyshard.engine.prompts import PromptEncoder
 from anyshard.models.io.folder import ModelFolder
 from anyshard.server.bodies import ChatBody
-from anyshard.server.conversations import ChatTemplate
+from anyshard.server.chat import encode_body
 from anyshard.server.tools import tools_of
-from tests.server.servers import END, TEMPLATE, byte_tokenizer
+from tests.server.servers import TEMPLATE, byte_tokenizer
 
 HI = {"role": "user", "content": "hi"}
 TEMPLATES = {
@@ -35,8 +35,9 @@ def encoder(tmp_path_factory):
 
 def prompt_for(encoder, template, **fields):
     encoder.tokenizer.chat_template = template
+    vars(encoder).pop("chat_template", None)
     body = ChatBody.model_validate_json(json.dumps(fields))
-    return encoder.tokenizer.decode(ChatTemplate(encoder).encode(body, tools_of(body)))
+    return encoder.tokenizer.decode(encode_body(encoder, body, tools_of(body)))
 
 
 def call(name, arguments):
@@ -79,17 +80,8 @@ def test_a_refusal_is_content(encoder, fields):
     ],
 )
 def test_the_template_gets_the_reasoning_effort(encoder, fields, expected):
-    assert prompt_for(encoder, "{{ reasoning_effort }}/{{ enable_thinking }}", messages=[HI], **fields) == expected
-
-
-def test_a_tokenizer_may_keep_a_special_tokens_name_as_text(encoder, monkeypatch):
-    tokenizer, messages = encoder.tokenizer, [{"role": "user", "content": END}]
-    if not hasattr(tokenizer, "sanitize_control_tokens"):
-        pytest.skip("this release of transformers lacks the setting")
-    tokenizer.chat_template = TEMPLATE
-    assert encoder.encode_chat(messages).count(tokenizer.eos_token_id) == 2
-    monkeypatch.setattr(tokenizer, "sanitize_control_tokens", True)
-    assert encoder.encode_chat(messages).count(tokenizer.eos_token_id) == 1
+    template = "{{ messages[0].content }}{{ reasoning_effort }}/{{ enable_thinking }}"
+    assert prompt_for(encoder, template, messages=[HI], **fields) == "hi" + expected
 
 
 def test_a_tokenizer_that_has_no_offsets_is_named(encoder, monkeypatch):

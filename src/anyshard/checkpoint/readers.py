@@ -16,6 +16,7 @@ from anyshard._buffers import SLAB_BYTES, allocate, copyable, is_raw, memory_of,
 from anyshard.checkpoint.checksums import Checksums
 from anyshard.checkpoint.header import CHECKSUM_BYTES, CHUNK_BYTES, CheckpointError, Entry, read_header
 from anyshard.checkpoint.paths import Place, Url, open_to_read
+from anyshard.checkpoint.stamps import Stamp
 from anyshard.checkpoint.streams import Source
 from anyshard.layout import Box, Indices, Selection, Shape, positions_in, whole
 from anyshard.tensor import take_box
@@ -45,14 +46,15 @@ def _mismatch(source: str, name: str) -> CheckpointError:
     return CheckpointError(f"{source} is damaged: the tensor {name} does not match its checksum")
 
 
-def read_at(descriptor: int, buffer: memoryview, offset: int, source: str) -> None:
-    """Fills `buffer` from `offset` in an open file. `source` is for the error message."""
+def read_at(descriptor: int, buffer: memoryview, offset: int, stamp: Stamp, source: str) -> None:
+    """Fills `buffer` from `offset` in an open file, which must still have this stamp. `source` is for errors."""
     while buffer:
         count = os.preadv(descriptor, [buffer], offset)
         if not count:
             raise CheckpointError(f"{source} was cut short while it was being read")
         buffer = buffer[count:]
         offset += count
+    stamp.require(descriptor, source)
 
 
 def file_identity(descriptor: int) -> str:
@@ -121,6 +123,7 @@ class FileReader:
     def __init__(self, place: Place) -> None:
         self.source, self._is_local = str(place), not isinstance(place, Url)
         self._file = open_to_read(place)
+        self._stamp = Stamp.of(self._file.fileno()) if self._is_local else None
         # A remote file has one position, so one thread reads it.
         self._threads = ThreadPoolExecutor(min(_MAX_THREADS, torch.get_num_threads()) if self._is_local else 1)
         self._last_chunk = _CachedChunk(-1, memoryview(b""))
@@ -165,8 +168,8 @@ class FileReader:
 
     def _fetch(self, buffer: memoryview, offset: int) -> None:
         """Fills `buffer` from `offset` in the file's data, without verifying it."""
-        if self._is_local:
-            read_at(self._file.fileno(), buffer, self.header.data_start + offset, self.source)
+        if self._stamp:
+            read_at(self._file.fileno(), buffer, self.header.data_start + offset, self._stamp, self.source)
         else:
             self._file.seek(self.header.data_start + offset)
             Source(self._file).read_into(buffer, "its tensors")

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from anyshard.cli import chat, evaluate, generate, inspect, plan, quantize, serve
+from anyshard.cli import chat, display, evaluate, generate, inspect, plan, quantize, serve
 
 _INTERRUPTED = 130  # the status that typer gives Ctrl-C
 
@@ -68,4 +68,4 @@ def _say(message: str) -> None:
     # If a host's first rank has the same error, it speaks, and torchrun ends the others while they wait here.
     if os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(5)
-    print(message, file=sys.stderr)
+    print(display.escaped(message), file=sys.stderr)

@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import Progress as ProgressBar
 from rich.table import Table
+from rich.text import Text
 
 from anyshard._sizes import size_text
 from anyshard.models.progress import Progress
@@ -36,8 +37,15 @@ def print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence
     console.print(table)
 
 
+class _EscapingConsole(Console):
+    """Names and messages may quote any file or prompt."""
+
+    def render_str(self, text: str, *args: Any, **kwargs: Any) -> Text:
+        return super().render_str(escaped(text), *args, **kwargs)
+
+
 def console(*, stderr: bool = False, quiet: bool = False) -> Console:
-    result = Console(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False)
+    result = _EscapingConsole(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False)
     if not result.is_terminal:
         result.width = 1000  # a file or a pipe has no edge to wrap at
     return result
@@ -51,9 +59,14 @@ def plain_warnings(console: Console) -> Iterator[None]:
         yield
 
 
+def escaped(text: str) -> str:
+    """Shows control characters, which a terminal would obey."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def printable(text: str) -> str:
-    """On a terminal, control characters are shown and not obeyed, as a model's text could hold any."""
-    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text) if sys.stdout.isatty() else text
+    """A model's text is escaped on a terminal, and goes to a pipe as it is."""
+    return escaped(text) if sys.stdout.isatty() else text
 
 
 def print_summaries(console: Console, summaries: Sequence["RankSummary"], *, with_layers: bool = False) -> None:

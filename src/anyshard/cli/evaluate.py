@@ -45,7 +45,7 @@ def evaluate(
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(usable_threads())
     with display.plain_warnings(log), display.progress_bar(log) as progress:
-        folder = find_model(model, revision, adapter)
+        folder = find_model(model, revision, options.parse_adapter(adapter))
         reference = None if against is None else find_model(against)
         reports = compare(folder, widths, reference, content, tokens, context, progress)
     (_print_json if as_json else _print_table)(reports)

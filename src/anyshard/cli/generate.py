@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def generate(
     settings: Settings,
     sampling: Options,
-    prompt: Annotated[str | None, typer.Option(help="The text to answer. By default, standard input.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="The text to answer. Any pipe's text comes first.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="A text file that holds the prompt.")] = None,
     jsonl: Annotated[
         bool,
@@ -37,7 +37,7 @@ def generate(
             raise ValueError("--jsonl reads --prompt-file or standard input, not --prompt")
         _answer_file(settings, template, sampling, prompt_file, log)
         return
-    text = read_prompt(prompt, prompt_file, may_use_stdin=not loading.torchrun_ranks())
+    text = read_prompt(prompt, prompt_file, log, may_use_stdin=not loading.torchrun_ranks())
     with loading.loaded_model(settings, log, lambda encoder: template.encode(encoder, text)) as client:
         if client:
             _answer(client, template.encode(client.encoder, text), sampling, log)
@@ -54,7 +54,9 @@ def _answer(client: "Client", tokens: list[int], sampling: Options, log: Console
     log.print(
         f"prompt: {len(tokens)} tokens at {len(tokens) / timing.prompt:.1f} tokens/s; answer: {count} tokens{rate}"
     )
-    if answer.finish_reason == "length" and count < sampling.max_new_tokens:
+    if answer.finish_reason == "length" and count == sampling.max_new_tokens:
+        log.print(f"stopped after {count} tokens, which --max-new-tokens sets")
+    elif answer.finish_reason == "length":
         is_context = len(tokens) + count == client.info.context_length
         log.print("stopped at the end of the model's context" if is_context else "stopped as --cache-size is used up")
 

@@ -3,18 +3,23 @@
 import json
 import threading
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from queue import Queue
 from typing import Any, BinaryIO, NamedTuple
 
 from anyshard.cli.prompts import MAX_PROMPT_BYTES, Template
 from anyshard.engine.client import Client, Stream
-from anyshard.engine.options import Options
+from anyshard.engine.messages import Answer
+from anyshard.engine.options import OPTION_NAMES, Options
 from anyshard.engine.scheduler import MAX_RUNNING
+
+_OTHER_LENGTH_NAMES = ("max_tokens", "max_completion_tokens")
+_INPUT_NAMES = {"prompt", "messages", *OPTION_NAMES, *_OTHER_LENGTH_NAMES}
+_OUTPUT_NAMES = {"line", "error", *Answer.__annotations__}
 
 
 class _Line(NamedTuple):
-    names: dict[str, Any]  # what the output repeats to identify it
+    names: dict[str, Any]  # what the output repeats of it
     outcome: Stream | Exception
 
 
@@ -56,26 +61,35 @@ def _start(client: Client, number: int, text: bytes, template: Template, default
     names: dict[str, Any] = {"line": number}
     try:
         fields = _parse(text)
-        if "id" in fields:
-            json.dumps(fields["id"], allow_nan=False)  # which raises if the output would not be JSON
-            names["id"] = fields.pop("id")
-        if ("prompt" in fields) == ("messages" in fields):
+        names |= _further_columns(fields)
+        given = {name: value for name, value in fields.items() if value is not None}
+        if ("prompt" in given) == ("messages" in given):
             raise ValueError('a line needs either "prompt" or "messages"')
-        if "prompt" in fields:
-            tokens = template.encode(client.encoder, fields.pop("prompt"))
+        if "prompt" in given:
+            tokens = template.encode(client.encoder, given["prompt"])
         else:
-            tokens = template.encode_messages(client.encoder, fields.pop("messages"))
-        options = Options.from_keywords(asdict(defaults) | fields)
-        return _Line(names, client.start([tokens], options, streams=False)[0])
+            tokens = template.encode_messages(client.encoder, given["messages"])
+        options = {name: given[name] for name in OPTION_NAMES if name in given}
+        for name in filter(given.__contains__, _OTHER_LENGTH_NAMES):
+            if options.setdefault("max_new_tokens", given[name]) != given[name]:
+                raise ValueError(f"{name} differs from the line's other limit on tokens")
+        return _Line(names, client.start([tokens], replace(defaults, **options), streams=False)[0])
     except (TypeError, ValueError) as error:
         return _Line(names, error)
+
+
+def _further_columns(fields: dict[str, Any]) -> dict[str, Any]:
+    """One that has the name of an output's column gets `input_` before it."""
+    columns = {name: value for name, value in fields.items() if name not in _INPUT_NAMES}
+    json.dumps(columns, allow_nan=False)  # which raises if the output would not be JSON
+    return {f"input_{name}" if name in _OUTPUT_NAMES else name: value for name, value in columns.items()}
 
 
 def _parse(text: bytes) -> dict[str, Any]:
     if len(text) > MAX_PROMPT_BYTES:
         raise ValueError(f"the line has more than {MAX_PROMPT_BYTES:,} bytes")
     try:
-        value = json.loads(text.decode("utf-8-sig"))
+        value = json.loads(text.decode("utf-8-sig"), parse_constant=lambda _: None)  # NaN is an empty cell
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the line is not JSON in UTF-8: {error}") from None
     if isinstance(value, str):

@@ -47,6 +47,7 @@ def model_flags(
     dtype: options.Dtype = "float32",
     cache_size: options.CacheSize = "4GB",
     cache_bits: options.CacheBits = 16,
+    prefix_reuse: options.PrefixReuse = True,
     speculation: options.Speculation = True,
     draft_model: options.DraftModel = None,
     revision: options.Revision = None,
@@ -56,7 +57,7 @@ def model_flags(
     return Settings(
         model=model,
         revision=revision,
-        adapter=adapter,
+        adapter=options.parse_adapter(adapter),
         widths=options.parse_widths(bits, group_size, layer_bits, size),
         shares=options.parse_shares(shares, count),
         finds_shares=shares == "auto",
@@ -65,6 +66,7 @@ def model_flags(
         dtype=dtype,
         cache_bytes=options.parse_size(cache_size, "--cache-size"),
         cache_bits=cache_bits,
+        prefix_reuse=prefix_reuse,
         speculation=speculation,
         draft_model=draft_model,
     )

@@ -25,8 +25,8 @@ Model = Annotated[
     ),
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, a tag or a commit of a model on the hub.")]
-Adapter = Annotated[
-    str | None, typer.Option(help="A peft adapter, in a folder or on the hub, to merge into the model.")
+Adapter = Annotated[  # a list, or a second would take the place of the first without a word
+    list[str] | None, typer.Option(help="A peft adapter, in a folder or on the hub, to merge into the model.")
 ]
 Bits = Annotated[int | None, typer.Option(min=1, max=8, help="Quantize the linear layers to this many bits.")]
 LayerBits = Annotated[
@@ -62,10 +62,11 @@ MaxNewTokens = Annotated[int, typer.Option(min=1)]
 Temperature = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]
 TopP = Annotated[float, typer.Option(min=0, max=1, help="With --temperature: sample from this much probability.")]
 TopK = Annotated[int, typer.Option(min=0, help="With --temperature: sample from this many tokens. 0 means all.")]
-Seed = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
+Seed = Annotated[int | None, typer.Option(min=-1, max=2**63 - 1, help="Makes sampling repeatable, unless it is -1.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End the answer before this text. It may be repeated.")]
 CacheSize = Annotated[str, typer.Option(metavar="SIZE", help="The most memory for keys and values, on all ranks.")]
 CacheBits = Annotated[int, typer.Option(metavar="16|8", help="The bits of each cached number.")]
+PrefixReuse = Annotated[bool, typer.Option(help="Reuse the cached start of an earlier prompt.")]
 Speculation = Annotated[bool, typer.Option(help="Guess tokens ahead. It changes the speed, and never the answer.")]
 DraftModel = Annotated[
     str | None, typer.Option(metavar="MODEL", help="A small model with the same tokenizer, which makes the guesses.")
@@ -125,6 +126,12 @@ def parse_widths(bits: int | None, group_size: int | None, layer_bits: list[str]
         group_size = DEFAULT_GROUP_SIZE if size is None else _GROUP_SIZE_FOR_A_SIZE
     QuantFormat.unsized(8, group_size)
     return Widths(bits, group_size, by_pattern, None if size is None else parse_size(size, "--size"))
+
+
+def parse_adapter(given: list[str] | None) -> str | None:
+    if given and len(given) > 1:
+        raise ValueError(f"--adapter is given {len(given)} times, and only one adapter can be merged")
+    return given[0] if given else None
 
 
 def parse_size(text: str, option: str) -> int:

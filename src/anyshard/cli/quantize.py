@@ -40,6 +40,9 @@ def quantize(
     Weights that another tool quantized are kept as they are.
     """
     widths = options.parse_widths(bits, group_size, layer_bits, size)
+    adapter_name = options.parse_adapter(adapter)
+    if output.suffix.lower() in (".gguf", ".safetensors"):
+        raise ValueError(f"--output is a folder in anyshard's own format, and cannot be a {output.suffix} file")
     calibration, log = None, display.console(stderr=True)
     if calibrate:
         calibration = Calibration(None if text is None else read_text_file(text), tokens or Calibration.tokens)
@@ -55,7 +58,7 @@ def quantize(
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
     try:
         with display.plain_warnings(log), display.progress_bar(log) as progress:
-            write_quantized(find_model(model, revision, adapter), widths, output, progress, calibration)
+            write_quantized(find_model(model, revision, adapter_name), widths, output, progress, calibration)
     finally:
         signal.signal(signal.SIGTERM, before)
     log.print(f"wrote {size_text(sum(path.stat().st_size for path in output.iterdir()))} to {output}")

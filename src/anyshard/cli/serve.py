@@ -1,6 +1,7 @@
 """anyshard serve"""
 
 import os
+import secrets
 import signal
 import socket
 from contextlib import ExitStack
@@ -27,6 +28,9 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(help="What clients must send as a bearer token.  [default: $ANYSHARD_API_KEY]")
     ] = None,
+    no_api_key: Annotated[
+        bool, typer.Option("--no-api-key", help="Make no key, even where other hosts can reach the server.")
+    ] = False,
     served_model_name: Annotated[
         str | None, typer.Option(help="What clients call the model.  [default: MODEL]")
     ] = None,
@@ -38,6 +42,8 @@ def serve(
         api_key = os.environ.get("ANYSHARD_API_KEY")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise ValueError("an API key must be printable ASCII with no spaces, and not empty")
+    if api_key is not None and no_api_key:
+        raise ValueError("--no-api-key cannot go with --api-key or ANYSHARD_API_KEY")
     from anyshard.server import running
     from anyshard.server.access import Access, is_loopback
     from anyshard.server.app import create_app
@@ -56,9 +62,11 @@ def serve(
 
         client = stack.enter_context(loading.loaded_model(settings, log, take_port))
         if client and listener:
-            access = Access(api_key, is_on_loopback=is_loopback(listener.getsockname()[0]))
-            if not access.is_on_loopback and api_key is None:
-                log.print(f"warning: anyone who can reach {host} can use the model. Set --api-key or ANYSHARD_API_KEY")
+            is_on_loopback = is_loopback(listener.getsockname()[0])
+            if not is_on_loopback and api_key is None and not no_api_key:
+                api_key = secrets.token_urlsafe(24)
+                log.print(f"API key: {api_key}\nSet ANYSHARD_API_KEY to choose one, or give --no-api-key for none")
+            access = Access(api_key, is_on_loopback)
             model = ServedModel(served_model_name or settings.model, client, _describe_ranks(settings, client))
             running.run(create_app(model, access, max_queue), client, listener)
 

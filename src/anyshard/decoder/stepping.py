@@ -13,6 +13,8 @@ from anyshard._native import Cache, Model, Segment, finish, step
 from anyshard.comm import MeshContext
 
 PAGE_TOKENS = Cache.PAGE_TOKENS
+# A key's features share one scale. Beside a larger bias, as Qwen2 has, 8 bits would leave too few for the others.
+_LARGEST_BIAS_IN_8_BITS = 4
 
 
 def count_pages(tokens: int) -> int:
@@ -26,8 +28,11 @@ class DecoderSizes(NamedTuple):
     hidden_size: int
     vocabulary: int | None  # None without an output layer
 
-    def new_cache(self, bits: int) -> Cache:
-        return Cache(layers=self.layers, kv_heads=self.kv_heads, head_dim=self.head_dim, bits=bits)
+    def new_cache(self, bits: int, wide_layers: Sequence[int] = ()) -> Cache:
+        """`wide_layers` have 16 bits in any case."""
+        return Cache(
+            layers=self.layers, kv_heads=self.kv_heads, head_dim=self.head_dim, bits=bits, wide_layers=wide_layers
+        )
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,17 @@ class Decoder:
     model: Model
     sizes: DecoderSizes
     windows: list[int | None]  # of each layer
+    largest_key_biases: list[float]  # of each layer, in this rank's heads
     context: MeshContext | None
     has_first_layer: bool = True
     has_last_layer: bool = True
+
+    def new_cache(self, bits: int) -> Cache:
+        """Every rank calls this. A layer whose keys need 16 bits has them on all ranks."""
+        is_wide = torch.tensor(self.largest_key_biases, device="cpu") > _LARGEST_BIAS_IN_8_BITS
+        if self.context and bits < 16:
+            self.context.all_reduce(is_wide, "max")
+        return self.sizes.new_cache(bits, is_wide.nonzero().flatten().tolist())
 
     def step(
         self,

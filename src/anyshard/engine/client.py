@@ -13,7 +13,7 @@ from anyshard.engine.drivers import Driver, ProcessDriver, ThreadDriver
 from anyshard.engine.grammars import Grammars, grammar_of
 from anyshard.engine.messages import Answer, Cancel, Command, Prompt, Timing, Update
 from anyshard.engine.options import Options
-from anyshard.engine.prompts import PromptEncoder, PromptTooLong
+from anyshard.engine.prompts import ChatTokens, PromptEncoder, PromptTooLong
 from anyshard.engine.settings import Settings
 from anyshard.models.progress import Progress, no_progress
 
@@ -64,6 +64,7 @@ class Stream:
 
     def __next__(self) -> str:
         while self._last is None:
+            self._client._require_own_process()
             update = self._updates.get()
             if update.outcome is not None:
                 self._last = update
@@ -135,10 +136,10 @@ class Client:
         streams: bool,
         grammar: str | None = None,
         shows_special_tokens: bool = False,
+        cache_key: str = "",
     ) -> Prompt:
         """Raises unless the engine can take this prompt. A `grammar` counts in place of the options' format."""
-        if os.getpid() != self._process:
-            raise RuntimeError("a model that was loaded before a fork can be used only by the process that loaded it")
+        self._require_own_process()
         self._require_room(len(tokens), options)
         if (largest := max(options.logit_bias or [0])) >= self.info.vocabulary:
             raise ValueError(f"logit_bias has the id {largest}, outside the vocabulary of {self.info.vocabulary}")
@@ -147,10 +148,18 @@ class Client:
             self.encoder.require_tokenizer()
         if grammar:
             self.grammars.check(grammar)
-        return Prompt(next(self._ids), tokens, options, streams, grammar, shows_special_tokens)
+        starts = tokens.message_starts if isinstance(tokens, ChatTokens) else ()
+        return Prompt(next(self._ids), list(tokens), options, streams, grammar, shows_special_tokens, starts, cache_key)
+
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError("a model that was loaded before a fork can be used only by the process that loaded it")
 
     def submit(self, prompts: list[Prompt], receivers: Sequence[Receiver]) -> None:
-        """Starts prepared prompts, and does not wait. Each one's receiver gets updates until one has an outcome."""
+        """Starts prepared prompts, and does not wait. Each one's receiver gets updates until one has an outcome.
+
+        Together they take turns with the prompts of other calls.
+        """
         for prompt, receiver in zip(prompts, receivers):
             self._mailboxes.open(prompt.id, receiver)
         self._driver.commands.put(prompts)
@@ -170,7 +179,7 @@ class Client:
                 raise PromptTooLong(f"the prompt has {tokens} tokens, and the {holder} holds {limit} with the answer")
         if options.prompt_logprobs and tokens > self.info.most_scored_tokens:
             raise ValueError(
-                f"the prompt has {tokens} tokens, and outside the native decoder "
+                f"the prompt has {tokens} tokens, and as this model reads it in one piece, "
                 f"at most {self.info.most_scored_tokens} can have their log-probabilities"
             )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -19,6 +19,7 @@ from anyshard.engine.request import Request, Work
 from anyshard.engine.runners import Piece
 from anyshard.engine.scheduler import Scheduler
 from anyshard.engine.speculation import Guesser
+from anyshard.engine.text import Vocabulary
 from anyshard.models.hf.language_model import GenerationRules
 
 _MOST_IDLE_SECONDS = 5.0
@@ -40,9 +41,8 @@ class Engine:
     scheduler: Scheduler
     guesser: Guesser
     rules: GenerationRules
-    tokenizer: Any  # None if the model has none
+    vocabulary: Vocabulary | None  # None if the model has no tokenizer
     grammars: Grammars
-    batches: bool  # whether requests can share a pass through the model
     _requests: dict[int, Request] = field(default_factory=dict)
     _under_way: deque[_Started] = field(default_factory=deque)
 
@@ -84,9 +84,9 @@ class Engine:
                 yield commands.get_nowait()
 
     def _add(self, prompts: Sequence[Prompt]) -> None:
-        longest = self.info.longest
         for prompt in prompts:
-            request = self._requests[prompt.id] = Request(prompt, self.rules, self.tokenizer, self.grammars, longest)
+            request = Request(prompt, prompts[0].id, self.rules, self.vocabulary, self.grammars, self.info.longest)
+            self._requests[prompt.id] = request
             self.scheduler.add(request)
 
     def _cancel(self, request_id: int) -> list[Request]:
@@ -155,7 +155,7 @@ class Engine:
 
     def _groups(self, batch: Sequence[Work]) -> list[list[Work]]:
         """The parts of a step that each take one pass through the model."""
-        if not self.batches:
+        if not self.scheduler.limits.batches:
             return [[work] for work in batch]
         groups = [[work for work in batch if work.request.is_long == is_long] for is_long in (False, True)]
         return [group for group in groups if group]

@@ -18,6 +18,8 @@ LIMITS = LLParserLimits(verbose_errors=False)
 _CPU_SECONDS, _WAIT_SECONDS = 1, 60
 _LONGEST_FAULT = 300
 _STACK_BYTES = 1 << 20  # less than an engine's thread has
+MAX_TRIALS = 2  # at a time
+_trials = threading.Semaphore(MAX_TRIALS)
 
 
 def try_grammar(grammar: str) -> None:
@@ -31,6 +33,12 @@ def try_grammar(grammar: str) -> None:
 
 @functools.lru_cache(256)
 def _find_fault(grammar: bytes) -> str:
+    with _trials:
+        return _run_trial(grammar)
+
+
+@functools.lru_cache(256)  # for those who have waited with the same one
+def _run_trial(grammar: bytes) -> str:
     command = [sys.executable, "-P", __file__]
     # In a session of its own, it gets no Ctrl-C that is meant for the caller.
     trial = subprocess.run(command, input=grammar, capture_output=True, start_new_session=True, timeout=_WAIT_SECONDS)

@@ -89,6 +89,7 @@ class LLM:
         response_format: Mapping[str, Any] | None = None,
         prompt_logprobs: bool = False,
         top_logprobs: int = 0,
+        cache_salt: str | None = None,
     ) -> list[Answer]:
         """Continues each prompt, a string or a list of ids, with no chat template. If one is bad, none is started."""
         options = Options(
@@ -108,6 +109,7 @@ class LLM:
             response_format=response_format,
             prompt_logprobs=prompt_logprobs,
             top_logprobs=top_logprobs,
+            cache_salt=cache_salt,
         )
         if isinstance(prompts, Mapping):
             raise TypeError('prompts must be a list. Give a tokenizer\'s "input_ids", or give messages to chat()')

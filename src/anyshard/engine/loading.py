@@ -19,14 +19,16 @@ from anyshard.engine.runners import NativeRunner
 from anyshard.engine.scheduler import Limits, Scheduler
 from anyshard.engine.settings import Settings
 from anyshard.engine.speculation import DraftGuesser, Guesser, NgramGuesser
+from anyshard.engine.text import Vocabulary
 from anyshard.models.hf.language_model import cached_bytes_per_token, context_length, generation_rules, vocabulary_size
+from anyshard.models.hf.stepping import can_prefill_in_chunks
 from anyshard.models.loading import Loaded
 from anyshard.models.progress import Progress, no_progress
 from anyshard.models.widths import describe_widths
 from anyshard.planning.arrangement import Arrangement, working_ranks
 from anyshard.tensor import ShardedTensor
 
-# Outside the native decoder, all logits of a prompt come at once. This many take 1 GiB.
+# Where a prompt is not read in chunks, all its logits come at once. This many take 1 GiB.
 _MOST_LOGITS = 1 << 28
 
 
@@ -43,7 +45,8 @@ def load_engine(settings: Settings, tokenizer: Any, mesh: DeviceMesh | None, pro
     limits = Limits(
         pages=settings.cache_bytes // page_bytes,
         reuses_prefixes=is_native and settings.prefix_reuse,
-        chunks_prompts=is_native,
+        batches=is_native,
+        chunks_prompts=is_native or can_prefill_in_chunks(model),
         stages=len(arrangement),
         long_after=runner.decoders.long_after if isinstance(runner, NativeRunner) else sys.maxsize,
     )
@@ -52,7 +55,7 @@ def load_engine(settings: Settings, tokenizer: Any, mesh: DeviceMesh | None, pro
         vocabulary=vocabulary,
         context_length=min(context_length(each.model.config) for each in (part.model, draft) if each),
         cache_tokens=limits.pages * PAGE_TOKENS,
-        most_scored_tokens=sys.maxsize if is_native else _MOST_LOGITS // vocabulary,
+        most_scored_tokens=sys.maxsize if limits.chunks_prompts else _MOST_LOGITS // vocabulary,
         end_tokens=rules.end_tokens,
         weight_bytes=weight_bytes,
         kernel=_describe_kernel(part.model),
@@ -66,8 +69,9 @@ def load_engine(settings: Settings, tokenizer: Any, mesh: DeviceMesh | None, pro
         guesser = DraftGuesser(ranks, info.vocabulary, vocabulary_size(draft.model.config), cost)
     spare_ranks = [end for rank, end in connections.senders.items() if rank not in working_ranks(arrangement)]
     pipeline = Pipeline(ranks, len(arrangement), _neighbours(arrangement, connections), spare_ranks)
+    decoding = None if tokenizer is None else Vocabulary(tokenizer)
     grammars = Grammars(tokenizer, vocabulary, rules.end_tokens)
-    return Engine(info, pipeline, connections.watch, Scheduler(limits), guesser, rules, tokenizer, grammars, is_native)
+    return Engine(info, pipeline, connections.watch, Scheduler(limits), guesser, rules, decoding, grammars)
 
 
 def load_follower(settings: Settings, mesh: DeviceMesh) -> Callable[[], None]:

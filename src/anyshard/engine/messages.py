@@ -54,6 +54,8 @@ class Prompt(NamedTuple):
     streams: bool  # whether its text is wanted as it comes
     grammar: str | None = None  # in llguidance's Lark syntax
     shows_special_tokens: bool = False  # in its text, for a parser that looks for them
+    message_starts: Sequence[int] = ()  # the places of the tokens at which a message's text starts
+    cache_key: str = ""  # only prompts with the same key, and the same salt, share the cache
 
 
 class Cancel(NamedTuple):

@@ -34,6 +34,7 @@ class Options:
     prompt_logprobs: bool = False
     top_logprobs: int = 0
     ignore_eos: bool = False
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("logprobs", "prompt_logprobs", "ignore_eos"):
@@ -42,6 +43,8 @@ class Options:
         self._require_integer("top_k", 0)
         if self.seed is not None:
             self._require_integer("seed", -(2**63))
+        if self.cache_salt is not None and not (isinstance(self.cache_salt, str) and self.cache_salt):
+            raise ValueError(f"cache_salt must be a string that is not empty, not {self.cache_salt!r:.80}")
         self._require_number("temperature", 0, 1e30)
         self._require_number("top_p", 0, 1)
         self._require_number("min_p", 0, 1)
@@ -54,6 +57,8 @@ class Options:
             raise ValueError(f"top_logprobs is {self.top_logprobs}, and the limit is {MAX_TOP_LOGPROBS}")
         if self.top_logprobs and not (self.logprobs or self.prompt_logprobs):
             raise ValueError("top_logprobs needs logprobs to be true")
+        if self.seed == -1:  # as in llama.cpp and vLLM
+            vars(self)["seed"] = None
         vars(self)["stop"] = _checked_stop_strings(self.stop)
         if self.logit_bias is not None:
             vars(self)["logit_bias"] = _checked_biases(self.logit_bias)
@@ -62,9 +67,8 @@ class Options:
 
     @staticmethod
     def from_keywords(keywords: dict[str, Any]) -> "Options":
-        names = [each.name for each in fields(Options)]
-        if unknown := [name for name in keywords if name not in names]:
-            raise TypeError(f"there is no option named {unknown[0]!r}: choose from {', '.join(names)}")
+        if unknown := [name for name in keywords if name not in OPTION_NAMES]:
+            raise TypeError(f"there is no option named {unknown[0]!r}: choose from {', '.join(OPTION_NAMES)}")
         return Options(**keywords)
 
     def _require_boolean(self, name: str) -> None:
@@ -74,6 +78,8 @@ class Options:
 
     def _require_integer(self, name: str, least: int) -> None:
         value = getattr(self, name)
+        if isinstance(value, float) and value.is_integer():  # as tables write whole numbers
+            value = int(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < 2**63:
             limits = f"of at least {least} that fits 64 bits" if least >= 0 else "that fits 64 bits"
             raise ValueError(f"{name} must be a whole number {limits}, not {value!r}")
@@ -81,6 +87,9 @@ class Options:
 
     def _require_number(self, name: str, least: float, most: float) -> None:
         vars(self)[name] = _checked_number(name, getattr(self, name), least, most)
+
+
+OPTION_NAMES = [each.name for each in fields(Options)]
 
 
 def _checked_number(name: str, value: Any, least: float, most: float) -> float:

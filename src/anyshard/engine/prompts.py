@@ -3,8 +3,10 @@
 import numbers
 import threading
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
+from anyshard.engine.chat import ChatTemplate, checked_messages
 from anyshard.models.hf.language_model import context_length, require_causal, vocabulary_size
 from anyshard.models.hf.responses import response_template
 from anyshard.models.io.folder import ModelFolder
@@ -15,6 +17,14 @@ _FIRST_SAMPLE_LENGTH = 1 << 16  # characters of a long text, by which it is firs
 
 class PromptTooLong(ValueError):
     """The context, or the cache's budget, has no room for a prompt and its answer."""
+
+
+class ChatTokens(list[int]):
+    """A prompt that knows at which of its tokens each message's text starts."""
+
+    def __init__(self, ids: Sequence[int], message_starts: Sequence[int]) -> None:
+        super().__init__(ids)
+        self.message_starts = message_starts
 
 
 def is_conversation(value: object) -> bool:
@@ -30,7 +40,7 @@ class PromptEncoder:
         self._name, self._config = folder.name, config
         self._context_length = context_length(config)
         self._vocabulary = vocabulary_size(config)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.tokenizer: Any = folder.tokenizer() if folder.has_tokenizer() else None
         if self.tokenizer is not None:
             self.tokenizer("")  # its first call may change its settings, which fails while another thread decodes
@@ -54,30 +64,21 @@ class PromptEncoder:
             raise TypeError(f"a prompt must be a string or a list of ids, not {prompt!r:.80}")
         return self._checked([int(each) for each in ids])
 
-    def encode_chat(self, messages: Messages, system: str | None = None, **variables: Any) -> list[int]:
-        """`system` is put first, unless the messages start with a system message."""
-        self._check_text(self.render_chat(messages, system, **variables))
-        # The rendered text is not what gets tokenized: a tokenizer may keep special tokens' names in messages as text.
-        settings = {"tokenize": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+    def encode_chat(self, messages: Messages, system: str | None = None, **variables: Any) -> ChatTokens:
+        """`system` is put first, unless the messages start with a system message. The template gets the variables."""
+        template, checked = self.chat_template, checked_messages(messages)
+        if system is not None and checked[0]["role"] != "system":
+            checked.insert(0, {"role": "system", "content": system})
         with self._lock:
-            return self._checked(self._apply_template(messages, system, **settings, **variables))
+            ids, message_starts = template.encode(checked, variables, self._check_text)
+        return ChatTokens(self._checked(ids), message_starts)
 
-    def render_chat(self, messages: Messages, system: str | None = None, **variables: Any) -> str:
-        """The text of `encode_chat`. The chat template gets the variables, such as `tools`."""
-        return self._apply_template(messages, system, tokenize=False, **variables)
-
-    def _apply_template(self, messages: Messages, system: str | None, **keywords: Any) -> Any:
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
         self.require_tokenizer()
         if not self.has_chat_template:
             raise ValueError(f"{self._name} has no chat template: give it a plain prompt")
-        if not is_conversation(messages) or not all(map(_is_message, messages)):
-            raise TypeError('a conversation must be a list of messages such as {"role": "user", "content": "Hello"}')
-        if system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
-        try:
-            return self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, **keywords)
-        except Exception as error:  # a template may raise anything
-            raise ValueError(f"the model's chat template refuses these messages: {error}") from None
+        return ChatTemplate(self.tokenizer)
 
     def find_response_template(self) -> dict[str, Any] | None:
         """What `tokenizer.get_response_parser` needs to tell an answer's reasoning and tool calls from its content."""
@@ -124,7 +125,3 @@ class PromptEncoder:
 
 def _is_id(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and isinstance(message.get("role"), str)

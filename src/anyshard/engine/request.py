@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from anyshard.engine.messages import Answer, FinishReason, Prompt, Timing, Updat
 from anyshard.engine.pages import Page
 from anyshard.engine.sampler import Sampler
 from anyshard.engine.scores import Score, score_of
-from anyshard.engine.text import AnswerText
+from anyshard.engine.text import AnswerText, Vocabulary
 from anyshard.models.hf.language_model import GenerationRules
 
 
@@ -39,11 +38,19 @@ class Work:
 
 class Request:
     def __init__(
-        self, prompt: Prompt, rules: GenerationRules, tokenizer: Any, grammars: Grammars, longest: int
+        self,
+        prompt: Prompt,
+        call: int,
+        rules: GenerationRules,
+        vocabulary: Vocabulary | None,
+        grammars: Grammars,
+        longest: int,
     ) -> None:
-        """`longest` is the most tokens that a prompt and its answer can have."""
+        """Prompts that were given together have one `call`. A prompt and its answer can have `longest` tokens."""
         options = self._options = prompt.options
-        self.id, self.streams = prompt.id, prompt.streams
+        self.id, self.call, self.streams = prompt.id, call, prompt.streams
+        self.cache_key = prompt.cache_key, options.cache_salt
+        self._cuts = {*prompt.message_starts, len(prompt.tokens)}
         self.tokens, self.prompt_length = list(prompt.tokens), len(prompt.tokens)
         self.max_length = min(longest, self.prompt_length + options.max_new_tokens)
         self.sampler = Sampler(options, rules, self.prompt_length)
@@ -60,7 +67,7 @@ class Request:
 
         self._end_tokens = frozenset() if options.ignore_eos else rules.end_tokens
         endings = () if options.ignore_eos else rules.stop_strings
-        self._text = AnswerText(tokenizer, options.stop or (), endings, prompt.shows_special_tokens)
+        self._text = AnswerText(vocabulary, options.stop or (), endings, prompt.shows_special_tokens)
         self._grammar, self._grammars = prompt.grammar, grammars
         self._prompt_scores: list[Score] = []
         self._scores: list[Score] = []
@@ -95,6 +102,10 @@ class Request:
     def complete(self) -> int:
         """How many tokens the model and any draft have both cached. Other requests can reuse only those."""
         return self.cached - self.draft_lag
+
+    def can_cut_at(self, place: int) -> bool:
+        """Whether a later prompt may reuse just the tokens before this place. Whoever knows a salt may reuse any."""
+        return self._options.cache_salt is not None or place in self._cuts
 
     def advance(self, logits: Sequence[Tensor], guesses: Sequence[int]) -> int:
         """Takes the logits from `first_output` on. It chooses tokens for as long as those are the guesses.

@@ -43,7 +43,7 @@ class NativeRunner:
 
     def __init__(self, decoders: NativeDecoders, cache_bits: int, threads: int) -> None:
         self.decoders, self._threads = decoders, threads
-        self.cache = decoders.short.sizes.new_cache(cache_bits)
+        self.cache = decoders.short.new_cache(cache_bits)
 
     def run(self, pieces: Sequence[Piece], hidden: Tensor | None) -> Tensor:
         """The pieces must all be long, or all not."""
@@ -87,7 +87,7 @@ class TransformersRunner:
         if piece.start == 0:
             self._continuations[piece.request] = Continuation(self._model, piece.tokens, piece.outputs)
         else:
-            self._continuations[piece.request].append(*piece.tokens)
+            self._continuations[piece.request].extend(piece.tokens, piece.outputs)
         return self._continuations[piece.request].take_logits()
 
     def tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:

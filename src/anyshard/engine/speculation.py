@@ -138,7 +138,7 @@ class DraftGuesser(Guesser):
     def _choose(self, work: Work, logits: Tensor) -> int | None:
         as_wide_as_the_models = functional.pad(logits, (0, self._vocabulary - len(logits)), value=-math.inf)
         try:
-            return work.request.sampler.choose(as_wide_as_the_models, work.request.tokens + work.guesses)
+            return work.request.sampler.choose(as_wide_as_the_models, work.request.tokens, work.guesses)
         except Exception:  # the model's own logits will meet the same error, which then fails this request alone
             return None
 
@@ -153,7 +153,7 @@ class DraftGuesser(Guesser):
     def _next_piece(self, work: Work, gives_logits: bool) -> Piece:
         request, start = work.request, self._cached[work]
         self._cached[work] = work.start + work.count + len(work.guesses)
-        tokens = (request.tokens + work.guesses)[start : self._cached[work]]
+        tokens = request.tokens[start : work.start + work.count] + work.guesses[max(0, start - len(request.tokens)) :]
         known = [min(token, self._draft_vocabulary - 1) for token in tokens]  # the model's table may have more padding
         return Piece(request.id, known, start, [page.number for page in request.pages], int(gives_logits), False)
 

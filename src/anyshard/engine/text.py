@@ -3,59 +3,97 @@
 from collections.abc import Sequence
 from typing import Any
 
-INCOMPLETE_CHARACTER = "\ufffd"  # what a tokenizer decodes a part of a character to
+from tokenizers import Tokenizer, models
+from tokenizers.decoders import Decoder, DecodeStream
+
+# A stream decodes all the tokens that have given no text yet at each step, so a long run of them is ended.
+_MOST_PENDING_TOKENS = 64
 
 
-class Detokenizer:
-    """Decodes each token after those before it. Its text can depend on them, and a character can span several."""
+class Vocabulary:
+    """What decoding needs of a tokenizer."""
 
-    def __init__(self, tokenizer: Any, shows_special_tokens: bool) -> None:
-        self._tokenizer, self._skips_special_tokens = tokenizer, not shows_special_tokens
+    def __init__(self, tokenizer: Any) -> None:
+        self.backend: Tokenizer = tokenizer.backend_tokenizer if tokenizer.is_fast else _as_backend(tokenizer)
+        self.special_tokens = special_tokens_of(tokenizer)
         # An answer follows other text. A SentencePiece tokenizer would drop the space that starts a text.
         self._earlier: list[int] = tokenizer.encode("a", add_special_tokens=False)
+
+    def new_stream(self) -> DecodeStream:
+        return DecodeStream(self._earlier)
+
+    def text_of(self, token: int) -> str | None:
+        """None unless it is made of whole characters."""
+        return self.new_stream().step(self.backend, token)
+
+
+def special_tokens_of(tokenizer: Any) -> dict[int, str]:
+    added, named = tokenizer.added_tokens_decoder, set(tokenizer.all_special_ids)
+    return {number: token.content for number, token in added.items() if token.special or number in named}
+
+
+def _as_backend(tokenizer: Any) -> Tokenizer:
+    """A decoding twin of a tokenizer that is written in Python."""
+
+    class Joiner:
+        def decode_chain(self, tokens: list[str]) -> list[str]:
+            return [tokenizer.convert_tokens_to_string(tokens)]
+
+    backend = Tokenizer(models.WordLevel(tokenizer.get_vocab()))
+    backend.decoder = Decoder.custom(Joiner())
+    return backend
+
+
+class _Detokenizer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._stream = vocabulary, vocabulary.new_stream()
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:
         """Returns the text that this token completes."""
         self._pending.append(token)
-        text = self.rest()
-        if not text or text.endswith(INCOMPLETE_CHARACTER):
-            return ""
-        self._earlier, self._pending = self._pending, []
+        try:
+            text = self._stream.step(self._vocabulary.backend, token)
+        except Exception:  # with byte fallback, a bad byte changes the text of the bytes before it
+            return self.flush()
+        if text is None:
+            return self.flush() if len(self._pending) == _MOST_PENDING_TOKENS else ""
+        self._pending = []
         return text
 
-    def rest(self) -> str:
+    def flush(self) -> str:
         """The text of the tokens that have given none yet."""
-        earlier_text = self._decode(self._earlier)
-        text = self._decode(self._earlier + self._pending)
-        return text[len(earlier_text) :] if text.startswith(earlier_text) else self._decode(self._pending)
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(
-            tokens, skip_special_tokens=self._skips_special_tokens, clean_up_tokenization_spaces=False
-        )
+        pending, self._pending, self._stream = self._pending, [], self._vocabulary.new_stream()
+        return self._vocabulary.backend.decode(pending, skip_special_tokens=False)
 
 
 class AnswerText:
     """The text of one answer. It ends before the first of `stop`, or after the first of `endings`."""
 
     def __init__(
-        self, tokenizer: Any, stop: Sequence[str], endings: Sequence[str], shows_special_tokens: bool = False
+        self,
+        vocabulary: Vocabulary | None,
+        stop: Sequence[str],
+        endings: Sequence[str],
+        shows_special_tokens: bool = False,
     ) -> None:
-        self._detokenizer = None if tokenizer is None else Detokenizer(tokenizer, shows_special_tokens)
+        self._detokenizer = vocabulary and _Detokenizer(vocabulary)
+        self._hidden = {} if vocabulary is None or shows_special_tokens else vocabulary.special_tokens
         self._stop, self._endings = stop, endings
         self._taken = 0
         self.text = ""
         self.has_stopped = False
 
     def add(self, token: int) -> None:
-        if self._detokenizer:
+        """A special token is left out, unless a stop string spells it."""
+        name = self._hidden.get(token)
+        if self._detokenizer and (name is None or any(name in each for each in self._stop)):
             self._extend(self._detokenizer.add(token))
 
     def finish(self) -> None:
         """Adds any unfinished character, and lets `take` give the text that it has held back."""
         if self._detokenizer and not self.has_stopped:
-            self._extend(self._detokenizer.rest())
+            self._extend(self._detokenizer.flush())
         self._stop = ()
 
     def take(self) -> str:

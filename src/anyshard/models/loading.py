@@ -30,6 +30,7 @@ from anyshard.models.matrices import Matrix, all_matrices, all_tables
 from anyshard.models.passes.adapting import adapt_to_quantization, adapt_to_sharding, adapt_to_split
 from anyshard.models.passes.comparing import require_same_request, require_same_weights
 from anyshard.models.passes.earlier_states import accept_any_output_width
+from anyshard.models.passes.memory import require_memory
 from anyshard.models.passes.reading import read_data_shards, read_quantized_layers, read_remaining, restore_read_weights
 from anyshard.models.passes.replacing import replace_layers
 from anyshard.models.passes.splitting import split_layers
@@ -168,6 +169,9 @@ def open_model(
 
         # Choose how each matrix is quantized, unless the files say.
         matrices = source.quantized_matrices(model) if widths.quantizes or source.quant_format() else {}
+        if not data and widths.size is None:
+            formats = {name: source.format_of(name) for name in matrices} if source.quant_format() else None
+            require_memory(model, formats or (widths.formats(model, matrices) if widths.quantizes else {}), context)
         if source.quant_format():
             with shared_errors():
                 recipes = {name: weights.stored_recipe(each, source.format_of(name)) for name, each in matrices.items()}

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -18,7 +18,7 @@ from anyshard.models.families import AttentionAttributes, family_of
 from anyshard.models.heads import Heads, divide_heads, kv_split, query_split
 from anyshard.models.styles import OUTSIDE, PER_HEAD, ROW, STYLES, ColumnStyle, Scattered, Sliced, Style
 from anyshard.models.survey import Survey, parent_of
-from anyshard.parallel.tensor import Split, is_split
+from anyshard.parallel.tensor import Split, is_split, require_unmixed_between
 from anyshard.quant import BLOCK, is_linear, linear_shape
 
 
@@ -32,6 +32,7 @@ class SublayerPlan:
     row_layer: str
     heads: list[Heads] | None  # for each rank, if it is attention
     attributes: AttentionAttributes
+    is_known: bool = True  # or else a user has described it, whose code may not suit the plan
 
     @property
     def row_split(self) -> Split:
@@ -67,8 +68,21 @@ def plan_named_sublayers(
         # In a user's own module, the parent may also hold what lies outside the sublayer.
         if hasattr(model, "config"):
             _require_styles_for_all(model, name, members)
-        plans.append(_plan_sublayer(model, survey, name, members, family_of(model).attention, shares))
+        plan = _plan_sublayer(model, survey, name, members, family_of(model).attention, shares)
+        if len(shares) > 1:
+            _check_sequence(model, plan)
+        plans.append(replace(plan, is_known=False))
     return plans
+
+
+def _check_sequence(model: nn.Module, plan: SublayerPlan) -> None:
+    """Only a Sequential shows what runs between its layers. In any other module, the first call does."""
+    if type(parent := model.get_submodule(plan.name)) is nn.Sequential:
+        layers, own = list(parent), [model.get_submodule(name) for name in plan.split_layers]
+        *columns, row = sorted(layers.index(layer) for layer in own if layer in layers) or [0]
+        if columns:
+            between = layers[columns[-1] + 1 : row]
+            require_unmixed_between(between, linear_shape(layers[columns[-1]])[0], plan.row_layer)
 
 
 def plan_known_sublayers(model: nn.Module, survey: Survey, shares: Sequence[float]) -> list[SublayerPlan]:

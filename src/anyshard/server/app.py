@@ -6,12 +6,12 @@ import hashlib
 import re
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib import resources
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
@@ -42,6 +42,7 @@ Cleanup = Annotated[ExitStack, Depends(_cleanup)]
 def create_app(model: ServedModel, access: Access, max_queue: int) -> FastAPI:
     metrics, created = Metrics(), int(time.time())
     queue = AnswerQueue(model.client, max_queue, metrics)
+    checkers = ThreadPoolExecutor(max_queue)  # one for each place, so that those who wait for a schema hold up no other
     # FastAPI's own pages would fetch scripts from elsewhere.
     app = FastAPI(openapi_url=None, dependencies=[Depends(access.refuse_other_sites)])
     keyed = APIRouter(dependencies=[Depends(access.require_key)])
@@ -84,7 +85,7 @@ def create_app(model: ServedModel, access: Access, max_queue: int) -> FastAPI:
     ) -> Response:
         data = await _read_body(request)
         with queue.place_for_checking(), refusing_bad_input():
-            reply = await run_in_threadpool(prepare, model, data, queue.places)
+            reply = await asyncio.get_running_loop().run_in_executor(checkers, prepare, model, data, queue.places)
         answers = request.state.answers = queue.start(reply.prompts, reply.body.n)
         cleanup.callback(answers.cancel)
         cleanup.callback(asyncio.create_task(_cancel_on_hang_up(request, answers)).cancel)

@@ -1,13 +1,13 @@
 """The bodies of requests. A field that is not listed here is refused."""
 
+import hashlib
 from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from anyshard.engine.options import MAX_TOP_LOGPROBS
 
 MAX_CHOICES = 128
-MAX_MESSAGES = 10_000
 MAX_TOOLS = 128
 
 
@@ -18,12 +18,6 @@ class _Object(BaseModel):
     @classmethod
     def _null_means_absent(cls, value: Any) -> Any:
         return {name: each for name, each in value.items() if each is not None} if isinstance(value, dict) else value
-
-
-class _MessageObject(_Object):
-    """A part of a message. It ignores unknown fields, as clients send earlier answers back with their own."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 class StreamOptions(_Object):
@@ -53,8 +47,20 @@ class Body(_Object):
     min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float | None = None
     ignore_eos: bool = False
-    # This cannot change an answer.
+    # Only requests that agree in all of these share the cache.
+    cache_salt: str | None = None
+    prompt_cache_key: Any = None
+    safety_identifier: Any = None
     user: Any = None
+
+    @property
+    def answers(self) -> int:
+        return self.n
+
+    @property
+    def cache_key(self) -> str:
+        names = self.prompt_cache_key, self.safety_identifier, self.user
+        return hashlib.sha256(repr(names).encode()).hexdigest()
 
 
 class CompletionBody(Body):
@@ -77,45 +83,9 @@ class CompletionBody(Body):
         is_list = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], (str, list))
         return self.prompt if is_list else [self.prompt]
 
-
-class Part(_MessageObject):
-    type: Literal["text", "refusal"]
-    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
-
-
-class CalledFunction(_MessageObject):
-    name: str
-    arguments: str
-
-
-class ToolCall(_MessageObject):
-    id: str
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(_MessageObject):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Part] | None = Field(None, fail_fast=True)
-    refusal: str = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
-    tool_call_id: str | None = None
-    # These are refused rather than ignored, as the model would miss a part of the conversation.
-    audio: None = None
-    function_call: None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _text_is_one_part(cls, value: Any) -> Any:
-        return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a message of the {self.role} needs content")
-        return self
+    @property
+    def answers(self) -> int:
+        return len(self.prompts) * self.n
 
 
 class Function(_Object):
@@ -135,7 +105,7 @@ class TemplateVariables(_Object):
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[Any] = Field(min_length=1)  # which the engine checks
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -150,10 +120,8 @@ class ChatBody(Body):
     # None of these can change an answer.
     metadata: Any = None
     prediction: Any = None
-    prompt_cache_key: Any = None
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
-    safety_identifier: Any = None
     service_tier: Any = None
     store: Any = None
 

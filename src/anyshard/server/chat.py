@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from anyshard.engine.grammars import grammar_of
 from anyshard.engine.messages import Answer, Update
+from anyshard.engine.prompts import PromptEncoder
 from anyshard.server import logprobs
 from anyshard.server.bodies import ChatBody
-from anyshard.server.conversations import ChatTemplate
 from anyshard.server.errors import ApiError
 from anyshard.server.model import ServedModel, require_few_answers
 from anyshard.server.parsers import (
@@ -30,16 +30,16 @@ _CALL_ID_LENGTH = 9  # Mistral's templates take an id of this many letters and d
 def prepare_chat(model: ServedModel, data: bytes, most_answers: int) -> Reply:
     body = ChatBody.model_validate_json(data)
     model.require_name(body.model)
-    require_few_answers(body.n, most_answers)
-    template, tools = model.chat_template, tools_of(body)
-    tokens = template.encode(body, tools)
+    require_few_answers(body.answers, most_answers)
+    tools = tools_of(body)
+    tokens = encode_body(model.client.encoder, body, tools)
     max_tokens = body.max_completion_tokens or body.max_tokens
     options = model.options_of(body, len(tokens), max_tokens, logprobs=body.logprobs, top_logprobs=body.top_logprobs)
     grammar = tools.grammar() or grammar_of(options.response_format)
     if tools.offered and not tools.forced:
-        _require_free_choice(template, tools, has_format=grammar is not None)
+        _require_free_choice(model, tools, has_format=grammar is not None)
     # Only an answer that can have reasoning or calls in the model's own syntax is searched for them.
-    syntax = template.response_template
+    syntax = model.response_template
     if syntax and (grammar or not (tools.offered or finds_reasoning(syntax))):
         syntax = None
 
@@ -53,11 +53,22 @@ def prepare_chat(model: ServedModel, data: bytes, most_answers: int) -> Reply:
     return Reply(_NAMES, model.name, body, prompts, choices)
 
 
-def _require_free_choice(template: ChatTemplate, tools: Tools, has_format: bool) -> None:
+def encode_body(encoder: PromptEncoder, body: ChatBody, tools: Tools) -> list[int]:
+    variables = body.chat_template_kwargs.model_dump(exclude_none=True)
+    if effort := body.reasoning_effort:
+        source = str(encoder.tokenizer.chat_template)
+        if "reasoning_effort" not in source and "enable_thinking" not in source:
+            message = "reasoning_effort is not supported by this model's chat template"
+            raise ApiError(400, message, param="reasoning_effort", code="unsupported_parameter")
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+    return encoder.encode_chat(body.messages, tools=tools.for_template() or None, **variables)
+
+
+def _require_free_choice(model: ServedModel, tools: Tools, has_format: bool) -> None:
     """Raises unless the model can be left to choose whether it calls a tool."""
-    if not template.writes_tools:
+    if not model.client.encoder.chat_template.writes_tools:
         reason = "this model's chat template has no place for tools"
-    elif "tool_calls" not in (template.response_template or {}).get("fields", ()):
+    elif "tool_calls" not in (model.response_template or {}).get("fields", ()):
         reason = "this model has no response template by which to find its calls"
     elif has_format:
         reason = "a response_format leaves the model no way to call one"

@@ -21,7 +21,7 @@ class _PromptText(NamedTuple):
 def prepare_completion(model: ServedModel, data: bytes, most_answers: int) -> Reply:
     body = CompletionBody.model_validate_json(data)
     model.require_name(body.model)
-    require_few_answers(len(body.prompts) * body.n, most_answers)
+    require_few_answers(body.answers, most_answers)
     prompts: list[Prompt] = []
     choices: list[_Choice] = []
     for given in body.prompts:

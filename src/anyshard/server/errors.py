@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from anyshard.engine.chat import BadMessage
 from anyshard.engine.prompts import PromptTooLong
 
 HUNG_UP = 499  # nginx's status for a client that has left. Only the log sees it.
@@ -68,6 +69,8 @@ def refusing_bad_input() -> Iterator[None]:
         raise _first_fault(error) from None
     except PromptTooLong as error:  # LiteLLM knows this error by its first words, and other clients by its code
         raise ApiError(400, f"the prompt is too long: {error}", code="context_length_exceeded") from None
+    except BadMessage as error:
+        raise ApiError(400, str(error), param=error.place) from None
     except (TypeError, ValueError) as error:
         raise ApiError(400, str(error)) from None
 

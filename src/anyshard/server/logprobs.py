@@ -8,7 +8,7 @@ from typing import Any
 
 from anyshard.engine.grammars import Grammars
 from anyshard.engine.scores import Score
-from anyshard.engine.text import INCOMPLETE_CHARACTER, Detokenizer
+from anyshard.engine.text import Vocabulary
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, as JSON has no infinity
 
@@ -17,14 +17,15 @@ class Spellings:
     """What each token is in a text."""
 
     def __init__(self, tokenizer: Any, grammars: Grammars) -> None:
-        self._tokenizer, self._grammars = tokenizer, grammars
-        self.special_tokens = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self._vocabulary, self._grammars = Vocabulary(tokenizer), grammars
+        self.special_tokens = self._vocabulary.special_tokens
         self.bytes_of = functools.cache(self._find_bytes)
 
     def _find_bytes(self, token: int) -> bytes:
-        detokenizer = Detokenizer(self._tokenizer, shows_special_tokens=True)
-        text = detokenizer.add(token) or detokenizer.rest()
-        return self._grammars.bytes_of(token) if INCOMPLETE_CHARACTER in text else text.encode()
+        if (text := self._vocabulary.text_of(token)) is not None:
+            return text.encode()
+        # It has a part of a character, or no text, as the spare rows of a model's table do.
+        return self._grammars.bytes_of(token) if self._vocabulary.backend.decode([token]) else b""
 
     def name_of(self, token: int) -> str:
         """Its text, or escapes if it has only a part of a character."""

@@ -4,6 +4,7 @@ import warnings
 from importlib.resources import files
 
 import torch
+from huggingface_hub import is_offline_mode
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -23,12 +24,12 @@ def sample_ids(folder: ModelFolder, model: PreTrainedModel) -> Tensor:
 
 
 def _tokenize(folder: ModelFolder) -> list[int]:
-    if folder.is_local and not folder.has_tokenizer():
+    if not folder.has_tokenizer() and (folder.is_local or not is_offline_mode()):
         return []
     text = files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
     try:
         if not folder.has_tokenizer():
-            raise FileNotFoundError(f"{folder.name} has no tokenizer, or the hub is out of reach and it is not cached")
+            raise FileNotFoundError(f"{folder.name} has no tokenizer in the cache")
         return folder.tokenizer()(text, verbose=False)["input_ids"]
     except Exception as error:  # the weights are of use without it, and tokenizers raise plain Exceptions
         warnings.warn(f"quantizing with random ids, which loses a little more than with text: {error}", stacklevel=1)

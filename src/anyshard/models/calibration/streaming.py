@@ -1,6 +1,5 @@
 """Runs a float32 model straight from its files, with a slab of one matrix in memory at a time."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -12,6 +11,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from anyshard.models.calibration.products import Product, forward_replaced, products_through
+from anyshard.models.hf.isolation import no_warnings, own_generator
 from anyshard.models.hf.skeleton import build_twin
 from anyshard.models.io.reader import Recipe, WeightReader
 from anyshard.models.matrices import matrices_to_quantize
@@ -135,7 +135,5 @@ def _stand_in(parameter: Tensor) -> nn.Parameter:
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """Keeps the caller's autocast and random numbers from the model, and the model's warnings from the caller."""
-    with torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.default_generator.manual_seed(0)
+    with torch.autocast("cpu", enabled=False), own_generator(), no_warnings():
         yield

@@ -12,13 +12,14 @@ from anyshard.models.progress import Progress
 
 _WINDOW_TOKENS = 256
 _PROMPT_TOKENS = 8
+_CHARACTERS_PER_TOKEN = 16  # more than most texts have
 _BATCH = 16  # sequences that are written at once, each with a cache
 
 
 def ids_from_text(tokenizer: Any, config: Any, text: str, tokens: int) -> Tensor:
     """Windows from all over the text, with about this many tokens in all."""
-    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
     length = window_length(config, _WINDOW_TOKENS)
+    ids = torch.tensor(_sampled_ids(tokenizer, text, -(-tokens // length), length), dtype=torch.int64)
     if len(ids) < length:
         raise ValueError(f"the text has {len(ids)} tokens, and calibrating needs at least {length}")
     if ids.max() >= vocabulary_size(config):
@@ -31,6 +32,18 @@ def ids_from_text(tokenizer: Any, config: Any, text: str, tokens: int) -> Tensor
     if ids[0] == tokenizer.bos_token_id:  # such a model is lost without it
         windows[:, 0] = ids[0]
     return windows
+
+
+def _sampled_ids(tokenizer: Any, text: str, count: int, length: int) -> list[int]:
+    """Those of the whole text, or of a long one `length` from each of `count` places."""
+    span = _CHARACTERS_PER_TOKEN * length
+    while count * span < len(text):
+        starts = torch.linspace(0, len(text) - span, count, dtype=torch.float64).long().tolist()
+        pieces = [tokenizer(text[start : start + span], verbose=False)["input_ids"] for start in starts]
+        if all(len(piece) > length for piece in pieces):
+            return [token for piece in pieces for token in piece[:length]]
+        span *= 2
+    return tokenizer(text, verbose=False)["input_ids"]
 
 
 def ids_from_model(model: Any, sample: Tensor, tokens: int, progress: Progress) -> Tensor:

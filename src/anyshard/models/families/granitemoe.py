@@ -1,17 +1,9 @@
 """Granite's mixture of experts, which scales what each sublayer adds to the residual stream."""
 
 from anyshard.models.families.spec import DecoderSpec, Family, MixtureSpec
-from anyshard.models.styles import COLUMN, ROW
 
 FAMILY = Family(
     model_type="granitemoe",
-    # Its config has no `tp_plan` in transformers 5.17.
-    styles={
-        "layers.*.self_attn.q_proj": COLUMN,
-        "layers.*.self_attn.k_proj": COLUMN,
-        "layers.*.self_attn.v_proj": COLUMN,
-        "layers.*.self_attn.o_proj": ROW,
-    },
     decoder=DecoderSpec(
         base_class="GraniteMoeModel",
         causal_class="GraniteMoeForCausalLM",

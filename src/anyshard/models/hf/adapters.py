@@ -1,6 +1,5 @@
 """Merges an adapter into one layer's weights at a time, with peft's own code, on a model that has no other weights."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from transformers import PreTrainedModel
 
 from anyshard import _torch
 from anyshard._buffers import fingerprint
+from anyshard.models.hf.isolation import no_warnings, own_generator
 from anyshard.models.hf.skeleton import build_twin
 
 # Other methods have keys that they leave out by design.
@@ -33,7 +33,7 @@ class Adapter:
         config.inference_mode, config.task_type = True, None
         if isinstance(getattr(config, "init_lora_weights", None), str):
             config.init_lora_weights = True  # some ways read the base weights, and all are overwritten
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        with own_generator(), no_warnings():
             _load(peft.get_peft_model(model, config), stored)
         # What the adapter has in full, such as biases or a head.
         self._replaced = {name: each.detach() for name, each in originals.items() if _torch.version(each)}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from anyshard.comm import MeshContext
 from anyshard.layout import Ranges
 from anyshard.models.experts import ExpertsSpec, Stack
 from anyshard.parallel.tensor import (
@@ -19,6 +20,7 @@ from anyshard.parallel.tensor import (
     linear_from_float32,
     linear_to_float32,
     narrow_dtype,
+    reduce_from_region,
 )
 from anyshard.quant import QuantizedStack
 from anyshard.tensor import take
@@ -157,6 +159,18 @@ class SplitExpertsForward(ExpertsForward):
         finally:
             self._region.close()
 
+    def _run_chosen(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """All ranks take the first one's routing, as another CPU may break a near tie the other way."""
+        routing = _first_ranks(
+            torch.stack([top_k_index.double(), top_k_weights.detach().double()]), self._region.context
+        )
+        return super()._run_chosen(x, routing[0].long(), _with_values(top_k_weights, routing[1]))
+
+    def _run_all_pairs(self, x: Tensor) -> Tensor:
+        context, is_chosen = self._region.context, x.any(-1).float()
+        differs = (reduce_from_region(is_chosen, context) % context.size).any()
+        return super()._run_all_pairs(_with_values(x, _first_ranks(x.detach(), context)) if differs else x)
+
     def _own(self, stack: Stack, name: str, dim: int) -> Any:
         member = getattr(self.module, name)
         return member if isinstance(member, QuantizedStack) else self._features[stack].part_of(member, dim)
@@ -194,6 +208,16 @@ class GatheringExpertsForward(SplitExpertsForward):
         assert self.inner.runs is not None
         whole = copy_to_region(gather_from_region(inner.float(), context, -1, self.inner.runs), context)
         return functional.pad(super()._down(whole, routes), (own.start, self.spec.down.outputs - own.stop))
+
+
+def _first_ranks(own: Tensor, context: MeshContext) -> Tensor:
+    """As a sum, which transforms and the compiler can follow."""
+    return reduce_from_region(own if context.rank == 0 else torch.zeros_like(own), context)
+
+
+def _with_values(x: Tensor, values: Tensor) -> Tensor:
+    """These values, whose gradient goes to `x`."""
+    return values.to(x.dtype) + (x - x.detach()) if x.requires_grad else values.to(x.dtype)
 
 
 def _multiply(x: Tensor, weight: Tensor, stack: Stack, routes: _Routes, linear: Linear) -> Tensor:

@@ -37,6 +37,7 @@ from anyshard.models.hf.native_parts import (
     floats,
     kernel_of,
     own_part,
+    whole_bias,
 )
 from anyshard.models.hf.stages import held_layers
 from anyshard.parallel.tensor import GatheringForward, GatheringRowForward
@@ -71,6 +72,7 @@ class _Describer:
         self._rotaries: dict[str, int] = {}  # an index for each prefix of the rotary embedding's attributes
         self._hidden: list[int] = []
         self._kv_heads = self._head_dim = 0
+        self._largest_key_biases: list[float] = []
 
     def decoder(self, causal_model: nn.Module | None) -> Decoder:
         spec, config = self._spec, self._config
@@ -108,7 +110,8 @@ class _Describer:
         except ValueError as mismatch:  # each part is sound, but they do not fit together
             raise Unsupported(str(mismatch)) from None
         sizes = DecoderSizes(len(held), self._kv_heads, self._head_dim, sum(self._hidden), vocabulary)
-        return Decoder(model, sizes, windows, self._context, is_first_stage, held.stop == len(every_layer))
+        is_last_stage = held.stop == len(every_layer)
+        return Decoder(model, sizes, windows, self._largest_key_biases, self._context, is_first_stage, is_last_stage)
 
     def _part(self, name: str) -> tuple[Any, str]:
         self._described.append(name)
@@ -154,12 +157,13 @@ class _Describer:
         head_dim, heads = attention.head_dim, self._heads.get(name)
         query_heads = inner[self._rank] // head_dim
         self._head_dim, self._kv_heads = head_dim, max(0, features // head_dim - query_heads) // 2
+        key_bias = whole_bias([self._part(f"{layer}.{each}") for each in spec.qkv_proj])[query_heads * head_dim :]
+        self._largest_key_biases.append(max(key_bias[: self._kv_heads * head_dim].abs().tolist(), default=0.0))
         sinks = None
         if spec.sinks:
             sinks = floats(*self._part(f"{name}.{spec.sinks}"))
             sinks = sinks[heads.query.start : heads.query.stop] if heads else sinks
         prefix = spec.rotary_prefix(attention) if spec.rotary else None
-        # Only eager attention caps the scores. transformers' sdpa refuses a cap, or in older releases ignores it.
         softcap = getattr(attention, spec.softcap) if spec.softcap else None
         return Attention(
             heads=HeadCounts(
@@ -177,7 +181,7 @@ class _Describer:
             rotary=None if prefix is None else self._rotaries.setdefault(prefix, len(self._rotaries)),
             window=window,
             scaling=attention.scaling,
-            softcap=softcap if softcap and self._config._attn_implementation == "eager" else 0.0,
+            softcap=softcap or 0.0,
             sinks=sinks,
         )
 

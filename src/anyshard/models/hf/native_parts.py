@@ -107,6 +107,12 @@ def _describe_weight(weight: PackedWeight, name: str, bias: list[Tensor], stack_
     )
 
 
+def whole_bias(linears: list[tuple[Any, str]]) -> Tensor:
+    """Of this rank's outputs of these named layers, end to end, with zeros where there is none."""
+    zeros = [torch.zeros(kernel_of(*each).out_features, device="cpu") for each in linears]
+    return torch.cat([piece for each, none in zip(linears, zeros) for piece in _bias_pieces(*each) or [none]])
+
+
 def _bias_pieces(linear: Any, name: str) -> list[Tensor]:
     """The stretches of a layer's bias that belong to this rank's outputs."""
     forward = linear.forward

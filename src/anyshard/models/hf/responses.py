@@ -1,6 +1,5 @@
 """Finds the response template by which transformers parses a model's reasoning and tool calls."""
 
-from types import SimpleNamespace
 from typing import Any
 
 # transformers has none for Granite 3, whose calls are a JSON list that follows one token. 3.1 spells out a tag.
@@ -24,9 +23,7 @@ def response_template(tokenizer: Any, config: Any) -> dict[str, Any] | None:
     """The tokenizer's own, or else one for the model's type, if that fits its chat template."""
     from transformers.cli.serving.utils import get_response_template
 
-    # Some releases take a model here, and others its config.
-    model_or_config: Any = SimpleNamespace(config=config, model_type=config.model_type)
-    template = get_response_template(tokenizer, model_or_config)
+    template = get_response_template(tokenizer, config)
     if template is None and config.model_type.startswith("granite") and _GRANITE_CALLS in str(tokenizer.chat_template):
         template = _GRANITE
     return template if template and _finds_the_answer(tokenizer, template) else None

@@ -4,7 +4,6 @@ It runs the model's own loop with a probe in the place of each layer, which take
 that a probe returns are NaN, so a value that depends on them shows wherever it turns up.
 """
 
-import warnings
 from collections import Counter
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from anyshard.models.hf.isolation import no_warnings, own_generator
 from anyshard.models.hf.skeleton import build_twin
 from anyshard.models.hf.stages import (
     AbsentEmbedding,
@@ -53,7 +53,7 @@ def _find_cut(skeleton: Any) -> StageCut:
     count = count_layers(skeleton)
     in_cache = getattr(skeleton.config.get_text_config(decoder=True), "num_hidden_layers", count)
     failures: list[tuple[int, str]] = []
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+    with torch.no_grad(), own_generator(), no_warnings():
         model = build_twin(skeleton, torch.float32)
         _fill_with_ones(model)
         for form in _FORMS_OF_RESULT:
@@ -101,7 +101,7 @@ class _Trial:
         with swapped(model, stand_ins):
             continuation = Continuation(model, _PROMPT, outputs=1)
             logits = continuation.take_logits()
-            continuation.append(_PROMPT[0])
+            continuation.extend(_PROMPT[:1], outputs=1)
         if self.calls != 2 * self._count:
             raise NoSequence("it does not call each layer once")
         if logits.isnan().any() or continuation.take_logits().isnan().any():

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from anyshard.models.hf.isolation import building
 
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # `AutoModelForCausalLM` builds these from their multimodal configs, but does not know their own.
@@ -26,7 +26,7 @@ def build_skeleton(
 ) -> PreTrainedModel:
     """The model on the meta device. It allocates nothing, whatever sizes the config claims."""
     # Some of torch's constructors, such as `torch.normal`, ignore the default device.
-    with torch.device("meta"), register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
+    with torch.device("meta"), building():
         return _build(config, dtype, attn_implementation)
 
 
@@ -36,7 +36,7 @@ def build_twin(
     """Another skeleton of the same model, whose buffers have their values."""
     config = copy.deepcopy(skeleton.config)
     config._attn_implementation = attn_implementation
-    with _HugeTensorsOnMeta(), register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
+    with _HugeTensorsOnMeta(), building():
         return _build(config, dtype, attn_implementation)
 
 
@@ -74,12 +74,6 @@ def _build(config: PreTrainedConfig, dtype: torch.dtype, attn_implementation: st
                 tensor.data = tensor.data.to(wider)
     model.name_or_path = model.config.name_or_path = config.name_or_path
     return model.eval()
-
-
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-    if parameter is None or parameter.is_meta:
-        return None  # a tied parameter is registered twice, and must stay one object
-    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def mark_as_initialized(model: PreTrainedModel) -> None:

@@ -1,4 +1,4 @@
-"""Runs any causal model a token at a time, with whatever cache and inputs its own `generate` would use."""
+"""Runs any causal model a few tokens at a time, with whatever cache and inputs its own `generate` would use."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,9 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import DynamicCache, GenerationConfig
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 _LAST_TOKEN_ALONE = "this model gives the logits of a prompt's last token alone"
+
+
+def can_prefill_in_chunks(model: Any) -> bool:
+    """Whether a prompt gives the same logits in pieces: it takes plain causal attention, and a cache of its keys."""
+    config = model.config.get_text_config(decoder=True)
+    is_plain = model._supports_attention_backend and model.generation_config.use_cache
+    is_causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
+    has_fixed_rope = not any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
+    if not (is_plain and is_causal and has_fixed_rope):
+        return False
+    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in DynamicCache(config=config).layers)
 
 
 class Continuation:
@@ -22,16 +34,21 @@ class Continuation:
             config, self._arguments = type(model).generate(
                 model, self._ids, attention_mask=torch.ones_like(self._ids), custom_generate=_prepared_arguments
             )
-        with _keeping_logits(model, outputs, len(prompt)) if outputs > 1 else nullcontext():
+        with _keeping_logits(model, outputs, len(prompt)):
             self._take(model._prefill(self._ids, config, self._arguments), outputs)
 
-    def append(self, token: int) -> None:
-        self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], dim=1)
-        new_tokens = 1 if self._arguments["use_cache"] else None
+    def extend(self, tokens: list[int], outputs: int) -> None:
+        """More than one token needs a model that `can_prefill_in_chunks`."""
+        self._ids = torch.cat([self._ids, self._ids.new_tensor([tokens])], dim=1)
+        self._arguments = self._model._update_model_kwargs_for_generation(
+            self._result, self._arguments, num_new_tokens=len(tokens)
+        )
+        new_tokens = len(tokens) if self._arguments["use_cache"] else None
         inputs = self._model.prepare_inputs_for_generation(
             self._ids, next_sequence_length=new_tokens, **self._arguments
         )
-        self._take(self._model(**inputs, return_dict=True), 1)
+        with _keeping_logits(self._model, outputs, len(tokens)):
+            self._take(self._model(**inputs, return_dict=True), outputs)
 
     def take_logits(self) -> Tensor:
         """Hands them over, as those of a whole prompt are large."""
@@ -40,8 +57,9 @@ class Continuation:
         return logits
 
     def _take(self, result: Any, outputs: int) -> None:
-        self._arguments = self._model._update_model_kwargs_for_generation(result, self._arguments)
-        self._logits: Tensor = result.logits[0, -outputs:].to(torch.float32, copy=True)
+        logits, result.logits = result.logits[0], result.logits[:, :0].clone()
+        self._result = result
+        self._logits: Tensor = logits[max(0, len(logits) - outputs) :].to(torch.float32, copy=True)
         if len(self._logits) != outputs:
             raise RuntimeError(_LAST_TOKEN_ALONE)
 
@@ -55,7 +73,7 @@ def _keeping_logits(model: Any, count: int, prompt_tokens: int) -> AbstractConte
             raise RuntimeError(_LAST_TOKEN_ALONE)
         return args, (kwargs | {"logits_to_keep": count} if "logits_to_keep" in kwargs else kwargs)
 
-    return model.register_forward_pre_hook(change, with_kwargs=True)
+    return model.register_forward_pre_hook(change, with_kwargs=True) if count > 1 else nullcontext()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from anyshard._extras import require_extra
 from anyshard.layout import Box
 from anyshard.models.io.folder import ModelFolder
-from anyshard.models.io.json_files import blaming
+from anyshard.models.io.json_files import blaming, without_marks
 from anyshard.models.io.reader import Recipe, WeightReader
 from anyshard.models.io.sources import FolderSource, WeightInfo
 from anyshard.models.io.ties import tied_names, untie
@@ -32,8 +32,8 @@ class AdaptedReader(WeightReader):
         if config_path is None or not any(map(folder.find, _WEIGHT_FILES)):
             raise FileNotFoundError(f"{folder.name} is no adapter: it needs adapter_config.json and {_WEIGHT_FILES[0]}")
         self._description = f"the adapter {folder.name}"
-        with blaming(self._description):
-            self._adapter = Adapter(config_path.parent, model)
+        with blaming(self._description), without_marks(config_path.parent) as readable:
+            self._adapter = Adapter(readable, model)
         self.adapter_digest = self._adapter.digest
         self._base, self._base_source = base, source
         matrices = source.quantized_matrices(model) if source.quant_format() else {}

@@ -18,7 +18,7 @@ from anyshard.checkpoint.paths import refuse_url_unless_local
 from anyshard.models.hf.multimodal import text_config_of
 from anyshard.models.hf.skeleton import has_causal_model
 from anyshard.models.io.hub import HubRepository, files_in
-from anyshard.models.io.json_files import blaming, check_counts, read_json
+from anyshard.models.io.json_files import blaming, check_counts, read_json, without_marks
 
 # Not a name that transformers knows, or it would load such a folder with random linear layers.
 QUANTIZED_INDEX = "anyshard.json"
@@ -26,13 +26,8 @@ QUANTIZED_INDEX = "anyshard.json"
 CALIBRATION_NAME = ".anyshard-calibration"
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_TOKENIZER_JSON_FILES = (
-    "tokenizer.json",
-    "vocab.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 
 
 class ModelFolder:
@@ -126,29 +121,61 @@ class ModelFolder:
         model_type = self.raw_config.get("model_type")
         if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
             raise ValueError(f"{self.config_path} has the model type {model_type!r}, which transformers does not know")
-        with blaming(self.config_path):
-            return AutoConfig.from_pretrained(self.config_path.parent, trust_remote_code=False)
+        with blaming(self.config_path), without_marks(self.config_path.parent) as folder:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
     def generation_config(self) -> GenerationConfig:
         if path := self.find("generation_config.json"):
             read_json(path)
-            with blaming(path):
-                return GenerationConfig.from_pretrained(path.parent)
+            with blaming(path), without_marks(path.parent) as folder:
+                return GenerationConfig.from_pretrained(folder)
         with blaming(self.config_path):  # where older models keep these settings
             return GenerationConfig.from_model_config(dict(self.raw_config))
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        folder = self.config_path.parent
-        is_on_disk = self.is_local or self._hub.is_offline
-        name, revision = (folder, None) if is_on_disk else (self.name, self._hub.revision)
+        """An adapter's own tokenizer or chat template is the one that it was trained with."""
+        adapter = self.adapter
+        tokenizer = adapter._own_tokenizer() if adapter and adapter._has_own_tokenizer() else self._own_tokenizer()
+        template = (adapter and adapter._chat_template()) or tokenizer.chat_template or self._chat_template()
+        if template and template != tokenizer.chat_template:
+            tokenizer.chat_template = template
+        return tokenizer
+
+    def has_tokenizer(self) -> bool:
+        return self._has_own_tokenizer() or (self.adapter is not None and self.adapter._has_own_tokenizer())
+
+    def _has_own_tokenizer(self) -> bool:
+        return any(map(self.find, _TOKENIZER_FILES))
+
+    def _own_tokenizer(self) -> PreTrainedTokenizerBase:
+        if not self._has_own_tokenizer():
+            raise FileNotFoundError(f"{self.name} has no tokenizer files")
+        # They are fetched here, as transformers takes a request that fails for a file that is not there.
+        paths = [path for path in map(self.find, (*_TOKENIZER_FILES, *_TOKENIZER_SETTINGS)) if path]
+        config = self.find("config.json") if self.is_local or not self.find("adapter_config.json") else None
+        # mistral-common's tokenizers have no chat template, and Mistral's older files split words wrongly.
+        options: dict[str, Any] = {"trust_remote_code": False, "mistral_format": False}
+        if config and self.raw_config.get("model_type") in _MISTRAL_TYPES:
+            options["fix_mistral_regex"] = True
         try:
-            with blaming(f"{self.name}'s {next(filter(self.find, _TOKENIZER_FILES), 'tokenizer')}, or its settings,"):
-                return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+            with blaming(f"{self.name}'s {paths[0].name}, or its settings,"), without_marks(paths[0].parent) as folder:
+                if folder == paths[0].parent and not (self.is_local or self._hub.is_offline):
+                    return AutoTokenizer.from_pretrained(self.name, revision=self._hub.revision, **options)
+                return AutoTokenizer.from_pretrained(folder, **options)
         except ValueError:
-            for path in (folder / filename for filename in _TOKENIZER_JSON_FILES):
-                if path.exists():
+            for path in paths:
+                if path.suffix == ".json":
                     read_json(path)  # whose error, if any, is more exact
             raise
 
-    def has_tokenizer(self) -> bool:
-        return any(map(self.find, _TOKENIZER_FILES))
+    def _chat_template(self) -> Any:
+        if path := self.find("chat_template.jinja"):
+            return path.read_text(encoding="utf-8-sig")
+        for path in filter(None, map(self.find, ("tokenizer_config.json", "chat_template.json"))):
+            template = read_json(path).get("chat_template")
+            if isinstance(template, list):
+                with blaming(path):
+                    return {each["name"]: each["template"] for each in template}
+            if template:
+                return template
+        return None

@@ -1,6 +1,7 @@
 """Fetches a model's files from the Hugging Face hub, or from its cache while the hub does not answer."""
 
 import warnings
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 _FIRST_FILE = "config.json"
 _PATIENCE_SECONDS = 5
@@ -24,6 +25,7 @@ class HubRepository:
 
     def __init__(self, name: str, revision: str | None) -> None:
         self.name, self.revision = name, revision
+        self._snapshot: Path | None = None
 
     def download(self, filename: str) -> Path | None:
         """The file's local path, or None if the model has no such file."""
@@ -32,17 +34,36 @@ class HubRepository:
         except HFValidationError:
             raise FileNotFoundError(f"{self.name} is neither a folder nor the name of a model on the hub") from None
         except (LocalEntryNotFoundError, HfHubHTTPError) as error:
-            # Offline, a file that was never cached counts as absent.
-            if isinstance(error, EntryNotFoundError) and filename != _FIRST_FILE:
+            is_absent = _is_not_found(error)
+            if filename != _FIRST_FILE and (is_absent or self._is_absent_by_the_cache(filename)):
+                if is_absent:
+                    self._note_absence(filename)
                 return None
-            is_absent = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
+            if self.is_offline and not is_offline_mode():
+                raise FileNotFoundError(
+                    f"the hub does not answer, and the cache cannot say whether {self.name} has a {filename}. "
+                    "To take the cached files for all of them, set HF_HUB_OFFLINE=1"
+                ) from None
             hint = f". If it holds GGUF files, name one, as in {self.name}:Q4_K_M" if is_absent else ""
             raise FileNotFoundError(
                 f"{self.name} is not a folder, and the hub did not give its {filename}: check the name and the "
                 f"revision, the connection, and your access to it ({_first_line(error)}){hint}"
             ) from None
-        self.revision = path.parents[filename.count("/")].name
+        self._snapshot = path.parents[filename.count("/")]
+        self.revision = self._snapshot.name
         return path
+
+    def _note_absence(self, filename: str) -> None:
+        """As the hub's client does, but only for a 404 that names a commit, which a mirror's may not."""
+        if self._snapshot is not None:
+            note = self._snapshot.parent.with_name(".no_exist") / self._snapshot.name / filename
+            with suppress(OSError):  # a read-only cache
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
+
+    def _is_absent_by_the_cache(self, filename: str) -> bool:
+        """The cache notes each 404. In offline mode, the user has said that it has all the files."""
+        return is_offline_mode() or try_to_load_from_cache(self.name, filename, revision=self.revision) is not None
 
     def list_files(self) -> list[str]:
         """The names of its files. If the hub does not give them, they are those in the cache."""
@@ -81,7 +102,7 @@ class HubRepository:
             return False
         try:
             get_hf_file_metadata(hf_hub_url(self.name, _FIRST_FILE, revision=self.revision), timeout=_PATIENCE_SECONDS)
-        except Exception as error:  # its HTTP library, and so the classes of its errors, differ between releases
+        except Exception as error:  # of the hub's client, or of its HTTP library
             self._warn_of_cache(error)
             return True
         return False
@@ -90,6 +111,10 @@ class HubRepository:
 def files_in(folder: Path) -> list[str]:
     """Named as on the hub. A GGUF model in several parts often has a folder of its own."""
     return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
+
+
+def _is_not_found(error: BaseException) -> bool:
+    return any(isinstance(e, HfHubHTTPError) and e.response.status_code == 404 for e in (error, error.__cause__))
 
 
 def _first_line(error: Exception) -> str:

@@ -1,7 +1,9 @@
 """Reads a model's JSON files, within limits that are far above any real model's."""
 
+import codecs
 import json
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +31,29 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} holds a {type(content).__name__}, not a JSON object")
     return content
+
+
+@contextmanager
+def without_marks(folder: Path) -> Iterator[Path]:
+    """The folder, or a stand-in whose settings lack the byte order mark, which transformers and peft do not expect."""
+    marked = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja") and _is_marked(path)]
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as stand_in:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(stand_in, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(stand_in, path.name).symlink_to(path.absolute())
+        yield Path(stand_in)
+
+
+def _is_marked(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
 
 def check_counts(config: dict[str, Any], path: Path) -> None:

@@ -12,6 +12,7 @@ from anyshard.models.io.adapted import AdaptedReader
 from anyshard.models.io.reader import WeightReader, slabs
 from anyshard.models.io.sources import FolderSource, WeightSource
 from anyshard.models.io.ties import tied_names, untie
+from anyshard.models.survey import numbered_layer_of
 
 _ROWS_TO_COMPARE = 1024
 
@@ -39,6 +40,7 @@ def match_weights(model: PreTrainedModel, source: FolderSource, source_name: str
     known, obsolete = {*parameters, *dict(model.named_buffers())}, family_of(model).obsolete_weights
     unknown = [name for name in weights.names if name not in known and not name.endswith(obsolete)]
     if unused := [name for name in unknown if not is_expected_to_be_unused(model, name)]:
+        _refuse_parts_of_layers(model, unused, source_name)
         warnings.warn(
             f"{source_name} has {len(unused)} weight(s) that the model does not use, such as {unused[0]}", stacklevel=6
         )
@@ -47,6 +49,16 @@ def match_weights(model: PreTrainedModel, source: FolderSource, source_name: str
     if widening := source.widening():
         warnings.warn(widening, stacklevel=6)
     return weights if source.folder.adapter is None else AdaptedReader(model, source, weights, source.folder.adapter)
+
+
+def _refuse_parts_of_layers(model: PreTrainedModel, unused: list[str], source_name: str) -> None:
+    """A further head or layer can be left out. Without a part of a layer that does run, it would be another model."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name in unused:
+        owner, _, member = name.rpartition(".")
+        is_bias = member == "bias" and hasattr(modules.get(owner), "weight")
+        if is_bias or (member == "weight" and (numbered_layer_of(name) or None) in modules):
+            raise ValueError(f"{source_name} holds {name}, which its config has no place for")
 
 
 def _follow_buffers(model: PreTrainedModel, weights: WeightReader) -> dict[str, Tensor]:

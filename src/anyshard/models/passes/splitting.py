@@ -48,7 +48,7 @@ def split_layers(
     splitter = _Splitter(model, calls, weights, quantized)
     for sublayer in plan.sublayers:
         heads = query_split([replace(each, head_dim=1) for each in sublayer.heads]) if sublayer.heads else None
-        region = Region(calls, sublayer.row_layer, InnerSplits(sublayer.row_split, heads))
+        region = Region(calls, sublayer.row_layer, InnerSplits(sublayer.row_split, heads), sublayer.is_known)
         for name, style in sublayer.styles.items():
             if isinstance(style, ColumnStyle):
                 splitter.column(name, sublayer.splits[name], region, style)

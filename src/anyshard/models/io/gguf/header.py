@@ -10,6 +10,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from anyshard.checkpoint.header import CheckpointError, parsing
+from anyshard.checkpoint.stamps import Stamp
 from anyshard.layout import Shape
 
 # Each is several times what the largest real files have.
@@ -26,6 +27,7 @@ class GgufTensor(NamedTuple):
     path: Path
     offset: int  # in the file
     nbytes: int
+    stamp: Stamp  # of the file that the header was read from
 
 
 class Header(NamedTuple):
@@ -34,17 +36,19 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
+    stamp = Stamp.of(path)
     with parsing(str(path), "header"):
         reader = _CheckedReader(path)
         metadata = {key: field.contents() for key, field in reader.fields.items()}
-        tensors = dict(_tensor_of(field, path, int(reader.data_offset)) for field in reader.tensor_fields)
+        tensors = dict(_tensor_of(field, path, stamp, int(reader.data_offset)) for field in reader.tensor_fields)
+    stamp.require(path, str(path))
     if len(tensors) < len(reader.tensor_fields):
         raise CheckpointError(f"{path} is damaged: two of its tensors have one name")
     _check_places(tensors, path, int(reader.data_offset), int(reader.alignment))
     return Header(metadata, tensors)
 
 
-def _tensor_of(field: gguf.ReaderField, path: Path, data_start: int) -> tuple[str, GgufTensor]:
+def _tensor_of(field: gguf.ReaderField, path: Path, stamp: Stamp, data_start: int) -> tuple[str, GgufTensor]:
     sizes, (number,), (offset,) = (field.parts[index].tolist() for index in field.data[1:])
     if number not in GGML_QUANT_SIZES:
         raise CheckpointError(
@@ -56,7 +60,8 @@ def _tensor_of(field: gguf.ReaderField, path: Path, data_start: int) -> tuple[st
         raise CheckpointError(
             f"{path} is damaged: {field.name} cannot be {kind.name} of shape {shape[: _MAX_DIMS + 1]}"
         )
-    return field.name, GgufTensor(kind, shape, path, data_start + offset, prod(shape) // block_weights * block_bytes)
+    nbytes = prod(shape) // block_weights * block_bytes
+    return field.name, GgufTensor(kind, shape, path, data_start + offset, nbytes, stamp)
 
 
 def _check_places(tensors: dict[str, GgufTensor], path: Path, data_start: int, alignment: int) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -69,9 +68,9 @@ class GgufModel(ModelFolder):
                 )
             config["bos_token_id"], config["pad_token_id"] = map(vocabulary.special_id, ("bos", "padding"))
             config["eos_token_id"] = vocabulary.end_ids() or None
+            if unused := settings.unused():
+                raise ValueError(f"it has settings that anyshard cannot apply: {', '.join(unused)}")
         check_counts(config, self.config_path)
-        if unused := settings.unused():
-            warnings.warn(f"{self.name} has settings that anyshard does not use: {', '.join(unused)}", stacklevel=1)
         return config
 
     def _stored_config(self) -> PreTrainedConfig:
@@ -87,10 +86,10 @@ class GgufModel(ModelFolder):
             config.suppress_tokens = Vocabulary(self.header.metadata).suppressed_ids() or None
         return config
 
-    def has_tokenizer(self) -> bool:
+    def _has_own_tokenizer(self) -> bool:
         return bool(Vocabulary(self.header.metadata).tokens)
 
-    def tokenizer(self) -> PreTrainedTokenizerBase:
+    def _own_tokenizer(self) -> PreTrainedTokenizerBase:
         vocabulary = Vocabulary(self.header.metadata)
         with blaming(f"{self.name}'s tokenizer"):
             return vocabulary.tokenizer()

@@ -17,6 +17,9 @@ def rope_parameters(settings: Settings, rotated_dims: int) -> dict[str, Any]:
     trained = settings.count("rope.scaling.original_context_length", context)
     kind = settings.get("rope.scaling.type", "linear")
     factor = settings.get("rope.scaling.factor", settings.get("rope.scale_linear", 1.0)) or 1.0
+    # llama.cpp ignores this too. Its converter puts either transformers' `attention_factor` there, or vLLM's
+    # `attn_factor`, which means something else.
+    settings.get("rope.scaling.yarn_attn_factor", None)
     plain = {"rope_type": "default", "rope_theta": settings.positive("rope.freq_base", 10000.0)}
     if factor != 1 and any(map(settings.has_tensor, ROPE_TENSORS)):
         raise ValueError(f"it scales its rope by {factor} and by a tensor too, which anyshard cannot do")
@@ -33,8 +36,6 @@ def rope_parameters(settings: Settings, rotated_dims: int) -> dict[str, Any]:
         return plain | {"rope_type": "linear", "factor": factor}
     if kind != "yarn":
         raise ValueError(f"its rope scaling is {kind!r}, which anyshard cannot read")
-    # llama.cpp ignores yarn_attn_factor too. Its converter puts either transformers' `attention_factor` there, or
-    # vLLM's `attn_factor`, which means something else.
     optional = {
         "beta_fast": settings.get("rope.scaling.yarn_beta_fast", None),
         "beta_slow": settings.get("rope.scaling.yarn_beta_slow", None),

@@ -10,6 +10,21 @@ from anyshard.models.io.gguf.header import Header
 from anyshard.models.io.gguf.tensors import TensorReader
 
 _REQUIRED: Any = object()
+# Converters write these for models that do not use them.
+_NO_EFFECT: dict[str, tuple[object, ...]] = {
+    "attention.max_alibi_bias": (0,),
+    "attention.clamp_kqv": (0,),
+    "expert_count": (0,),
+    "expert_used_count": (0,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_shared_feed_forward_length": (0,),
+    "nextn_predict_layers": (0,),
+    "pooling_type": (0,),
+    "rope.scaling.finetuned": (False, True),
+    "tensor_data_layout": ("Meta AI original pth",),
+    "use_parallel_residual": (False,),
+}
 
 
 class Settings:
@@ -71,4 +86,6 @@ class Settings:
         return values
 
     def unused(self) -> list[str]:
-        return sorted(self._unused)
+        """Those that have not been asked for, and that could change what the model computes."""
+        values = {key.removeprefix(self._prefix): self._header.metadata[key] for key in self._unused}
+        return sorted(self._prefix + name for name, value in values.items() if value not in _NO_EFFECT.get(name, ()))

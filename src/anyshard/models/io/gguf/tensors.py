@@ -64,5 +64,5 @@ class TensorReader:
         row_bytes = tensor.nbytes // prod(tensor.shape[:-1])
         data = torch.empty(len(rows), row_bytes, dtype=torch.uint8, device="cpu")
         offset = tensor.offset + rows.start * row_bytes
-        read_at(self._files[tensor.path].fileno(), memory_of(data), offset, str(tensor.path))
+        read_at(self._files[tensor.path].fileno(), memory_of(data), offset, tensor.stamp, str(tensor.path))
         return data

@@ -24,6 +24,9 @@ _LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm
 _END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|return|>", "<|call|>"),
     *("<|endoftext|>", "<|end_of_text|>", "<eos>"),
+    # As in llama.cpp, those that start another file or repository end one too.
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "<|file_sep|>"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
 )
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # for the first files, which state none
 _MAX_TOKEN_LENGTH = 1024  # the time to find a token's merges grows with its square
@@ -51,8 +54,10 @@ class Vocabulary:
         return list(filter(self._is_id, self._get("suppress_tokens", [])))
 
     def end_ids(self) -> list[int]:
-        named = [self.special_id(name) for name in ("eos", "eot", "eom")]
+        named = [self.special_id(name) for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
         known = {token: index for index, token in enumerate(self.tokens) if token in _END_TOKENS}
+        if self._metadata.get("general.architecture") == "phi3" and "</s>" in self.tokens:
+            known["</s>"] = self.tokens.index("</s>")
         if "<|return|>" in known:  # gpt-oss, whose answer has several messages
             known.pop("<|end|>", None)
         return list(dict.fromkeys(each for each in (*named, *known.values()) if each is not None))
@@ -69,10 +74,11 @@ class Vocabulary:
         special_ids = {name: self.special_id(key) for name, key in _SPECIAL_IDS.items()}
         special = {name: self.tokens[token] for name, token in special_ids.items() if token is not None}
         starts_with_bos = kind == "llama" or self._get("pre") in _LIKE_LLAMA3
+        adds_bos = "bos_token" in special and self._get("add_bos_token", starts_with_bos)
         return PreTrainedTokenizerFast(
             tokenizer_object=backend,
-            chat_template=self._chat_template(),
-            add_bos_token="bos_token" in special and self._get("add_bos_token", starts_with_bos),
+            chat_template=self._chat_template(adds_bos),
+            add_bos_token=adds_bos,
             add_eos_token="eos_token" in special and self._get("add_eos_token", False),
             **special,
         )
@@ -128,8 +134,17 @@ class Vocabulary:
                 added.append(AddedToken(token, special=is_special, normalized=False, rstrip=rstrip))
         return added
 
-    def _chat_template(self) -> str | dict[str, str] | None:
+    def _chat_template(self, adds_bos: bool) -> str | dict[str, str] | None:
+        """llama.cpp starts a chat with the BOS token even if the template does not."""
         default, for_tools = (self._metadata.get(f"tokenizer.chat_template{end}") for end in ("", ".tool_use"))
         if not all(isinstance(each, str | None) for each in (default, for_tools)):
             raise ValueError("its tokenizer.chat_template is not text")
+        default, for_tools = (_starting_with_bos(each) if adds_bos and each else each for each in (default, for_tools))
         return {"default": default, "tool_use": for_tools} if default and for_tools else default
+
+
+def _starting_with_bos(template: str) -> str:
+    """Some templates write it in one branch only, so each rendering is looked at."""
+    # Jinja drops the blanks before a statement, and not those before an expression.
+    ending = "{{ '' }}{% endset %}{{ '' if prompt.startswith(bos_token) else bos_token }}{{ prompt }}"
+    return "{% set prompt %}\n" + template.removesuffix("\n") + ending

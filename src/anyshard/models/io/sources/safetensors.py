@@ -43,8 +43,10 @@ class SafetensorsSource(FolderSource):
             return folder.find_listed([str(named)])[0]
         path = folder.find(SINGLE_FILE) or folder.find(INDEX_FILE)
         if path is None:
-            other_cause = "" if folder.is_local else ", or the hub cannot be reached"
-            raise FileNotFoundError(f"{folder.name} has no {SINGLE_FILE} and no {INDEX_FILE}{other_cause}")
+            cause = ""
+            if any(name.endswith((".bin", ".pt", ".pth")) and "model" in name for name in folder.list_files()):
+                cause = ". Its weights are pickles, which can run code: load it in transformers, and save it again"
+            raise FileNotFoundError(f"{folder.name} has no {SINGLE_FILE} and no {INDEX_FILE}{cause}")
         return path
 
     def open(self, model: PreTrainedModel, open_files: ExitStack) -> None:
