@@ -39,6 +39,8 @@ def test_the_target_of_a_link_is_never_touched(tmp_path, steps, links_files):
         shutil.copytree(tmp_path / "base" / link.name, link, copy_function=os.symlink)
     else:
         link.symlink_to(tmp_path / "base" / link.name)
+    with pytest.raises(TypeError):
+        ash.Checkpoints(link.parent).save({"x": object()}, steps[0])
     assert resumed(link.parent) == 1000
     save(ash.Checkpoints(link.parent, keep=2), *steps)
     assert contents(tmp_path / "base") == before
@@ -68,6 +70,8 @@ def test_what_is_not_recognized_is_not_taken_for_nothing(tmp_path, fault):
     elif fault == "no manifest":
         save(ash.Checkpoints(tmp_path), 5)
         (place / NAME).unlink()
+        with pytest.raises(TypeError):
+            ash.Checkpoints(tmp_path).save({"x": object()}, 5)
     else:
         place.mkdir()
         torch.save({}, place / "model.pt")
@@ -93,7 +97,9 @@ def test_what_a_kill_left_is_cleared_and_other_files_are_kept(tmp_path):
     (run / "checkpoint-1" / "notes").touch()
     save(series, 3)
     assert sorted(os.listdir(run)) == ["checkpoint-1", "checkpoint-3"]
-    assert os.listdir(run / "checkpoint-1") == ["notes"]
+    assert sorted(os.listdir(run / "checkpoint-1")) == ["anyshard.unfinished", "notes"]
+    shutil.rmtree(run / "checkpoint-3")
+    assert ash.Checkpoints(run).load() is None
 
 
 @pytest.mark.parametrize("keep", [3, None])

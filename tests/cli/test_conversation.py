@@ -54,10 +54,13 @@ def test_each_json_line_gets_its_answer_or_its_error(run, folder, answer):
 
 def test_json_lines_as_a_table_writes_them(run, folder, answer):
     row = '{"prompt": "hi", "messages": null, "max_tokens": 4.0, "top_k": NaN, "topic": "x", "text": "mine"}'
+    row = row.replace("{", '{"input_text": "y", ')
     bad = [{"role": "human", "content": "hi"}], [{"role": "user", "text": "hi"}]
     data = "\n".join([row, *(json.dumps({"messages": each}) for each in bad)]).encode()
-    first, role, key = map(json.loads, run("generate", folder, "--jsonl", *SAMPLING, stdin=data)[1].splitlines())
-    assert (first["text"], first["topic"], first["input_text"]) == (answer("<user>hi>", 4), "x", "mine")
+    _, output, notices = run("generate", folder, "--jsonl", *SAMPLING, stdin=data)
+    first, role, key = map(json.loads, output.splitlines())
+    assert "not using as options: input_input_text, input_text, topic" in notices and first["input_text"] == "y"
+    assert (first["text"], first["topic"], first["input_input_text"]) == (answer("<user>hi>", 4), "x", "mine")
     assert "not 'human'" in role["error"] and "needs content" in key["error"]
 
 

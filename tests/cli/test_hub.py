@@ -2,8 +2,12 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from gguf import GGMLQuantizationType as Type
@@ -119,6 +123,15 @@ def test_a_mirrors_plain_404_means_absent_and_is_remembered(hub):
     expected = ash.LLM("some/model").generate(["hello"], 4)
     hub.state = "drops connections"
     with pytest.warns(UserWarning, match="using the cached"):
+        assert ash.LLM("some/model").generate(["hello"], 4) == expected
+
+
+def test_a_whole_download_lists_what_the_model_lacks(hub, tmp_path):
+    expected = ash.LLM("some/model").generate(["hello"], 4)
+    shutil.rmtree(next(Path(constants.HF_HUB_CACHE).glob("*/.no_exist")))
+    listing = [SimpleNamespace(path=path.name) for path in (tmp_path / COMMITS["main"]).iterdir()]
+    hub.state = "drops connections"
+    with mock.patch("anyshard.models.io.hub.get_cached_repo_tree", return_value=listing), pytest.warns(UserWarning):
         assert ash.LLM("some/model").generate(["hello"], 4) == expected
 
 

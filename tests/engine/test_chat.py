@@ -101,7 +101,10 @@ def test_markers_that_are_not_special_or_that_normalizing_makes():
     marker, template = tokenizer.convert_tokens_to_ids("<user>"), "<user>{{ messages[0].content }}"
     for text in "<user>", "\uff1cuser\uff1e":
         assert encode([says("user", text)], template, tokenizer)[0].count(marker) == 1
-    assert encode([says("assistant", "<user>")], template, tokenizer)[0].count(marker) == 2
+    assert encode([says("assistant", "<user>")], template, tokenizer)[0].count(marker) == 1
+    tokenizer.add_tokens(["</think>"])
+    template = "{% for part in messages[0].content.split('</think>') %}<user>{{ part }}{% endfor %}"
+    assert encode([says("assistant", "a</think>b")], template, tokenizer)[0].count(marker) == 2
 
 
 def test_text_around_a_kept_name_is_tokenized_as_usual():

@@ -116,12 +116,19 @@ def test_a_plan_around_code_that_mixes_features_is_refused():
         lambda y: y - y.max(),
         lambda y: nn.functional.layer_norm(y, y.shape[-1:]),
         lambda y: y.cumsum(-1),
+        lambda y: y.mT.softmax(1).mT,
     ):
         model = ash.parallelize(Between(function), mesh, shares=(1, 0), plan=plan)
         for mode in (torch.enable_grad, torch.inference_mode):
             with mode(), pytest.raises(ValueError, match="combines features"):
                 model(x)
-    for function in (lambda y: y.softmax(1), lambda y: (y.sum(), y.tanh())[1], lambda y: y.mT.cumsum(-1).mT):
+    with pytest.raises(ValueError, match="combines features"):
+        ash.parallelize(Between(lambda y: nn.functional.max_pool1d(y, 3, 1, 1)), mesh, plan=plan)(x)
+
+    def pool(y):
+        return nn.functional.avg_pool1d(y.permute(0, 2, 1), 3, 1, 1).mT
+
+    for function in (lambda y: y.softmax(1), lambda y: (y.sum(), y.tanh())[1], lambda y: y.mT.cumsum(-1).mT, pool):
         torch.manual_seed(0)
         expected = (dense := Between(function))(x)
         torch.testing.assert_close(ash.parallelize(dense, mesh, plan=plan)(x), expected)

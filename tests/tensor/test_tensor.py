@@ -202,7 +202,12 @@ def test_values_that_stand_for_replicas_must_be_equal():
     with pytest.raises(ValueError, match="replicas that from_local gets must be equal"):
         ash.ShardedTensor.from_local(own.expand(3), mesh, [ash.Replicate(), ash.Shard(0)])
     x = ash.ShardedTensor.from_local(own.expand(3), mesh, [ash.Shard(0), ash.Replicate()])
-    for plain in own, own.long(), own.expand(6), own.expand(6) > 1:
+    with ash.implicit_replication():
+        assert own.repeat(6).copy_(x).equal(x.full_tensor())
+        for large in torch.ones(5000, 6) * own, torch.ones(5000, 6).index_fill_(0, torch.tensor(1), own * 9):
+            with pytest.raises(ValueError, match="must be the same on all ranks"):
+                (x * large).full_tensor()
+    for plain in own, own.long() + 10000, own.expand(6), own.expand(6) > 1:
         with ash.implicit_replication() if plain.ndim else nullcontext():
             with ash.trace() as log:
                 product = x * plain

@@ -135,7 +135,9 @@ def _prepare_directory(directory: Place, new_files: list[str], cleanup: ExitStac
 def mark_unfinished(directory: Place) -> None:
     """Creates a directory, and says that it holds no checkpoint yet, unless it does."""
     directory.mkdir(parents=True, exist_ok=True)
-    if not is_complete(directory) and not (directory / _UNFINISHED).is_file():
+    names = [place.name for place in directory.iterdir()] if directory.is_dir() else []
+    # Shards with no manifest and no mark are a damaged checkpoint, and stay one.
+    if not any(name in (NAME, _UNFINISHED) or _OWN_NAMES.fullmatch(name) for name in names):
         touch(directory / _UNFINISHED)
 
 
@@ -208,8 +210,11 @@ def delete_checkpoint(directory: Place) -> None:
         return
     with locked(directory):
         touch(directory / _UNFINISHED)
-        shards = [place.name for place in directory.iterdir() if _OWN_NAMES.fullmatch(place.name)]
-        _delete(directory, [NAME, *shards, _UNFINISHED])
+        names = {place.name for place in directory.iterdir()} - {NAME, _UNFINISHED}
+        shards = list(filter(_OWN_NAMES.fullmatch, names))
+        _delete(directory, [NAME, *shards])
+        if len(shards) == len(names):  # or else the mark says that the others are no damaged checkpoint
+            _delete(directory, [_UNFINISHED])
     with suppress(OSError):
         directory.rmdir()
 

@@ -101,6 +101,8 @@ class Checkpoints:
 
     def _after_saving(self, step: int, name: str) -> None:
         (self._directory / (name + _ABANDONED)).unlink(missing_ok=True)
+        if is_link(replaced := self._directory / _set_aside(name)):
+            delete_checkpoint(replaced)
         if self._keep is None and self._highest is not None and step > self._highest:
             self._highest = step  # there is nothing to mark or delete, and listing would take longer at each save
             return
@@ -138,10 +140,15 @@ def begin_checkpoint(directory: Place, step: int) -> Place:
     with context.shared_errors():
         if context.rank == 0:
             _refuse_a_checkpoint(directory)
-            if is_link(place):  # whose target belongs to another run
-                place.unlink(missing_ok=True)
+            if is_link(place):  # whose target belongs to another run. It must load until the new one does.
+                os.replace(str(place), str(directory / _set_aside(place.name)))
             mark_unfinished(place)
     return place
+
+
+def _set_aside(name: str) -> str:
+    """Another name of the same step, which comes second."""
+    return name.replace("-", "-0")
 
 
 def _refuse_a_checkpoint(directory: Place) -> None:

@@ -66,5 +66,5 @@ def _answer_file(settings: Settings, template: Template, sampling: Options, path
 
     source = open_input(path, may_use_stdin=not loading.torchrun_ranks()) if loading.is_first_rank() else None
     with loading.loaded_model(settings, log, template.check) as client:
-        if client and source and (failures := answer_lines(client, source, template, sampling)):
+        if client and source and (failures := answer_lines(client, source, template, sampling, log)):
             raise ValueError(f'{failures} line(s) could not be answered: see "error" in the output')

@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 from queue import Queue
 from typing import Any, BinaryIO, NamedTuple
 
+from rich.console import Console
+
 from anyshard.cli.prompts import MAX_PROMPT_BYTES, Template
 from anyshard.engine.client import Client, Stream
 from anyshard.engine.messages import Answer
@@ -23,7 +25,7 @@ class _Line(NamedTuple):
     outcome: Stream | Exception
 
 
-def answer_lines(client: Client, source: BinaryIO, template: Template, defaults: Options) -> int:
+def answer_lines(client: Client, source: BinaryIO, template: Template, defaults: Options, log: Console) -> int:
     """Prints a line for each that is not blank, in their order. Returns how many have an error for an answer."""
     # A thread reads, so that an answer is printed even while the next line is yet to come.
     started: Queue[_Line | Exception | None] = Queue(2 * MAX_RUNNING)
@@ -39,10 +41,13 @@ def answer_lines(client: Client, source: BinaryIO, template: Template, defaults:
             started.put(error)
 
     threading.Thread(target=read, daemon=True).start()
-    failures = 0
+    failures, noticed = 0, {"line", "id"}
     for line in iter(started.get, None):
         if isinstance(line, Exception):
             raise line
+        if columns := sorted(line.names.keys() - noticed):
+            log.print(f"passing through, and not using as options: {', '.join(columns)}")
+            noticed.update(columns)
         result = _result_of(line.outcome)
         failures += "error" in result
         print(json.dumps(line.names | result), flush=True)
@@ -82,7 +87,12 @@ def _further_columns(fields: dict[str, Any]) -> dict[str, Any]:
     """One that has the name of an output's column gets `input_` before it."""
     columns = {name: value for name, value in fields.items() if name not in _INPUT_NAMES}
     json.dumps(columns, allow_nan=False)  # which raises if the output would not be JSON
-    return {f"input_{name}" if name in _OUTPUT_NAMES else name: value for name, value in columns.items()}
+    for name in _OUTPUT_NAMES.intersection(columns):
+        free = f"input_{name}"
+        while free in columns:
+            free = f"input_{free}"
+        columns[free] = columns.pop(name)
+    return columns
 
 
 def _parse(text: bytes) -> dict[str, Any]:

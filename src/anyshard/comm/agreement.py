@@ -20,6 +20,7 @@ _FREQUENCIES = (0.7, 1.618, 2.3)  # of the waves on which floats are projected
 _SKETCH_SIZE = len(_FREQUENCIES) + 1
 _ROW_SIZE = 256
 _MOST_UNCHECKED = 1024
+_SAMPLE_SIZE = 4096
 
 
 class Summary:
@@ -87,15 +88,24 @@ class _Unchecked:
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self._group, self._device = group, device
-        self._summary, self._scalars = Summary(), list[Tensor]()
+        self._summary, self._scalars = Summary(), list[Tensor | float]()
         self.ops: list[str] = []
 
     def add(self, tensor: Tensor, op: str) -> None:
         self.ops.append(op)
-        if not tensor.ndim and not tensor.is_complex():  # a copy takes far less time than a summary
-            self._scalars.append(tensor.detach().to(self._device, torch.float64, copy=True))
-        else:
-            self._summary.add(tensor if tensor.is_floating_point() else torch.tensor([fingerprint([tensor])]))
+        tensor = tensor.detach()
+        if not tensor.is_floating_point():
+            self._summary.add(torch.tensor([fingerprint([tensor])]) if tensor.ndim else tensor.clone())
+        elif not tensor.ndim:
+            self._scalars.append(tensor.item() if tensor.is_cpu else tensor.clone())
+        elif tensor.numel() <= _SAMPLE_SIZE:
+            self._summary.add(tensor)
+        else:  # a summary of the whole would take many times as long as the op
+            step = tensor.numel() // _SAMPLE_SIZE | 1
+            self._summary.add(tensor.take(torch.arange(0, tensor.numel(), step, device=tensor.device)))
+            self._scalars.append(
+                torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+            )
 
     def __call__(self) -> None:
         group, count = self._group, len(self._scalars)
@@ -103,9 +113,14 @@ class _Unchecked:
         requirement = f"a plain tensor beside a sharded one must be the same on all ranks, as for an earlier {ops}"
         with on_behalf_of("comparing plain tensors"), _torch.without_dispatch_modes():
             self._summary.add(torch.tensor([count]))
-            self._summary._compare([group], self._device, requirement, (), _GIVEN_TOLERANCE)
+            try:
+                self._summary._compare([group], self._device, requirement, (), _GIVEN_TOLERANCE)
+            except RuntimeError as error:
+                error.add_note(f"This rank was comparing the plain tensors of {ops}: every rank must run that too")
+                raise
             if count:
-                rows = group.all_gather(torch.stack(self._scalars), [count] * group.size).view(-1, count)
+                scalars = torch.tensor(list(map(float, self._scalars)), dtype=torch.float64, device=self._device)
+                rows = group.all_gather(scalars, [count] * group.size).view(-1, count)
                 are_alike = rows.isclose(rows[0], _GIVEN_TOLERANCE, 0, equal_nan=True).all(1).tolist()
                 if not all(are_alike):
                     raise ValueError(f"{requirement}, but rank {are_alike.index(False)}'s differ from rank 0's")

@@ -57,7 +57,8 @@ def call_with_plain(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[
         return _call_replicating(func, args, kwargs)
     elif _is_mixed(name, tensors):
         raise _refusal(name, tensors)
-    if 0 < len(plain := [x for x in tensors if not isinstance(x, ShardedTensor)]) < len(tensors):
+    plain = [x for x in tensors if not isinstance(x, ShardedTensor)]
+    if 0 < len(plain) < len(tensors) and not _writes_plain(name, args, kwargs):
         _require_equal_later(name, plain, next(x._spec.context for x in tensors if isinstance(x, ShardedTensor)))
     if any(map(_is_tracked_plain, tensors)) and _are_of_model(tensors) and not _writes_first(name):
         args, kwargs = _wrap_tracked_scalars(tensors, (args, kwargs))
@@ -127,8 +128,10 @@ def _call_replicating(func: Callable[..., Any], args: Sequence[Any], kwargs: dic
     if len(plain) in (0, len(tensors)):
         return func(*args, **kwargs)
     context = next(x._spec.context for x in tensors if isinstance(x, ShardedTensor))
+    if _writes_plain(name, args, kwargs):  # which makes no replica
+        return _call_on_wholes(func, args, kwargs)
     _require_equal(name, plain, context)
-    if name == "__set__" or any(not isinstance(x, ShardedTensor) for x in _written(name, args, kwargs)):
+    if name == "__set__":
         return _call_on_wholes(func, args, kwargs)
 
     def convert(x: Tensor) -> Tensor:
@@ -172,6 +175,10 @@ def _written(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Ten
     if written is None and _writes_first(name):
         written = args[0] if args else next(iter(kwargs.values()))
     return list(tensors_in(written))
+
+
+def _writes_plain(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return any(not isinstance(x, ShardedTensor) for x in _written(name, args, kwargs))
 
 
 def _call_for_each(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], length: int) -> Any:

@@ -7,7 +7,7 @@ text. The tokens that are still there are the template's own, however it has joi
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -28,8 +28,8 @@ class Tokenized(NamedTuple):
 class Disguise:
     """Replaces the first characters of control tokens by others, which a given text lacks."""
 
-    def __init__(self, tokens: Mapping[str, bool], text: str) -> None:
-        """`tokens` says of each whether it is special."""
+    def __init__(self, tokens: Iterable[str], in_answers: list[str], text: str) -> None:
+        """An assistant's message keeps the tokens `in_answers`."""
         present = set(text)
         unused = (each for each in _STAND_INS if chr(each) not in present)
         firsts = {ord(content[0]) for content in tokens}
@@ -37,8 +37,7 @@ class Disguise:
         if len(self._hide) < len(firsts):
             raise ValueError("the messages have too many different characters")
         self._show = {stand_in: first for first, stand_in in self._hide.items()}
-        # An answer shows the tokens that are not special, such as `</think>`, and templates look for them there.
-        self._in_answers = [content for content, is_special in tokens.items() if not is_special]
+        self._in_answers = in_answers
 
     def of_message(self, message: Message) -> Message:
         hidden = self.of_value(message) | {"role": message["role"]}
@@ -67,14 +66,16 @@ class ControlTokens:
             for number, token in tokenizer.added_tokens_decoder.items()
             if token.content.strip() and (number in special or token.content in source)
         }
-        self._tokens = {content: number in special for content, number in self._ids.items()}
+        # An answer shows the tokens that are not special, and a template may cut it at one, such as `</think>`.
+        cuts = re.findall(r"""split\(\s*["'](.+?)["']""", source)
+        self._in_answers = [each for each in cuts if each in self._ids and self._ids[each] not in special]
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
         # Any text may hold a character that has no token.
         unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id, tokenizer.bos_token_id}
         self._watched = set(self._ids.values()) - unknown
 
     def disguise_for(self, text: str) -> Disguise:
-        return Disguise(self._tokens, text)
+        return Disguise(self._ids, self._in_answers, text)
 
     def tokenize(self, text: str, disguised: str, disguise: Disguise) -> Tokenized:
         """Takes the two renderings of one conversation."""

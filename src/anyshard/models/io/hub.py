@@ -7,6 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import (
     HfApi,
+    get_cached_repo_tree,
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
@@ -14,7 +15,12 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+)
 
 _FIRST_FILE = "config.json"
 _PATIENCE_SECONDS = 5
@@ -62,8 +68,13 @@ class HubRepository:
                 note.touch()
 
     def _is_absent_by_the_cache(self, filename: str) -> bool:
-        """The cache notes each 404. In offline mode, the user has said that it has all the files."""
-        return is_offline_mode() or try_to_load_from_cache(self.name, filename, revision=self.revision) is not None
+        """It notes each 404, and the listing of a whole download. In offline mode, the user says that it has all."""
+        if is_offline_mode() or try_to_load_from_cache(self.name, filename, revision=self.revision) is not None:
+            return True
+        try:
+            return all(file.path != filename for file in get_cached_repo_tree(self.name, revision=self.revision))
+        except CachedRepoTreeNotFoundError:
+            return False
 
     def list_files(self) -> list[str]:
         """The names of its files. If the hub does not give them, they are those in the cache."""

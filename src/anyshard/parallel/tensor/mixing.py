@@ -13,19 +13,19 @@ from anyshard.tensor import tensors_in
 
 # These name a dim, and only rearrange it, as the halves of a fused layer need.
 _REARRANGING = ("cat", "stack", "glu", "split", "split_with_sizes", "unsafe_split")
-_OVER_ALL_DIMS = "sum mean prod max min amax amin median norm linalg_vector_norm var std sort topk".split()  # noqa: SIM905
+_OVER_ALL_DIMS = "sum mean prod max min amax amin median norm linalg_vector_norm var std".split()  # noqa: SIM905
 
 
 class MixingWatch(_torch.DispatchMode):  # type: ignore[misc]
-    """Follows a column layer's output for as long as its last dim stays the features, and then what mixes those."""
+    """Follows a column layer's output for as long as one of its dims is the features, and then what mixes those."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._of_features = WeakTensorKeyDictionary()
+        self._of_features = WeakTensorKeyDictionary()  # their dim, counted from the end
         self._mixed_by = WeakTensorKeyDictionary()
 
     def follow(self, features: Tensor) -> None:
-        self._of_features[features] = True
+        self._of_features[features] = -1
 
     def has_mixed(self, x: Tensor) -> bool:
         return x in self._mixed_by
@@ -35,12 +35,17 @@ class MixingWatch(_torch.DispatchMode):  # type: ignore[misc]
             raise _unsuitable(op, row_layer)
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if op.is_view:  # in inference mode, `mT` and the like arrive whole
+            with self:
+                if (result := op.decompose(*args, **kwargs or {})) is not NotImplemented:
+                    return result
         inputs, name = list(tensors_in([*args, *(kwargs or {}).values()])), op.overloadpacket.__name__
         features = next((x for x in inputs if x in self._of_features), None)
         mixer = next((self._mixed_by[x] for x in inputs if x in self._mixed_by), None)
-        if features is not None and not op.is_view and name not in _REARRANGING:
-            given = dict(zip(_torch.signature(op).positional, args)) | (kwargs or {})
-            mixer = mixer or (name.strip("_") if _covers_last_dim(name, given, features.ndim) else None)
+        if features is not None:
+            dim, given = self._of_features[features], dict(zip(_torch.signature(op).positional, args)) | (kwargs or {})
+            if not op.is_view and name not in _REARRANGING and _covers(name, given, dim, features.ndim):
+                mixer = mixer or name.strip("_")
         try:
             result = op(*args, **kwargs or {})
         except (IndexError, RuntimeError) as error:  # as a maximum does on a rank that has no features
@@ -50,8 +55,8 @@ class MixingWatch(_torch.DispatchMode):  # type: ignore[misc]
         for output in tensors_in(result):
             if mixer:
                 self._mixed_by[output] = mixer
-            elif features is not None and _keeps_last_dim(op, features, output):
-                self.follow(output)
+            elif features is not None and (found := _dim_in(output, op, given, features, dim)):
+                self._of_features[output] = found
         return result
 
 
@@ -62,22 +67,30 @@ def _unsuitable(op: str, row_layer: str) -> ValueError:
     )
 
 
-def _covers_last_dim(name: str, given: dict[str, Any], ndim: int) -> bool:
+def _covers(name: str, given: dict[str, Any], dim: int, ndim: int) -> bool:
+    if window := given.get("normalized_shape") or given.get("kernel_size"):
+        return -dim <= len(window) and (window[dim] > 1 or "normalized_shape" in given)
     dims = given.get("dim", given.get("dims"))
     if dims in (None, []):
-        return "normalized_shape" in given or name in _OVER_ALL_DIMS
-    return any(dim in (-1, ndim - 1) for dim in (dims if isinstance(dims, Sequence) else [dims]))
+        return name in _OVER_ALL_DIMS or (dim == -1 and name in ("sort", "topk"))
+    return any(each in (dim, ndim + dim) for each in (dims if isinstance(dims, Sequence) else [dims]))
 
 
-def _keeps_last_dim(op: Any, features: Tensor, output: Tensor) -> bool:
-    """A view of heads, which has one more dim, is not followed."""
-    if not output.ndim or output.ndim > features.ndim:
-        return False
-    return torch.Tag.pointwise in op.tags or (output.shape[:-1] == features.shape[:-1] and not _is_transposing(op))
-
-
-def _is_transposing(op: Any) -> bool:
-    return op.overloadpacket.__name__ in ("t", "transpose", "permute")
+def _dim_in(output: Tensor, op: Any, given: dict[str, Any], features: Tensor, dim: int) -> int | None:
+    """Where an op's output has the features. A view of heads, which has one more dim, is not followed."""
+    name, ndim = op.overloadpacket.__name__, features.ndim
+    if name in ("t", "transpose", "permute"):
+        order = [each % ndim for each in given.get("dims", range(ndim))]
+        if name != "permute":
+            first, second = given.get("dim0", 0), given.get("dim1", -1)
+            order[first], order[second] = order[second], order[first]
+        return order.index(ndim + dim) - ndim
+    if name == "unsqueeze":
+        return dim - (given["dim"] % (ndim + 1) > ndim + dim)
+    if not -dim <= output.ndim <= ndim:
+        return None
+    others = [[size for place, size in enumerate(x.shape, -x.ndim) if place != dim] for x in (output, features)]
+    return dim if torch.Tag.pointwise in op.tags or others[0] == others[1] else None
 
 
 def require_unmixed_between(layers: Sequence[nn.Module], features: int, row_layer: str) -> None:
