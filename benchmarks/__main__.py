@@ -32,6 +32,7 @@ NAMES = (
     "training",
     "checkpoint",
     "endurance",
+    "growth",
 )
 MODULES = {name: f"benchmarks.{name}" for name in NAMES} | {"sweep": "tests.opinfo.sweep"}
 # The page has a table for each of these models, and of these cases.
