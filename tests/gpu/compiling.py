@@ -38,6 +38,5 @@ def compile_products(architecture, form, rows):
 
 if __name__ == "__main__":
     usual = [(80, (4, 32, False), 1), (90, (4, 32, False), 512)]
-    widest = [each for each in FORMS if each[0] == 10 or each[1] == 16]
-    for case in itertools.product(GPUS, [(4, 32, False), *widest], (1, 64, 512)) if "--all" in sys.argv else usual:
+    for case in itertools.product(GPUS, FORMS, (1, 64, 512)) if "--all" in sys.argv else usual:
         compile_products(*case)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from anyshard.quant.format import QuantFormat
+from anyshard.quant.format import HALF_BLOCK, WIDE_BITS, QuantFormat
 
 _FEW_ROWS = 64
 _PROGRAMS_EACH = 3  # on one multiprocessor
@@ -38,15 +38,17 @@ def choose_tiling(quant_format: QuantFormat, rows: int, gpu: Gpu) -> Tiling:
     """A few rows are bound by memory, so the columns are split until every multiprocessor has loads under way."""
     if rows > _FEW_ROWS:
         tile = Tiling(256 if rows > 128 and gpu.capability == 9 else 128, 128, 4, 1, 8, 3)
-        return tile if _shared_bytes(tile, quant_format.bits) <= gpu.shared_bytes else tile._replace(rows=128, blocks=2)
+        return tile if _shared_bytes(tile, quant_format) <= gpu.shared_bytes else tile._replace(rows=128, blocks=2)
     tile = Tiling(max(16, triton.next_power_of_2(rows)), 64, 4, 1, 4, 4)
-    if _shared_bytes(tile, quant_format.bits) > gpu.shared_bytes:
+    if _shared_bytes(tile, quant_format) > gpu.shared_bytes:
         tile = tile._replace(stages=3)
     wanted = triton.cdiv(_PROGRAMS_EACH * gpu.multiprocessors, triton.cdiv(quant_format.n, tile.channels))
     worthwhile = quant_format.blocks // (tile.blocks * tile.stages)
     return tile._replace(splits=triton.next_power_of_2(max(1, min(wanted, worthwhile, _MOST_SPLITS))))
 
 
-def _shared_bytes(tile: Tiling, bits: int) -> int:
+def _shared_bytes(tile: Tiling, quant_format: QuantFormat) -> int:
     """A bound. For each block of a stage, a row takes 64 bytes, and a channel its codes, scales and zero points."""
-    return tile.stages * tile.blocks * (64 * tile.rows + (4 * bits + 8) * tile.channels)
+    loads = {8: 2, WIDE_BITS: 4}.get(quant_format.bits, quant_format.bits.bit_count())  # of 4 words, however narrow
+    grid = 2 * (1 + quant_format.zero_point) * (1 + (quant_format.group_size == HALF_BLOCK))
+    return tile.stages * tile.blocks * (64 * tile.rows + (16 * loads + grid) * tile.channels)
