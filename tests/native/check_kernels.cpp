@@ -247,7 +247,8 @@ bool wide_product_is_right(const KernelSet& kernel_set, int64_t m, int64_t n, in
 // Against doubles, on the keys and values as the cache holds them. Slots that no query sees hold NaN.
 bool attention_is_right(const Kernels& kernels, int64_t head_dim, int64_t count, int bits, std::mt19937& random) {
   const CacheShape shape{1, 1, head_dim, bits};
-  const int64_t width = shape.format().width, tokens = count + random() % 300, pages = ceil_div(tokens, kTileTokens);
+  const TileFormat format = shape.format(0);
+  const int64_t width = format.width, tokens = count + random() % 300, pages = ceil_div(tokens, kTileTokens);
   std::vector<std::vector<char>> tiles(pages, std::vector<char>(shape.page_bytes(), -1));
   std::vector<const char*> addresses;
   for (const auto& tile : tiles) addresses.push_back(tile.data());
@@ -259,7 +260,7 @@ bool attention_is_right(const Kernels& kernels, int64_t head_dim, int64_t count,
     for (auto& value : *each) value = is_extreme ? 1 : normal(random);
   }
   for (int64_t token = 0; token < tokens; ++token) {
-    const Slot slot{shape, tiles[token / kTileTokens].data(), token % kTileTokens};
+    const Slot slot{head_dim, format, tiles[token / kTileTokens].data(), token % kTileTokens};
     slot.write(&keys[token * head_dim], &values[token * head_dim]);
     slot.read(&keys[token * head_dim], &values[token * head_dim]);
   }
@@ -272,11 +273,8 @@ bool attention_is_right(const Kernels& kernels, int64_t head_dim, int64_t count,
   }
   std::vector<WeightTotal> totals(count);
   std::vector<float> sums(count * width);
-  const Attention attention{shape.format(), addresses.data(),
-                            pages,          0,
-                            nullptr,        0,
-                            count,          ranges.data(),
-                            codes.data(),   {totals.data(), sums.data()}};
+  const Attention attention{
+      format, addresses.data(), pages, 0, nullptr, 0, count, ranges.data(), codes.data(), {totals.data(), sums.data()}};
   for (int64_t span = 0; span * kSpanTiles < pages; ++span) kernels.attend(attention, span);
 
   for (int64_t q = 0; q < count; ++q) {
