@@ -3,10 +3,11 @@
 import resource
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, pairwise
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import anyshard as ash
@@ -19,9 +20,41 @@ WRAPPERS = {
 }
 
 
-def trainer(name: str) -> Callable[[], None]:
-    model = WRAPPERS[name](nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(16))))
-    optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(32, 1024)
+def linear_layers() -> tuple[nn.Module, Tensor]:
+    return nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(16))), torch.randn(32, 1024)
+
+
+def normalized_layers() -> tuple[nn.Module, Tensor]:
+    blocks = ([nn.Linear(1024, 1024), nn.BatchNorm1d(1024), nn.ReLU(), nn.Dropout(0.1)] for _ in range(16))
+    return nn.Sequential(*chain.from_iterable(blocks)), torch.randn(32, 1024)
+
+
+def conv_net() -> tuple[nn.Module, Tensor]:
+    layers = []
+    for inputs, outputs in pairwise((3, 32, 64, 128, 256)):
+        for each in (inputs, outputs):
+            layers += [nn.Conv2d(each, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(True), nn.Dropout(0.1)]
+        layers.append(nn.MaxPool2d(2))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 10)), torch.randn(32, 3, 32, 32)
+
+
+def encoder() -> tuple[nn.Module, Tensor]:
+    layers = (nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.1, batch_first=True) for _ in range(4))
+    return nn.Sequential(*layers), torch.randn(8, 128, 256)
+
+
+MODELS = {
+    "linear layers": linear_layers,
+    "the same with batch norm and dropout": normalized_layers,
+    "a conv net with both": conv_net,
+    "an encoder with dropout": encoder,
+}
+
+
+def trainer(name: str, make: Callable[[], tuple[nn.Module, Tensor]] = linear_layers) -> Callable[[], None]:
+    module, x = make()
+    model = WRAPPERS[name](module)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     def step() -> None:
         model(x).square().mean().backward()
@@ -39,9 +72,12 @@ def measure() -> list[list[str]]:
         ours, theirs = interleaved({name: partial(repeat, each, count) for name, each in sums.items()}, 21).values()
         times = [f"{each / count * 1e6:,.1f} µs" for each in (ours, theirs)]
         table.append([f"All-reduce of {title}", *times, f"{theirs / ours:.1f}"])
-    ours, theirs, alone = interleaved({name: partial(repeat, trainer(name), 3) for name in WRAPPERS}, 15).values()
-    times = [f"{each / 3 * 1e3:.1f} ms" for each in (ours, theirs, alone)]
-    return [*table, [f"Training step ({times[2]} with no communication)", *times[:2], f"{theirs / ours:.2f}"]]
+    for title, make in MODELS.items():
+        steps = {name: partial(repeat, trainer(name, make), 3) for name in WRAPPERS}
+        ours, theirs, alone = interleaved(steps, 31).values()
+        times = [f"{each / 3 * 1e3:.1f} ms" for each in (ours, theirs, alone)]
+        table.append([f"Step of {title} ({times[2]} with no communication)", *times[:2], f"{theirs / ours:.2f}"])
+    return table
 
 
 def peak_mib(name: str) -> float:

@@ -21,12 +21,18 @@ def tiny_model(family="llama", heads=9, kv_heads=3, width=8, attention=None, see
     if family != "gpt2":
         sizes |= {"num_key_value_heads": kv_heads, "intermediate_size": 100, "head_dim": width}
     tokens = {"pad_token_id": 60, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 128}
-    config = AutoConfig.for_model(family, **sizes | tokens | FAMILIES[family] | changes)
+    config = AutoConfig.for_model(family, **sizes | tokens | FAMILIES.get(family, {}) | changes)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
     for parameter in model.parameters():  # biases and norms start as constants, which would hide a wrong cut
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model
+
+
+def tiny_mixture(family="mixtral"):
+    """Its loss includes the router's."""
+    experts = {"num_experts": 4, "moe_intermediate_size": 20} if family == "qwen3_moe" else {"num_local_experts": 4}
+    return tiny_model(family, **experts, num_experts_per_tok=2, output_router_logits=True, router_aux_loss_coef=1.0)
 
 
 def padded_batch():

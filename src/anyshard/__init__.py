@@ -8,7 +8,7 @@ from anyshard.comm import all_reduce, init, launch, trace
 from anyshard.integrations import watch_for_libraries
 from anyshard.layout import Partial, Replicate, Shard
 from anyshard.models.quantize import quantize
-from anyshard.parallel.data import DataParallel, ShardSampler, lockstep
+from anyshard.parallel.data import DataParallel, ShardSampler, all_gather, lockstep
 from anyshard.quant import QuantizedLinear
 from anyshard.tensor import (
     ShardedTensor,
@@ -38,6 +38,7 @@ __all__ = [
     "ShardSampler",
     "ShardedTensor",
     "Trainer",
+    "all_gather",
     "all_reduce",
     "distribute",
     "from_dtensor",

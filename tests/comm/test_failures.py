@@ -144,7 +144,9 @@ torch.distributed.init_process_group("gloo", "file://" + sys.argv[2], rank=int(s
 model = ash.DataParallel(torch.nn.Linear(2, 2), ash.init())
 hidden = torch.ones(1, 2, requires_grad=True) * 1
 hidden.register_hook(lambda _: {"0": None}[sys.argv[1]])
-model(hidden).sum().backward()
+with model.no_sync():
+    model(hidden).sum().backward()
+model.backward(None)
 """
 
 

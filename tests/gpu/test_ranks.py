@@ -93,7 +93,7 @@ def training(device="cuda"):
     mesh = ash.init(device=device)
     torch.manual_seed(0)
     dense, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 1)).cuda(), torch.randn(5, 4).cuda()
-    model = ash.DataParallel(copy.deepcopy(dense), mesh, sync_batch_norm=True)
+    model = ash.DataParallel(copy.deepcopy(dense), mesh)
     model(x.tensor_split(mesh.size())[mesh.get_rank()]).square().mean().backward()
     dense(x).square().mean().backward()
     assert_close([p.grad for p in model.parameters()], [p.grad for p in dense.parameters()])

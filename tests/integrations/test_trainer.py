@@ -17,7 +17,7 @@ from tests.integrations.test_peft import adapted, logits, trained
 from tests.marks import slow_cases
 from tests.paths import DATA
 from tests.ranks import on
-from tests.tiny import tiny_model
+from tests.tiny import tiny_mixture, tiny_model
 
 
 def samples(count, seed):
@@ -291,18 +291,58 @@ class OwnLoaderAndLoss:
         loss = torch.nn.functional.cross_entropy(outputs.logits.mT, inputs["labels"], torch.arange(101.0))
         return (loss, outputs) if return_outputs else loss
 
+
+class OpaqueLoss(OwnLoaderAndLoss):
+    """The same loss, in a form whose count cannot be found."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs, classes = model(inputs["input_ids"], use_cache=False), torch.arange(101.0)
+        losses = torch.nn.functional.cross_entropy(outputs.logits.mT, inputs["labels"], classes, reduction="none")
+        loss = losses.flatten() @ (1 / self.loss_weight(inputs)).expand(losses.numel())
+        return (loss, outputs) if return_outputs else loss
+
     def loss_weight(self, inputs):
         return inputs["labels"].clamp(min=0).sum()
 
 
-def subclassed(folder):
+def subclassed(folder, own_methods):
     base, size = (transformers.Trainer, 6) if folder is None else (ash.Trainer, (4, 2)[ash.init().get_rank()])
     with tempfile.TemporaryDirectory() as own:
-        return run(type("Own", (OwnLoaderAndLoss, base), {}), tiny_model, folder or own, size, max_steps=5)
+        return run(type("Own", (own_methods, base), {}), tiny_model, folder or own, size, max_steps=5)
 
 
-def test_a_subclass_with_its_own_loader_and_class_weights(on_ranks, tmp_path):
-    assert_all_close(on_ranks(2, subclassed, tmp_path), subclassed(None))
+@pytest.mark.parametrize("own_methods", [OwnLoaderAndLoss, OpaqueLoss])
+def test_a_subclass_with_its_own_loader_and_class_weights(own_methods, on_ranks, tmp_path):
+    assert_all_close(on_ranks(2, subclassed, tmp_path, own_methods), subclassed(None, own_methods))
+
+
+def masked_run(kind, make, folder, size, **arguments):
+    with mock.patch(f"{__name__}.collate", lambda rows, plain=collate: with_a_mask(plain(rows))):
+        return run(kind, make, folder, size, max_steps=5, **arguments)
+
+
+def with_a_mask(batch):
+    return batch | {"attention_mask": batch["input_ids"] != 60}
+
+
+@pytest.mark.parametrize("smoothing", [0, *slow_cases(0.1)])
+def test_a_router_loss_counts_all_ranks_tokens(smoothing, on_ranks, tmp_path):
+    arguments = {"prediction_loss_only": True, "label_smoothing_factor": smoothing}
+    results = on_ranks(
+        3, lambda: masked_run(ash.Trainer, tiny_mixture, tmp_path, (3, 1, 2)[ash.init().get_rank()], **arguments)
+    )
+    assert_all_close(results, masked_run(transformers.Trainer, tiny_mixture, tmp_path, 6, **arguments))
+
+
+def with_dropout():
+    return tiny_model("gpt2", attn_pdrop=0.2, resid_pdrop=0.2)
+
+
+@pytest.mark.filterwarnings("ignore:.*starting afresh")
+def test_dropout_is_that_of_one_rank_also_after_resuming_on_others(on_ranks, tmp_path):
+    on_ranks(3, saving_run, with_dropout, tmp_path / "many", {"shard": True, "callbacks": [StopOnOneRank()]})
+    resumed = on_ranks(2, saving_run, with_dropout, tmp_path / "many", {})
+    assert_all_close(resumed, saving_run(with_dropout, tmp_path / "one", {}))
 
 
 @on(2)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """Where the hooks that run around a module's forward are kept, those of all modules included."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from anyshard._torch.compiler import never_compiled
+
 DispatchMode: Any = TorchDispatchMode
 TensorBase: Any = torch._C.TensorBase
 make_wrapper = Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+alias_as = Tensor._make_subclass  # a detached alias, as an object of a subclass
 swap_implementations = torch._C._swap_tensor_impl
 increment_versions = torch._C._increment_version
 without_function_modes = torch._C.DisableTorchFunction
@@ -24,12 +29,7 @@ _aten = torch.library.Library("aten", "IMPL")
 
 def is_intercepted() -> bool:
     """Whether a compiler, a tracer, a transform or a dispatch mode must see each op."""
-    return (
-        torch.compiler.is_compiling()
-        or _count_dispatch_modes() > 0
-        or are_transforms_active()
-        or torch._C._is_tracing()
-    )
+    return is_being_traced() or _count_dispatch_modes() > 0
 
 
 def is_observed(*args: object) -> bool:
@@ -64,6 +64,11 @@ def count_users(tensor: Tensor) -> int:
     return TensorBase._use_count(tensor)
 
 
+def count_storage_users(tensor: Tensor) -> int:
+    """How many hold the tensor's memory: each tensor that lies in it, and the storage's Python object."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 def version(tensor: Tensor) -> int:
     """A count of the in-place changes to a tensor."""
     return tensor._version
@@ -74,6 +79,22 @@ def make_quantized(codes: Tensor, scale: Any, zero_point: Any, axis: int | None 
         return torch._make_per_tensor_quantized_tensor(codes, scale, zero_point)
     zeros = torch.tensor(zero_point) if zero_point else torch.empty(0, dtype=torch.int64)
     return torch._make_per_channel_quantized_tensor(codes, torch.tensor(scale, dtype=torch.float64), zeros, axis)
+
+
+def wrap_kernel(name: str, device_type: str, wrapper: Callable[..., Any]) -> None:
+    """Runs `wrapper(kernel, *args)` for each call of an aten op, from Python or C++, before autograd records it."""
+    key = "Autograd" + torch._C._dispatch_key_for_device(device_type)
+    kernel = torch.library.get_kernel(f"aten::{name}", key)
+
+    def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(partial(kernel.call_boxed, keys), *args, **kwargs)
+
+    _aten.impl(name, never_compiled(call), key, with_keyset=True)
+
+
+def is_being_traced() -> bool:
+    """Whether ops are being recorded for a graph, or transformed by `torch.func`."""
+    return torch.compiler.is_compiling() or are_transforms_active() or torch._C._is_tracing()
 
 
 def check_assignments_to_data(check: Callable[[Tensor, Tensor], None]) -> None:

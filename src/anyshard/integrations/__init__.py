@@ -6,13 +6,15 @@ from types import ModuleType
 import wrapt
 from torch import nn
 
+from anyshard.integrations.router_loss import adapt_router_losses
 from anyshard.models.hf.saving import transformers_models_in
-from anyshard.parallel.data import after_sharding
+from anyshard.parallel.data import after_sharding, after_wrapping
 
 
 def watch_for_libraries() -> None:
     """Those libraries take seconds to import, so each is adapted only once the program itself uses it."""
     wrapt.register_post_import_hook(_adapt_peft, "peft")
+    after_wrapping.append(adapt_router_losses)
     after_sharding.append(_adapt_transformers_models)
 
 

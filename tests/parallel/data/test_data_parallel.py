@@ -1,6 +1,5 @@
 import copy
-import os
-import random
+import io
 from contextlib import nullcontext
 
 import pytest
@@ -8,95 +7,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import anyshard as ash
-from anyshard.parallel.data import buckets
+from tests.parallel.data.helpers import assert_same_gradients, pair
 from tests.ranks import on
-from tests.splits import ragged_sizes
 from tests.tiny import padded_batch, tiny_model, whole
-
-
-def pair(make, **options):
-    """A model that starts differently on each rank, and one process's copy of the first rank's."""
-    mesh = ash.init()
-    torch.manual_seed(mesh.get_rank())
-    model = ash.DataParallel(make(), mesh, **options)
-    torch.manual_seed(0)
-    return model, make(), mesh.get_rank()
-
-
-def assert_same_gradients(model, dense, **tolerance):
-    assert_close(*([whole(p.grad) for p in each.parameters()] for each in (model, dense)), **tolerance)
-
-
-def wholes(state):
-    return {key: wholes(value) if isinstance(value, dict) else whole(value) for key, value in state.items()}
-
-
-class Branching(nn.Module):
-    """Rows whose first feature is large take a second head."""
-
-    def __init__(self, seed):
-        super().__init__()
-        rng = random.Random(seed)
-        width = rng.choice([3, 40])
-        self.first, self.again, self.twin = nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, width)
-        self.head, self.rare, self.unused, self.empty = (nn.Linear(width, n) for n in (2, 2, 2, 0))
-        self.twin.weight = self.again.weight
-        self.first.bias.requires_grad_(rng.random() < 0.5)
-        self.reentrant = rng.choice([None, False, True])
-        self.double()
-
-    def forward(self, x):
-        hidden = self.first(x).tanh()
-        for layer in (self.again, self.twin):
-            hidden = (
-                layer(hidden) if self.reentrant is None else checkpoint(layer, hidden, use_reentrant=self.reentrant)
-            )
-        y, chosen = self.head(hidden) + self.empty(hidden).sum(), x[:, 0] > 1.2
-        return y.index_put((chosen,), self.rare(hidden[chosen]), accumulate=True) if chosen.any() else y
-
-
-@pytest.mark.filterwarnings("ignore:Initializing zero-element")
-@pytest.mark.parametrize("shard", [False, True])
-@on(3, slow=(1, 2), both_transports=True)
-def test_random_models_splits_and_accumulation_match_one_process(shard):
-    mesh, usual = ash.init(), buckets._CPU_BYTES
-    is_slow = shard and os.environ["ANYSHARD_SHARED_MEMORY"] == "0"  # each block takes several calls of gloo
-    for seed in range(6 if is_slow else 24):
-        rng = random.Random(seed)
-        buckets._CPU_BYTES, reduction = rng.choice([1, 500, usual]), rng.choice(["mean", "mean", "sum"])
-        sharding = {"shard": True, "shares": ragged_sizes(rng, 7, mesh.size())} if shard else {}
-        model, dense, rank = pair(lambda seed=seed: Branching(seed), reduction=reduction, **sharding)
-        buckets._CPU_BYTES = usual
-        optimizers = [torch.optim.AdamW(each.parameters(), lr=0.01) for each in (model, dense)]
-        for _ in range(4):
-            for _ in range(rng.choice([1, 1, 2])):  # reduced passes add up, as one process's do
-                batches = [torch.randn(rng.randint(i == 0, 6), 4).double() for i in range(rng.randint(1, 3))]
-                for batch in batches:
-                    mine = batch.split(ragged_sizes(rng, len(batch), mesh.size()))[rank]
-                    style = rng.choice(["plain", "explicit", "absent"])
-                    with nullcontext() if batch is batches[-1] else model.no_sync():
-                        loss = (
-                            None
-                            if style == "absent" and not len(mine)
-                            else getattr(model(mine).square().sum(1), reduction)()
-                        )
-                        reported = loss.backward() if style == "plain" else model.backward(loss, len(mine))
-                (expected := getattr(dense(torch.cat(batches)).square().sum(1), reduction)()).backward()
-                if reported is not None and len(batches) == 1:
-                    assert_close(float(reported), float(expected.detach()), rtol=1e-6, atol=0)
-            assert_same_gradients(model, dense)
-            set_to_none = rng.random() < 0.7
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad(set_to_none)
-        assert_close(wholes(model.state_dict()), dense.state_dict())
-        assert_close(*(wholes(optimizer.state_dict()["state"]) for optimizer in optimizers))
-        flat = torch.cat([whole(each).detach().flatten() for each in model.parameters()])
-        assert ash.all_reduce(flat.clone(), mesh, "max").equal(flat)
 
 
 @on(2)
@@ -178,9 +94,10 @@ def test_errors_name_their_cause_on_every_rank():
     model, x = ash.DataParallel(nn.Bilinear(2, 2, 1), mesh), torch.ones(3, 2)
     recurrent, table = ash.DataParallel(nn.GRU(2, 2), mesh), ash.DataParallel(nn.EmbeddingBag(5, 2), mesh)
     for attempt in (
-        lambda: table(torch.arange(3), torch.arange(3 - rank)).mean().backward(),
-        lambda: recurrent(torch.ones(5, 1 + rank, 2))[0].mean().backward(),
-        lambda: (model(x, x).mean() + model(x[rank:], x[rank:]).mean()).backward(),
+        lambda: table(torch.arange(3), torch.arange(3 - rank)).norm().backward(),
+        lambda: recurrent(torch.ones(5, 1 + rank, 2))[0].norm().backward(),
+        lambda: (model(x, x).norm() + model(x[rank:], x[rank:]).norm()).backward(),
+        lambda: sum(model(x, x).mean() for _ in range(1 + rank)).backward(),
         lambda: model.backward(model(x, x).mean(), weight=-rank),
     ):
         with pytest.raises(ValueError, match=r"model.backward\(loss, weight"):
@@ -249,7 +166,7 @@ def test_batch_norm_with_the_merged_batchs_statistics(momentum):
             nn.Conv2d(2, 3, 2), norms[0], nn.ReLU(True), nn.Flatten(), norms[1], nn.ReLU(True), nn.Linear(12, 1)
         ).double()
 
-    model, dense, rank = pair(make, sync_batch_norm=True)
+    model, dense, rank = pair(make)
     for sizes, style in (((4, 0, 1), "plain"), ((0, 3, 2), "absent"), ((2, 2, 1), "ignored"), ((1, 1, 1), "plain")):
         x = torch.randn(sum(sizes), 2, 3, 3).double()
         mine = x.split(sizes)[rank]
@@ -296,7 +213,7 @@ def test_freezing_and_thawing_between_micro_batches():
     for step, batch in enumerate(x):
         mine = batch.split((6, 2) if step else (1, 7))[rank]
         with nullcontext() if step else model.no_sync():
-            model(mine).square().mean().backward()
+            model.backward(model(mine).square().mean())
         (dense(batch).square().mean() / 2).backward()
         for each in (model, dense):
             each.requires_grad_(False)(mine)
@@ -308,7 +225,7 @@ def test_freezing_and_thawing_between_micro_batches():
 def test_rows_come_from_the_forward_pass_behind_the_loss():
     (model, dense, rank), x = pair(lambda: nn.Linear(3, 1)), torch.randn(8, 3)
     mine = x.split((6, 2))[rank]
-    loss = model(mine).square().mean()
+    loss = model(mine).square().flatten() @ torch.full([len(mine)], 1 / len(mine))
     model(x[:4])
     loss.backward(inputs=list(model.parameters()))
     for each in [model(mine).square().mean() for _ in range(2)]:
@@ -316,7 +233,7 @@ def test_rows_come_from_the_forward_pass_behind_the_loss():
     (3 * dense(x).square().mean()).backward()
     assert_same_gradients(model, dense)
     with pytest.raises(ValueError, match="weight="):
-        model.module(mine).mean().backward()
+        model.module(mine).norm().backward()
 
 
 @on(2)
@@ -347,6 +264,43 @@ def test_lockstep_has_one_length_on_all_ranks_and_serves_many_epochs():
 @on(2)
 def test_one_ranks_evaluation_is_not_merged_with_anothers_training():
     mesh = ash.init()
-    model = ash.DataParallel(nn.BatchNorm1d(2), mesh, sync_batch_norm=True)
+    model = ash.DataParallel(nn.BatchNorm1d(2), mesh)
     with torch.set_grad_enabled(mesh.get_rank() == 1), pytest.raises(RuntimeError, match=r"call eval\(\)"):
         model(torch.randn(4, 2))
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@on(2)
+def test_a_gradient_that_is_kept_does_not_change_after_zero_grad(shard):
+    model, _, _ = pair(lambda: nn.Linear(3, 2), shard=shard)
+    kept, places = [], set()
+    for keep in (lambda grad: grad, lambda grad: grad.detach(), lambda grad: grad[:1], None, None, None):
+        model(torch.randn(2, 3)).square().mean().backward()
+        if keep:
+            kept.append((keep(model.module.weight.grad), whole(keep(model.module.weight.grad)).clone()))
+        elif not shard:
+            places.add(model.module.weight.grad.data_ptr())
+        model.zero_grad()
+    assert all(whole(grad).equal(copied) for grad, copied in kept) and len(places) == 1 - shard
+
+
+class Activated(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+@on(2)
+def test_batch_norms_of_other_classes_dtypes_and_copies():
+    model, dense, rank = pair(lambda: nn.Sequential(nn.Linear(3, 4), Activated(4), nn.InstanceNorm1d(4)))
+    x = torch.randn(8, 4, 3)
+    mine, twin = x.split((6, 2))[rank], copy.deepcopy(model.module)
+    torch.save(model.module, stream := io.BytesIO())
+    model(mine)[..., 0].square().mean().backward()
+    dense(x)[..., 0].square().mean().backward()
+    assert_same_gradients(model, dense, atol=1e-4, rtol=1e-4)
+    assert_close(twin(mine), dense(x).split((6, 2))[rank], atol=1e-4, rtol=1e-4)
+    with torch.autocast("cpu"):
+        assert_close(model(mine), dense(x).split((6, 2))[rank], atol=0.1, rtol=0)
+    loaded = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+    for alone in (loaded, ash.DataParallel(model.module, ash.init(), sync_batch_norm=False)):
+        assert_close(alone(mine), dense(mine))

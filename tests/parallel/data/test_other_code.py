@@ -1,8 +1,6 @@
 """DataParallel beside DDP, accelerate, SparseAdam, threads and errors."""
 
 import contextlib
-import threading
-from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import anyshard as ash
-from tests.parallel.data.test_data_parallel import assert_same_gradients, pair
+from tests.parallel.data.helpers import assert_same_gradients, pair
 from tests.ranks import on, spare_mesh
 
 
@@ -59,32 +57,6 @@ def test_each_rank_keeps_what_ddp_is_told_to_ignore():
     assert module.expert.grad.tolist() == [2 + rank] * (1 + rank) and module.weight.grad.tolist() == [[0.5, 0.5]]
 
 
-def backward_on_another_thread(loss):
-    """As autograd does for a GPU."""
-    errors = []
-
-    def run():
-        try:
-            torch.autograd.backward(loss)
-        except RuntimeError as error:
-            errors.append(error)
-
-    (thread := threading.Thread(target=run, name="Dummy-autograd")).start()
-    thread.join()
-    if errors:
-        raise errors[0]
-
-
-@on(2)
-def test_a_second_wrapper_is_noticed_from_another_thread():
-    (first, _, rank), (second, _, _) = (pair(lambda: nn.Linear(3, 3)) for _ in range(2))
-    with (
-        mock.patch.object(torch.Tensor, "backward", backward_on_another_thread),
-        pytest.raises(RuntimeError, match="second DataParallel"),
-    ):
-        first.backward(second(first(torch.ones(2, 3))).mean(), weight=1 + rank)
-
-
 @pytest.mark.parametrize("set_to_none", [True, False])
 @on(3)
 def test_sparse_adam(set_to_none):
@@ -111,36 +83,17 @@ def wide_layers():
 @on(3, both_transports=True)
 def test_an_error_in_one_ranks_backward_is_raised_on_all_and_they_go_on(sync_batch_norm):
     (model, dense, rank), x = pair(wide_layers, sync_batch_norm=sync_batch_norm), torch.randn(4, 4).double()
-    loss = model(x).square().mean()
-    if rank == 1:
-        loss.register_hook(lambda _: [][0])
-    with pytest.raises(IndexError, match="^list index" if rank == 1 else "^rank 1 failed: list index"):
-        model.backward(loss)
+    for backward in (model.backward, torch.Tensor.backward):
+        loss = model(x).square().mean()
+        if rank == 1:
+            loss.register_hook(lambda _: [][0])
+        with pytest.raises(IndexError, match="^list index" if rank == 1 else "^rank 1 failed: list index"):
+            backward(loss)
     model.backward(None)
     assert all(parameter.grad is None for parameter in model.parameters())
     model.backward(model(x).square().mean())
     dense(x).square().mean().backward()
     assert_same_gradients(model, dense)
-
-
-@on(2, both_transports=True)
-def test_an_error_in_a_plain_backward_call():
-    mesh = spare_mesh()
-    model = ash.DataParallel(nn.Linear(2, 2), mesh)
-
-    def step(fails):
-        hidden = torch.ones(1, 2, requires_grad=True) * 1
-        hidden.register_hook(lambda _: [][0] if fails else None)
-        try:
-            model(hidden).sum().backward()
-        except IndexError:
-            model.backward(None)
-
-    step(fails=True)
-    step(fails=False)
-    assert model.module.bias.grad.tolist() == [1, 1]
-    with pytest.raises(RuntimeError, match="rank 1 failed .*IndexError: list index"):
-        step(fails=mesh.get_rank() == 1)
 
 
 @pytest.mark.parametrize("is_explicit", [False, True])

@@ -1,4 +1,4 @@
-"""What `shard=True` adds. The property test in test_data_parallel.py covers both ways."""
+"""What `shard=True` adds. The property test in test_random_training.py covers both ways."""
 
 import copy
 import weakref
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
 import anyshard as ash
-from tests.parallel.data.test_data_parallel import assert_same_gradients, pair, wholes
+from tests.parallel.data.helpers import assert_same_gradients, pair, wholes
 from tests.ranks import mesh_on_hosts, on, saved_for_all
 from tests.tiny import padded_batch, tiny_model, whole
 
@@ -114,7 +114,7 @@ def test_batch_norm_and_hosts():
     mesh, x = mesh_on_hosts("aab"), torch.randn(5, 4, generator=torch.Generator().manual_seed(0)).double()
     torch.manual_seed(0)
     dense = Wandering()
-    model = ash.DataParallel(copy.deepcopy(dense), mesh, shard=True, sync_batch_norm=True)
+    model = ash.DataParallel(copy.deepcopy(dense), mesh, shard=True)
     mine = x.split((3, 0, 2))[mesh.get_rank()]
     model.backward(model(mine, (1, 2)).square().mean() if len(mine) else None, len(mine))
     dense(x, (1, 2)).square().mean().backward()
@@ -291,3 +291,29 @@ def test_what_cannot_be_right_is_refused():
             model.backward(output.sum())
     with pytest.raises(RuntimeError, match="has written to a parameter"):
         ash.DataParallel(nn.Embedding(4, 2, max_norm=0.1), mesh, shard=True)(torch.arange(4))
+
+
+class Clamping(nn.Linear):
+    def forward(self, x):
+        self.write(self.weight)
+        return super().forward(x)
+
+
+@on(2)
+def test_values_that_would_be_lost_are_refused():
+    mesh = ash.init()
+    for write in (nn.init.zeros_, nn.init.trunc_normal_, lambda weight: weight.data.normal_()):
+        with torch.device("meta"):
+            module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        write(module[1].weight)
+        with pytest.raises(ValueError, match="1.weight was given values on the meta device"):
+            ash.DataParallel(module, mesh, shard=True)
+    with torch.device("meta"):
+        module = nn.Sequential(nn.Linear(2, 2))
+    module.reset_parameters = lambda: module[0].weight.data.zero_()
+    module.reset_parameters()
+    assert not whole(ash.DataParallel(module, mesh, shard=True).module[0].weight).any()
+    for write in (lambda weight: weight.data.clamp_(0, 0), lambda weight: setattr(weight, "data", weight.data * 2)):
+        (module := Clamping(2, 2)).write = write
+        with pytest.raises(RuntimeError, match="has written to a parameter"):
+            ash.DataParallel(module, mesh, shard=True)(torch.ones(1, 2))

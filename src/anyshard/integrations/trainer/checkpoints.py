@@ -22,7 +22,7 @@ from anyshard.comm import MeshContext, world_context
 from anyshard.comm.randomness import generators_of
 from anyshard.integrations.kinds import has_adapters
 from anyshard.integrations.trainer.gathering import gather_objects
-from anyshard.parallel.data import is_data_shard
+from anyshard.parallel.data import DataParallel, is_data_shard, replica_of
 from anyshard.quant import PackedModule, has_quantized_weights
 from anyshard.tensor import ShardedTensor
 
@@ -34,6 +34,7 @@ class SavingTrainer(transformers.Trainer):
 
     model: Any
     _context: MeshContext  # of the ranks that divide the batch
+    _parallel: DataParallel
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """With `resume_from_checkpoint=True`, it goes on from the newest checkpoint that verifies.
@@ -69,6 +70,7 @@ class SavingTrainer(transformers.Trainer):
         state = {"version": _VERSION, "model": self._model_state()}
         if not self.args.save_only_model:
             state |= self._optimizer_state() | {"generators": _gather_generators(self._context)}
+            state["dropout"] = replica_of(self._parallel).dropout.state()
         Checkpoints(run, keep=None).save(state, self.state.global_step)
         with world.shared_errors():
             if self.args.push_to_hub:
@@ -107,7 +109,7 @@ class SavingTrainer(transformers.Trainer):
 
     def _has_only_the_model(self, checkpoint: str) -> bool:
         """Without `save_only_model`, such a checkpoint raises as it is resumed."""
-        return self.args.save_only_model and "optimizer" not in decode(Manifest.read(Path(checkpoint)).structure, [])
+        return self.args.save_only_model and "optimizer" not in _entries_of(checkpoint)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and not self._has_only_the_model(checkpoint):
@@ -116,6 +118,8 @@ class SavingTrainer(transformers.Trainer):
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if checkpoint is not None and not self._has_only_the_model(checkpoint):
             _restore_generators(self._load(checkpoint, {"generators": None})["generators"], self._context)
+            if "dropout" in _entries_of(checkpoint):
+                replica_of(self._parallel).dropout.load_state(self._load(checkpoint, {"dropout": None})["dropout"])
 
     def _skip(self, *args: Any) -> None:
         """Takes the place of transformers' steps whose work is done above."""
@@ -149,6 +153,10 @@ class SavingTrainer(transformers.Trainer):
                 if tokenizer := self.processing_class or getattr(self.data_collator, "tokenizer", None):
                     tokenizer.save_pretrained(folder)
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+
+def _entries_of(checkpoint: str) -> Any:
+    return decode(Manifest.read(Path(checkpoint)).structure, [])
 
 
 def _refuse_checkpoints_of_transformers(run: Path) -> None:

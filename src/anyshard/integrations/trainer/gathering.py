@@ -1,13 +1,11 @@
 """Collects the ranks' nested results, in the format of a checkpoint, so that no rank unpickles another's."""
 
 import io
-import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.trainer_pt_utils import nested_concat
 
 from anyshard.checkpoint import load, save
@@ -30,11 +28,3 @@ def joined(parts: Sequence[Any]) -> Any:
     if parts[0] is None:
         return None
     return reduce(lambda rows, part: nested_concat(rows, part, padding_index=IGNORED_LABEL), parts)
-
-
-def weighted_mean(losses: Sequence[Tensor | None], weights: Sequence[float]) -> Tensor | None:
-    """A loss of weight 0 is left out, as it is NaN."""
-    if losses[0] is None:
-        return None
-    addends = [float(loss) * weight for loss, weight in zip(losses, weights) if weight and loss is not None]
-    return torch.tensor(sum(addends) / sum(weights) if addends else math.nan)

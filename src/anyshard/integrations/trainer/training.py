@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
@@ -17,20 +17,22 @@ from transformers.trainer_pt_utils import find_batch_size
 from anyshard.comm import init, single_axis_context, world_context
 from anyshard.comm.randomness import adopt_first_state
 from anyshard.integrations.trainer.checkpoints import SavingTrainer
-from anyshard.integrations.trainer.gathering import IGNORED_LABEL, gather_objects, joined, weighted_mean
+from anyshard.integrations.trainer.gathering import IGNORED_LABEL, gather_objects, joined
 from anyshard.integrations.trainer.one_process import OneProcessAccelerator, as_one_process, keep_own_part
-from anyshard.parallel.data import DataParallel, batch_context, has_batch_norm, is_data_shard, serve_others
+from anyshard.parallel.data import (
+    DataParallel,
+    is_data_shard,
+    loss_of_all_ranks,
+    read_loss,
+    replica_of,
+    run_backward,
+    serve_others,
+    without_activations,
+)
 from anyshard.parallel.tensor import is_split
 from anyshard.tensor import get_spec
 
 _CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
-
-
-class _Part(NamedTuple):
-    """This rank's part of one micro-batch. The ranks' losses, times their weights, add up to the micro-batch's."""
-
-    weight: float  # its fraction of all ranks' `loss_weight`
-    items: float | None  # the step's `num_items_in_batch` times the weight, so that a sum over it is weighted only once
 
 
 class Trainer(SavingTrainer):
@@ -55,7 +57,9 @@ class Trainer(SavingTrainer):
         if isinstance(model, DataParallel):
             if mesh is not None or shard or shares is not None:
                 raise ValueError("the model is a DataParallel, which has its own mesh, shard and shares")
-            self._context, self._parallel, model = batch_context(model), model, model.module
+            if not replica_of(model).averages:
+                raise ValueError('anyshard.Trainer needs a DataParallel with reduction="mean"')
+            self._context, self._parallel, model = replica_of(model).context, model, model.module
         else:
             self._context = single_axis_context(mesh or _default_mesh(model, args.device), "a batch is divided")
             self._shard, self._shares = shard, shares
@@ -63,8 +67,7 @@ class Trainer(SavingTrainer):
                 transformers.set_seed(args.seed)  # for a model on the meta device
                 self._parallel = self._wrapped(model, args)
         args, self._batch_shares = as_one_process(args, self._context, batch_shares)
-        self._parts: deque[_Part] = deque()  # of the step's remaining micro-batches
-        self._step_weight = 1  # the total of all ranks' parts: the number of micro-batches that are not empty
+        self._items: deque[float | None] = deque()  # `num_items_in_batch`, for each of the step's micro-batches to come
         self._preprocess_logits: Callable[[Any, Any], Any] | None = None
         self._evaluated_rows = 0
         super().__init__(model, args, *more, **kwargs)
@@ -78,7 +81,6 @@ class Trainer(SavingTrainer):
         return DataParallel(
             model if shard else model.to(args.device),
             self._context.mesh,
-            sync_batch_norm=self._context.size > 1 and has_batch_norm(model),
             shard=shard,
             shares=self._shares,
             compute_dtype=narrow if shard else None,
@@ -113,14 +115,14 @@ class Trainer(SavingTrainer):
         if self.state.global_step >= self.state.max_steps:  # resumed from its end, transformers would take another step
             self.control.should_training_stop = True
             return
-        # Some samplers and datasets draw their order from it, and dropout has left it different on each rank.
+        # Some samplers and datasets draw their order from it, and the model may have left it different on each rank.
         adopt_first_state(torch.default_generator, self._context)
-        self._parts.clear()
+        self._items.clear()
         super()._run_epoch(*args, **kwargs)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)
-        if not self._parts:  # the epoch has no batches yet, so its order is still to be drawn
+        if not self._items:  # the epoch has no batches yet, so its order is still to be drawn
             adopt_first_state(torch.default_generator, self._context)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
@@ -133,8 +135,8 @@ class Trainer(SavingTrainer):
         totals = [sum(of_batch) for of_batch in zip(*weights)]
         fractions = [own / (total or 1) for own, total in zip(own_weights, totals)]
         step_items = sum(filter(None, items))
-        self._parts = deque(_Part(each, None if own_items is None else each * step_items) for each in fractions)
-        self._step_weight = sum(total > 0 for total in totals)
+        # A sum that is divided by the count is taken for a mean, so the ranks' counts must add up to the step's.
+        self._items = deque(None if own_items is None else each * step_items for each in fractions)
         return batches, None
 
     def _count_items(self, batches: list[Any]) -> int | None:
@@ -146,9 +148,9 @@ class Trainer(SavingTrainer):
         return super()._get_num_items_in_batch([batch for batch in batch_samples if batch], device)
 
     def loss_weight(self, inputs: Any) -> float:
-        """What this rank's loss is a mean of: the labels that are classes, or else the rows.
+        """What a term of the loss is a mean of if its count cannot be found: the labels that are classes, or the rows.
 
-        Override it for a loss that is another mean, such as one with class weights.
+        If you override it, it is the weight of this rank's whole loss.
         """
         if (counted := self._count_items([inputs])) is not None:
             return counted
@@ -161,48 +163,51 @@ class Trainer(SavingTrainer):
     # Training
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """The last micro-batch of a step returns the whole step's loss, and the others 0."""
+        """Returns the micro-batch's loss over all ranks."""
         model.train()
         if callable(start_training := getattr(self.optimizer, "train", None)):  # of a schedule-free optimizer
             start_training()
-        if self._parts:
-            part = self._parts.popleft()
-        else:  # it is called from outside the loop
-            part, self._step_weight = _Part(self.loss_weight(inputs), self._count_items([inputs])), 1
-        loss = None
+        items = self._items.popleft() if self._items else self._count_items([inputs])  # outside the loop
+        loss = weight = None
         if inputs:
-            with self._context.reporting_failure(), self.compute_loss_context_manager():
-                loss = self._scaled_loss(model, self._prepare_inputs(inputs), part.items)
+            weight, inputs = float(self.loss_weight(inputs)), self._prepare_inputs(inputs)
+            with self._context.reporting_failure(), replica_of(self._parallel).forward_pass(inputs) as forward:
+                loss = self._scaled_loss(model, inputs, items)
+            forward.weight = weight
+            forward.mark(loss)
         if (period := self.args.torch_empty_cache_steps) and self.state.global_step % period == 0:
             clear_device_cache()
-        return self._backward(loss, part.weight, is_last=self.accelerator.sync_gradients)
+        return self._backward(loss, weight, is_last=self.accelerator.sync_gradients)
 
     def _scaled_loss(self, model: nn.Module, inputs: Any, items: float | None) -> Any:
-        """This rank's, scaled so that the weighted mean over the step is the loss that transformers would have."""
         count = None
         if items is not None:
             count = torch.tensor(items, dtype=torch.int64 if items % 1 == 0 else torch.float32, device=self.args.device)
-        loss: Any = self.compute_loss(model, inputs, num_items_in_batch=count)
+        with self.compute_loss_context_manager():
+            loss: Any = self.compute_loss(model, inputs, num_items_in_batch=count)
         # transformers adds up the micro-batches' losses if it expects them to use the count, and else averages them.
         are_added_up = getattr(self, "loss_is_scaled_for_ga", None)
         if are_added_up is None:
             are_added_up = count is not None or self.compute_loss_func is not None
-        return loss * self._step_weight / (1 if are_added_up else self.current_gradient_accumulation_steps)
+        return loss if are_added_up else loss / self.current_gradient_accumulation_steps
 
-    def _backward(self, loss: Tensor | None, weight: float, is_last: bool) -> Tensor:
-        scaler = self.accelerator.scaler
+    def _backward(self, loss: Tensor | None, weight: float | None, is_last: bool) -> Tensor:
+        scaler, replica = self.accelerator.scaler, replica_of(self._parallel)
         scale = scaler.scale(torch.ones((), device=self.args.device)) if scaler else 1.0
         with nullcontext() if is_last else self._parallel.no_sync():
-            total = self._parallel.backward(None if loss is None else loss * scale, weight)
-        return (total if is_last else torch.zeros_like(total)).to(self.args.device, torch.float32) / scale
+            scaled = None if loss is None else loss * scale
+            total = run_backward(replica, scaled, self._given(weight), averages_micro_batches=False)
+        return torch.tensor(total, dtype=torch.float32, device=self.args.device) / scale
+
+    def _given(self, weight: float | None) -> float | None:
+        """The result of `loss_weight`, if that is the user's own."""
+        return None if getattr(self.loss_weight, "__func__", None) is Trainer.loss_weight else weight
 
     def _end_substep(self, run_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.control = run_callbacks(*args, **kwargs)
         self._agree_on_control()
         if self.control.should_training_stop or self.control.should_epoch_stop:
-            # transformers keeps the loss and the gradients so far, as if the step's other micro-batches gave 0.
-            weight = sum(each.weight for each in self._parts)
-            self._tr_loss += self._backward(torch.zeros(()), weight, is_last=True)
+            self._backward(None, None, is_last=True)  # transformers keeps the gradients so far
         return self.control
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
@@ -254,28 +259,54 @@ class Trainer(SavingTrainer):
     ) -> Any:
         """Returns the results of the whole batch, on every rank."""
         main_name = getattr(self.model, "main_input_name", "input_ids")
-        own = None
+        own, losses = None, list[Any]()
         if inputs:
-            weight, rows = float(self.loss_weight(inputs)), find_batch_size(inputs) or 0
-            loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+            rows, read = find_batch_size(inputs) or 0, partial(self._compute_and_read_loss, self.compute_loss, losses)
+            with (
+                replica_of(self._parallel).forward_pass(inputs, is_on_all_ranks=True),
+                _replaced(self, "compute_loss", read),
+            ):
+                _, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
             if logits is not None and self._preprocess_logits is not None:
                 logits = self._preprocess_logits(logits, labels)
             main_input = inputs[main_name] if "inputs" in self.args.include_for_metrics else None
-            own = weight, rows, loss, logits, labels, main_input
+            own = rows, bool(losses), logits, labels, main_input
         serve_others(self._context)
-        weights, row_counts, losses, *results = zip(*filter(None, gather_objects(self._context, own)))
+        row_counts, has_loss, *results = zip(*filter(None, gather_objects(self._context, own)))
+        loss = torch.tensor(loss_of_all_ranks(next(iter(losses), None), self._context)) if any(has_loss) else None
         self._count_rows(sum(row_counts))
         logits, labels, main_input = map(joined, results)
         if main_input is not None and self._context.size > 1:
             inputs.clear()  # `batch_eval_metrics` would pass on the others, which have only this rank's rows
             inputs[main_name] = main_input  # where the loop looks for it
-        return weighted_mean(losses, weights), logits, labels
+        return loss, logits, labels
+
+    def _compute_and_read_loss(
+        self, compute: Callable[..., Any], found: list[Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The counts behind a loss are read from its graph, so on several ranks evaluation records one too."""
+        weight = float(self.loss_weight(inputs))
+        with torch.set_grad_enabled(self._context.size > 1), without_activations():
+            loss, outputs = compute(model, inputs, *args, **kwargs)
+        found.append(read_loss(loss, weight, self._given(weight)))
+        return loss, outputs
 
     def _count_rows(self, rows: int) -> None:
         self._evaluated_rows += rows
         loader = self.accelerator.gradient_state.active_dataloader
         if isinstance(getattr(loader, "dataset", None), IterableDataset):
             loader.remainder = rows  # as accelerate's own loader of a stream has it, to weigh a short last batch
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
 
 
 def _adopt_first_numbers(metrics: dict[str, Any]) -> None:

@@ -1,8 +1,11 @@
 """Data parallelism: every rank runs the whole model, on a part of the batch."""
 
-from anyshard.parallel.data.batch_norm import has_batch_norm
-from anyshard.parallel.data.data_parallel import DataParallel, batch_context
-from anyshard.parallel.data.interop import after_sharding
+from anyshard.parallel.data.backward_pass import run_backward
+from anyshard.parallel.data.collectives import all_gather, gather_rows
+from anyshard.parallel.data.data_parallel import DataParallel, replica_of
+from anyshard.parallel.data.evaluating import loss_of_all_ranks, read_loss, without_activations
+from anyshard.parallel.data.forward_pass import running_batch_context
+from anyshard.parallel.data.interop import after_sharding, after_wrapping
 from anyshard.parallel.data.loaders import lockstep
 from anyshard.parallel.data.requests import serve_others
 from anyshard.parallel.data.sampler import ShardSampler
@@ -12,11 +15,18 @@ __all__ = [
     "DataParallel",
     "ShardSampler",
     "after_sharding",
-    "batch_context",
-    "has_batch_norm",
+    "after_wrapping",
+    "all_gather",
+    "gather_rows",
     "is_data_shard",
     "is_sharded",
     "lockstep",
+    "loss_of_all_ranks",
+    "read_loss",
+    "replica_of",
+    "run_backward",
+    "running_batch_context",
     "serve_others",
     "shard_parameters",
+    "without_activations",
 ]

@@ -3,109 +3,130 @@
 Ranks need not run the same layers, or any. Those that are waiting for something else join in with no rows.
 """
 
-from collections.abc import Callable
+import copy
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
+from anyshard import _torch
 from anyshard.comm import MeshContext
+from anyshard.parallel.data.collectives import Collectives
 from anyshard.parallel.data.requests import Kind, Request, Service
-
-_KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-
-
-def has_batch_norm(module: nn.Module) -> bool:
-    return any(isinstance(each, _KINDS) for each in module.modules())
 
 
 class _Statistics(NamedTuple):
-    """One layer's statistics over all ranks' rows, in one forward call."""
+    """One layer's statistics over all ranks' rows, in one call."""
 
     mean: Tensor
-    inverse_std: Tensor
+    variance: Tensor
     values_per_channel: int
-    call: int  # the same on all ranks, so that it identifies this call in the backward pass
+    collective: int
 
 
-class NormalizedOutput(NamedTuple):
-    """A layer's place in the autograd graph, from which a rank with no loss can start a backward pass."""
+def merge_batch_norms(module: nn.Module, context: MeshContext, merges: bool) -> None:
+    """Makes the module's batch norm layers use all ranks' rows in training, or else only this rank's."""
+    layers = {name: each for name, each in module.named_modules() if isinstance(each, _torch.BatchNorm)}
+    service = _MergedBatchNorm(layers, context)
+    for index, layer in enumerate(layers.values()):
+        if isinstance(vars(layer).get("forward"), _MergingForward):  # that of an earlier wrapper
+            del layer.forward
+        if merges and context.size > 1:
+            layer.forward = _MergingForward(service, index)  # type: ignore[method-assign]
 
-    edge: GradientEdge
-    zero_grad: Tensor
 
+class _MergingForward:
+    """Runs a layer's own `forward`, which may be a subclass's, and takes over its call of `batch_norm`."""
 
-class MergedBatchNorm(Service):
-    """Replaces the `forward` of a module's batch norm layers with one that, in training, uses all ranks' rows."""
+    def __init__(self, service: "_MergedBatchNorm", index: int) -> None:
+        self._service, self._index = service, index
 
-    def __init__(self, module: nn.Module, context: MeshContext) -> None:
-        super().__init__(context)
-        self._calls = 0
-        self._own_values: Tensor | None = None
-        self._answer: _Statistics | Tensor | None = None
-        self._names: list[str] = []
-        self._layers: list[Any] = []
-        # Gives the factor by which this rank's gradients will be scaled.
-        self.weight_of_pass: Callable[[], float] = lambda: 1.0
-        self.outputs: list[NormalizedOutput] = []
-        for name, layer in module.named_modules():
-            if isinstance(layer, _KINDS):
-                if not any(type(layer).forward is kind.forward for kind in _KINDS):
-                    raise ValueError(f"{name} is a batch norm with a forward of its own, which cannot be merged")
-                layer.forward = partial(self._forward, len(self._layers))  # type: ignore[method-assign]
-                self._names.append(name)
-                self._layers.append(layer)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"outputs": [], "weight_of_pass": partial(float, 1)}
-
-    def _forward(self, index: int, input: Tensor) -> Tensor:
-        layer = self._layers[index]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer = self._service.layers[self._index]
         if not layer.training:
-            return type(layer).forward(layer, input)
-        if input.ndim < 2 or input.shape[1] != layer.num_features:
-            raise ValueError(f"{self._names[index]} has {layer.num_features} channels, and got {tuple(input.shape)}")
-        y = _Normalize.apply(input, self, self.request(Kind.STATISTICS, index, int(torch.is_grad_enabled())))
-        if y.requires_grad:
-            self.outputs.append(NormalizedOutput(get_gradient_edge(y), y.new_zeros(()).expand_as(y)))
-        if layer.affine and layer.bias is not None:
-            y = torch.addcmul(_per_channel(layer.bias, y), y, _per_channel(layer.weight, y))
-        elif layer.affine:
-            y = y * _per_channel(layer.weight, y)
-        # `_Normalize` saves its output for the backward pass, so the caller must not get that tensor to modify.
-        return y.to(input.dtype, copy=not layer.affine)
+            return type(layer).forward(layer, *args, **kwargs)
+        return self._train(layer, *args, **kwargs)
 
-    def exchange(self, request: Request, values: Tensor | None) -> _Statistics | Tensor | None:
-        """Asks for statistics, with the grad mode as its detail, or for sums, with the number of the forward call.
+    @_torch.never_compiled
+    def _train(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        forward: Any = type(layer).forward
+        if forward is nn.SyncBatchNorm.forward:  # which has collectives of its own, and only for GPUs
+            forward = _torch.BatchNorm.forward
+        with _Replacing(partial(self._service.normalize, self._index)):
+            return forward(layer, *args, **kwargs)
 
-        `values` has three rows of one number for each channel, or is None if this rank has nothing to add. A forward
-        request gives counts, means and variances, and gets the merged statistics. A backward one gets the rows' sums.
-        """
-        self._own_values = values
-        self.ask(request)
-        return self._answer
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_MergingForward":
+        return _MergingForward(copy.deepcopy(self._service, memo), self._index)
+
+    def __reduce__(self) -> Any:
+        """A layer that is pickled comes back as a plain one."""
+        layer = self._service.layers[self._index]
+        return partial, (type(layer).forward, layer)
+
+
+class _Replacing(TorchFunctionMode):
+    def __init__(self, batch_norm: Any) -> None:
+        super().__init__()
+        self._batch_norm = batch_norm
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._batch_norm if func is functional.batch_norm else func)(*args, **kwargs or {})
+
+
+class _MergedBatchNorm(Service):
+    """A request's item is a layer, and its detail the rank's grad mode."""
+
+    def __init__(self, layers: dict[str, Any], context: MeshContext) -> None:
+        super().__init__(context)
+        self._names, self.layers = list(layers), list(layers.values())
+        self._own: Tensor | None = None  # the counts, means and variances of this rank's channels
+        self._merged: _Statistics | None = None
+
+    def normalize(
+        self,
+        index: int,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if not training:
+            return functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+        channels = self.layers[index].num_features
+        if input.ndim < 2 or input.shape[1] != channels:
+            raise ValueError(f"{self._names[index]} has {channels} channels, and got {tuple(input.shape)}")
+        self._own = _moments(input.detach())
+        self.ask(self.request(Kind.STATISTICS, index, int(torch.is_grad_enabled())))
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        weight, bias = (None if each is None else each.to(dtype) for each in (weight, bias))
+        output = _Normalize.apply(input, weight, bias, self._merged, eps, self.context)
+        Collectives.of(self.context).note(output)
+        return output
 
     def serve(self, requests: list[Request | None]) -> bool:
         (group,) = self.context.groups
-        made = [each for each in requests if each is not None]
-        served = max(made, key=lambda request: request.detail)  # later calls' gradients come first
-        is_forward, is_own = served.kind == Kind.STATISTICS, served == requests[group.rank]
-        if is_forward:
-            self._check_forward_requests(made)
-        given = self._own_values if is_own else None
-        if given is None:
-            channels = self._layers[served.item].num_features
-            given = torch.zeros(3, channels, dtype=torch.float64, device=self.context.device)
-        by_rank = group.all_gather(given, [given.numel()] * group.size).view(group.size, *given.shape)
+        index, is_own = self._check([each for each in requests if each]), requests[group.rank] is not None
+        layer = self.layers[index]
+        own = torch.zeros(3, layer.num_features, dtype=torch.float64, device=self.context.device)
+        if is_own and self._own is not None:
+            own.copy_(self._own)
+        if not is_own and layer.track_running_stats:  # as the others' own `forward` has done
+            layer.num_batches_tracked += 1
+        by_rank = group.all_gather(own, [own.numel()] * group.size).view(group.size, *own.shape)
         # Every rank merges, whether it asked or not, so that the running statistics stay equal.
-        self._answer = self._merge(served.item, *by_rank.unbind(1)) if is_forward else by_rank.sum(0)
+        self._merged = self._merge(index, *by_rank.unbind(1))
         return is_own
 
-    def _check_forward_requests(self, requests: list[Request]) -> None:
-        grad_modes = {request.detail for request in requests}
-        if len(grad_modes) > 1:
+    def _check(self, requests: list[Request]) -> int:
+        """Returns the layer that the ranks have reached."""
+        if len({request.detail for request in requests}) > 1:
             raise RuntimeError(
                 "batch norm is in training mode under no_grad on some ranks only, and would be merged with the "
                 "others' training batches: call eval() before evaluating"
@@ -113,63 +134,84 @@ class MergedBatchNorm(Service):
         layers = {request.item for request in requests}
         if len(layers) > 1:
             names = " and ".join(self._names[index] for index in sorted(layers))
-            raise RuntimeError(f"the ranks reached {names} at once, so their batches cannot be merged")
+            raise RuntimeError(
+                f"the ranks reached {names} at once, so their batches cannot be merged: run the same batch norm layers "
+                "on all ranks, even on no rows, or pass sync_batch_norm=False"
+            )
+        return layers.pop()
 
     def _merge(self, index: int, counts: Tensor, means: Tensor, variances: Tensor) -> _Statistics:
         """Combines statistics that have a row for each rank, and updates the layer's running ones."""
-        layer = self._layers[index]
+        layer = self.layers[index]
         count = int(counts[:, :1].sum())  # every channel has the same count
         if count == 1:
             raise ValueError(f"{self._names[index]} needs more than 1 value per channel, from all ranks together")
         mean = (counts * means).sum(0) / max(count, 1)
         variance = (counts * (variances + (means - mean).square())).sum(0) / max(count, 1)
-        if layer.track_running_stats:
-            layer.num_batches_tracked += 1
+        if layer.track_running_stats and count:
             rate = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
-            if count:
-                layer.running_mean.lerp_(mean.to(layer.running_mean.dtype), rate)
-                layer.running_var.lerp_((variance * count / (count - 1)).to(layer.running_var.dtype), rate)
-        self._calls += 1
-        return _Statistics(mean, (variance + layer.eps).rsqrt(), count, self._calls)
+            # Through `data`, as torch's kernel does not count this as a write to what autograd has saved.
+            layer.running_mean.data.lerp_(mean.to(layer.running_mean), rate)
+            layer.running_var.data.lerp_((variance * count / (count - 1)).to(layer.running_var), rate)
+        return _Statistics(mean, variance, count, Collectives.of(self.context).next_number())
 
 
-def _per_channel(values: Tensor, like: Tensor) -> Tensor:
-    """Shapes one value for each channel so that it broadcasts along dim 1 of `like`."""
-    return values.to(like.dtype).view(-1, *[1] * (like.ndim - 2))
+def _moments(x: Tensor) -> Tensor | None:
+    """Each channel's count, mean and variance."""
+    if not x.numel():
+        return None
+    # Given running statistics of a wider dtype, the kernel returns its results in that too.
+    unused = x.new_zeros(2, x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
+    mean, variance = torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0)
+    return torch.stack([torch.full_like(mean, x.numel() // len(mean), dtype=torch.float64), mean, variance])
 
 
 class _Normalize(torch.autograd.Function):
-    """Normalizes each channel by the mean and variance of all ranks' rows. Both directions communicate."""
+    """Batch norm by merged statistics, through the fused kernels that torch has for fixed ones."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, owner: MergedBatchNorm, request: Request) -> Tensor:
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
-        ctx.dims = [0, *range(2, x.ndim)]
-        local = None
-        if x.numel():
-            variance, mean = torch.var_mean(x, ctx.dims, correction=0)
-            counts = torch.full_like(mean, x.numel() // len(mean), dtype=torch.float64)
-            local = torch.stack([counts, mean, variance])
-        merged = owner.exchange(request, local)
-        assert isinstance(merged, _Statistics)
-        ctx.owner = owner
-        ctx.request = owner.request(Kind.GRADIENT_SUMS, request.item, merged.call)
-        ctx.inverse_std = merged.inverse_std
-        ctx.count = merged.values_per_channel
-        y = (x - _per_channel(merged.mean, x)) * _per_channel(merged.inverse_std, x)
-        ctx.save_for_backward(y)
-        return y
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, merged: _Statistics, eps: float, context: Any
+    ) -> Tensor:
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        ctx.mean, ctx.variance = merged.mean.to(x.device, dtype), merged.variance.to(x.device, dtype)
+        ctx.batch_context, ctx.collective = context, merged.collective
+        ctx.count, ctx.eps = merged.values_per_channel, eps
+        ctx.save_for_backward(x, weight)
+        return _scaled_and_shifted(ctx, x, weight, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (y,) = ctx.saved_tensors
-        # The sums enter with this rank's weight. It is divided out again, because the reducer applies it later.
-        weight = ctx.owner.weight_of_pass()
-        grad_sum = grad.sum(ctx.dims).double() * weight
-        product_sum = (grad * y).sum(ctx.dims).double() * weight
-        padding = torch.zeros_like(grad_sum)  # every exchange has three rows
-        totals = ctx.owner.exchange(ctx.request, torch.stack([grad_sum, product_sum, padding]))
-        grad_mean, product_mean, _ = totals / (max(ctx.count, 1) * weight)
-        centered = grad - _per_channel(grad_mean, y) - y * _per_channel(product_mean, y)
-        return centered * _per_channel(ctx.inverse_std, y), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        inverse_std = (ctx.variance + ctx.eps).rsqrt()
+        of_weight = of_bias = torch.zeros_like(ctx.mean)
+        if x.numel():
+            _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
+                grad,
+                x,
+                torch.ones_like(ctx.mean),
+                None,
+                None,
+                ctx.mean,
+                inverse_std,
+                True,
+                ctx.eps,
+                [False, True, True],
+            )
+        of_x = None
+        if ctx.needs_input_grad[0]:
+            own = torch.stack([of_weight, of_bias]).double()
+            sums = Collectives.of(ctx.batch_context).sum_small_gradient(ctx.collective, own)
+            scale = inverse_std if weight is None else weight * inverse_std
+            through_statistics = _scaled_and_shifted(ctx, x, *(sums * scale / -max(ctx.count, 1)).to(scale.dtype))
+            of_x = through_statistics.addcmul_(grad, scale.view(-1, *[1] * (x.ndim - 2)))
+        needed = [each if needs else None for each, needs in zip((of_weight, of_bias), ctx.needs_input_grad[1:])]
+        return of_x, *needed, None, None, None
+
+
+def _scaled_and_shifted(ctx: Any, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+    """`x`, normalized by the statistics in `ctx`, times `scale`, plus `shift`."""
+    if not x.numel():
+        return torch.empty_like(x)
+    return torch.native_batch_norm(x, scale, shift, ctx.mean, ctx.variance, False, 0.0, ctx.eps)[0]

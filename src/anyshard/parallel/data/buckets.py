@@ -1,13 +1,14 @@
 """Flat buffers that hold many parameters' gradients, so that one all-reduce serves them all."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from anyshard.tensor import ShardedTensor, get_spec, wrap_local
+from anyshard import _torch
+from anyshard.tensor import ShardedTensor, get_local, get_spec, wrap_local
 
 # The size at which a bucket is full. On a CPU, it is small enough to be in cache still when it is sent.
 _CPU_BYTES = 4 << 20
@@ -28,42 +29,66 @@ def accumulator_of(parameter: Tensor) -> Node:
     return node
 
 
-@dataclass(eq=False)
 class Slot:
     """The part of a bucket that holds one parameter's gradient."""
 
-    parameter: Tensor
-    bucket: "Bucket"
     view: Tensor
-    is_used: bool = False  # by this rank, since the last reduction
-    is_sparse: bool = False  # as autograd gave it to this rank, since the last reduction
-    holds_value: bool = False  # or else the view's contents mean nothing
-    has_arrived: bool = False  # in this backward pass
 
-    def add(self, values: Tensor, scale: float) -> None:
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter
+        self.holds_value = False  # or else the view's contents mean nothing
+        self.is_sparse = False  # as autograd gave it to this rank, since the last reduction
+
+    def add(self, values: Tensor) -> None:
         if self.holds_value:
-            self.view.add_(values, alpha=scale)
+            self.view.add_(values)
         else:
-            torch.mul(values, scale, out=self.view)
+            self.view.copy_(values)
         self.holds_value = True
 
+    def is_published(self) -> bool:
+        """Whether the parameter's `.grad` lies in the view."""
+        grad = self.parameter.grad
+        if grad is None or grad.is_sparse:
+            return False
+        return (get_local(grad) if isinstance(grad, ShardedTensor) else grad).is_set_to(self.view)
+
     def publish(self) -> None:
-        """Makes the view the parameter's `.grad`."""
-        grad = self.view
+        """Makes an alias of the view the parameter's `.grad`, so that the bucket can tell if a caller keeps it."""
+        if self.is_published():
+            return
+        grad = self.view.detach()
         if isinstance(self.parameter, ShardedTensor):
             spec = get_spec(self.parameter)
-            grad = wrap_local(self.view, spec.context, spec.shape, spec.layout, spec.is_of_model)
+            grad = wrap_local(grad, spec.context, spec.shape, spec.layout, spec.is_of_model)
         self.parameter.grad = grad
 
 
-@dataclass(eq=False)
 class Bucket:
     """A flat buffer of gradients of one dtype and device, which is all-reduced as a whole."""
 
-    flat: Tensor
-    slots: list[Slot] = field(default_factory=list)
-    missing: int = 0  # the gradients that have yet to arrive in this backward pass
-    wait: Callable[[], object] | None = None  # set while its all-reduce is under way
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.slots = [Slot(parameter) for parameter in parameters]
+        self.missing: set[Slot] = set()  # whose gradients have yet to arrive in this backward pass
+        self.wait: Callable[[], object] | None = None  # set while its all-reduce is under way
+        self._allocate()
+
+    def _allocate(self) -> None:
+        parts = [local_part(slot.parameter) for slot in self.slots]
+        sizes = [_aligned(part.numel()) for part in parts]
+        self.flat = parts[0].new_zeros(sum(sizes))
+        for slot, part, start in zip(self.slots, parts, accumulate(sizes, initial=0)):
+            # A gradient must have its parameter's strides, as fused optimizers assume.
+            is_sharded = isinstance(slot.parameter, ShardedTensor)
+            like = torch.empty_like(part.contiguous() if is_sharded else part, device="meta")
+            slot.view = self.flat.as_strided(like.shape, like.stride(), start)
+        self._own_users = _torch.count_storage_users(self.flat)
+
+    def leave_kept_gradients(self) -> None:
+        """Moves to new memory if a caller still holds a tensor that is no longer a parameter's `.grad`."""
+        published = sum(slot.is_published() for slot in self.slots)
+        if published < len(self.slots) and _torch.count_storage_users(self.flat) > self._own_users + published:
+            self._allocate()
 
 
 def make_buckets(parameters: Sequence[Tensor]) -> list[Bucket]:
@@ -79,19 +104,8 @@ def make_buckets(parameters: Sequence[Tensor]) -> list[Bucket]:
         if sizes[kind] >= limit:
             full.append(filling.pop(kind))
             del sizes[kind]
-    return [_make_bucket(members) for members in (*full, *filling.values())]
+    return [Bucket(members) for members in (*full, *filling.values())]
 
 
 def _aligned(count: int) -> int:
     return (count + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-
-
-def _make_bucket(parameters: list[Tensor]) -> Bucket:
-    parts = [local_part(parameter) for parameter in parameters]
-    sizes = [_aligned(part.numel()) for part in parts]
-    bucket = Bucket(parts[0].new_zeros(sum(sizes)))
-    for parameter, part, place in zip(parameters, parts, bucket.flat.split(sizes)):
-        # A gradient must have its parameter's strides, as fused optimizers assume.
-        like = torch.empty_like(part.contiguous() if isinstance(parameter, ShardedTensor) else part, device="meta")
-        bucket.slots.append(Slot(parameter, bucket, place.as_strided(like.shape, like.stride())))
-    return bucket

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from anyshard import _torch
 
+_IGNORED_LABEL = -100
+_SHIFTING_LOSSES = ("ForCausalLM", "ForConditionalGeneration")
 _TWICE = "so its gradients would be reduced twice"
-# Each is called with a module that has just been sharded, to adapt the code of the library that it comes from.
+# Each is called with a module that has just been wrapped, or sharded, to adapt the code of the library it comes from.
+after_wrapping: list[Callable[[nn.Module], None]] = []
 after_sharding: list[Callable[[nn.Module], None]] = []
 
 
@@ -23,12 +25,20 @@ def ignored_tensors(module: nn.Module) -> set[Tensor]:
     return {tensor for name, tensor in named if name in names}
 
 
+def models_of_transformers(root: nn.Module) -> list[nn.Module]:
+    return [each for each in root.modules() if any(kind.__name__ == "PreTrainedModel" for kind in type(each).__mro__)]
+
+
+def own_initializer(module: nn.Module) -> Callable[[], object] | None:
+    """torch's attention layers have theirs under the second name."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
 def initializers(root: nn.Module) -> dict[nn.Module, Callable[[], object]]:
     """For each module that has one, the function that gives it its first values."""
     found: dict[nn.Module, Callable[[], object]] = {}
     for module in root.modules():
-        # torch's attention layers have theirs under the second name.
-        if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+        if reset := own_initializer(module):
             found[module] = reset
     for model in root.modules():  # a transformers model knows better, and an inner one best
         if hasattr(type(model), "_init_weights"):
@@ -58,6 +68,10 @@ def refuse_ddp_around(wrapper: nn.Module) -> None:
         )
 
 
-def divides_its_losses(caller: FrameType | None) -> bool:
-    """Whether the caller of `no_sync` is accelerate, which divides each loss by the number of micro-batches."""
-    return caller is not None and caller.f_globals.get("__name__", "").startswith("accelerate.")
+def count_labels(module: nn.Module, labels: object) -> int | None:
+    """The targets among `labels`, by transformers' conventions. None unless they are classes."""
+    if not isinstance(labels, Tensor) or labels.is_floating_point():
+        return None
+    is_causal = any(getattr(each, "loss_type", None) in _SHIFTING_LOSSES for each in module.modules())
+    is_shifted = is_causal and not getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+    return int(((labels[..., 1:] if is_shifted else labels) != _IGNORED_LABEL).sum())

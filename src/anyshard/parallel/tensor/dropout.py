@@ -14,6 +14,7 @@ from anyshard.comm import MeshContext
 from anyshard.comm.randomness import own_numbers
 from anyshard.comm.settings import draws_exactly
 from anyshard.layout import Indices, Shape, everything
+from anyshard.parallel.masks import next_mask
 from anyshard.parallel.tensor.randomness import SharedRandomness
 from anyshard.parallel.tensor.split import Split
 from anyshard.rules import memory_order, put, widened
@@ -121,9 +122,17 @@ def _whole_mask(x: Tensor, probability: float) -> Tensor:
 def _own_mask(x: Tensor, context: MeshContext, features: Split, heads: Split | None, probability: float) -> Tensor:
     dim, split = (1, heads) if heads and x.ndim == 4 else (x.ndim - 1, features)
     padded, can_be_exact = split.padded[context.rank], x.is_cpu and x.ndim > 0
-    own_order = _order_of(x)
+    own_order, is_compiled = _order_of(x), _torch.is_being_traced()
 
     def fill(mask: Tensor) -> None:
+        if not is_compiled and (of_batch := next_mask()):  # the batch is divided too
+            fits = mask.ndim > 1 and mask.shape[dim] == padded.size
+            if all(context.all_gather_json(fits)):
+                indices = {dim: _feature_indices(split, context.rank)}
+            else:
+                indices, of_batch = {}, of_batch._replace(call=(*of_batch.call, context.rank))
+            mask.copy_(of_batch.draw(mask.shape, 1 - probability, mask, indices))
+            return
         whole_shape = [*mask.shape[:dim], split.size, *mask.shape[dim + 1 :]]
         fits = can_be_exact and draws_exactly() and mask.shape[dim] == padded.size
         # A size can match by chance on one rank, so all must agree.
@@ -140,6 +149,17 @@ def _own_mask(x: Tensor, context: MeshContext, features: Split, heads: Split | N
         put(mask.permute(order), order.index(dim), Indices.of(padded.real), own)
 
     return _drawn(x, fill)
+
+
+def _feature_indices(split: Split, rank: int) -> list[int]:
+    """For each of a rank's features, its index among all. Those that only pad get any."""
+    indices = [0] * split.padded[rank].size
+    places, features = (
+        [each for span in spans for each in range(*span)] for spans in (split.padded[rank].real, split.used[rank])
+    )
+    for place, feature in zip(places, features):
+        indices[place] = feature
+    return indices
 
 
 def _order_of(x: Tensor) -> Shape:

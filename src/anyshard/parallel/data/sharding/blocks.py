@@ -14,6 +14,20 @@ from anyshard.parallel.data.sharding.layouts import Grid, model_placement
 from anyshard.tensor import FromLocal, ShardedTensor, Spec, get_local, get_spec, spec_of
 
 
+class GatheredWeight(Tensor):
+    """A plain tensor that also notices a write through `data`. It is only a copy, so the write would be lost."""
+
+    __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _torch.increment_versions([self])
+
+
 class Member(NamedTuple):
     """One parameter of a block."""
 
@@ -60,7 +74,10 @@ class Block:
     def views_of(self, flat: Tensor) -> tuple[Tensor, ...]:
         """Each parameter's values within the gathered block."""
         pieces = flat.split([prod(member.shape) for member in self.members])
-        return tuple(piece.view(member.shape) for member, piece in zip(self.members, pieces))
+        # Not as views, or autograd would keep the block alive as their base.
+        return tuple(
+            _torch.alias_as(GatheredWeight, piece.view(member.shape)) for member, piece in zip(self.members, pieces)
+        )
 
     def as_the_module_had_it(self, position: int, gathered: Tensor) -> Tensor:
         """A parameter of a split layer is still sharded along the model's axis."""

@@ -5,8 +5,6 @@ ordinary tensor, which lives for as long as any code holds it.
 """
 
 import sys
-import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +18,6 @@ from anyshard.comm import MeshContext
 from anyshard.parallel.data.buckets import accumulator_of
 from anyshard.parallel.data.requests import Kind, serve_others
 from anyshard.parallel.data.sharding.blocks import Block
-from anyshard.parallel.data.sharding.gradients import ShardedGradients
 from anyshard.parallel.data.sharding.layouts import batch_norm_parameters, grid_of, parts_of
 from anyshard.parallel.data.sharding.prefetching import Prefetcher
 from anyshard.parallel.data.sharding.saving import Saver
@@ -88,12 +85,12 @@ class ShardedParameters:
         self._calls: list[_Call] = []
         self._gathered: dict[int, _Gathered] = {}
         self._saving = ExitStack()
-        self._on_gradient: Callable[[], Callable[[], None] | None] = lambda: None
+        self._sends_gradients: bool | None = None  # None outside DataParallel's backward pass
         self._watched_backward = -1
         self._accumulators: dict[Tensor, Node] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("_prefetcher", "_calls", "_gathered", "_saving", "_on_gradient", "_accumulators")
+        transient = ("_prefetcher", "_calls", "_gathered", "_saving", "_sends_gradients", "_accumulators")
         return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -109,13 +106,12 @@ class ShardedParameters:
         for module in self._modules:
             _torch.set_parameter_table(module, dict(_torch.parameter_table(module).items()))
 
-    def report_to(self, on_gradient: Callable[[], None]) -> ShardedGradients:
-        """`on_gradient` is a bound method that runs before each block's gradients, and begins a pass if none has."""
-        self._on_gradient = weakref.WeakMethod(on_gradient)
-        return self._transfers.gradients
+    def begin_pass(self, sends_gradients: bool) -> None:
+        self._sends_gradients = sends_gradients
 
     def end_pass(self) -> None:
         """Drops what was gathered for a backward pass, since the optimizer is about to change it."""
+        self._sends_gradients = None
         self._prefetcher.clear()
         self._transfers.settle()
 
@@ -198,7 +194,7 @@ class ShardedParameters:
 
     def _gather_again(self, index: int) -> Tensor:
         running = _torch.backward_id()
-        if running >= 0 and running != self._watched_backward and not self._transfers.gradients.is_in_pass:
+        if running >= 0 and running != self._watched_backward and self._sends_gradients is None:
             self._watched_backward = running
             _torch.after_backward(self._end_other_backward)
         return self._prefetcher.backward(index)
@@ -215,12 +211,14 @@ class ShardedParameters:
             if accumulator is not None and _torch.is_asked_for(accumulator):
                 raise RuntimeError("autograd.grad cannot give the gradient of a sharded parameter: call backward")
             wanted.append(grad if accumulator is not None and _torch.backward_needs(accumulator) else None)
-        on_gradient = self._on_gradient()
-        if on_gradient is None:
-            raise RuntimeError("a sharded module needs its DataParallel for a backward pass, and that has been deleted")
-        on_gradient()
+        if self._sends_gradients is None:
+            raise RuntimeError(
+                "a sharded module needs its DataParallel for a backward pass. That has been deleted, or a reentrant "
+                "checkpoint hides it: then call model.backward(loss)"
+            )
         self._prefetcher.release(index)
-        self._transfers.send_gradients(index, wanted)
+        if self._sends_gradients:
+            self._transfers.send_gradients(index, wanted)
 
 
 class _GatheringTable(dict[str, Any]):
@@ -244,8 +242,7 @@ class _Track(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.owner, ctx.index = owner, index
         ctx.set_materialize_grads(False)
-        # Detached, or autograd would take them for views, and keep the block alive as their base.
-        return tuple(view.detach() for view in owner._blocks[index].views_of(flat))
+        return owner._blocks[index].views_of(flat)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:

@@ -13,6 +13,7 @@ from anyshard import _torch
 from anyshard.parallel.data import interop
 from anyshard.parallel.data.buckets import local_part
 from anyshard.parallel.data.sharding.layouts import Part
+from anyshard.parallel.data.sharding.meta_writes import refuse_lost_values
 from anyshard.tensor import ShardedTensor, get_spec, map_tensors, tensors_in
 
 
@@ -55,6 +56,8 @@ class Initializer:
         self._unsigned: dict[Tensor, int] = {}
         functions = interop.initializers(root) if self._names else {}
         self._functions = {module: function for module, function in functions.items() if _has_no_values(module)}
+        if self._functions:
+            refuse_lost_values(root, self._functions)
 
     def initialize(self, part: Part) -> None:
         modules = list(_children_first(part.module)) if part.includes_submodules else [part.module]

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from anyshard.comm import Group, MeshContext, context_of
 from anyshard.layout import REPLICATE, Layout, ResolvedPlacement, ResolvedShard, Runs, apportion
 from anyshard.parallel.data import interop
-from anyshard.parallel.data.requests import EXACT_BITS
+from anyshard.parallel.data.requests import REQUEST_BITS
 from anyshard.tensor import ShardedTensor, get_spec
 
 _MARK = "_data_shares"
@@ -60,7 +60,7 @@ def parts_of(root: nn.Module) -> Iterator[Part]:
                 seen.add(parameter)
                 by_kind[parameter.dtype, parameter in of_batch_norms, _proportions(parameter)].append(parameter)
         # A request has a bit for each parameter of a block.
-        blocks = [each[at : at + EXACT_BITS] for each in by_kind.values() for at in range(0, len(each), EXACT_BITS)]
+        blocks = [each[at : at + REQUEST_BITS] for each in by_kind.values() for at in range(0, len(each), REQUEST_BITS)]
         yield Part(module, includes_submodules, blocks)
 
 

@@ -11,6 +11,7 @@ from torch.utils import checkpoint
 
 from anyshard import _torch
 from anyshard.layout import Shape
+from anyshard.parallel.data.sharding.blocks import GatheredWeight
 
 _MODIFIED = "{} that the backward pass needs has been modified by an inplace operation since the forward pass"
 
@@ -50,7 +51,7 @@ class Saver:
         return saved_tensors_hooks(self._pack, self._unpack)
 
     def _pack(self, tensor: Tensor) -> Any:
-        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_conj()
+        is_plain = type(tensor) in (Tensor, GatheredWeight) and tensor.layout is torch.strided and not tensor.is_conj()
         index = self._block_in(tensor) if is_plain else None
         if index is not None:
             return _InBlock(

@@ -8,10 +8,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from anyshard._buffers import allocate
 from anyshard.comm import MeshContext, Routes
 from anyshard.parallel.data.requests import Kind, Request, Service
 from anyshard.parallel.data.sharding.blocks import Block, Member, counts_of
-from anyshard.parallel.data.sharding.gradients import ShardedGradients
+from anyshard.tensor import ShardedTensor, get_local, get_spec, wrap_local
 
 
 class Transfers(Service):
@@ -23,7 +24,6 @@ class Transfers(Service):
     def __init__(self, context: MeshContext, blocks: Sequence[Block]) -> None:
         super().__init__(context)
         self._blocks = blocks
-        self.gradients = ShardedGradients([parameter for block in blocks for parameter in block.parameters])
         self._outgoing: Tensor | None = None  # the gradients that this rank is asking to send
         self._incoming: Callable[[], Tensor] | None = None  # the block that it has asked for
         self._unfinished: list[Callable[[], object]] = []
@@ -37,24 +37,24 @@ class Transfers(Service):
 
     def send_gradients(self, index: int, grads: Sequence[Tensor | None]) -> None:
         flats = [grad.detach().to_dense().reshape(-1) for grad in grads if grad is not None]
-        if flats and self.gradients.own_weight != 0:
+        if flats:
             self._outgoing = flats[0] if len(flats) == 1 else torch.cat(flats)
             bits = sum(1 << position for position, grad in enumerate(grads) if grad is not None)
-            self.ask(self.request(Kind.TRANSFER, index, bits, self.gradients.own_weight))
+            self.ask(self.request(Kind.TRANSFER, index, bits))
 
     def serve(self, requests: list[Request | None]) -> bool:
         self.settle()  # which bounds the memory that is under way
-        askers: dict[tuple[int, int], dict[int, float]] = defaultdict(dict)  # for each transfer, their weights by rank
+        askers: dict[tuple[int, int], list[int]] = defaultdict(list)  # the ranks, for each transfer
         for rank, request in enumerate(requests):
             if request is not None:
-                askers[request.item, request.detail][rank] = request.weight
-        for (index, bits), weights in askers.items():
+                askers[request.item, request.detail].append(rank)
+        for (index, bits), ranks in askers.items():
             block = self._blocks[index]
             if bits:
                 members = [each for position, each in enumerate(block.members) if bits >> position & 1]
-                self._scatter(block, members, weights)
+                self._scatter(block, members, senders=ranks)
             else:
-                self._gather(block, receivers=list(weights))
+                self._gather(block, receivers=ranks)
         return requests[self.context.rank] is not None
 
     def settle(self) -> None:
@@ -70,11 +70,10 @@ class Transfers(Service):
         if rank in receivers:
             self._incoming = wait
 
-    def _scatter(self, block: Block, members: list[Member], weights: dict[int, float]) -> None:
-        """`weights` are those of the ranks that send."""
+    def _scatter(self, block: Block, members: list[Member], senders: list[int]) -> None:
         rank, size, counts = self.context.rank, self.context.size, counts_of(members)
-        received = [counts[rank] if peer in weights else 0 for peer in range(size)]
-        if rank in weights:
+        received = [counts[rank] if peer in senders else 0 for peer in range(size)]
+        if rank in senders:
             assert self._outgoing is not None
             flat, self._outgoing = self._outgoing, None
             routes = Routes([0, *accumulate(counts)][:-1], counts, received)
@@ -82,10 +81,22 @@ class Transfers(Service):
             flat = torch.empty(0, dtype=block.dtype, device=self.context.device)
             routes = Routes([0] * size, [0] * size, received)
         wait = self.context.groups[0].start_exchange("reduce_scatter", flat, routes)
-        self._unfinished.append(partial(self._add_up, wait, members, list(weights.values())))
+        self._unfinished.append(partial(self._add_up, wait, members, len(senders)))
 
-    def _add_up(self, wait: Callable[[], Tensor], members: list[Member], weights: list[float]) -> None:
+    @torch.no_grad()
+    def _add_up(self, wait: Callable[[], Tensor], members: list[Member], senders: int) -> None:
+        """Every rank sees every gradient, if only as an empty part. So all agree on which parameters have one."""
         counts = [member.counts[self.context.rank] for member in members]
-        for row, weight in zip(wait().view(len(weights), sum(counts)), weights):
+        for row in wait().view(senders, sum(counts)):
             for member, part in zip(members, row.split(counts)):
-                self.gradients.add(member.parameter, part, weight)
+                _add_to_gradient(member.parameter, part)
+
+
+def _add_to_gradient(parameter: ShardedTensor, part: Tensor) -> None:
+    spec = get_spec(parameter)
+    part = part.view(spec.local_shape)
+    if isinstance(parameter.grad, ShardedTensor):
+        get_local(parameter.grad).add_(part)
+    else:
+        values = allocate(spec.local_shape, spec.dtype, part.device).copy_(part)
+        parameter.grad = wrap_local(values, spec.context, spec.shape, spec.layout, is_of_model=True)
