@@ -5,10 +5,11 @@ indices' numbers, modulo 2**32, is above a threshold. That takes one multiplicat
 Since indices count, and not offsets in memory, padding a dim at its end leaves the other elements' masks as they were.
 """
 
+import functools
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from anyshard.comm.randomness import draw_seed
 
 _MAX_REMEMBERED = 1 << 15  # dropout calls that may lie between a forward pass and its recomputation
 
+Split = tuple[int, tuple[int, ...]]  # a dim that tensor parallelism divides, and this rank's indices of it
+
 
 class Mask(NamedTuple):
     """Says which mask one call of dropout gets, and which rows of it this rank has."""
@@ -32,38 +35,39 @@ class Mask(NamedTuple):
     rows: int
     rows_come_second: bool
 
-    def draw(
-        self, shape: Sequence[int], p: float, like: Tensor, indices: Mapping[int, Sequence[int]] | None = None
-    ) -> Tensor:
-        """0 with probability `p`, and else 1. For a dim that is split too, `indices` has this rank's."""
-        coordinates = [np.asarray((indices or {}).get(dim, np.arange(size))) for dim, size in enumerate(shape or [1])]
-        dim = self._dim_of_rows(shape)
-        # A dim may hold several slices of each row, as after `flatten`. One with no rows at all is this rank's own.
-        per_row = len(coordinates[dim]) // self.rows if self._has_rows(shape, dim) else len(coordinates[dim])
-        row, part = np.divmod(np.arange(len(coordinates[dim])), max(per_row, 1))
-        coordinates[dim] = (row + self.first_row << 32) + part
-        factors = []
-        for axis, each in enumerate(coordinates):
-            salt = xxhash.xxh3_64_intdigest(repr((self.seed, self.call, axis)).encode())
-            factors.append(torch.from_numpy(_odd_numbers(each, salt)).to(like.device))
-        product = factors[0]
-        for factor in factors[1:]:
-            product = product[..., None] * factor
+    def draw(self, shape: Sequence[int], p: float, like: Tensor, split: Split | None = None) -> Tensor:
+        """0 with probability `p`, and else 1, in the dtype and on the device of `like`."""
+        sizes = tuple(shape) or (1,)
+        counters = _counters(sizes, self.first_row, self.rows, self._dim_of_rows(sizes), split)
+        salt = xxhash.xxh3_64_intdigest(repr((self.seed, self.call)).encode())
+        product, *factors = torch.from_numpy(_odd_numbers(counters, salt)).to(like.device).split_with_sizes(sizes)
+        for factor in factors:
+            product = product.unsqueeze(-1) * factor
         threshold = min(math.floor(p * 2**32) - 2**31, 2**31 - 1)
-        return product.ge_(threshold).view(tuple(shape)).to(like.dtype)
-
-    def _has_rows(self, shape: Sequence[int], dim: int) -> bool:
-        return len(shape) > dim and self.rows > 0 and shape[dim] % self.rows == 0
+        return product.ge_(threshold).to(like.dtype).view(tuple(shape))
 
     def _dim_of_rows(self, shape: Sequence[int]) -> int:
-        if len(shape) < 3 or shape[1] != self.rows:
+        if len(shape) < 3 or shape[1] != self.rows or not self.rows:
             return 0
-        return int((self.rows_come_second and len(shape) == 3) or not self._has_rows(shape, 0))
+        return int((self.rows_come_second and len(shape) == 3) or shape[0] % self.rows != 0)
+
+
+@functools.lru_cache(maxsize=16)
+def _counters(shape: tuple[int, ...], first_row: int, rows: int, dim_of_rows: int, split: Split | None) -> np.ndarray:
+    """A number of its own for each index of each dim, end to end."""
+    indices = [np.arange(size) for size in shape]
+    if split is not None:
+        indices[split[0]] = np.array(split[1], dtype=np.int64)
+    # A dim may hold several slices of each row, as after `flatten`. If it shows no rows, all go to this rank's first.
+    size = shape[dim_of_rows]
+    row, part = np.divmod(np.arange(size), max(1, size // rows if rows and size % rows == 0 else size))
+    indices[dim_of_rows] = (row + first_row << 28) + part
+    return np.concatenate([each + (dim << 58) for dim, each in enumerate(indices)]).astype(np.uint64)
 
 
 def _odd_numbers(counters: np.ndarray, salt: int) -> np.ndarray:
     """SplitMix64's outputs at these places of the stream `salt`, cut to 32 bits."""
-    z = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
+    z = counters * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return ((z >> np.uint64(32)) | np.uint64(1)).astype(np.uint32).view(np.int32)

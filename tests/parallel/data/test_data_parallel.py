@@ -106,16 +106,19 @@ def test_errors_name_their_cause_on_every_rank():
     assert model.module.bias.grad == 1
 
 
+@pytest.mark.parametrize("between", [nn.Identity, nn.BatchNorm1d])
 @on(2)
-def test_buckets_leave_during_backward_and_gradients_are_their_views():
-    model, dense, _ = pair(lambda: nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(3))))
-    x, sent = torch.ones(2, 1024, requires_grad=True), []
+def test_buckets_leave_during_backward_and_gradients_are_their_views(between):
+    model, dense, _ = pair(
+        lambda: nn.Sequential(*(each for _ in range(3) for each in (between(1024), nn.Linear(1024, 1024))))
+    )
+    x, sent = torch.randn(2, 1024, requires_grad=True), []
     with ash.trace() as log:
         hidden = x * 1
         hidden.register_hook(lambda _: sent.append(log.bytes_sent))
         model(hidden).mean().backward()
     assert sent[0] >= 2 * 4 << 20
-    layer = model.module[0]
+    layer = model.module[1]
     assert layer.weight.grad.untyped_storage().data_ptr() == layer.bias.grad.untyped_storage().data_ptr()
     dense.load_state_dict(model.state_dict())
     nn.Sequential(model).load_state_dict(nn.Sequential(dense).state_dict())

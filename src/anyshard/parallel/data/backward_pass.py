@@ -23,7 +23,7 @@ from anyshard.parallel.data.loss_terms import Edge, find_terms
 from anyshard.parallel.data.micro_batches import MicroBatchMean
 from anyshard.parallel.data.replica import Replica
 from anyshard.parallel.data.reports import Plan, Report, gather_reports
-from anyshard.parallel.data.requests import Kind, MeshService, Request, serve_others
+from anyshard.parallel.data.requests import Kind, MeshService, Request, pacing, serve_others
 from anyshard.parallel.data.scaling import is_spread_over, scale_terms, unscale_leaves
 from anyshard.parallel.data.weights import ROWS, RankLoss, Term, Totals, Weights
 
@@ -208,7 +208,8 @@ class BackwardPass:
         context, call, graph = self._context, self._call, self._graph
         self._has_waited = not (plan.collectives or plan.communicates_to_the_end)
         with ExitStack() as hooks:
-            hooks.callback(self._wait_for_others)
+            hooks.enter_context(pacing(context, self._reducing[0].reducer if self._reducing else None))
+            hooks.callback(self._end_backward)
             # This rank's rows have moved the other ranks' losses, even if its own has no weight.
             unreached = Collectives.of(context).own_nodes(plan.collectives - set(self._collectives))
             collectives = [*self._collectives.values(), *unreached]
@@ -235,10 +236,15 @@ class BackwardPass:
     def _on_gradient(self, replica: Replica, parameter: Tensor, grad: Tensor) -> None:
         if self._takes_gradients:
             replica.reducer.add(parameter, grad)
-        # All ranks must start their collectives in one order. So buckets leave only once no others can come.
+        # All ranks must start their collectives in one order. Until no others can come, `pacing` sends the buckets.
         if self._reducing[:1] == [replica] and not self._collectives_left:
             self._wait_for_others()
-            replica.reducer.send(only_complete=True)
+            replica.reducer.send(replica.reducer.count_ready())
+
+    def _end_backward(self) -> None:
+        for replica in self._reducing:
+            replica.reducer.expect_no_more()
+        self._wait_for_others()
 
     def _wait_for_others(self) -> None:
         """Takes part in the other ranks' collectives until they have none left in this pass."""

@@ -82,7 +82,7 @@ class _MergedBatchNorm(Service):
     def __init__(self, layers: dict[str, Any], context: MeshContext) -> None:
         super().__init__(context)
         self._names, self.layers = list(layers), list(layers.values())
-        self._own: Tensor | None = None  # the counts, means and variances of this rank's channels
+        self._own: Tensor | None = None  # this rank's `_power_sums`
         self._merged: _Statistics | None = None
 
     def normalize(
@@ -102,7 +102,7 @@ class _MergedBatchNorm(Service):
         channels = self.layers[index].num_features
         if input.ndim < 2 or input.shape[1] != channels:
             raise ValueError(f"{self._names[index]} has {channels} channels, and got {tuple(input.shape)}")
-        self._own = _moments(input.detach())
+        self._own = _power_sums(input.detach())
         self.ask(self.request(Kind.STATISTICS, index, int(torch.is_grad_enabled())))
         dtype = torch.promote_types(input.dtype, torch.float32)
         weight, bias = (None if each is None else each.to(dtype) for each in (weight, bias))
@@ -111,17 +111,15 @@ class _MergedBatchNorm(Service):
         return output
 
     def serve(self, requests: list[Request | None]) -> bool:
-        (group,) = self.context.groups
-        index, is_own = self._check([each for each in requests if each]), requests[group.rank] is not None
-        layer = self.layers[index]
-        own = torch.zeros(3, layer.num_features, dtype=torch.float64, device=self.context.device)
-        if is_own and self._own is not None:
-            own.copy_(self._own)
+        index, is_own = self._check([each for each in requests if each]), requests[self.context.rank] is not None
+        layer, sums = self.layers[index], self._own if is_own else None
+        if sums is None:
+            sums = torch.zeros(3, layer.num_features, dtype=torch.float64)
         if not is_own and layer.track_running_stats:  # as the others' own `forward` has done
             layer.num_batches_tracked += 1
-        by_rank = group.all_gather(own, [own.numel()] * group.size).view(group.size, *own.shape)
+        self.context.all_reduce(sums := sums.to(self.context.device))
         # Every rank merges, whether it asked or not, so that the running statistics stay equal.
-        self._merged = self._merge(index, *by_rank.unbind(1))
+        self._merged = self._merge(index, sums)
         return is_own
 
     def _check(self, requests: list[Request]) -> int:
@@ -140,30 +138,31 @@ class _MergedBatchNorm(Service):
             )
         return layers.pop()
 
-    def _merge(self, index: int, counts: Tensor, means: Tensor, variances: Tensor) -> _Statistics:
-        """Combines statistics that have a row for each rank, and updates the layer's running ones."""
+    def _merge(self, index: int, sums: Tensor) -> _Statistics:
+        """Takes the sum of the ranks' `_power_sums`, and updates the layer's running statistics."""
         layer = self.layers[index]
-        count = int(counts[:, :1].sum())  # every channel has the same count
+        count = int(sums[0, 0]) if layer.num_features else 0
         if count == 1:
             raise ValueError(f"{self._names[index]} needs more than 1 value per channel, from all ranks together")
-        mean = (counts * means).sum(0) / max(count, 1)
-        variance = (counts * (variances + (means - mean).square())).sum(0) / max(count, 1)
+        _, mean, mean_square = sums.div_(max(count, 1)).unbind()
+        variance = mean_square.addcmul_(mean, mean, value=-1).clamp_min_(0)
         if layer.track_running_stats and count:
             rate = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
             # Through `data`, as torch's kernel does not count this as a write to what autograd has saved.
             layer.running_mean.data.lerp_(mean.to(layer.running_mean), rate)
-            layer.running_var.data.lerp_((variance * count / (count - 1)).to(layer.running_var), rate)
+            layer.running_var.data.lerp_((variance * (count / (count - 1))).to(layer.running_var), rate)
         return _Statistics(mean, variance, count, Collectives.of(self.context).next_number())
 
 
-def _moments(x: Tensor) -> Tensor | None:
-    """Each channel's count, mean and variance."""
+def _power_sums(x: Tensor) -> Tensor | None:
+    """Each channel's count, sum and sum of squares. They are float64, as the variance is a difference of them."""
     if not x.numel():
         return None
     # Given running statistics of a wider dtype, the kernel returns its results in that too.
-    unused = x.new_zeros(2, x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
-    mean, variance = torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0)
-    return torch.stack([torch.full_like(mean, x.numel() // len(mean), dtype=torch.float64), mean, variance])
+    unused = x.new_zeros(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
+    mean, variance = torch.batch_norm_update_stats(x, unused, None, 0.0)
+    mean = mean.double()
+    return torch.stack([torch.ones_like(mean), mean, variance.addcmul(mean, mean)]).mul_(x.numel() // x.shape[1])
 
 
 class _Normalize(torch.autograd.Function):

@@ -72,12 +72,18 @@ class Reducer:
         self._hold(slot)
         bucket.missing.discard(slot)
 
-    @torch.no_grad()
-    def send(self, only_complete: bool) -> None:
-        """Starts the buckets' all-reduces, in the same order on all ranks whatever order the gradients come in."""
-        for bucket in self._buckets[self._sent :]:
-            if only_complete and bucket.missing:
-                return
+    def expect_no_more(self) -> None:
+        for bucket in self._buckets:
+            bucket.missing.clear()
+
+    def count_ready(self) -> int:
+        """How many buckets, from the first, have all their gradients."""
+        waiting = (index for index in range(self._sent, len(self._buckets)) if self._buckets[index].missing)
+        return next(waiting, len(self._buckets))
+
+    def send(self, count: int) -> None:
+        """Starts the all-reduces of so many buckets, in one order on all ranks whatever order gradients come in."""
+        for bucket in self._buckets[self._sent : count]:
             for slot in bucket.slots:
                 if not slot.holds_value:
                     slot.view.zero_()
@@ -87,7 +93,7 @@ class Reducer:
     @torch.no_grad()
     def reduce(self, has_failed: bool) -> bool:
         """Gives each parameter that any rank has used the sum. Returns whether any rank's backward pass has failed."""
-        self.send(only_complete=False)
+        self.send(len(self._buckets))
         self._wait()
         # One all-reduce counts the ranks that set each flag: a row for each slot, and a last row for failures.
         flags = [[slot.holds_value, slot in self._late, slot.is_sparse] for slot in self._slots]

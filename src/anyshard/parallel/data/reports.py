@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     losses: list[RankLoss]
     averages_micro_batches: bool
     collectives: set[int]
-    communicates_to_the_end: bool  # so that no bucket can leave before it
+    communicates_to_the_end: bool  # as far as the ranks can tell
 
     @staticmethod
     def of(reports: list[Report], context: MeshContext) -> "Plan":

@@ -8,8 +8,10 @@ import itertools
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 
@@ -43,6 +45,15 @@ class Request(NamedTuple):
     # The service gives these their meaning.
     item: int = 0
     detail: int = 0
+    ready: int = 0  # see `pacing`
+
+
+class Paced(Protocol):
+    """A series of transfers that all ranks must start in step, each once it is ready on all of them."""
+
+    def count_ready(self) -> int: ...
+
+    def send(self, count: int) -> None: ...
 
 
 class _Registry:
@@ -52,6 +63,7 @@ class _Registry:
         self.objects: weakref.WeakValueDictionary[int, Numbered] = weakref.WeakValueDictionary()
         self.numbers = itertools.count(1)
         self.mesh_services: dict[type, Any] = {}
+        self.paced: Paced | None = None
 
 
 _registries: weakref.WeakKeyDictionary[Group, _Registry] = weakref.WeakKeyDictionary()
@@ -143,10 +155,24 @@ def serve_others(context: MeshContext, barrier: Kind = Kind.ALL_DONE) -> None:
             service.settle()
 
 
+@contextmanager
+def pacing(context: MeshContext, transfers: Paced | None) -> Iterator[None]:
+    """Inside, whenever the ranks meet for any request, they also start those of the transfers that are ready."""
+    registry = _registry_of(context)
+    registry.paced = transfers
+    try:
+        yield
+    finally:
+        registry.paced = None
+
+
 def _wait_for(context: MeshContext, own: Request) -> None:
     is_served = False
     while not is_served:
-        requests = _gather(context, own)
+        paced = _registry_of(context).paced
+        requests = _gather(context, own._replace(ready=paced.count_ready()) if paced else own)
+        if paced:
+            paced.send(min(request.ready for request in requests))
         urgent = min(request.kind for request in requests)
         is_served = own.kind == urgent if urgent in _BARRIERS else _serve(context, requests, urgent)
 
@@ -161,7 +187,7 @@ def _serve(context: MeshContext, requests: list[Request], kind: int) -> bool:
     by_service: dict[int, list[Request | None]] = defaultdict(lambda: [None] * context.size)
     for rank, request in enumerate(requests):
         if request.kind == kind:
-            by_service[request.service][rank] = request
+            by_service[request.service][rank] = request._replace(ready=0)
     is_served = False
     for number, own_requests in by_service.items():
         is_served |= find_numbered(context, number).serve(own_requests)

@@ -128,9 +128,9 @@ def _own_mask(x: Tensor, context: MeshContext, features: Split, heads: Split | N
         if not is_compiled and (of_batch := next_mask()):  # the batch is divided too
             fits = mask.ndim > 1 and mask.shape[dim] == padded.size
             if all(context.all_gather_json(fits)):
-                indices = {dim: _feature_indices(split, context.rank)}
+                indices = dim, _feature_indices(split, context.rank)
             else:
-                indices, of_batch = {}, of_batch._replace(call=(*of_batch.call, context.rank))
+                indices, of_batch = None, of_batch._replace(call=(*of_batch.call, context.rank))
             mask.copy_(of_batch.draw(mask.shape, 1 - probability, mask, indices))
             return
         whole_shape = [*mask.shape[:dim], split.size, *mask.shape[dim + 1 :]]
@@ -151,7 +151,7 @@ def _own_mask(x: Tensor, context: MeshContext, features: Split, heads: Split | N
     return _drawn(x, fill)
 
 
-def _feature_indices(split: Split, rank: int) -> list[int]:
+def _feature_indices(split: Split, rank: int) -> tuple[int, ...]:
     """For each of a rank's features, its index among all. Those that only pad get any."""
     indices = [0] * split.padded[rank].size
     places, features = (
@@ -159,7 +159,7 @@ def _feature_indices(split: Split, rank: int) -> list[int]:
     )
     for place, feature in zip(places, features):
         indices[place] = feature
-    return indices
+    return tuple(indices)
 
 
 def _order_of(x: Tensor) -> Shape:
