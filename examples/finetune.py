@@ -36,13 +36,12 @@ def train(args: argparse.Namespace) -> list[float]:
     for step in range(state["step"], args.steps):
         # The batch depends on the step alone. A rank's part of it may be short or empty.
         batch = [lines[i % len(lines)] for i in range(step * args.batch_size, (step + 1) * args.batch_size)]
-        loss, tokens = None, 0
+        loss = None
         if mine := batch[mesh["data"].get_local_rank() :: mesh["data"].size()]:
             inputs = tokenizer(mine, padding=True, truncation=True, max_length=args.max_length, return_tensors="pt")
             labels = inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)
             loss = model(inputs.input_ids, attention_mask=inputs.attention_mask, labels=labels).loss
-            tokens = (labels[:, 1:] != -100).sum()
-        losses.append(model.backward(loss, weight=tokens).item())
+        losses.append(model.backward(loss).item())
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -69,6 +69,10 @@ class Group:
         return hierarchy.connect(self._c10d, self.locations, parts, local, self._gather_for_set_up, self.failures.poll)
 
     @property
+    def uses_only_shared_memory(self) -> bool:
+        return self.size == 1 or isinstance(self._cpu_transport, shared.SharedMemory)
+
+    @property
     def network(self) -> Any:
         """The native all-gather between hosts, or None if there is one host or it could not be set up."""
         return self._cpu_transport.network if isinstance(self._cpu_transport, hierarchy.Hierarchy) else None

@@ -4,6 +4,7 @@ import os
 import random
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -48,14 +49,15 @@ def in_one_process(model, batches, loss_of, style):
 
 
 def run_case(seed, shard):
-    mesh, rng, usual = ash.init(), random.Random(seed), buckets._CPU_BYTES
+    mesh, rng = ash.init(), random.Random(seed)
     has_norm, drops, gathers, sums = (rng.random() < chance for chance in (0.4, 0.4, 0.4, 0.15))
     loss_of = summed if sums else drawn_loss(rng, gathers)
     options = {"shard": True, "shares": ragged_sizes(rng, 7, mesh.size())} if shard else {}
-    buckets._CPU_BYTES = rng.choice([1, 500, usual])
     torch.manual_seed(seed + 1000 * mesh.get_rank())
-    model = ash.DataParallel(Branching(seed, has_norm, drops), mesh, **options | ({"reduction": "sum"} if sums else {}))
-    buckets._CPU_BYTES = usual
+    with mock.patch.dict(buckets._BYTES, dict.fromkeys(buckets._BYTES, rng.choice([1, 500, 1 << 22]))):
+        model = ash.DataParallel(
+            Branching(seed, has_norm, drops), mesh, **options | ({"reduction": "sum"} if sums else {})
+        )
     torch.manual_seed(seed)
     dense = Branching(seed, has_norm, drops)
     if drops:  # torch's own masks cannot be divided

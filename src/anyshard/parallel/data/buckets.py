@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from anyshard import _torch
+from anyshard.comm import MeshContext
 from anyshard.tensor import ShardedTensor, get_local, get_spec, wrap_local
 
-# The size at which a bucket is full. On a CPU, it is small enough to be in cache still when it is sent.
-_CPU_BYTES = 4 << 20
-_DEVICE_BYTES = 25 << 20
+# The size at which a bucket is full. For shared memory, it is small enough to be in cache still when it is sent.
+_BYTES = {"shared memory": 4 << 20, "other": 25 << 20}
 _ALIGNMENT = 16  # elements; vectorized optimizers need aligned gradients
 
 
@@ -91,17 +91,17 @@ class Bucket:
             self._allocate()
 
 
-def make_buckets(parameters: Sequence[Tensor]) -> list[Bucket]:
+def make_buckets(parameters: Sequence[Tensor], context: MeshContext) -> list[Bucket]:
     """Groups parameters into buckets from last to first, which is roughly the order of the backward pass."""
     filling: dict[object, list[Tensor]] = {}
     sizes: dict[object, int] = {}
     full = []
+    shares_memory = context.device.type == "cpu" and context.groups[0].uses_only_shared_memory
     for parameter in reversed(parameters):
         kind = parameter.dtype, parameter.device
         filling.setdefault(kind, []).append(parameter)
         sizes[kind] = sizes.get(kind, 0) + local_part(parameter).nbytes
-        limit = _CPU_BYTES if parameter.is_cpu else _DEVICE_BYTES
-        if sizes[kind] >= limit:
+        if sizes[kind] >= _BYTES["shared memory" if shares_memory and parameter.is_cpu else "other"]:
             full.append(filling.pop(kind))
             del sizes[kind]
     return [Bucket(members) for members in (*full, *filling.values())]

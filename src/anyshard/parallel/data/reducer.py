@@ -19,7 +19,7 @@ class Reducer:
     def __init__(self, parameters: Sequence[Tensor], context: MeshContext, old: "Reducer | None" = None) -> None:
         """It takes over the gradients that `old` had yet to reduce."""
         self._context = context
-        self._buckets = make_buckets(parameters)
+        self._buckets = make_buckets(parameters, context)
         self._places = {slot.parameter: (bucket, slot) for bucket in self._buckets for slot in bucket.slots}
         self._slots = [slot for _, slot in self._places.values()]
         # The parameters whose `.grad` is this rank's own addend. Any other `.grad` is the same on all ranks.
