@@ -11,7 +11,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import anyshard as ash
-from anyshard.parallel.masks import Mask
+from anyshard.parallel.data import dropout_ops
+from anyshard.parallel.masks import Mask, drawing_from
 from tests.parallel.data.helpers import assert_same_gradients, own_mesh
 from tests.ranks import on
 from tests.tiny import tiny_model
@@ -170,3 +171,12 @@ def test_seeds_wrappers_replays_and_other_models():
     assert torch.autograd.grad(checkpoint(dropping(), x, use_reentrant=False).sum(), x)[0].equal(expected)
     if mesh.get_rank():
         assert first.eval()(x).shape == x.shape
+
+
+def test_a_kernel_that_draws_its_own_mask_gets_a_seed_for_the_ranks_rows():
+    def drawn(first_row):
+        torch.manual_seed(0)
+        with drawing_from(lambda _: Mask((0, 0), (0, 0), first_row, 1, False)):
+            return dropout_ops._fused_attention(lambda *_: torch.rand(4), *[torch.ones(1)] * 3, None, 0.1)
+
+    assert drawn(0).equal(drawn(0)) and not drawn(0).equal(drawn(1))

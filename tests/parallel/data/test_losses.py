@@ -91,6 +91,10 @@ def by_sample(model, x, n):
     return torch.stack([row[: 1 + number % 4].square().mean() for row, number in zip(model(x), n)]).mean()
 
 
+def by_sample_written_out(model, x, n):
+    return sum(row[: 1 + number % 4].square().sum() / (1 + number % 4) for row, number in zip(model(x), n)) / len(x)
+
+
 def by_call(model, x, n):
     return sum(model(row[None])[0, : 1 + number % 4].square().mean() for row, number in zip(x, n)) / len(x)
 
@@ -103,8 +107,8 @@ def test_learned_weights_penalties_missing_terms_and_loops_over_samples():
     compare(with_a_term_that_a_rank_lacks)
     compare(lambda model, x, n: sum(model(x)[n > 0, i].square().mean() for i in range(4) for _ in range(400)))
     for sizes in ((6, 2), (4, 4), (1, 3)):
-        compare(by_sample, sizes=sizes)
-        compare(by_call, sizes=sizes)
+        for loss in (by_sample, by_sample_written_out, by_call):
+            compare(loss, sizes=sizes)
 
 
 @on(2)

@@ -61,7 +61,7 @@ def run_case(seed, shard):
     torch.manual_seed(seed)
     dense = Branching(seed, has_norm, drops)
     if drops:  # torch's own masks cannot be divided
-        dense = ash.DataParallel(dense, own_mesh())
+        dense = ash.DataParallel(dense, own_mesh(), reduction="sum" if sums else "mean")
     steps = [
         [[batch_of(rng.randint(1, 6)) for _ in range(rng.randint(1, 3))] for _ in range(rng.choice([1, 1, 2]))]
         for _ in range(3)

@@ -266,7 +266,9 @@ class Trainer(SavingTrainer):
                 replica_of(self._parallel).forward_pass(inputs, is_on_all_ranks=True),
                 _replaced(self, "compute_loss", read),
             ):
-                _, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+                loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+            if loss is not None and not losses:  # a base class has computed it in another way
+                losses.append(read_loss(loss, float(self.loss_weight(inputs)), None))
             if logits is not None and self._preprocess_logits is not None:
                 logits = self._preprocess_logits(logits, labels)
             main_input = inputs[main_name] if "inputs" in self.args.include_for_metrics else None

@@ -56,7 +56,8 @@ class Collectives(MeshService):
         self._given: Any = None
         self._result: Any = None
         self._nodes: dict[int, weakref.ref[Any]] = {}
-        self._latest: list[GradientEdge] = []  # held for a rank that drops its outputs, and passes None as its loss
+        # Those since a wrapper's last forward pass, held for a rank that drops its outputs and passes None as its loss.
+        self._latest: list[GradientEdge] | None = None
         self.may_be_recomputed = False  # then a backward pass cannot tell from its graph which ones it will run
 
     def next_number(self) -> int:
@@ -73,7 +74,8 @@ class Collectives(MeshService):
             if len(self._nodes) > _MAX_DEAD_NODES:
                 self._forget_dead_nodes()
             self._nodes[node.collective] = weakref.ref(node)  # type: ignore[attr-defined]
-            self._latest.append(get_gradient_edge(output))
+            if self._latest is not None:
+                self._latest.append(get_gradient_edge(output))
 
     def own_nodes(self, numbers: set[int]) -> list[Any]:
         """This rank's nodes among those collectives, whose gradients it must pass on though its loss has none."""
@@ -85,11 +87,11 @@ class Collectives(MeshService):
             )
         return nodes
 
-    def release(self) -> None:
+    def begin_forward(self) -> None:
         self._latest = []
 
     def end_pass(self) -> None:
-        self.release()
+        self._latest = None
         self._forget_dead_nodes()
 
     def _forget_dead_nodes(self) -> None:

@@ -59,14 +59,15 @@ def _terms_of(tops: list[_Part]) -> list[tuple[Term, list[Edge]]]:
     parts = sorted(_addends(tops), key=lambda part: _torch.sequence_number(part.node))
     terms = [_term_of(part) for part in parts]
     if any(term.kind == SUM for term in terms):  # a plain `sum()` beside a summed loss is no mean either
-        terms = [term._replace(kind=SUM) if term.kind == ROWS and _op(part.node) == "Sum" else term
-                 for term, part in zip(terms, parts)]  # fmt: skip
+        for index, part in enumerate(parts):
+            if terms[index].kind == ROWS and _op(part.node) == "Sum":
+                terms[index] = terms[index]._replace(kind=SUM)
     merged: dict[object, tuple[Term, list[Edge]]] = {}
     for index, (term, part) in enumerate(zip(terms, parts)):
         if reduction_of(part.node):
             part.edges = [edge._replace(reduction=part.node) for edge in part.edges]
         # Sums that share a division are chunks of one mean.
-        key = part.division or index if term.kind == DIVIDED_SUM else index
+        key = (part.division or index) if term.kind == DIVIDED_SUM else index
         if key in merged:
             first, edges = merged[key]
             value = None if first.value is None or term.value is None else first.value + term.value
@@ -147,7 +148,7 @@ def _term_of(part: _Part) -> Term:
     divisor = _divisor_within(node)
     if part.division is not None or divisor is not None:
         scale = abs(factor / (1 if divisor is None else divisor or math.nan))
-        return Term(DIVIDED_SUM, 1 / scale if scale > 0 else 0.0, factor, value)
+        return Term(DIVIDED_SUM, 1 / scale if scale > 0 else 0.0, factor, value, _single_row(part))
     return Term(_uncounted_kind(part) if reduction.op == "sum" else SUM, 0.0, factor, value)
 
 

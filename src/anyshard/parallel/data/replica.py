@@ -118,7 +118,7 @@ class Replica(Numbered):
         if torch.is_grad_enabled() and is_first_run:
             self.refresh()
             self.latest_rows = rows
-            Collectives.of(self.context).release()
+            Collectives.of(self.context).begin_forward()
         is_training = any(each.training for each in self.module.modules())
         with ExitStack() as stack:
             is_on_all_ranks = is_on_all_ranks or is_training or torch.is_grad_enabled()
