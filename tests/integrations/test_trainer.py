@@ -289,6 +289,7 @@ class OwnLoaderAndLoss:
         """It ignores the count, which transformers expects it to use."""
         outputs = model(inputs["input_ids"], use_cache=False)
         loss = torch.nn.functional.cross_entropy(outputs.logits.mT, inputs["labels"], torch.arange(101.0))
+        assert model.training or np.isfinite(outputs.logits.numpy()).all()
         return (loss, outputs) if return_outputs else loss
 
 

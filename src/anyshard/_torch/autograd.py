@@ -113,7 +113,7 @@ def sequence_number(node: Any) -> int:
 
 
 def reduced_dims(node: Any) -> list[int]:
-    """Those of a mean over some dims."""
+    """Those of a mean or a sum over some dims."""
     ndim = len(node._saved_self_sym_sizes)
     return [(dim - (dim >> 63 << 64)) % max(ndim, 1) for dim in node._saved_dim or range(ndim)]  # they come unsigned
 

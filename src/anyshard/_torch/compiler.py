@@ -43,6 +43,14 @@ def never_compiled(function: Kept) -> Kept:
     return function
 
 
+def between_graphs(function: Kept, recursive: bool = True) -> Kept:
+    """The function to call where the compiler may be tracing, and is to end its graph before the call.
+
+    Unless `recursive`, it may still compile what the function calls.
+    """
+    return torch.compiler.disable(function, recursive) if torch.compiler.is_dynamo_compiling() else function
+
+
 def tracing_pass() -> object | None:
     """An object that stands for the compiler's running pass over a whole graph, if there is one."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)

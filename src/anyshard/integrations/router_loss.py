@@ -3,13 +3,12 @@
 import inspect
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor, nn
 
-from anyshard import _torch
 from anyshard.comm import MeshContext
 from anyshard.parallel.data import gather_rows, running_batch_context
 
@@ -21,12 +20,11 @@ def adapt_router_losses(model: nn.Module) -> None:
     """Each family's file has its own copy of the function. Outside DataParallel it stays as it was."""
     for name in {kind.__module__ for module in model.modules() for kind in type(module).__mro__}:
         function = getattr(sys.modules[name], _NAME, None) if name.startswith("transformers.models.") else None
-        if function is not None and not isinstance(function, wrapt.FunctionWrapper):
-            wrapt.wrap_function_wrapper(name, _NAME, _over_all_ranks)
+        if function is not None and not isinstance(function, partial):
+            setattr(sys.modules[name], _NAME, partial(torch.compiler.disable(_over_all_ranks), function))
 
 
-@_torch.never_compiled
-def _over_all_ranks(function: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+def _over_all_ranks(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     context, bound = running_batch_context(), inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     # Switch Transformers' has no such argument, and is a plain mean over rows.

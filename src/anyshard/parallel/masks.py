@@ -34,6 +34,7 @@ class Mask(NamedTuple):
     first_row: int
     rows: int
     rows_come_second: bool
+    owner: object = None  # stands for the wrapper
 
     def draw(self, shape: Sequence[int], p: float, like: Tensor, split: Split | None = None) -> Tensor:
         """0 with probability `p`, and else 1, in the dtype and on the device of `like`."""

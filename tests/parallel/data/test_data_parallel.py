@@ -267,9 +267,18 @@ def test_lockstep_has_one_length_on_all_ranks_and_serves_many_epochs():
 @on(2)
 def test_one_ranks_evaluation_is_not_merged_with_anothers_training():
     mesh = ash.init()
-    model = ash.DataParallel(nn.BatchNorm1d(2), mesh)
-    with torch.set_grad_enabled(mesh.get_rank() == 1), pytest.raises(RuntimeError, match=r"call eval\(\)"):
-        model(torch.randn(4, 2))
+    models = [ash.DataParallel(nn.BatchNorm1d(2), mesh) for _ in range(2)]
+    for model in (models[0], models[mesh.get_rank()]):
+        with torch.set_grad_enabled(mesh.get_rank() == 1), pytest.raises(RuntimeError, match=r"call eval\(\)"):
+            model(torch.randn(4, 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@on(2)
+def test_a_module_with_merged_batch_norm_can_be_scripted():
+    (model, dense, _), x = pair(lambda: nn.Sequential(nn.BatchNorm1d(2))), torch.randn(3, 2)
+    for module in (model.module, copy.deepcopy(model.module)):
+        assert_close(torch.jit.script(module)(x), dense(x))
 
 
 @pytest.mark.parametrize("shard", [False, True])
@@ -296,7 +305,7 @@ class Activated(nn.BatchNorm1d):
 def test_batch_norms_of_other_classes_dtypes_and_copies():
     model, dense, rank = pair(lambda: nn.Sequential(nn.Linear(3, 4), Activated(4), nn.InstanceNorm1d(4)))
     x = torch.randn(8, 4, 3)
-    mine, twin = x.split((6, 2))[rank], copy.deepcopy(model.module)
+    mine, twin = x.split((6, 2))[rank], copy.deepcopy(model)
     torch.save(model.module, stream := io.BytesIO())
     model(mine)[..., 0].square().mean().backward()
     dense(x)[..., 0].square().mean().backward()
@@ -305,5 +314,9 @@ def test_batch_norms_of_other_classes_dtypes_and_copies():
     with torch.autocast("cpu"):
         assert_close(model(mine), dense(x).split((6, 2))[rank], atol=0.1, rtol=0)
     loaded = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
-    for alone in (loaded, ash.DataParallel(model.module, ash.init(), sync_batch_norm=False)):
+    for alone in (
+        loaded,
+        copy.deepcopy(model.module),
+        ash.DataParallel(model.module, ash.init(), sync_batch_norm=False),
+    ):
         assert_close(alone(mine), dense(mine))

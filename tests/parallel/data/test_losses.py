@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -58,6 +59,18 @@ TORCHS_LOSSES = [
     lambda y, n: y.sin().sum() * (1 / len(y)) / 4,
     lambda y, n: sum(part.sin().sum() for part in y.split(2)) / len(y),
     lambda y, n: y[:, 0].sin().mean(0),
+    lambda y, n: (y.sin().sum(0) / len(y)).mean(),
+    lambda y, n: y.view(-1, 2, 2).sin().mean(0).sum(-1).mean(),
+    lambda y, n: y.T.sin().sum(0).mean(),
+    lambda y, n: y.masked_fill(y > 0, torch.nan).nanmean(),
+    lambda y, n: functional.l1_loss(y, signs(y), reduction="sum"),
+    lambda y, n: functional.cross_entropy(y, y.detach().cos().softmax(1), reduction="sum"),
+    lambda y, n: functional.cross_entropy(y, n % 4, reduction="sum", label_smoothing=0.1),
+    lambda y, n: functional.cross_entropy(y, n % 4).mean() + functional.mse_loss(y, signs(y)).sum(),
+    lambda y, n: torch.zeros(1, dtype=y.dtype).add_(y.sin().mean()).add_(y[n > 2].cos().mean())[0],
+    lambda y, n: (y.sin().mean() + y[n > 2].cos().mean()).nan_to_num(),
+    lambda y, n: (y.sin().mean(0) * torch.arange(4)).mean(),
+    lambda y, n: y[n < 3].sin().sum() / (n < 3).sum().clamp(min=1),
 ]
 
 
@@ -109,6 +122,38 @@ def test_learned_weights_penalties_missing_terms_and_loops_over_samples():
     for sizes in ((6, 2), (4, 4), (1, 3)):
         for loss in (by_sample, by_sample_written_out, by_call):
             compare(loss, sizes=sizes)
+
+
+def test_means_that_cannot_be_weighted_apart_raise_unless_their_counts_are_in_proportion(on_ranks):
+    def weighted(least):
+        def loss_of(model, x, n):
+            y, weights = model(x), next(model.parameters())[0, :2].exp()
+            return (torch.stack([y[n > 0].sin().mean(), y[n > least, 0].cos().mean()]) * weights).sum()
+
+        compare(loss_of)
+
+    on_ranks(2, weighted, 0)
+    with pytest.raises(ValueError, match="not a sum of its means"):
+        on_ranks(2, weighted, 3)
+
+
+@on(2)
+def test_one_row_on_a_rank_and_sums_that_are_the_same_on_all():
+    def two_passes(model, x, n):
+        chosen = torch.arange(4) <= 2 * n[:, None]
+        return model(x)[chosen].square().mean() + model(x.cos())[chosen].sin().mean()
+
+    compare(two_passes, sizes=(1, 1))
+    compare(lambda model, x, n: model(x).squeeze().sum(-1).mean(), sizes=(1, 3))
+    compare(
+        lambda model, x, n: (
+            model(x).mean() + functional.mse_loss(next(model.parameters()), torch.eye(4).double(), reduction="sum")
+        )
+    )
+    mesh, (model, dense, rank), x = ash.init(), pair(linear), torch.randn(5, 4).double()
+    functional.mse_loss(ash.all_gather(model(x.split((1, 4))[rank]), mesh), x, reduction="sum").backward()
+    functional.mse_loss(dense(x), x, reduction="sum").backward()
+    assert_same_gradients(model, dense)
 
 
 @on(2)
@@ -175,13 +220,30 @@ def test_a_transformers_model_with_padding_and_a_router_loss(family, shard):
             assert_close(model(**text()).loss, expected.detach())
 
 
+@pytest.mark.parametrize("is_around", [False, *slow_cases(True)])
 @on(2)
-def test_a_compiled_model_is_weighted_by_its_labels():
-    mesh, dense = ash.init(), tiny_model()
-    model = ash.DataParallel(torch.compile(copy.deepcopy(dense), backend="aot_eager"), mesh)
+def test_a_compiled_model_is_weighted_by_its_labels_and_merges_its_router_loss(is_around):
+    torch.compiler.reset()
+    mesh, dense = ash.init(), tiny_mixture()
+    dense.set_experts_implementation("batched_mm")
+    compiled, module = partial(torch.compile, backend="aot_eager"), copy.deepcopy(dense)
+    model = compiled(ash.DataParallel(module, mesh)) if is_around else ash.DataParallel(compiled(module), mesh)
     model(**text(mesh.get_rank()), use_cache=False).loss.backward()
     dense(**text()).loss.backward()
     assert_same_gradients(model, dense)
+
+
+@on(2)
+def test_a_compiled_step_with_batch_norm():
+    def loss_of(model, x, n):
+        return functional.cross_entropy(model(x), n % 4)
+
+    def make():
+        return nn.Sequential(linear(), nn.BatchNorm1d(4).double())
+
+    with pytest.warns(UserWarning, match="taken for a mean over the rows"):
+        compare(torch.compile(loss_of, backend="aot_eager"), make)
+    compare(lambda model, x, n: loss_of(torch.compile(model, backend="aot_eager"), x, n), make)
 
 
 def in_batch_negatives(queries, keys, first=0):

@@ -17,17 +17,18 @@ from transformers.trainer_pt_utils import find_batch_size
 from anyshard.comm import init, single_axis_context, world_context
 from anyshard.comm.randomness import adopt_first_state
 from anyshard.integrations.trainer.checkpoints import SavingTrainer
-from anyshard.integrations.trainer.gathering import IGNORED_LABEL, gather_objects, joined
+from anyshard.integrations.trainer.gathering import gather_objects, joined
 from anyshard.integrations.trainer.one_process import OneProcessAccelerator, as_one_process, keep_own_part
 from anyshard.parallel.data import (
     DataParallel,
+    count_labels,
     is_data_shard,
     loss_of_all_ranks,
     read_loss,
+    recording_terms,
     replica_of,
     run_backward,
     serve_others,
-    without_activations,
 )
 from anyshard.parallel.tensor import is_split
 from anyshard.tensor import get_spec
@@ -155,10 +156,8 @@ class Trainer(SavingTrainer):
         if (counted := self._count_items([inputs])) is not None:
             return counted
         labels = inputs.get(self.label_names[0] if len(self.label_names) == 1 else "labels")
-        if not isinstance(labels, Tensor) or labels.is_floating_point():
-            return find_batch_size(inputs) or 0
-        is_shifted = getattr(self, "_loss_shifts_labels", False)
-        return float(((labels[..., 1:] if is_shifted else labels) != IGNORED_LABEL).sum())
+        counted = count_labels(self.model, labels)
+        return (find_batch_size(inputs) or 0) if counted is None else counted
 
     # Training
 
@@ -288,7 +287,7 @@ class Trainer(SavingTrainer):
     ) -> Any:
         """The counts behind a loss are read from its graph, so on several ranks evaluation records one too."""
         weight = float(self.loss_weight(inputs))
-        with torch.set_grad_enabled(self._context.size > 1), without_activations():
+        with recording_terms() if self._context.size > 1 else nullcontext():
             loss, outputs = compute(model, inputs, *args, **kwargs)
         found.append(read_loss(loss, weight, self._given(weight)))
         return loss, outputs

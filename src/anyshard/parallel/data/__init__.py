@@ -3,9 +3,9 @@
 from anyshard.parallel.data.backward_pass import run_backward
 from anyshard.parallel.data.collectives import all_gather, gather_rows
 from anyshard.parallel.data.data_parallel import DataParallel, replica_of
-from anyshard.parallel.data.evaluating import loss_of_all_ranks, read_loss, without_activations
+from anyshard.parallel.data.evaluating import loss_of_all_ranks, read_loss, recording_terms
 from anyshard.parallel.data.forward_pass import running_batch_context
-from anyshard.parallel.data.interop import after_sharding, after_wrapping
+from anyshard.parallel.data.interop import after_sharding, after_wrapping, count_labels
 from anyshard.parallel.data.loaders import lockstep
 from anyshard.parallel.data.requests import serve_others
 from anyshard.parallel.data.sampler import ShardSampler
@@ -17,16 +17,17 @@ __all__ = [
     "after_sharding",
     "after_wrapping",
     "all_gather",
+    "count_labels",
     "gather_rows",
     "is_data_shard",
     "is_sharded",
     "lockstep",
     "loss_of_all_ranks",
     "read_loss",
+    "recording_terms",
     "replica_of",
     "run_backward",
     "running_batch_context",
     "serve_others",
     "shard_parameters",
-    "without_activations",
 ]

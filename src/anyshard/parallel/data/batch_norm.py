@@ -3,8 +3,9 @@
 Ranks need not run the same layers, or any. Those that are waiting for something else join in with no rows.
 """
 
-import copy
-from functools import partial
+import functools
+import weakref
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,44 +28,45 @@ class _Statistics(NamedTuple):
     collective: int
 
 
-def merge_batch_norms(module: nn.Module, context: MeshContext, merges: bool) -> None:
-    """Makes the module's batch norm layers use all ranks' rows in training, or else only this rank's."""
-    layers = {name: each for name, each in module.named_modules() if isinstance(each, _torch.BatchNorm)}
-    service = _MergedBatchNorm(layers, context)
-    for index, layer in enumerate(layers.values()):
-        if isinstance(vars(layer).get("forward"), _MergingForward):  # that of an earlier wrapper
+# For each layer that is merged, its service and its place there.
+_merged: weakref.WeakKeyDictionary[nn.Module, tuple["weakref.ref[MergedBatchNorm]", int]] = weakref.WeakKeyDictionary()
+
+
+def unmerge_batch_norms(module: nn.Module) -> None:
+    """Undoes what an earlier wrapper has done."""
+    for layer in module.modules():
+        if _merged.pop(layer, None):
             del layer.forward
-        if merges and context.size > 1:
-            layer.forward = _MergingForward(service, index)  # type: ignore[method-assign]
 
 
-class _MergingForward:
-    """Runs a layer's own `forward`, which may be a subclass's, and takes over its call of `batch_norm`."""
+def _merging_forward(layer: nn.Module) -> MethodType:
+    """A method that passes for the class's own, so that the layer can still be pickled and scripted."""
+    own, run = type(layer).forward, _forward
 
-    def __init__(self, service: "_MergedBatchNorm", index: int) -> None:
-        self._service, self._index = service, index
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return run(self, *args, **kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer = self._service.layers[self._index]
-        if not layer.training:
-            return type(layer).forward(layer, *args, **kwargs)
-        return self._train(layer, *args, **kwargs)
+    # TorchScript reads the source of `own`, and looks its names up in this function's globals.
+    disguised = FunctionType(forward.__code__, own.__globals__, closure=forward.__closure__)
+    return MethodType(functools.update_wrapper(disguised, own), layer)
 
-    @_torch.never_compiled
-    def _train(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        forward: Any = type(layer).forward
-        if forward is nn.SyncBatchNorm.forward:  # which has collectives of its own, and only for GPUs
-            forward = _torch.BatchNorm.forward
-        with _Replacing(partial(self._service.normalize, self._index)):
-            return forward(layer, *args, **kwargs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_MergingForward":
-        return _MergingForward(copy.deepcopy(self._service, memo), self._index)
+def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not layer.training:
+        return type(layer).forward(layer, *args, **kwargs)
+    return _torch.between_graphs(_train)(layer, *args, **kwargs)
 
-    def __reduce__(self) -> Any:
-        """A layer that is pickled comes back as a plain one."""
-        layer = self._service.layers[self._index]
-        return partial, (type(layer).forward, layer)
+
+def _train(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Runs the layer's own `forward`, which may be a subclass's, and takes over its call of `batch_norm`."""
+    forward: Any = type(layer).forward
+    reference, index = _merged.get(layer, (None, 0))
+    if reference is None or (service := reference()) is None:  # it is a copy, or its wrapper has been deleted
+        return forward(layer, *args, **kwargs)
+    if forward is nn.SyncBatchNorm.forward:  # which has collectives of its own, and only for GPUs
+        forward = _torch.BatchNorm.forward
+    with _Replacing(functools.partial(service.normalize, index)):
+        return forward(layer, *args, **kwargs)
 
 
 class _Replacing(TorchFunctionMode):
@@ -76,14 +78,21 @@ class _Replacing(TorchFunctionMode):
         return (self._batch_norm if func is functional.batch_norm else func)(*args, **kwargs or {})
 
 
-class _MergedBatchNorm(Service):
-    """A request's item is a layer, and its detail the rank's grad mode."""
+class MergedBatchNorm(Service):
+    """Makes a module's batch norm layers use all ranks' rows in training. A request's item is a layer."""
 
-    def __init__(self, layers: dict[str, Any], context: MeshContext) -> None:
+    def __init__(self, module: nn.Module, context: MeshContext) -> None:
         super().__init__(context)
+        layers: dict[str, Any] = {
+            name: each for name, each in module.named_modules() if isinstance(each, _torch.BatchNorm)
+        }
         self._names, self.layers = list(layers), list(layers.values())
         self._own: Tensor | None = None  # this rank's `_power_sums`
         self._merged: _Statistics | None = None
+
+    def attach(self) -> None:
+        for index, layer in enumerate(self.layers):
+            layer.forward, _merged[layer] = _merging_forward(layer), (weakref.ref(self), index)
 
     def normalize(
         self,
@@ -124,11 +133,6 @@ class _MergedBatchNorm(Service):
 
     def _check(self, requests: list[Request]) -> int:
         """Returns the layer that the ranks have reached."""
-        if len({request.detail for request in requests}) > 1:
-            raise RuntimeError(
-                "batch norm is in training mode under no_grad on some ranks only, and would be merged with the "
-                "others' training batches: call eval() before evaluating"
-            )
         layers = {request.item for request in requests}
         if len(layers) > 1:
             names = " and ".join(self._names[index] for index in sorted(layers))

@@ -21,14 +21,13 @@ _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dty
 _MAX_DEAD_NODES = 4096
 
 
-@_torch.never_compiled
 def all_gather(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     """Joins the ranks' rows in rank order. Each rank may have any number of them.
 
     A rank's rows get the sum of all ranks' gradients, which under DataParallel gives one process's gradient. A rank
     that is waiting in `model.backward(None)` or in `lockstep` counts as having no rows.
     """
-    return gather_rows(tensor, single_axis_context(mesh, "all_gather works"))
+    return _torch.between_graphs(gather_rows)(tensor, single_axis_context(mesh, "all_gather works"))
 
 
 def gather_rows(tensor: Tensor, context: MeshContext) -> Tensor:

@@ -13,7 +13,7 @@ from anyshard.comm import single_axis_context
 from anyshard.layout import check_shares
 from anyshard.parallel.data import interop
 from anyshard.parallel.data.backward_pass import run_backward, watch_backward_calls
-from anyshard.parallel.data.batch_norm import merge_batch_norms
+from anyshard.parallel.data.batch_norm import MergedBatchNorm, unmerge_batch_norms
 from anyshard.parallel.data.buckets import local_part
 from anyshard.parallel.data.dropout_ops import take_over_dropout
 from anyshard.parallel.data.reductions import watch_reductions
@@ -65,7 +65,12 @@ class DataParallel(nn.Module):
         for tensor in self._shared_tensors().values():
             if not is_data_shard(tensor):
                 self._context.broadcast(local_part(tensor))
-        merge_batch_norms(module, self._context, sync_batch_norm)
+        unmerge_batch_norms(module)
+        self._batch_norm = (
+            MergedBatchNorm(module, self._context) if sync_batch_norm and self._context.size > 1 else None
+        )
+        if self._batch_norm:
+            self._batch_norm.attach()
         # A module may be on a GPU though its mesh is not, or be moved to one later.
         for device_type in {
             "cpu",
@@ -76,6 +81,11 @@ class DataParallel(nn.Module):
             take_over_dropout(device_type)
         watch_backward_calls()
         self._replica = Replica(module, self._context, reduction == "mean", sharded)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._batch_norm:
+            self._batch_norm.attach()
 
     def _shared_tensors(self) -> dict[str, Tensor]:
         """Returns the parameters and buffers that are the same on all ranks."""
@@ -106,7 +116,7 @@ class DataParallel(nn.Module):
             args, kwargs = map_tensors(self._in_compute_dtype, (args, kwargs))
         if torch.is_grad_enabled():
             interop.refuse_ddp_around(self)
-        return self._replica.call(args, kwargs)
+        return _torch.between_graphs(Replica.call, recursive=False)(self._replica, args, kwargs)
 
     def _in_compute_dtype(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._compute_dtype) if tensor.is_floating_point() else tensor
@@ -118,7 +128,7 @@ class DataParallel(nn.Module):
         Under `no_sync`, the micro-batches of a step are averaged by their counts, and so is the result.
         """
         weight = None if weight is None else float(weight)
-        total = run_backward(self._replica, loss, weight, averages_micro_batches=True)
+        total = _torch.between_graphs(run_backward)(self._replica, loss, weight, averages_micro_batches=True)
         dtype = torch.float32 if loss is None else torch.promote_types(loss.dtype, torch.float32)
         return torch.tensor(total, dtype=dtype)
 

@@ -42,6 +42,7 @@ class Dropout(Service):
         self._index, self._rows = 0, dict[int, int]()  # of this rank's latest forward passes
         self._replayed: Mask | None = None
         self._agreed: Mask | None = None
+        self._identity = object()  # which masks may hold without keeping the module alive
         end_step(context)
 
     @contextmanager
@@ -56,7 +57,7 @@ class Dropout(Service):
             nonlocal first
             if first is None:
                 # A caller that has restored the generator, as gradient caching does, expects the same masks again.
-                is_replay = earlier and earlier.seed[0] == self._seed and self._is_since_reduction(earlier.seed[1])
+                is_replay = earlier and self._is_since_reduction(earlier)
                 self._replayed = earlier if is_replay else None
                 self.ask(self.request(Kind.DROPOUT_SEED, index))
                 first = self._agreed
@@ -69,8 +70,9 @@ class Dropout(Service):
         finally:
             self._seed_at_start = None
 
-    def _is_since_reduction(self, number: int) -> bool:
-        return self._drawn_at_reduction <= number < self._drawn
+    def _is_since_reduction(self, mask: Mask) -> bool:
+        seed, number = mask.seed
+        return mask.owner is self._identity and seed == self._seed and self._drawn_at_reduction <= number < self._drawn
 
     def _count_rows(self, inputs: object) -> int:
         tensors = [tensor for tensor in tensors_in(inputs) if tensor.ndim]
@@ -94,7 +96,9 @@ class Dropout(Service):
         assert self._seed is not None
         number, place = next(filter(None, replays), None) or self._advance()
         rank = self.context.rank
-        self._agreed = Mask((self._seed, number), (place, 0), sum(rows[:rank]), rows[rank], self._rows_come_second)
+        self._agreed = Mask(
+            (self._seed, number), (place, 0), sum(rows[:rank]), rows[rank], self._rows_come_second, self._identity
+        )
         return is_own
 
     def _of_first_model_rank(self, seed: int) -> int:

@@ -64,5 +64,8 @@ def _fused_attention(kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -
     """A GPU's kernel draws its own mask. It gets a seed for this rank's rows, so that ranks do not share masks."""
     if len(args) <= 4 or not args[4] or (mask := _mask_for(args[0])) is None:
         return kernel(*args, **kwargs)
-    with reseeded(default_generator(args[0].device), xxhash.xxh3_64_intdigest(repr(mask).encode())):
+    with reseeded(
+        default_generator(args[0].device),
+        xxhash.xxh3_64_intdigest(repr((mask.seed, mask.call, mask.first_row)).encode()),
+    ):
         return kernel(*args, **kwargs)

@@ -1,12 +1,14 @@
 """The loss of all ranks together, where there is no backward pass."""
 
 import math
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
 
 from anyshard.comm import MeshContext
 from anyshard.parallel.data.loss_terms import find_terms
@@ -15,9 +17,20 @@ from anyshard.parallel.data.weights import ROWS, RankLoss, Term, Totals
 _MAX_KEPT = 64  # elements of a tensor that may be the factors of a loss's terms
 
 
-def without_activations() -> AbstractContextManager[None]:
-    """Inside, autograd records a graph from which a loss's terms can be read, and which holds no large tensors."""
-    return saved_tensors_hooks(_pack, _unpack)
+@contextmanager
+def recording_terms() -> Iterator[None]:
+    """Within `no_grad`, this records a graph from which a loss's terms can be read, and which holds no activations."""
+    with torch.enable_grad(), saved_tensors_hooks(_pack, _unpack), _DetachingForNumpy():
+        yield
+
+
+class _DetachingForNumpy(TorchFunctionMode):
+    """Code that was written for `no_grad` does not detach a tensor before it makes an array of it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.__array__):
+            args = args[0].detach(), *args[1:]
+        return func(*args, **kwargs or {})
 
 
 def _pack(tensor: Tensor) -> Any:

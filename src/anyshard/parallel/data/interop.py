@@ -72,6 +72,6 @@ def count_labels(module: nn.Module, labels: object) -> int | None:
     """The targets among `labels`, by transformers' conventions. None unless they are classes."""
     if not isinstance(labels, Tensor) or labels.is_floating_point():
         return None
-    is_causal = any(getattr(each, "loss_type", None) in _SHIFTING_LOSSES for each in module.modules())
-    is_shifted = is_causal and not getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+    is_encoder_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+    is_shifted = getattr(module, "loss_type", None) in _SHIFTING_LOSSES and not is_encoder_decoder
     return int(((labels[..., 1:] if is_shifted else labels) != _IGNORED_LABEL).sum())

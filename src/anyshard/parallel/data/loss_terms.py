@@ -5,9 +5,10 @@ It walks autograd's graph from the loss, through additions and constant factors,
 
 import heapq
 import math
-from collections import deque
+import warnings
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +17,20 @@ from torch import Tensor
 from anyshard import _torch
 from anyshard.parallel.data.collectives import is_all_gather
 from anyshard.parallel.data.forward_pass import ForwardPass, forward_pass_of
-from anyshard.parallel.data.reductions import reduction_of
+from anyshard.parallel.data.reductions import constant_divisor, reduction_of
+from anyshard.parallel.data.scalar_ops import (
+    MAX_DEPTH,
+    combines_scalars,
+    inputs_of,
+    op_of,
+    scalars_below,
+)
 from anyshard.parallel.data.weights import DIVIDED_SUM, ROWS, SHARED, SUM, Term
 
-# Autograd's nodes, by their names without "Backward" and the number.
-_ELEMENTWISE = {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "ToCopy", "Clone", "Alias"}
-_ARRANGING = {"Stack", "Cat", "View", "Unsqueeze", "Squeeze", "Select", "Sum", "Mean"}
-_MAX_DEPTH = 8  # of ops between a stack of scalars and their sum
+# The ops of a penalty on parameters, as opposed to a model's layers. None is the gathering of sharded ones.
+_PENALTY_OPS = {None, "Add", "Sub", "Mul", "Pow", "Abs", "Sum", "MseLoss", "View", "Cat", "ToCopy"}
+_SCALING = ("Mul", "Div", "Mean")
+_OWN_CALL = "call"  # names a row that has had a forward pass to itself
 
 
 class Edge(NamedTuple):
@@ -43,6 +51,7 @@ class _Part:
     edges: list[Edge] = field(default_factory=list)
     division: Any = None  # the nearest node above that divides it by a constant
     inside: ForwardPass | None = None  # the one that has computed it
+    shrunk_by: frozenset[float] = frozenset()  # what the ops above divide it by, rounded
 
 
 def find_terms(roots: Sequence[Any], gradients: Sequence[Tensor | None]) -> list[tuple[Term, list[Edge]]]:
@@ -56,11 +65,16 @@ def find_terms(roots: Sequence[Any], gradients: Sequence[Tensor | None]) -> list
 
 
 def _terms_of(tops: list[_Part]) -> list[tuple[Term, list[Edge]]]:
-    parts = sorted(_addends(tops), key=lambda part: _torch.sequence_number(part.node))
+    parts = _in_order(_addends(tops))
     terms = [_term_of(part) for part in parts]
+    of_kind = Counter(term.kind for term in terms)
+    for index, (term, part) in enumerate(zip(terms, parts)):
+        # Several forward passes of one row are a loop over samples only if their losses are averaged.
+        if term.row and term.row.startswith(_OWN_CALL) and of_kind[term.kind] not in (1, *part.shrunk_by):
+            terms[index] = term._replace(row=None)
     if any(term.kind == SUM for term in terms):  # a plain `sum()` beside a summed loss is no mean either
         for index, part in enumerate(parts):
-            if terms[index].kind == ROWS and _op(part.node) == "Sum":
+            if terms[index].kind == ROWS and op_of(part.node) == "Sum":
                 terms[index] = terms[index]._replace(kind=SUM)
     merged: dict[object, tuple[Term, list[Edge]]] = {}
     for index, (term, part) in enumerate(zip(terms, parts)):
@@ -75,6 +89,10 @@ def _terms_of(tops: list[_Part]) -> list[tuple[Term, list[Edge]]]:
         else:
             merged[key] = term, part.edges
     return list(merged.values())
+
+
+def _in_order(parts: Iterator[_Part]) -> list[_Part]:
+    return sorted(parts, key=lambda part: _torch.sequence_number(part.node))
 
 
 def _addends(tops: list[_Part]) -> Iterator[_Part]:
@@ -98,109 +116,102 @@ def _addends(tops: list[_Part]) -> Iterator[_Part]:
         part = waiting.pop(heapq.heappop(order)[-1])
         node = part.node
         part.inside = forward_pass_of(node) or part.inside
-        if part.gradient is None or not _combines_scalars(node):
+        if part.gradient is None or not combines_scalars(node):
             yield part
             continue
-        gradients, division = node(part.gradient), node if _op(node) == "Div" else part.division
+        gradients, division = node(part.gradient), node if op_of(node) == "Div" else part.division
         gradients = gradients if isinstance(gradients, tuple) else (gradients,)
         for index, ((child, output), gradient) in enumerate(zip(node.next_functions, gradients)):
             if child is not None:
-                reach(_Part(child, output, gradient, [Edge(node, index)], division, part.inside))
+                gradient = gradient.sum_to_size(_torch.output_shape(child, output))
+                shrunk_by = (
+                    part.shrunk_by | _ratio(part.gradient, gradient) if op_of(node) in _SCALING else part.shrunk_by
+                )
+                reach(_Part(child, output, gradient, [Edge(node, index)], division, part.inside, shrunk_by))
 
 
-def _op(node: Any) -> str | None:
-    """None for a node that is not aten's."""
-    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-    return None if is_custom else node.name().rstrip("0123456789").removesuffix("Backward")
+def _ratio(before: Tensor, after: Tensor) -> set[float]:
+    return {round(float((before.flatten()[0] / after.flatten()[0]).real), 2)}
 
 
-def _inputs(node: Any) -> list[tuple[Any, int]]:
-    return [(child, output) for child, output in node.next_functions if child is not None]
-
-
-def _combines_scalars(node: Any, depth: int = 0) -> bool:
-    """Whether a node is linear, and its inputs are scalars or have been put together from scalars."""
-    op = _op(node)
-    if (op not in _ELEMENTWISE and op not in _ARRANGING) or depth > _MAX_DEPTH:
-        return False
-    inputs = _inputs(node)
-    if (op == "Mul" and len(inputs) > 1) or (op == "Div" and any(child for child, _ in node.next_functions[1:])):
-        return False
-    shapes = [_torch.output_shape(*each) for each in inputs]
-    if op in _ELEMENTWISE and any(shape != _torch.output_shape(node) for shape in shapes):
-        return False
-    if op in ("Sum", "Mean") and shapes == [()]:  # of one row that has been squeezed, where other ranks have several
-        return False
-    return all(not shape or _combines_scalars(child, depth + 1) for (child, _), shape in zip(inputs, shapes))
-
-
-def _term_of(part: _Part) -> Term:
+def _term_of(part: _Part, depth: int = 0) -> Term:
     node = part.node
     if part.gradient is None or _torch.output_shape(node, part.output):
         return Term(ROWS)
     factor, reduction = float(part.gradient.real), reduction_of(node)
+    if (reduction is None or reduction.op in ("mean", "sum")) and (within := _term_within(part, depth)):
+        return within._replace(factor=factor, value=None)
     if reduction is None:
-        return _term_within(part)._replace(factor=factor, value=None)
+        _warn_if_hidden(part)
+        return Term(SHARED if _is_shared(part) else ROWS, 0.0, factor)
     value = None if reduction.value is None else factor * float(reduction.value.real)
     if reduction.divisor is not None:
         # A factor of 0 is how a rank with no batch of its own takes part under DDP.
         return Term(reduction.op, float(reduction.divisor) if factor else 0.0, factor, value, _single_row(part))
-    divisor = _divisor_within(node)
+    divisor = constant_divisor(node.next_functions[0][0]) if op_of(node) == "Sum" else None  # of `(x / n).sum()`
     if part.division is not None or divisor is not None:
         scale = abs(factor / (1 if divisor is None else divisor or math.nan))
-        return Term(DIVIDED_SUM, 1 / scale if scale > 0 else 0.0, factor, value, _single_row(part))
-    return Term(_uncounted_kind(part) if reduction.op == "sum" else SUM, 0.0, factor, value)
+        is_empty = (
+            value == 0 and part.division is not None and constant_divisor(part.division) == 1
+        )  # by `n.clamp(min=1)`
+        return Term(DIVIDED_SUM, 1 / scale if scale > 0 and not is_empty else 0.0, factor, value, _single_row(part))
+    return Term(SHARED if _is_shared(part) else ROWS if reduction.op == "sum" else SUM, 0.0, factor, value)
 
 
-def _divisor_within(node: Any) -> float | None:
-    """The `n` of `(x / n).sum()`."""
-    inner = node.next_functions[0][0]
-    if _op(node) != "Sum" or _op(inner) != "Div" or any(child for child, _ in inner.next_functions[1:]):
-        return None
-    divisor = _torch.saved_argument(inner, "other")
-    return None if divisor is None or torch.as_tensor(divisor).ndim else float(divisor)
+def _warn_if_hidden(part: _Part) -> None:
+    is_hidden = part.node.name() in ("CompiledFunctionBackward", "CheckpointFunctionBackward")
+    if is_hidden and (part.inside is None or part.inside.weight is None):
+        warnings.warn(
+            "this loss comes out of compiled code or a reentrant checkpoint, so it is taken for a mean over the rows. "
+            "Compute it outside, or call model.backward(loss, weight=...) with the number of items it is a mean of",
+            stacklevel=1,
+        )
 
 
-def _term_within(part: _Part) -> Term:
-    """A function of a mean, such as its product with a learned weight, has that mean's count."""
-    if _op(part.node) is None and part.inside and (labels := part.inside.count_labels()) is not None:
+def _term_within(part: _Part, depth: int) -> Term | None:
+    """A function of means, such as their product with a learned weight, has their count."""
+    if op_of(part.node) is None and part.inside and (labels := part.inside.count_labels()) is not None:
         return Term("labels", labels)  # a compiled or fused loss hides its ops
     scalars = [
-        replace(
-            part, node=child, output=output, gradient=torch.ones_like(_torch.zeros_for_output(child)), division=None
-        )
-        for child, output in _inputs(part.node)
-        if output == 0 and not _torch.output_shape(child)
+        _Part(child, 0, torch.ones_like(_torch.zeros_for_output(child)), inside=part.inside)
+        for child, output in (scalars_below(part.node) if depth < MAX_DEPTH else ())
+        if output == 0
     ]
-    counted = (_term_of(each) for each in _addends(scalars) if reduction_of(each.node))
-    return next((term for term in counted if term.kind not in (ROWS, SHARED, SUM)), None) or Term(_uncounted_kind(part))
+    terms = [_term_of(each, depth + 1) for each in _in_order(_addends(scalars))]
+    counted = [term for term in terms if term.kind not in (ROWS, SHARED, SUM)]
+    if len({term.row for term in counted} - {None}) > 1 or not counted:  # a loop over samples is a mean over rows
+        return None
+    return counted[0]._replace(other_counts=[*counted[0].other_counts, *(term.count for term in counted[1:])])
 
 
-def _uncounted_kind(part: _Part) -> str:
-    """A term is shared if it comes from gathered rows alone, or from them and parameters outside any forward pass."""
-    queue, seen, has_leaves = deque([part.node]), set(), False
+def _is_shared(part: _Part) -> bool:
+    """Whether a term comes from gathered rows and parameters alone, and so is the same on all ranks."""
+    queue, seen, has_leaves, has_layers = deque([part.node]), set(), False, False
     while queue:
         node = queue.popleft()
         if node is not part.node and forward_pass_of(node) not in (None, part.inside):
-            return ROWS
-        if not is_all_gather(node):
-            has_leaves |= not node.next_functions
-            if has_leaves and part.inside:
-                return ROWS
-            new = [child for child, _ in _inputs(node) if child not in seen]
-            seen.update(new)
-            queue += new
-    return SHARED
+            return False
+        if is_all_gather(node):
+            continue
+        # Within a forward pass nothing marks the rows, which are in the graph only as constants.
+        has_leaves |= not node.next_functions
+        has_layers |= bool(node.next_functions) and op_of(node) not in _PENALTY_OPS
+        if part.inside and has_leaves and has_layers:
+            return False
+        new = [child for child, _ in inputs_of(node) if child not in seen]
+        seen.update(new)
+        queue += new
+    return True
 
 
 def _single_row(part: _Part) -> str | None:
     """If a mean sees one row of the batch, as in a loop over samples, this names the row."""
     node, output, forward, picked = part.node, 0, part.inside, None
-    while (inputs := _inputs(node)) and forward is part.inside:
-        if not picked and _op(node) in ("Select", "Unbind") and _torch.saved_argument(node, "dim") == 0:
+    while (inputs := inputs_of(node)) and forward is part.inside:
+        if not picked and op_of(node) in ("Select", "Unbind") and _torch.saved_argument(node, "dim") == 0:
             picked = f"{_torch.sequence_number(node)} {output}", _torch.output_shape(*inputs[0])[0]
         node, output = inputs[0]
         forward = forward_pass_of(node) or forward
     if forward is not None and picked and picked[1] == forward.rows:
         return picked[0]
-    return str(id(forward)) if forward is not None and forward.rows == 1 else None
+    return f"{_OWN_CALL} {id(forward)}" if forward is not None and forward.rows == 1 else None

@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from anyshard import _torch
 
-_MEAN = 1  # aten's code for reduction="mean"
+_MEAN, _SUM = 1, 2  # aten's codes for `reduction`
+_MAX_DEPTH = 8  # of ops between two means
 _KEY = "anyshard.reduction"
 
 
@@ -48,10 +50,26 @@ _LOSSES: dict[str, tuple[int, Callable[[Any, Any], Any]]] = {
 }
 
 
+# The same position, for those that are built from a plain `sum` with reduction="sum".
+_COMPOSITE_LOSSES = {
+    "cross_entropy_loss": 3,
+    "l1_loss": 2,
+    "kl_div": 2,
+    "poisson_nll_loss": 5,
+    "hinge_embedding_loss": 3,
+    "cosine_embedding_loss": 4,
+    "margin_ranking_loss": 4,
+    "triplet_margin_loss": 7,
+    "ctc_loss.Tensor": 5,
+    "ctc_loss.IntList": 5,
+}
+
+
 @functools.cache
 def watch_reductions(device_type: str) -> None:
-    for op in ("mean", "sum", *_LOSSES):
+    for op in ("mean", "sum", *_LOSSES, *_COMPOSITE_LOSSES):
         _torch.wrap_kernel(op, device_type, functools.partial(_run_and_note, op))
+    _torch.wrap_kernel("nansum", device_type, functools.partial(_run_and_note, "sum"))
 
 
 def _run_and_note(op: str, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +77,12 @@ def _run_and_note(op: str, kernel: Callable[..., Any], *args: Any, **kwargs: Any
     value = result[0] if isinstance(result, (tuple, list)) else result
     if value.grad_fn is None or value.ndim or _torch.is_being_traced():
         return result
-    if op in _LOSSES:
+    count_of: Callable[[Any, Any], Any]
+    if op in _COMPOSITE_LOSSES:
+        position, is_mean, count_of = _COMPOSITE_LOSSES[op], False, _elements
+        if len(args) <= position or args[position] != _SUM:
+            return result
+    elif op in _LOSSES:
         position, count_of = _LOSSES[op]
         is_mean = len(args) <= position or args[position] == _MEAN
     else:
@@ -69,16 +92,45 @@ def _run_and_note(op: str, kernel: Callable[..., Any], *args: Any, **kwargs: Any
     return result
 
 
+def is_noted(node: Node) -> bool:
+    """Whether it is a loss's, or that of a mean or a sum of a whole tensor."""
+    return _KEY in node.metadata  # type: ignore[operator]
+
+
 def reduction_of(node: Node) -> Reduction | None:
     """The mean or the sum that gave a scalar, if `node` is one's."""
-    noted = node.metadata.get(_KEY)  # type: ignore[attr-defined]
+    noted: Reduction | None = node.metadata.get(_KEY)  # type: ignore[attr-defined]
     if noted is None and node.name() in ("MeanBackward1", "SumBackward1"):  # over dims that were named
         count = math.prod(_torch.output_shape(*node.next_functions[0]))
         noted = Reduction("mean", count, None) if node.name() == "MeanBackward1" else Reduction("sum", None, None)
-    if noted is None or noted.op in _LOSSES:
-        return noted
-    inner = node.next_functions[0][0]
-    if inner is not None and inner.name() == "MeanBackward1" and 0 in _torch.reduced_dims(inner):
-        # As in `x.mean(0).sum()`, the inner mean is the one over the batch.
-        return Reduction("mean", math.prod(_torch.output_shape(*inner.next_functions[0])), noted.value)
+    if noted is not None and noted.op in ("mean", "sum") and (inner := _count_of_mean_over_rows(node)) is not None:
+        return Reduction("mean", inner, noted.value)
     return noted
+
+
+def _count_of_mean_over_rows(node: Any) -> float | None:
+    """In `(x.mean(0) * w).sum()` and `(x.sum(0) / n).mean()`, the inner mean is the one over the batch."""
+    count: float | None = None
+    above, (node, output) = node, node.next_functions[0]
+    for _ in range(_MAX_DEPTH):
+        if node is None or not node.next_functions:
+            break
+        shape, inputs = _torch.output_shape(node, output), [each for each in node.next_functions if each[0]]
+        if node.name() not in ("MeanBackward1", "SumBackward1"):  # only elementwise ops are followed
+            inputs = [each for each in inputs if _torch.output_shape(*each) == shape]
+        elif 0 in _torch.reduced_dims(node) and node.name() == "MeanBackward1":
+            count = math.prod(_torch.output_shape(*inputs[0]))
+        elif 0 in _torch.reduced_dims(node) and (divisor := constant_divisor(above)) is not None:
+            count = abs(divisor) * math.prod(shape)
+        above, (node, output) = node, inputs[0] if inputs else (None, 0)
+    return count
+
+
+def divides_by_a_constant(node: Any) -> bool:
+    return node.name() in ("DivBackward0", "DivBackward1") and not any(each for each, _ in node.next_functions[1:])
+
+
+def constant_divisor(node: Any) -> float | None:
+    """What a node divides by, if that is one number and has no gradient."""
+    divisor = _torch.saved_argument(node, "other") if divides_by_a_constant(node) else None
+    return None if divisor is None or torch.as_tensor(divisor).ndim else float(divisor)

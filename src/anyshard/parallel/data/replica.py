@@ -128,11 +128,26 @@ class Replica(Numbered):
             yield ForwardPass(self, rows)
 
     def call(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        with self.forward_pass((args, kwargs)) as forward:
+        """Runs the module. The steps around that are functions of their own, which torch.compile leaves alone."""
+        stack, forward = self._enter(args, kwargs)
+        outputs = None
+        try:
             outputs = self.module(*args, **kwargs)
-        forward.labels = kwargs.get("labels")
-        forward.mark(outputs)
+        finally:
+            self._leave(stack, forward, outputs)
         return outputs
+
+    @_torch.never_compiled
+    def _enter(self, args: Any, kwargs: dict[str, Any]) -> tuple[ExitStack, ForwardPass]:
+        stack = ExitStack()
+        forward = stack.enter_context(self.forward_pass((args, kwargs)))
+        forward.labels = kwargs.get("labels")
+        return stack, forward
+
+    @_torch.never_compiled
+    def _leave(self, stack: ExitStack, forward: ForwardPass, outputs: object) -> None:
+        stack.close()
+        forward.mark(outputs)
 
     def begin_pass(self, on_gradient: Callable[[Tensor, Tensor], None], sends_gradients: bool) -> None:
         self.on_gradient = on_gradient

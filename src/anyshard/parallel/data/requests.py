@@ -25,7 +25,7 @@ class Kind(IntEnum):
 
     TRANSFER = 0  # of a block's parameters, or of their gradients
     DROPOUT_SEED = 1
-    STATISTICS = 2  # of a batch norm's inputs
+    STATISTICS = 2  # of a batch norm's inputs. The request's detail is the rank's grad mode.
     GRADIENT_SUM = 3  # in the backward pass of a batch norm or an all-gather
     END_OF_FORWARD = 4
     ALL_GATHER = 5
@@ -184,6 +184,12 @@ def _gather(context: MeshContext, own: Request) -> list[Request]:
 
 
 def _serve(context: MeshContext, requests: list[Request], kind: int) -> bool:
+    # Here, as the ranks may be in different models.
+    if kind == Kind.STATISTICS and len({request.detail for request in requests if request.kind == kind}) > 1:
+        raise RuntimeError(
+            "batch norm is in training mode under no_grad on some ranks only, and would be merged with the "
+            "others' training batches: call eval() before evaluating"
+        )
     by_service: dict[int, list[Request | None]] = defaultdict(lambda: [None] * context.size)
     for rank, request in enumerate(requests):
         if request.kind == kind:

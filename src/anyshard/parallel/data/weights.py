@@ -3,10 +3,12 @@
 Every rank works this out from the same reports, so all come to the same weights, or raise the same error.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 # Some kinds of terms.
@@ -27,6 +29,7 @@ class Term(NamedTuple):
     factor: float = 1.0  # with which it enters the loss
     value: float | None = None  # times that factor, if it is known
     row: str | None = None  # set if it is a mean within one row of the batch
+    other_counts: Sequence[float] = ()  # of further means in it, which cannot have weights of their own
 
 
 class RankLoss(NamedTuple):
@@ -50,6 +53,7 @@ class Totals:
     weighted_values: dict[Key, float] = field(default_factory=lambda: defaultdict(float))
     rows: float = 0.0
     factors: dict[str, list[float]] = field(default_factory=dict)  # of each kind's means, in order
+    proportions: dict[Key, list[float]] = field(default_factory=dict)  # of the counts within one term
 
     def divisor(self, key: Key) -> float:
         return 1.0 if key[0] == SUM else self.counts.get(key) or 1.0
@@ -107,9 +111,9 @@ class Totals:
                 found = {rank: [((kind, 0), len(own))] for rank, own in terms.items()}
             else:
                 found = self._match(kind, {rank: own for rank, own in terms.items() if any(each.count for each in own)})
-            for rank in found:
-                for position, index in enumerate(by_rank[rank]):
-                    counted[rank][index] = found[rank][position % len(found[rank])]
+            for rank, own in found.items():
+                for index, pair in zip(by_rank[rank], itertools.cycle(own)):  # one pair may stand for all
+                    counted[rank][index] = pair
         return counted
 
     def _match(self, kind: str, terms: dict[int, list[Term]]) -> dict[int, list[tuple[Key, float]]]:
@@ -131,7 +135,19 @@ class Totals:
                     f"together. Compute the same terms on all ranks, even of no rows, or {_ASK_FOR_WEIGHT}"
                 )
             found[rank] = [((kind, position), term.count) for position, term in zip(positions, own)]
+            for (key, _), term in zip(found[rank], own):
+                self._check_proportions(key, term)
         return found
+
+    def _check_proportions(self, key: Key, term: Term) -> None:
+        if not term.count and not any(term.other_counts):
+            return
+        own = [count / (term.count + sum(term.other_counts)) for count in term.other_counts]
+        if not all(map(partial(math.isclose, rel_tol=1e-4), own, self.proportions.setdefault(key, own))):
+            raise ValueError(
+                "the loss is not a sum of its means, whose counts differ between the ranks. Give each mean a term of "
+                f"its own, as in w[0] * a + w[1] * b, or gather the rows with all_gather, or {_ASK_FOR_WEIGHT}"
+            )
 
     def _count_shared(
         self, losses: Sequence[RankLoss], counted: list[list[tuple[Key, float]]], ranks: list[int]
