@@ -101,6 +101,11 @@ def output_shape(node: Any, index: int = 0) -> tuple[int, ...]:
     return tuple(node._input_metadata[index].shape)
 
 
+def count_outputs(node: Any) -> int:
+    """Those of that op which have gradients."""
+    return len(node._input_metadata)
+
+
 def zeros_for_output(node: Any) -> Tensor:
     """A gradient of zeros for that op's first output, which takes no memory."""
     output = node._input_metadata[0]

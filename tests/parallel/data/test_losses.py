@@ -3,6 +3,7 @@
 import copy
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -90,6 +91,7 @@ class Uncertain(nn.Module):
 
     def forward(self, x, n):
         loss = (-self.log_variance).exp() * self.layer(x)[n > 3].square().mean()
+        loss = loss / self.layer.bias.exp().sum().sqrt()
         loss += self.log_variance + 0.1 * self.layer.weight.square().sum()
         return loss
 
@@ -135,6 +137,32 @@ def test_means_that_cannot_be_weighted_apart_raise_unless_their_counts_are_in_pr
     on_ranks(2, weighted, 0)
     with pytest.raises(ValueError, match="not a sum of its means"):
         on_ranks(2, weighted, 3)
+
+
+NOT_LINEAR = [
+    lambda y: functional.mse_loss(y, signs(y)).sqrt(),
+    lambda y: y.sin().mean() + 10 * (y.square().mean() + 1e-8).log10(),
+    lambda y: y.sin().mean() * y.cos().mean(),
+    lambda y: y.sin().mean() / y.exp().mean(),
+    lambda y: torch.stack([y.sin().mean(), y.cos().mean()]).logsumexp(0),
+    lambda y: 1 - 2 * (y.sigmoid() * signs(y).relu()).sum() / (y.sigmoid().sum() + signs(y).relu().sum()),
+]
+
+
+@on(2)
+def test_a_loss_that_is_not_linear_in_its_means_raises_until_its_rows_are_gathered():
+    def gathered(model, x):
+        return ash.all_gather(model(x), ash.init()) if isinstance(model, ash.DataParallel) else model(x)
+
+    for loss in NOT_LINEAR:
+        with pytest.raises(ValueError, match="not linear in its means"):
+            compare(lambda model, x, n, loss=loss: loss(model(x)), sizes=(4, 4))
+        compare(lambda model, x, n, loss=loss: loss(gathered(model, x)))
+        compare(lambda model, x, n, loss=loss: loss(model(x)), sizes=(0, 8))
+    for loss, sizes in product((NOT_LINEAR[0], NOT_LINEAR[-1]), ((6, 2), (1, 1))):
+        compare(lambda model, x, n, loss=loss: sum(map(loss, model(x))) / len(x), sizes=sizes)
+    for total in (torch.sum, torch.mean):  # of parameters, and so the same on all ranks
+        compare(lambda model, x, n, f=total: model(x).mean() / f(next(model.parameters()).exp()), sizes=(4, 4))
 
 
 @on(2)

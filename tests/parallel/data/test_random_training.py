@@ -94,7 +94,7 @@ def run_case(seed, shard):
 @on(3, slow=(1, 2), both_transports=True)
 def test_random_models_losses_splits_and_accumulation_match_one_process(shard):
     is_slow = os.environ["ANYSHARD_SHARED_MEMORY"] == "0"  # each exchange takes several calls of gloo
-    for seed in range(int(os.environ.get("SEEDS", (4 if shard else 8) if is_slow else 40))):
+    for seed in range((4 if shard else 8) if is_slow else 40):
         try:
             run_case(seed, shard)
         except Exception as error:

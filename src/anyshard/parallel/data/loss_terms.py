@@ -21,11 +21,13 @@ from anyshard.parallel.data.reductions import constant_divisor, reduction_of
 from anyshard.parallel.data.scalar_ops import (
     MAX_DEPTH,
     combines_scalars,
+    gradients_of_inputs,
     inputs_of,
     op_of,
     scalars_below,
+    slopes_below,
 )
-from anyshard.parallel.data.weights import DIVIDED_SUM, ROWS, SHARED, SUM, Term
+from anyshard.parallel.data.weights import DIVIDED_SUM, ROWS, SHARED, SUM, Slope, Term
 
 # The ops of a penalty on parameters, as opposed to a model's layers. None is the gathering of sharded ones.
 _PENALTY_OPS = {None, "Add", "Sub", "Mul", "Pow", "Abs", "Sum", "MseLoss", "View", "Cat", "ToCopy"}
@@ -119,15 +121,10 @@ def _addends(tops: list[_Part]) -> Iterator[_Part]:
         if part.gradient is None or not combines_scalars(node):
             yield part
             continue
-        gradients, division = node(part.gradient), node if op_of(node) == "Div" else part.division
-        gradients = gradients if isinstance(gradients, tuple) else (gradients,)
-        for index, ((child, output), gradient) in enumerate(zip(node.next_functions, gradients)):
-            if child is not None:
-                gradient = gradient.sum_to_size(_torch.output_shape(child, output))
-                shrunk_by = (
-                    part.shrunk_by | _ratio(part.gradient, gradient) if op_of(node) in _SCALING else part.shrunk_by
-                )
-                reach(_Part(child, output, gradient, [Edge(node, index)], division, part.inside, shrunk_by))
+        division = node if op_of(node) == "Div" else part.division
+        for index, (child, output), gradient in gradients_of_inputs(node, part.gradient):
+            shrunk_by = part.shrunk_by | _ratio(part.gradient, gradient) if op_of(node) in _SCALING else part.shrunk_by
+            reach(_Part(child, output, gradient, [Edge(node, index)], division, part.inside, shrunk_by))
 
 
 def _ratio(before: Tensor, after: Tensor) -> set[float]:
@@ -139,11 +136,12 @@ def _term_of(part: _Part, depth: int = 0) -> Term:
     if part.gradient is None or _torch.output_shape(node, part.output):
         return Term(ROWS)
     factor, reduction = float(part.gradient.real), reduction_of(node)
-    if (reduction is None or reduction.op in ("mean", "sum")) and (within := _term_within(part, depth)):
+    within = _term_within(part, depth) if reduction is None or reduction.op in ("mean", "sum") else Term(ROWS)
+    if _is_counted(within):
         return within._replace(factor=factor, value=None)
     if reduction is None:
         _warn_if_hidden(part)
-        return Term(SHARED if _is_shared(part) else ROWS, 0.0, factor)
+        return within._replace(kind=SHARED if _is_shared(part) else ROWS, factor=factor)
     value = None if reduction.value is None else factor * float(reduction.value.real)
     if reduction.divisor is not None:
         # A factor of 0 is how a rank with no batch of its own takes part under DDP.
@@ -155,7 +153,8 @@ def _term_of(part: _Part, depth: int = 0) -> Term:
             value == 0 and part.division is not None and constant_divisor(part.division) == 1
         )  # by `n.clamp(min=1)`
         return Term(DIVIDED_SUM, 1 / scale if scale > 0 and not is_empty else 0.0, factor, value, _single_row(part))
-    return Term(SHARED if _is_shared(part) else ROWS if reduction.op == "sum" else SUM, 0.0, factor, value)
+    kind = SHARED if _is_shared(part) else ROWS if reduction.op == "sum" else SUM
+    return Term(kind, 0.0, factor, value, _single_row(part))
 
 
 def _warn_if_hidden(part: _Part) -> None:
@@ -168,20 +167,46 @@ def _warn_if_hidden(part: _Part) -> None:
         )
 
 
-def _term_within(part: _Part, depth: int) -> Term | None:
-    """A function of means, such as their product with a learned weight, has their count."""
+def _term_within(part: _Part, depth: int) -> Term:
+    """A function of means, such as their product with a learned weight, has their count. Others are of kind ROWS."""
     if op_of(part.node) is None and part.inside and (labels := part.inside.count_labels()) is not None:
         return Term("labels", labels)  # a compiled or fused loss hides its ops
-    scalars = [
-        _Part(child, 0, torch.ones_like(_torch.zeros_for_output(child)), inside=part.inside)
+    below = {
+        child: [
+            _term_of(each, depth + 1)
+            for each in _in_order(_addends([_Part(child, 0, _ones_for(child), inside=part.inside)]))
+        ]
         for child, output in (scalars_below(part.node) if depth < MAX_DEPTH else ())
         if output == 0
-    ]
-    terms = [_term_of(each, depth + 1) for each in _in_order(_addends(scalars))]
-    counted = [term for term in terms if term.kind not in (ROWS, SHARED, SUM)]
-    if len({term.row for term in counted} - {None}) > 1 or not counted:  # a loop over samples is a mean over rows
-        return None
-    return counted[0]._replace(other_counts=[*counted[0].other_counts, *(term.count for term in counted[1:])])
+    }
+    terms = [term for each in below.values() for term in each]
+    counted = [term for term in terms if _is_counted(term)]
+    rows = {term.row for term in counted or terms} - {None}
+    if len(rows) > 1:  # a loop over samples is a mean over rows
+        return Term(ROWS)
+    slopes = [*_slopes(part.node, below), *(slope for term in terms for slope in term.slopes)]
+    if not counted:
+        return Term(ROWS, row=next(iter(rows), None), slopes=slopes)
+    other_counts = [*counted[0].other_counts, *(term.count for term in counted[1:])]
+    return counted[0]._replace(other_counts=other_counts, slopes=slopes)
+
+
+def _is_counted(term: Term) -> bool:
+    return term.kind not in (ROWS, SHARED, SUM)
+
+
+def _slopes(node: Any, below: dict[Any, list[Term]]) -> Iterator[Slope]:
+    """A node's derivatives by those of its scalars that come from means or sums."""
+    derivatives = slopes_below(node, _ones_for(node)) if below else {}
+    for child, terms in below.items():
+        values = [term.value for term in terms if term.value is not None]
+        values += [value for term in terms for value, _ in term.slopes]
+        if (child, 0) in derivatives and (values or any(map(_is_counted, terms))):
+            yield sum(values) if values else math.nan, derivatives[child, 0]
+
+
+def _ones_for(node: Any) -> Tensor:
+    return torch.ones_like(_torch.zeros_for_output(node))
 
 
 def _is_shared(part: _Part) -> bool:

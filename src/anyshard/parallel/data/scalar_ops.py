@@ -1,8 +1,10 @@
 """Tells which nodes of autograd's graph only put a loss together from its terms."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from anyshard import _torch
 from anyshard.parallel.data.reductions import divides_by_a_constant, is_noted, reduction_of
@@ -36,6 +38,15 @@ def op_of(node: Any) -> str | None:
 
 def inputs_of(node: Any) -> list[Output]:
     return [(child, output) for child, output in node.next_functions if child is not None]
+
+
+def gradients_of_inputs(node: Any, gradient: Tensor) -> Iterator[tuple[int, Output, Tensor]]:
+    """Runs the node of an op that has one output. Yields each input's position, source and gradient."""
+    gradients = node(gradient)
+    gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+    for index, ((child, output), each) in enumerate(zip(node.next_functions, gradients)):
+        if child is not None:
+            yield index, (child, output), each.sum_to_size(_torch.output_shape(child, output))
 
 
 def combines_scalars(node: Any, depth: int = 0) -> bool:
@@ -77,11 +88,25 @@ def scalars_below(node: Any) -> list[Output]:
     for child, output in inputs_of(node):
         if not _torch.output_shape(child, output):
             found.append((child, output))
-        elif _is_stack(child) or (
-            op_of(child) in _ELEMENTWISE and any(_is_stack(each) for each, _ in inputs_of(child))
-        ):
+        elif _holds_scalars(child):
             found += scalars_below(child)
     return found
+
+
+def slopes_below(node: Any, gradient: Tensor) -> dict[Output, float]:
+    """The gradients of a node's `scalars_below`. It has none if the node cannot be run alone."""
+    slopes: dict[Output, float] = {}
+    if op_of(node) is not None and _torch.count_outputs(node) == 1:
+        for _, source, each in gradients_of_inputs(node, gradient):
+            if not each.ndim:
+                slopes[source] = float(each.real)
+            elif _holds_scalars(source[0]):
+                slopes |= slopes_below(source[0], each)
+    return slopes
+
+
+def _holds_scalars(node: Any) -> bool:
+    return _is_stack(node) or (op_of(node) in _ELEMENTWISE and any(_is_stack(each) for each, _ in inputs_of(node)))
 
 
 def _is_stack(node: Any) -> bool:

@@ -18,7 +18,9 @@ SUM = "sum"
 DIVIDED_SUM = "divided sum"  # a mean that is written out
 _GIVEN = "given"  # a whole loss, whose weight the caller has given
 _ASK_FOR_WEIGHT = "call model.backward(loss, weight=...) with the number of items that the loss is a mean of"
+_is_close = partial(math.isclose, rel_tol=1e-4)
 
+Slope = tuple[float, float]  # a mean's or a sum's value, or NaN if that is not known, and a term's derivative by it
 Key = tuple[str, int]  # names one mean on all ranks: its kind, and its place among those of that kind
 Weights = list[list[tuple[Key, float]]]  # for each term of each rank, its mean and its weight in that
 
@@ -30,6 +32,7 @@ class Term(NamedTuple):
     value: float | None = None  # times that factor, if it is known
     row: str | None = None  # set if it is a mean within one row of the batch
     other_counts: Sequence[float] = ()  # of further means in it, which cannot have weights of their own
+    slopes: Sequence[Slope] = ()  # if it is a function of means or sums
 
 
 class RankLoss(NamedTuple):
@@ -54,6 +57,7 @@ class Totals:
     rows: float = 0.0
     factors: dict[str, list[float]] = field(default_factory=dict)  # of each kind's means, in order
     proportions: dict[Key, list[float]] = field(default_factory=dict)  # of the counts within one term
+    slopes: dict[Key, Sequence[Slope]] = field(default_factory=dict)
 
     def divisor(self, key: Key) -> float:
         return 1.0 if key[0] == SUM else self.counts.get(key) or 1.0
@@ -107,6 +111,10 @@ class Totals:
                 found = self._count_shared(losses, counted, list(by_rank))
             elif kind in (ROWS, SUM):
                 found = {rank: [((kind, 0), losses[rank].rows if kind == ROWS else 1.0)] for rank in by_rank}
+                functions = [[term for term in own if term.slopes] for rank, own in terms.items() if losses[rank].rows]
+                if all(len(own) == 1 for own in functions):  # several may be those of a loop over samples
+                    for (term,) in functions:
+                        self._check_linearity((kind, 0), term)
             elif _is_loop_over_rows(list(terms.values())):
                 found = {rank: [((kind, 0), len(own))] for rank, own in terms.items()}
             else:
@@ -137,16 +145,30 @@ class Totals:
             found[rank] = [((kind, position), term.count) for position, term in zip(positions, own)]
             for (key, _), term in zip(found[rank], own):
                 self._check_proportions(key, term)
+                if term.count:
+                    self._check_linearity(key, term)
         return found
 
     def _check_proportions(self, key: Key, term: Term) -> None:
         if not term.count and not any(term.other_counts):
             return
         own = [count / (term.count + sum(term.other_counts)) for count in term.other_counts]
-        if not all(map(partial(math.isclose, rel_tol=1e-4), own, self.proportions.setdefault(key, own))):
+        if not all(map(_is_close, own, self.proportions.setdefault(key, own))):
             raise ValueError(
                 "the loss is not a sum of its means, whose counts differ between the ranks. Give each mean a term of "
                 f"its own, as in w[0] * a + w[1] * b, or gather the rows with all_gather, or {_ASK_FOR_WEIGHT}"
+            )
+
+    def _check_linearity(self, key: Key, term: Term) -> None:
+        """A term is linear in a mean if its slope stays the same where the mean differs."""
+        # A function of one row may be a sample's loss, and a slope that is not finite is for a GradScaler to find.
+        if term.row or not all(math.isfinite(slope) for _, slope in term.slopes):
+            return
+        pairs = zip(term.slopes, self.slopes.setdefault(key, term.slopes))
+        if any(own[0] != other[0] and not _is_close(own[1], other[1]) for own, other in pairs):
+            raise ValueError(
+                "the loss is not linear in its means or sums, as with their root or ratio. Compute it from all ranks' "
+                f"rows, with all_gather. To average the ranks' own losses instead, {_ASK_FOR_WEIGHT}"
             )
 
     def _count_shared(
