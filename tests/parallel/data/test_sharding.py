@@ -302,7 +302,8 @@ class Clamping(nn.Linear):
 @on(2)
 def test_values_that_would_be_lost_are_refused():
     mesh = ash.init()
-    for write in (nn.init.zeros_, nn.init.trunc_normal_, lambda weight: weight.data.normal_()):
+    skipped_on_meta = nn.init.trunc_normal_, nn.init.orthogonal_, lambda weight: nn.init.sparse_(weight, 0.5)
+    for write in (nn.init.zeros_, lambda weight: weight.data.normal_(), *skipped_on_meta):
         with torch.device("meta"):
             module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
         write(module[1].weight)

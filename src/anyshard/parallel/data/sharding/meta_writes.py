@@ -3,9 +3,10 @@
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
+from types import FunctionType
 from typing import Any
 
-import wrapt
 from torch import Tensor, nn
 
 from anyshard import _torch
@@ -21,11 +22,23 @@ def _count_write(kernel: Callable[..., Tensor], /, tensor: Tensor, *args: Any, *
     return kernel(tensor, *args, **kwargs)
 
 
+def _count_calls(initializer: Any) -> None:
+    """Changes the function in place, as other code may already hold it, and may pickle it by its name."""
+
+    def run(*args: Any, _counted: Any, **kwargs: Any) -> Any:
+        return _counted(*args, **kwargs)
+
+    initializer.__wrapped__ = own = FunctionType(
+        initializer.__code__, initializer.__globals__, argdefs=initializer.__defaults__
+    )
+    initializer.__code__, initializer.__kwdefaults__ = run.__code__, {"_counted": partial(_count_write, own)}
+
+
 # A write through `.data` leaves no other trace. Modules are built before they are wrapped, so this starts on import.
 for _op in ("normal_", "uniform_", "zero_", "fill_.Scalar", "copy_"):
     _torch.wrap_kernel(_op, "meta", _count_write)
-for _name in ("trunc_normal_", "orthogonal_"):  # which run no op on the meta device
-    wrapt.wrap_function_wrapper(nn.init, _name, lambda write, _, args, kwargs: _count_write(write, *args, **kwargs))
+for _initializer in (nn.init.trunc_normal_, nn.init.orthogonal_, nn.init.dirac_, nn.init.sparse_):
+    _count_calls(_initializer)  # these run no op on the meta device
 
 
 def _counts(tensor: Tensor) -> tuple[int, int]:
