@@ -106,12 +106,16 @@ class Group:
             transport.all_reduce(flat, op)
         _write_back(tensor, flat)
 
-    def start_sum(self, flat: Tensor) -> Callable[[], object]:
-        """Begins an all-reduce in the background, and returns a function that waits for it."""
+    def start_sum(self, flat: Tensor, is_agreed: bool = False) -> Callable[[], object]:
+        """Begins an all-reduce in the background, and returns a function that waits for it.
+
+        `is_agreed` says that all ranks have begun it, or are about to.
+        """
         if self.size == 1 or not len(flat):
             return lambda: None
         with self.turn:
-            wait = self._record_and_route("all_reduce", flat, flat.nbytes).start_sum(flat)
+            transport = self._record_and_route("all_reduce", flat, flat.nbytes)
+            wait = transport.start_agreed_sum(flat) if is_agreed else transport.start_sum(flat)
         return partial(self._finish, wait)
 
     def start_exchange(self, kind: str, flat: Tensor, routes: Routes) -> Callable[[], Tensor]:

@@ -67,6 +67,13 @@ class SharedMemory(Transport):
         assert self.background is not None
         return self._start(self.background.all_reduce, data, "sum")
 
+    def start_agreed_sum(self, data: Tensor) -> Callable[[], object]:
+        assert self.background is not None
+        if not self._would_wait():
+            return self.start_sum(data)
+        self.background.all_reduce(data, "sum")  # which saves waking the thread
+        return lambda: None
+
     def start_exchange(self, data: Tensor, routes: Routes) -> Callable[[], Tensor]:
         assert self.background is not None
         # Made on this thread: malloc keeps the memory of each thread apart, and the caller could not reuse it.
@@ -74,14 +81,16 @@ class SharedMemory(Transport):
         return self._start(self.background._exchange_into, result, "exchange", data, routes)
 
     def _start(self, collective: Callable[..., Any], *args: Any) -> Callable[[], Any]:
-        is_idle = self._last is None or self._last.done()
+        would_wait = self._would_wait()
         started = self._thread.submit(collective, *args)
         self._last = _ending_of(started)
-        # With no core to spare, the thread and its caller would only slow each other. The wait has a limit,
-        # because a peer may need this rank for something else before it gets here.
-        if is_idle and self._cores_per_rank <= torch.get_num_threads():
+        if would_wait:  # with a limit, because a peer may need this rank for something else before it gets here
             wait([self._last], _YIELD_SECONDS)
         return started.result
+
+    def _would_wait(self) -> bool:
+        """Whether the thread is idle and has no spare core, so that it and its caller would only slow each other."""
+        return (self._last is None or self._last.done()) and self._cores_per_rank <= torch.get_num_threads()
 
     def broadcast(self, data: Tensor, source: int) -> None:
         routes = [Route(start=0, sent=0, received=0)] * self.size

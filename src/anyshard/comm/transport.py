@@ -53,6 +53,10 @@ class Transport(ABC):
     def start_exchange(self, data: Tensor, routes: Routes) -> Callable[[], Tensor]:
         """Begins an all-to-all in the background, whose parts may overlap. The function waits for its result."""
 
+    def start_agreed_sum(self, data: Tensor) -> Callable[[], object]:
+        """As `start_sum`. No rank needs this one for anything else before it begins, so this may block."""
+        return self.start_sum(data)
+
     def all_reduce(self, data: Tensor, op: str) -> None:
         count, size = len(data), self.size
         if data.nbytes <= _SMALL_BYTES:

@@ -81,13 +81,13 @@ class Reducer:
         waiting = (index for index in range(self._sent, len(self._buckets)) if self._buckets[index].missing)
         return next(waiting, len(self._buckets))
 
-    def send(self, count: int) -> None:
+    def send(self, count: int, is_agreed: bool = False) -> None:
         """Starts the all-reduces of so many buckets, in one order on all ranks whatever order gradients come in."""
         for bucket in self._buckets[self._sent : count]:
             for slot in bucket.slots:
                 if not slot.holds_value:
                     slot.view.zero_()
-            bucket.wait = self._context.groups[0].start_sum(bucket.flat)
+            bucket.wait = self._context.groups[0].start_sum(bucket.flat, is_agreed)
             self._sent += 1
 
     @torch.no_grad()

@@ -53,7 +53,7 @@ class Paced(Protocol):
 
     def count_ready(self) -> int: ...
 
-    def send(self, count: int) -> None: ...
+    def send(self, count: int, is_agreed: bool) -> None: ...
 
 
 class _Registry:
@@ -172,7 +172,7 @@ def _wait_for(context: MeshContext, own: Request) -> None:
         paced = _registry_of(context).paced
         requests = _gather(context, own._replace(ready=paced.count_ready()) if paced else own)
         if paced:
-            paced.send(min(request.ready for request in requests))
+            paced.send(min(request.ready for request in requests), is_agreed=True)
         urgent = min(request.kind for request in requests)
         is_served = own.kind == urgent if urgent in _BARRIERS else _serve(context, requests, urgent)
 
