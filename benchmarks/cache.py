@@ -7,8 +7,8 @@ import torch
 
 import anyshard as ash
 from anyshard.decoder import Decoder, Segment, count_pages
-from anyshard.models.hf.serving import native_decoders
-from anyshard.models.plan import ModelPlan
+from anyshard.hf.serving import native_decoders
+from anyshard.hf.tp_plan import ModelPlan
 from benchmarks.contenders import MODELS
 from benchmarks.divergence import Judge, logits_of
 from benchmarks.timing import print_table

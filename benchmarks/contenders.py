@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import anyshard as ash
-from anyshard.models.converting import write_quantized
-from anyshard.models.io.folder import ModelFolder
+from anyshard.convert.formats.folder import ModelFolder
 from anyshard.models.widths import Widths
+from anyshard.quality.quantizing import write_quantized
 
 MODELS = {
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",

@@ -12,10 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import anyshard as ash
-from anyshard.comm.cores import usable_threads
-from anyshard.models.converting import write_quantized
-from anyshard.models.io.folder import ModelFolder
+from anyshard.convert.formats.folder import ModelFolder
 from anyshard.models.widths import Widths
+from anyshard.quality.quantizing import write_quantized
+from anyshard.system.resources import usable_threads
 from benchmarks import bandwidth
 from benchmarks.contenders import CONVERTED, Anyshard, Case, best_rates
 from benchmarks.timing import interleaved, print_table

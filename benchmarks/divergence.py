@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import anyshard as ash
-from anyshard.models.evaluation import Scores, default_texts, windows
+from anyshard.quality.evaluation import Scores, default_texts, windows
 
 WINDOW = 512
 TOKENS = 2048  # of prose, and as many of code

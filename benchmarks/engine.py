@@ -8,8 +8,8 @@ import torch
 from transformers import DynamicCache
 
 import anyshard as ash
+from anyshard.convert.formats.folder import ModelFolder
 from anyshard.decoder import PAGE_TOKENS
-from anyshard.models.io.folder import ModelFolder
 from benchmarks import bandwidth
 from benchmarks.contenders import Anyshard, Case, Rates, best_rates, gguf_file, quantized_folder
 from benchmarks.llama_cpp_peer import LlamaCpp

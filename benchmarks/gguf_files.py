@@ -16,8 +16,8 @@ from llama_cpp import Llama
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import anyshard as ash
-from anyshard.models.evaluation import Scores, default_texts, windows
-from anyshard.models.io.finding import find_model
+from anyshard.convert.formats.finding import find_model
+from anyshard.quality.evaluation import Scores, default_texts, windows
 from benchmarks.contenders import CONVERTED, MODELS, Anyshard, Case, best_rates
 from benchmarks.divergence import WINDOW
 from benchmarks.llama_cpp_peer import LlamaCpp, logits_function, quantize_gguf, write_gguf

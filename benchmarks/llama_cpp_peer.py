@@ -13,7 +13,7 @@ import torch
 from llama_cpp import Llama, llama_get_logits_ith
 
 import anyshard as ash
-from anyshard.models.io.folder import ModelFolder
+from anyshard.convert.formats.folder import ModelFolder
 
 
 def write_gguf(name: str, path: Path, kind: gguf.GGMLQuantizationType = gguf.GGMLQuantizationType.Q4_0) -> None:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-from anyshard.models.io.folder import ModelFolder
-from anyshard.models.loading import load_model
+from anyshard.convert.formats.folder import ModelFolder
+from anyshard.hf.pretrained import load_model
 from anyshard.models.widths import Widths
 from benchmarks.divergence import Judge, logits_of
 from benchmarks.timing import print_table

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import anyshard as ash
-from anyshard.models.evaluation import default_texts, windows
+from anyshard.quality.evaluation import default_texts, windows
 from benchmarks.divergence import TOKENS, WINDOW, Judge, work_folder
 from benchmarks.llama_cpp_peer import logits_function, quantize_gguf, tensor_bytes, write_gguf
 

@@ -4,8 +4,8 @@ import torch
 from transformers import LlamaConfig
 
 from anyshard.engine.settings import DEFAULT_CACHE_BYTES
-from anyshard.models.hf.skeleton import build_skeleton
 from anyshard.models.matrices import matrices_to_quantize
+from anyshard.models.skeleton import build_skeleton
 from anyshard.models.widths import Widths
 from anyshard.planning.choosing import Planner
 from anyshard.planning.hardware import Hardware, Host, Link, RankSpeed

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
-from anyshard.comm.launch import Workers
+from anyshard.distributed.launch import Workers
 from tests.decoder.models import save_variant
 from tests.native import builds
 

@@ -47,7 +47,7 @@ def spare_mesh():
 def mesh_on_hosts(hosts, sockets=True):
     """A spare mesh whose ranks take themselves to be on these hosts, of which the string has a letter for each rank."""
     with (
-        mock.patch("anyshard.comm.hosts._host", return_value=hosts[dist.get_rank()]),
+        mock.patch("anyshard.distributed.hosts._host", return_value=hosts[dist.get_rank()]),
         mock.patch.dict(os.environ, ANYSHARD_SOCKETS=str(int(sockets))),
     ):
         return spare_mesh()

@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from anyshard.checkpoint import CheckpointError, Checkpoints, load, load_sharded, save, save_sharded
-from anyshard.comm import all_reduce, init, launch, trace
+from anyshard.distributed import all_reduce, init, launch, trace
+from anyshard.hf.quantize_model import quantize
 from anyshard.integrations import watch_for_libraries
 from anyshard.layout import Partial, Replicate, Shard
-from anyshard.models.quantize import quantize
 from anyshard.parallel.data import DataParallel, ShardSampler, all_gather, lockstep
 from anyshard.quant import QuantizedLinear
 from anyshard.tensor import (
@@ -22,9 +22,9 @@ from anyshard.tensor import (
 
 if TYPE_CHECKING:
     from anyshard.engine.llm import LLM
+    from anyshard.hf.parallelize import parallelize
+    from anyshard.hf.pretrained import from_pretrained
     from anyshard.integrations.trainer import Trainer
-    from anyshard.models.loading import from_pretrained
-    from anyshard.models.parallelize import parallelize
 
 __all__ = [
     "LLM",
@@ -63,8 +63,8 @@ __all__ = [
 _LAZY = {
     "LLM": "anyshard.engine.llm",
     "Trainer": "anyshard.integrations.trainer",
-    "from_pretrained": "anyshard.models.loading",
-    "parallelize": "anyshard.models.parallelize",
+    "from_pretrained": "anyshard.hf.pretrained",
+    "parallelize": "anyshard.hf.parallelize",
 }
 
 watch_for_libraries()

@@ -7,7 +7,7 @@ import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anyshard.cli import described_hosts, options
+from anyshard.cli import described_hosts, flags
 
 NUMBERS = ["0", "1", "8", "1.5", ".5", "9" * 18, "9" * 5000, "-1", "1e999", "nan", "inf", "\N{SUPERSCRIPT TWO}"]
 WORDS = ["k", "M", "G", "T", "i", "B", "bit", "/s", "ms", "us", "count", "memory", "read", "compute", "here", "auto"]
@@ -31,14 +31,14 @@ def are_usable(numbers):
 @given(TEXTS, st.sampled_from(["count", "memory", "read", "compute"]))
 def test_any_text(text, field):
     with any_error_names("--size"):
-        assert are_usable([options.parse_size(text, "--size")])
+        assert are_usable([flags.parse_size(text, "--size")])
     with any_error_names("--ranks"):
-        assert 1 <= options.parse_ranks(text) <= options.MAX_RANKS
+        assert 1 <= flags.parse_ranks(text) <= flags.MAX_RANKS
     with any_error_names("shares"):
-        shares = options.parse_shares(text, None)
+        shares = flags.parse_shares(text, None)
         assert are_usable(shares) and any(shares)
     with any_error_names("--layer-bits", "layer_bits"):
-        assert set(options.parse_widths(4, None, [f"*={text}"], None).layer_bits.values()) <= set(range(1, 9))
+        assert set(flags.parse_widths(4, None, [f"*={text}"], None).layer_bits.values()) <= set(range(1, 9))
     with any_error_names("--host"):
         assert are_usable(described_hosts.parse_host(f"{field}={text}"))
     with any_error_names("--latency"):

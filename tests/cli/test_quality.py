@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import anyshard as ash
-from anyshard.models.calibration.workspace import Workspace
-from anyshard.models.evaluation import default_texts
+from anyshard.convert.calibration.workspace import Workspace
+from anyshard.quality.evaluation import default_texts
 from tests.families.compare import random_model
 from tests.marks import slow_cases
 from tests.quant.layers import relative_error
@@ -23,7 +23,7 @@ CALIBRATE = ("--bits", 3, "--calibrate", "--tokens", 1024)
 KILLED_AT_THE_SIXTH_MATRIX = """
 import os, signal
 from anyshard.cli import main
-from anyshard.models.calibration.workspace import Workspace
+from anyshard.convert.calibration.workspace import Workspace
 from tests.marks import slow_cases
 
 saved, save_weight = [], Workspace.save_weight

@@ -16,7 +16,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_serving():
-    with mock.patch("anyshard.server.running.run"):
+    with mock.patch("anyshard.server.listening.run"):
         yield
 
 
@@ -47,7 +47,7 @@ def test_a_missing_package_is_named_with_the_way_to_install_it(run, folder, monk
     ],
 )
 def test_a_key_is_made_if_other_hosts_would_need_none(run, folder, address, flags, is_made):
-    with mock.patch("anyshard.server.running.listen") as listen, mock.patch("anyshard.server.app.create_app") as app:
+    with mock.patch("anyshard.server.listening.listen") as listen, mock.patch("anyshard.server.app.create_app") as app:
         listen().__enter__().getsockname.return_value = address, 8000
         status, _, errors = run("serve", folder, "--host", address, *flags)
     key = app.call_args.args[1].api_key

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from anyshard.models.hf import decoding
+from anyshard.hf.fast_path import forward as decoding
 
 _MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
 _EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}

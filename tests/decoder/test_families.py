@@ -8,10 +8,10 @@ from transformers import DynamicCache
 
 import anyshard as ash
 from anyshard.decoder import Segment
+from anyshard.hf.fast_path import forward as decoding
+from anyshard.hf.serving import native_decoders
+from anyshard.hf.tp_plan import ModelPlan
 from anyshard.models.families import all_families
-from anyshard.models.hf import decoding
-from anyshard.models.hf.serving import native_decoders
-from anyshard.models.plan import ModelPlan
 from tests.decoder.models import VARIANTS, ordinary, random_ids
 from tests.marks import slow_except
 

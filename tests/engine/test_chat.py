@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 from transformers import ByT5Tokenizer
 
-from anyshard.engine.chat import ChatTemplate, checked_messages
+from anyshard.chat import ChatTemplate, checked_messages
 from tests.engine.test_text import sentencepiece_tokenizer
 from tests.server.servers import END, TEMPLATE, byte_tokenizer
 

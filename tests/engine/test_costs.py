@@ -12,10 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM, Gemma2Model
 
 import anyshard as ash
-from anyshard.engine.grammar_trial import MAX_TRIALS, try_grammar
+from anyshard.chat.grammar_trial import MAX_TRIALS, try_grammar
+from anyshard.convert.calibration.corpus import ids_from_text
 from anyshard.engine.options import Options
 from anyshard.engine.sampler import Sampler
-from anyshard.models.calibration.text import ids_from_text
 from tests.decoder.models import random_ids
 from tests.engine.test_scheduler import RULES
 from tests.server.servers import byte_tokenizer

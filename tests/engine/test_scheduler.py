@@ -8,11 +8,11 @@ import pytest
 
 from anyshard.decoder import PAGE_TOKENS
 from anyshard.engine import scheduler
-from anyshard.engine.messages import Prompt
+from anyshard.engine.commands import Prompt
 from anyshard.engine.options import Options
 from anyshard.engine.request import Request
 from anyshard.engine.scheduler import MAX_RUNNING, Limits, Scheduler
-from anyshard.models.hf.language_model import GenerationRules
+from anyshard.models.language_model import GenerationRules
 
 RULES = GenerationRules(frozenset(), (), 1.0, [])
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
+from anyshard.chat.detokenizer import AnswerText, Vocabulary
 from anyshard.engine.speculation import count_worth_guessing
-from anyshard.engine.text import AnswerText, Vocabulary
 
 WORDS = st.text("ab é€🙂\ufffd", min_size=1, max_size=3)
 STRINGS = st.lists(WORDS, max_size=3)

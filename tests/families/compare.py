@@ -13,9 +13,9 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import anyshard as ash
-from anyshard.models.hf.language_model import cached_bytes_per_token, vocabulary_size
-from anyshard.models.hf.stepping import Continuation, can_prefill_in_chunks
-from anyshard.models.plan import make_plan
+from anyshard.hf.continuation import Continuation, can_prefill_in_chunks
+from anyshard.hf.tp_plan import make_plan
+from anyshard.models.language_model import cached_bytes_per_token, vocabulary_size
 from anyshard.quant import PackedModule
 from tests.families.configs import VOCABULARY, tiny_config
 from tests.families.stages import check_stages

@@ -2,13 +2,13 @@
 
 import torch
 
+from anyshard._progress import no_progress
+from anyshard.convert.formats.folder import ModelFolder
+from anyshard.convert.formats.opening import skeleton_of
 from anyshard.engine.runners import Piece, TransformersRunner
-from anyshard.models.hf.sequence import NoSequence, whole_cut
-from anyshard.models.hf.stage_forward import StageForward
-from anyshard.models.io.folder import ModelFolder
-from anyshard.models.io.opening import skeleton_of
-from anyshard.models.loading import open_model, read_model
-from anyshard.models.progress import no_progress
+from anyshard.hf.pipeline.probing import NoSequence, whole_cut
+from anyshard.hf.pipeline.stage_forward import StageForward
+from anyshard.hf.pretrained import open_model, read_model
 from anyshard.models.widths import Widths
 
 

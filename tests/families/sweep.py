@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import transformers
 
-from anyshard.comm.launch import Workers
+from anyshard.distributed.launch import Workers
 from tests.families.compare import LARGEST_PART, SHARES, Result, check, save
 from tests.families.configs import MODEL_TYPES, NOT_COMPARED
 from tests.paths import ROOT

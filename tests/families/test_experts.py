@@ -11,10 +11,10 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import anyshard as ash
-from anyshard.models.converting import write_quantized
+from anyshard.convert.formats.folder import ModelFolder
 from anyshard.models.families import all_families
-from anyshard.models.io.folder import ModelFolder
 from anyshard.models.widths import Widths
+from anyshard.quality.quantizing import write_quantized
 from anyshard.quant import QuantizedStack
 from tests.families.compare import random_model
 from tests.ranks import on

@@ -8,4 +8,4 @@ __all__ = ["run"]
 @pytest.fixture
 def small_slabs(monkeypatch):
     """Even a tiny matrix is then read a panel at a time, on several threads."""
-    monkeypatch.setattr("anyshard.models.io.reader._SLAB_WEIGHTS", 256)
+    monkeypatch.setattr("anyshard.convert.formats.reader._SLAB_WEIGHTS", 256)

@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from tests.paths import ROOT
 
-TEXT = (ROOT / "src/anyshard/models/calibration/sample.txt").read_text()
+TEXT = (ROOT / "src/anyshard/convert/calibration/sample.txt").read_text()
 
 
 def save_tiny_model(folder):

@@ -23,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from tests.foreign.samples import ARCHITECTURES, GGUF_DATA, IDS, TEXTS, VOCABULARY
 from tests.paths import ROOT
 
-CORPUS = [(ROOT / "src/anyshard/models/calibration/sample.txt").read_text(), *["12 123 1234"] * 50]
+CORPUS = [(ROOT / "src/anyshard/convert/calibration/sample.txt").read_text(), *["12 123 1234"] * 50]
 TEMPLATE = "{% for each in messages %}<|im_start|>{{ each.content }}<|im_end|>{% endfor %}"
 SPECIAL = ["<|im_start|>", "<|im_end|>"]
 # The converter knows real byte-level tokenizers by a hash, so it is told how these split text.

@@ -10,10 +10,10 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import anyshard as ash
-from anyshard.models.io.finding import find_model
-from anyshard.models.io.gguf.header import read_header
-from anyshard.models.io.gguf.tokenizer import Vocabulary
-from anyshard.models.loading import load_model
+from anyshard.convert.formats.finding import find_model
+from anyshard.convert.formats.gguf.file_header import read_header
+from anyshard.convert.formats.gguf.vocabulary import Vocabulary
+from anyshard.hf.pretrained import load_model
 from anyshard.models.widths import Widths
 from tests.foreign.files import rewrite_gguf
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from anyshard.models.io.foreign.codes import common_format
-from anyshard.models.io.gguf.blocks import BLOCK_TYPES, codes_of
-from anyshard.models.io.gguf.header import read_header
-from anyshard.models.io.gguf.tensors import TensorReader
+from anyshard.convert.formats.foreign.codes import common_format
+from anyshard.convert.formats.gguf.block_types import BLOCK_TYPES, codes_of
+from anyshard.convert.formats.gguf.file_header import read_header
+from anyshard.convert.formats.gguf.tensor_reader import TensorReader
 from anyshard.quant import linear_from_packed
 from tests.foreign.samples import GGUF_DATA
 

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from anyshard.quant import PackedWeight
-from anyshard.quant.gpu import launching, products, tiling
+from anyshard.quant.gpu import entry_points, launching, tiling
 from tests.gpu.weights import FORMS, random_weight
 
 GPUS = {80: tiling.Gpu(8, 108, 163 << 10), 86: tiling.Gpu(8, 84, 99 << 10), 90: tiling.Gpu(9, 132, 227 << 10)}
@@ -27,13 +27,13 @@ def compile_products(architecture, form, rows):
     driver = mock.Mock(get_current_device=lambda: architecture, get_current_stream=lambda _: 0)
     driver.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
     triton.runtime.driver.set_active(driver)
-    products._plan.cache_clear()
+    entry_points._plan.cache_clear()
     weight, x = PackedWeight.empty(random_weight(256, 2048, form, rotated=True).format), torch.empty(rows, 2048)
     with (
         mock.patch.object(launching.Launch, "__call__", compile_only),
         mock.patch.object(tiling, "gpu_of", lambda _: GPUS[architecture]),
     ):
-        products.multiply(x.bfloat16(), weight, None)
+        entry_points.multiply(x.bfloat16(), weight, None)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import anyshard as ash
-from anyshard.comm import context_of, gpus
+from anyshard.distributed import context_of, gpus
 
 
 def on_two_gpus():

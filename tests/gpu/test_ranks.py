@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import anyshard as ash
-from anyshard.comm import context_of
-from anyshard.comm.launch import Workers
+from anyshard.distributed import context_of
+from anyshard.distributed.launch import Workers
 from tests.gpu.sharing import share_gpus
 from tests.integrations import test_trainer
 from tests.integrations.test_peft import adapted, assert_near

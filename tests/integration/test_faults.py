@@ -20,10 +20,10 @@ import anyshard as ash
 from anyshard.checkpoint.manifest import Manifest
 from anyshard.checkpoint.staging import locked
 from anyshard.cli import main
-from anyshard.comm.launch import Workers
-from anyshard.models.converting import write_quantized
-from anyshard.models.io.folder import ModelFolder
+from anyshard.convert.formats.folder import ModelFolder
+from anyshard.distributed.launch import Workers
 from anyshard.models.widths import Widths
+from anyshard.quality.quantizing import write_quantized
 from tests.ranks import on
 from tests.tiny import tiny_model
 
@@ -142,7 +142,7 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_quantize_says_so_and_leaves_nothing(sent, source, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(sys, "argv", ["anyshard", "quantize", source, "-o", str(tmp_path / "small")])
-    interrupting = mock.patch("anyshard.models.io.save_quantized.publish", lambda *_: signal.raise_signal(sent))
+    interrupting = mock.patch("anyshard.convert.formats.save_quantized.publish", lambda *_: signal.raise_signal(sent))
     with interrupting, pytest.raises(SystemExit, match="130"):
         main()
     assert capfd.readouterr().err.endswith("interrupted\n") and not os.listdir(tmp_path)

@@ -22,7 +22,7 @@ from anyshard.layout import (
     resolve,
     seen_from,
 )
-from anyshard.rules import as_indices, put_box, take, take_box
+from anyshard.tensor.rules import as_indices, put_box, take, take_box
 
 periods = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 4)), max_size=6)
 any_runs = st.builds(Runs.concat, st.lists(st.builds(Runs.of, periods, st.integers(0, 9)), max_size=3))

@@ -10,11 +10,11 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaModel
 
 import anyshard as ash
-from anyshard.models.calibration import recipes, streaming
-from anyshard.models.calibration.sample import sample_ids
-from anyshard.models.hf.language_model import window_length
-from anyshard.models.io.folder import ModelFolder
-from anyshard.models.loading import load_model
+from anyshard.convert.calibration import recipes, streaming
+from anyshard.convert.calibration.sample import sample_ids
+from anyshard.convert.formats.folder import ModelFolder
+from anyshard.hf.pretrained import load_model
+from anyshard.models.language_model import window_length
 from anyshard.models.widths import Widths
 from tests.families.compare import random_model
 from tests.paths import DATA

@@ -14,14 +14,14 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import anyshard as ash
+from anyshard.convert.formats import sources
 from anyshard.models import families
-from anyshard.models.io import sources
 from anyshard.quant import linear_from_packed, pack
 from tests.ranks import on
 from tests.tiny import padded_batch, tiny_model
 
 PERSIMMON = '''
-from anyshard.models.families.spec import Family
+from anyshard.models.families.family import Family
 from anyshard.models.styles import COLUMN, REPLICATED, ROW, ColumnStyle
 
 class HeadByHead(ColumnStyle):
@@ -47,7 +47,7 @@ FAMILY = Family(
 '''
 
 STABLELM = """
-from anyshard.models.families.spec import DecoderSpec, Family
+from anyshard.models.families.family import DecoderSpec, Family
 
 FAMILY = Family(
     model_type="stablelm",
@@ -59,7 +59,7 @@ FAMILY = Family(
 
 NPZ = """
 import numpy as np, torch
-from anyshard.models.io.sources.protocol import FolderSource, WeightInfo
+from anyshard.convert.formats.sources.protocol import FolderSource, WeightInfo
 from anyshard.quant import QuantFormat, pack
 from anyshard.tensor import take, take_box
 

@@ -64,7 +64,7 @@ def test_all_files_come_from_one_commit_while_the_branch_moves(tmp_path):
             raise RemoteEntryNotFoundError(filename, response=mock.MagicMock(status_code=404))
         return path
 
-    with mock.patch("anyshard.models.io.hub.hf_hub_download", download):
+    with mock.patch("anyshard.store.hub.hf_hub_download", download):
         assert_close(ash.from_pretrained("some/model").state_dict(), tiny_model(seed=0).state_dict())
 
 

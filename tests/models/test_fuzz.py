@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anyshard.checkpoint import CheckpointError
-from anyshard.models.calibration.workspace import Workspace
+from anyshard.convert.calibration.workspace import Workspace
+from anyshard.hf.tp_plan import make_plan
 from anyshard.models.matrices import matrices_to_quantize
-from anyshard.models.plan import make_plan
 from anyshard.models.widths import Widths
 from anyshard.quant import QuantFormat, quantize_weights
 from tests.tiny import tiny_model

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anyshard.models.hf.lazy_tensor import LazyTensor
+from anyshard.convert.formats.lazy_tensor import LazyTensor
 from anyshard.tensor import take_box
 
 STORED = list(torch.arange(3 * 12 * 10.0).view(3, 12, 10))

@@ -16,9 +16,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaModel
 
 import anyshard as ash
-from anyshard.models.converting import write_quantized
-from anyshard.models.io.finding import find_model
+from anyshard.convert.formats.finding import find_model
 from anyshard.models.widths import Widths
+from anyshard.quality.quantizing import write_quantized
 from tests.families.compare import random_model
 from tests.tiny import save_with_tokenizer, tiny_model
 
@@ -102,7 +102,7 @@ def test_a_part_of_a_layer_that_the_config_denies(tmp_path, name):
 def test_a_model_that_cannot_fit_is_refused_first(folder):
     config = json.loads((folder / "config.json").read_text())
     with (
-        mock.patch("anyshard.models.passes.memory.free_memory", return_value=100_000),
+        mock.patch("anyshard.convert.memory_check.free_memory", return_value=100_000),
         mock.patch("psutil.swap_memory") as swap,
     ):
         swap.return_value.free = 0

@@ -7,10 +7,10 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import anyshard as ash
-from anyshard.models.converting import write_quantized
-from anyshard.models.hf import decoding
-from anyshard.models.io.folder import ModelFolder
+from anyshard.convert.formats.folder import ModelFolder
+from anyshard.hf.fast_path import forward as decoding
 from anyshard.models.widths import Widths
+from anyshard.quality.quantizing import write_quantized
 from tests.decoder.models import ordinary
 from tests.marks import slow_except
 from tests.paths import DATA

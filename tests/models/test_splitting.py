@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, StoppingCriteria
 
 import anyshard as ash
-from anyshard.models.plan import make_plan
+from anyshard.hf.tp_plan import make_plan
 from tests.ranks import on
 from tests.tiny import FAMILIES, padded_batch, tiny_model, whole
 

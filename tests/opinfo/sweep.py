@@ -22,7 +22,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import anyshard as ash
-from anyshard.comm.launch import Workers
+from anyshard.distributed.launch import Workers
 from tests.gpu.sharing import share_gpus
 from tests.opinfo.samples import evaluate, in_float64, mismatch, operators, samples_of, tensors_in
 from tests.splits import awkwardly, ragged_sizes

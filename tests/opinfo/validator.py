@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from anyshard import _torch
 from anyshard.layout import REDUCTIONS, REPLICATE, Partial, ResolvedShard, Runs, local_shape
-from anyshard.rules import (
+from anyshard.tensor.rules import (
     Call,
     Decomposition,
     LocalKernel,
@@ -23,7 +23,7 @@ from anyshard.rules import (
     sharding_function_of,
     slots,
 )
-from anyshard.rules.solver import allowed, join_strategies
+from anyshard.tensor.rules.solver import allowed, join_strategies
 from tests.opinfo.samples import copied, mismatch
 from tests.splits import addends
 

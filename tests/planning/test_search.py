@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import Llama4TextConfig, LlamaConfig, MixtralConfig
 
-from anyshard.models.hf.sequence import whole_cut
-from anyshard.models.hf.skeleton import build_skeleton
+from anyshard.hf.pipeline.probing import whole_cut
 from anyshard.models.matrices import matrices_to_quantize
+from anyshard.models.skeleton import build_skeleton
 from anyshard.models.widths import Widths
 from anyshard.planning.arrangement import Stage, by_layers, by_tensors, with_layers, working_ranks
 from anyshard.planning.costs import CostModel

@@ -42,7 +42,7 @@ def test_no_package_reads_the_private_attributes_of_another():
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and is_private(node.attr) and not is_own(node):
                 is_of_transformers = (
-                    str(path.parent).startswith(("models/hf", "integrations")) and node.attr not in ours
+                    str(path.parent).startswith(("models", "convert", "hf", "integrations")) and node.attr not in ours
                 )
                 is_documented = ast.unparse(node.value) in ("aten", "os")
                 if node.attr not in members[path.parent] and not is_of_transformers and not is_documented:

@@ -5,10 +5,10 @@ import json
 import pytest
 from transformers import AutoConfig, ByT5Tokenizer
 
-from anyshard.engine.prompts import PromptEncoder
-from anyshard.models.io.folder import ModelFolder
+from anyshard.chat.prompts import PromptEncoder
+from anyshard.convert.formats.folder import ModelFolder
 from anyshard.server.bodies import ChatBody
-from anyshard.server.chat import encode_body
+from anyshard.server.chat_completions import encode_body
 from anyshard.server.tools import tools_of
 from tests.server.servers import TEMPLATE, byte_tokenizer
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig
 
-from anyshard.models.hf.responses import response_template
+from anyshard.hf.responses import response_template
 from anyshard.server.bodies import Function
 from anyshard.server.parsers import Call, ForcedCallParser, TemplateParser
 from anyshard.server.tools import Tools

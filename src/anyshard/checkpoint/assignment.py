@@ -14,7 +14,7 @@ from anyshard.checkpoint.header import Json
 from anyshard.checkpoint.manifest import Manifest, ManifestEntry
 from anyshard.checkpoint.selections import checksum, from_json, to_json
 from anyshard.checkpoint.structure import Encoder
-from anyshard.comm import MeshContext, SingleProcess
+from anyshard.distributed import MeshContext, SingleProcess
 from anyshard.layout import Partial, Replicate, Selection, everything, shape_of
 from anyshard.tensor import ShardedTensor, get_spec
 

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable
 
-from anyshard.comm import MeshContext, SingleProcess, spare_world_context
-from anyshard.comm.unfinished import require_at_exit
+from anyshard.distributed import MeshContext, SingleProcess, spare_world_context
+from anyshard.distributed.unfinished import require_at_exit
 
 Context = MeshContext | SingleProcess
 

@@ -21,7 +21,7 @@ from anyshard.checkpoint.pieces import overlaps
 from anyshard.checkpoint.streams import Source
 from anyshard.checkpoint.structure import Encoder, identity_of, require_keys
 from anyshard.layout import Indices, Selection, shape_of
-from anyshard.rules import put_box, take_box
+from anyshard.tensor.rules import put_box, take_box
 
 INDEX_NAME = ".metadata"
 

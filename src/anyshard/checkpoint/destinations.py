@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 from anyshard._torch import has_loading_hooks
 from anyshard.checkpoint.structure import KeyPath, Leaf, identity_of, is_stateful, path_text
 from anyshard.layout import Partial, Shape
-from anyshard.rules import is_expanded
 from anyshard.tensor import ShardedTensor, tensors_in
+from anyshard.tensor.rules import is_expanded
 
 # Values in `into` that only hold a place for the saved one.
 _PLACEHOLDERS = (type(None), int, float, str, bytes, bytearray, list, tuple, np.ndarray)

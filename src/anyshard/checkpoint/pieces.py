@@ -18,7 +18,7 @@ from anyshard.checkpoint.paths import Place
 from anyshard.checkpoint.readers import FileReader
 from anyshard.checkpoint.structure import entries_of
 from anyshard.layout import Selection, everything, positions_in, shape_of
-from anyshard.rules import put_box, take_box
+from anyshard.tensor.rules import put_box, take_box
 
 
 def overlaps(entry: ManifestEntry, selection: Selection | None) -> Iterator[tuple[str, Selection, Selection]]:

@@ -22,7 +22,7 @@ from anyshard.checkpoint.directories import (
 )
 from anyshard.checkpoint.header import CheckpointError
 from anyshard.checkpoint.paths import Place, Url, is_link, place_of, url_within
-from anyshard.comm import world_context
+from anyshard.distributed import world_context
 
 # An empty file of this suffix, beside a checkpoint, says that the run has since gone back to an earlier step.
 _ABANDONED = ".abandoned"

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from anyshard.checkpoint.paths import Place, Url, refuse_url
-from anyshard.comm.settings import timeout_seconds
+from anyshard.system.environment import timeout_seconds
 
 STAGING_NAME = ".anyshard-partial"
 _POLL_SECONDS = 0.02

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from anyshard.cli import display, loading, options
-from anyshard.cli.prompts import Template
+from anyshard.cli import display, flags, startup
+from anyshard.cli.inputs import Template
 from anyshard.engine.options import Options
 from anyshard.engine.settings import Settings
 
 if TYPE_CHECKING:
+    from anyshard.chat.prompts import PromptEncoder
     from anyshard.engine.client import Client
-    from anyshard.engine.prompts import PromptEncoder
 
 _HELP = "Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends. A line that ends in \\ goes on."
 
 
-@options.with_flags("settings", loading.model_flags)
-@options.with_flags("sampling", options.sampling_flags(default_length=1024))
-def chat(settings: Settings, sampling: Options, system: options.System = None) -> None:
+@flags.with_flags("settings", startup.model_flags)
+@flags.with_flags("sampling", flags.sampling_flags(default_length=1024))
+def chat(settings: Settings, sampling: Options, system: flags.System = None) -> None:
     """Hold a conversation in the terminal."""
     template = Template.from_flags(applies=True, system=system)
     log = display.console(stderr=True)
@@ -32,7 +32,7 @@ def chat(settings: Settings, sampling: Options, system: options.System = None) -
             raise ValueError(f"{settings.model} has no chat template: use `anyshard generate` to continue a text")
         template.check(encoder)
 
-    with loading.loaded_model(settings, log, check) as client:
+    with startup.loaded_model(settings, log, check) as client:
         if client:
             _Conversation(client, template, sampling, log).run()
 

@@ -15,11 +15,11 @@ from rich.progress import Progress as ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from anyshard._progress import Progress
 from anyshard._sizes import size_text
-from anyshard.models.progress import Progress
 
 if TYPE_CHECKING:
-    from anyshard.models.summary import RankSummary, Summary
+    from anyshard.hf.summary import RankSummary, Summary
     from anyshard.planning.hardware import Hardware
     from anyshard.planning.search import Choice
 

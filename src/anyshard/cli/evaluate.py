@@ -9,43 +9,43 @@ import torch
 import typer
 
 from anyshard._sizes import size_text
-from anyshard.cli import display, options
-from anyshard.cli.prompts import read_text_file
-from anyshard.comm.cores import usable_threads
+from anyshard.cli import display, flags
+from anyshard.cli.inputs import read_text_file
+from anyshard.system.resources import usable_threads
 
 if TYPE_CHECKING:
-    from anyshard.models.comparison import Report
+    from anyshard.quality.comparison import Report
 
 
 def evaluate(
-    model: options.Model,
+    model: flags.Model,
     against: Annotated[
         str | None,
         typer.Option(metavar="FLOAT_MODEL", help="The model to compare with. With --bits or --size, MODEL itself."),
     ] = None,
     text: Annotated[Path | None, typer.Option(help="A text file. By default, prose and code from Python.")] = None,
-    bits: options.Bits = None,
-    layer_bits: options.LayerBits = None,
-    size: options.Size = None,
-    group_size: options.GroupSize = None,
+    bits: flags.Bits = None,
+    layer_bits: flags.LayerBits = None,
+    size: flags.Size = None,
+    group_size: flags.GroupSize = None,
     tokens: Annotated[int, typer.Option(min=2, help="How much of the text to read, from its start.")] = 4096,
     context: Annotated[int, typer.Option(min=2, help="The tokens that the model reads at a time.")] = 512,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
-    revision: options.Revision = None,
-    adapter: options.Adapter = None,
+    revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
 ) -> None:
     """Measure a model's perplexity and size, and how far it is from a float model."""
-    widths, log = options.parse_widths(bits, group_size, layer_bits, size), display.console(stderr=True)
+    widths, log = flags.parse_widths(bits, group_size, layer_bits, size), display.console(stderr=True)
     content = None if text is None else read_text_file(text)
     import transformers
 
-    from anyshard.models.comparison import compare
-    from anyshard.models.io.finding import find_model
+    from anyshard.convert.formats.finding import find_model
+    from anyshard.quality.comparison import compare
 
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(usable_threads())
     with display.plain_warnings(log), display.progress_bar(log) as progress:
-        folder = find_model(model, revision, options.parse_adapter(adapter))
+        folder = find_model(model, revision, flags.parse_adapter(adapter))
         reference = None if against is None else find_model(against)
         reports = compare(folder, widths, reference, content, tokens, context, progress)
     (_print_json if as_json else _print_table)(reports)

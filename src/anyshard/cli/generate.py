@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from anyshard.cli import display, loading, options
-from anyshard.cli.prompts import Template, open_input, read_prompt
+from anyshard.cli import display, flags, startup
+from anyshard.cli.inputs import Template, open_input, read_prompt
 from anyshard.engine.options import Options
 from anyshard.engine.settings import Settings
 
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from anyshard.engine.client import Client
 
 
-@options.with_flags("settings", loading.model_flags)
-@options.with_flags("sampling", options.sampling_flags(default_length=256))
+@flags.with_flags("settings", startup.model_flags)
+@flags.with_flags("sampling", flags.sampling_flags(default_length=256))
 def generate(
     settings: Settings,
     sampling: Options,
@@ -26,7 +26,7 @@ def generate(
         bool,
         typer.Option("--jsonl", help='Read a prompt from each line, as {"prompt": ...}, and write a line for each.'),
     ] = False,
-    system: options.System = None,
+    system: flags.System = None,
     chat: Annotated[bool, typer.Option(help="Apply the model's chat template, if it has one.")] = True,
 ) -> None:
     """Answer a prompt. The text goes to standard output, and all else to standard error."""
@@ -37,8 +37,8 @@ def generate(
             raise ValueError("--jsonl reads --prompt-file or standard input, not --prompt")
         _answer_file(settings, template, sampling, prompt_file, log)
         return
-    text = read_prompt(prompt, prompt_file, log, may_use_stdin=not loading.torchrun_ranks())
-    with loading.loaded_model(settings, log, lambda encoder: template.encode(encoder, text)) as client:
+    text = read_prompt(prompt, prompt_file, log, may_use_stdin=not startup.torchrun_ranks())
+    with startup.loaded_model(settings, log, lambda encoder: template.encode(encoder, text)) as client:
         if client:
             _answer(client, template.encode(client.encoder, text), sampling, log)
 
@@ -64,7 +64,7 @@ def _answer(client: "Client", tokens: list[int], sampling: Options, log: Console
 def _answer_file(settings: Settings, template: Template, sampling: Options, path: Path | None, log: Console) -> None:
     from anyshard.cli.json_lines import answer_lines
 
-    source = open_input(path, may_use_stdin=not loading.torchrun_ranks()) if loading.is_first_rank() else None
-    with loading.loaded_model(settings, log, template.check) as client:
+    source = open_input(path, may_use_stdin=not startup.torchrun_ranks()) if startup.is_first_rank() else None
+    with startup.loaded_model(settings, log, template.check) as client:
         if client and source and (failures := answer_lines(client, source, template, sampling, log)):
             raise ValueError(f'{failures} line(s) could not be answered: see "error" in the output')

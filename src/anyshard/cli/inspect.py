@@ -14,10 +14,10 @@ from anyshard.checkpoint.manifest import NAME, Manifest, ManifestEntry
 from anyshard.checkpoint.readers import FileReader
 from anyshard.checkpoint.staging import locked
 from anyshard.cli import display
-from anyshard.models.io.gguf.naming import is_gguf_file
+from anyshard.store.gguf_names import is_gguf_file
 
 if TYPE_CHECKING:
-    from anyshard.models.io.listing import Listed
+    from anyshard.convert.formats.listing import Listed
 
 
 def inspect(
@@ -61,8 +61,8 @@ def _foreign_tensors(path: Path) -> dict[str, "Listed"] | None:
     is_choice_of_gguf = ":" in str(path) and not path.exists()
     if not (_is_model_folder(path) or is_choice_of_gguf or is_gguf_file(path)):
         return None  # without the seconds that importing transformers takes
-    from anyshard.models.io.finding import find_model
-    from anyshard.models.io.listing import foreign_tensors
+    from anyshard.convert.formats.finding import find_model
+    from anyshard.convert.formats.listing import foreign_tensors
 
     return foreign_tensors(find_model(path))
 
@@ -84,8 +84,8 @@ def _files_of(path: Path) -> list[Path]:
         if (adapter := path / "adapter_model.safetensors").exists():
             return [adapter]
         raise FileNotFoundError(f"{path} is neither a sharded checkpoint nor a model: it has no {NAME} or config.json")
-    from anyshard.models.io.folder import ModelFolder
-    from anyshard.models.io.sources import SafetensorsSource, find_source
+    from anyshard.convert.formats.folder import ModelFolder
+    from anyshard.convert.formats.sources import SafetensorsSource, find_source
 
     folder = ModelFolder(path)
     source = SafetensorsSource(folder) if folder.quantization_config else find_source(folder)
@@ -96,10 +96,10 @@ def _files_of(path: Path) -> list[Path]:
 
 def _verify_model(path: Path) -> None:
     """Checks that the files of a quantized folder belong together, and are all that its model needs."""
-    from anyshard.models.io.folder import ModelFolder
-    from anyshard.models.io.matching import match_weights
-    from anyshard.models.io.opening import skeleton_of
-    from anyshard.models.io.sources.quantized_folder import QuantizedFolderSource
+    from anyshard.convert.formats.folder import ModelFolder
+    from anyshard.convert.formats.matching import match_weights
+    from anyshard.convert.formats.opening import skeleton_of
+    from anyshard.convert.formats.sources.quantized_folder import QuantizedFolderSource
 
     if QuantizedFolderSource.recognizes(folder := ModelFolder(path)):
         source = QuantizedFolderSource(folder)

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 from rich.console import Console
 
-from anyshard.cli.prompts import MAX_PROMPT_BYTES, Template
+from anyshard.cli.inputs import MAX_PROMPT_BYTES, Template
 from anyshard.engine.client import Client, Stream
-from anyshard.engine.messages import Answer
+from anyshard.engine.commands import Answer
 from anyshard.engine.options import OPTION_NAMES, Options
 from anyshard.engine.scheduler import MAX_RUNNING
 

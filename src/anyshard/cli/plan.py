@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
-from anyshard.cli import display, loading, options
-from anyshard.comm import context_of, init
-from anyshard.comm.cores import usable_threads
-from anyshard.comm.launch import Workers
+from anyshard.cli import display, flags, startup
+from anyshard.distributed import context_of, init
+from anyshard.distributed.launch import Workers
 from anyshard.engine.settings import Settings
+from anyshard.system.resources import usable_threads
 
 if TYPE_CHECKING:
-    from anyshard.models.summary import Outline
+    from anyshard.hf.summary import Outline
     from anyshard.planning.choosing import Planner
     from anyshard.planning.hardware import Hardware
     from anyshard.planning.workload import Workload
@@ -36,31 +36,31 @@ Split = Annotated[
 
 
 def plan(
-    model: options.Model,
-    ranks: options.Ranks = None,
-    shares: options.Shares = None,
+    model: flags.Model,
+    ranks: flags.Ranks = None,
+    shares: flags.Shares = None,
     split: Split = None,
-    bits: options.Bits = None,
-    layer_bits: options.LayerBits = None,
-    group_size: options.GroupSize = None,
-    dtype: options.Dtype = "float32",
-    cache_size: options.CacheSize = "4GB",
-    cache_bits: options.CacheBits = 16,
+    bits: flags.Bits = None,
+    layer_bits: flags.LayerBits = None,
+    group_size: flags.GroupSize = None,
+    dtype: flags.Dtype = "float32",
+    cache_size: flags.CacheSize = "4GB",
+    cache_bits: flags.CacheBits = 16,
     hosts: Hosts = None,
     latency: Latency = None,
     bandwidth: Bandwidth = None,
-    revision: options.Revision = None,
+    revision: flags.Revision = None,
 ) -> None:
     """Show what each rank would hold, from the model's config alone. With "auto" or --host, also the speed."""
     find_hardware = None
     if hosts:
-        if ranks is not None or loading.torchrun_ranks():
+        if ranks is not None or startup.torchrun_ranks():
             raise ValueError("--host describes hosts of one rank each, so it goes with neither --ranks nor torchrun")
         count, find_hardware = _described(hosts, latency or "0.2ms", bandwidth or "1Gbit")
         ranks, shares = str(count), shares or "auto"
     elif latency or bandwidth:
         raise ValueError("--latency and --bandwidth describe the links between the hosts of --host")
-    settings = loading.model_flags(
+    settings = startup.model_flags(
         model=model,
         ranks=ranks,
         shares=shares,
@@ -73,26 +73,26 @@ def plan(
         cache_bits=cache_bits,
         revision=revision,
     )
-    from anyshard.models.summary import outline_of
+    from anyshard.hf.summary import outline_of
     from anyshard.planning.choosing import Planner
 
     torch.set_num_threads(usable_threads())
     with display.plain_warnings(display.console(stderr=True)):
         outline = outline_of(settings.folder, settings.widths, dtype, reads_weights=False)
         planner = Planner(*outline, settings.wish)
-        if find_hardware or settings.finds_shares or split == "auto" or (loading.torchrun_ranks() or 1) > 1:
+        if find_hardware or settings.finds_shares or split == "auto" or (startup.torchrun_ranks() or 1) > 1:
             _print_choice(outline, planner, find_hardware or partial(_measured, settings))
         elif split == "layers":
             planner.splits(hosts=1)  # which raises if the model's layers do not allow it
             arrangement = planner.as_given("layers", [range(len(settings.shares))])
-            summaries = loading.summarize_ranks(outline, arrangement, len(settings.shares))
+            summaries = startup.summarize_ranks(outline, arrangement, len(settings.shares))
             display.print_summaries(display.console(), summaries, with_layers=True)
         else:
             _print_split_by_tensors(outline, settings.shares)
 
 
 def _print_split_by_tensors(outline: "Outline", shares: list[float]) -> None:
-    from anyshard.models.summary import summarize
+    from anyshard.hf.summary import summarize
 
     summary = summarize(outline, shares)
     display.print_summaries(display.console(), summary.ranks)
@@ -107,7 +107,7 @@ def _print_choice(outline: "Outline", planner: "Planner", find_hardware: Callabl
 
     planner.splits(hosts=1)  # which refuses a split that the model does not allow, before anything is measured
     hardware = find_hardware(planner.workload)
-    if not loading.is_first_rank():
+    if not startup.is_first_rank():
         return
     choices = {f"by {split}": choice for split, choice in planner.choices(hardware).items()}
     best = best_of(list(choices.values()))
@@ -118,7 +118,7 @@ def _print_choice(outline: "Outline", planner: "Planner", find_hardware: Callabl
     out.print()
     display.print_choices(out, choices, best)
     out.print()
-    summaries = loading.summarize_ranks(outline, best.arrangement, len(hardware.speeds))
+    summaries = startup.summarize_ranks(outline, best.arrangement, len(hardware.speeds))
     display.print_summaries(out, summaries, with_layers=len(best.arrangement) > 1)
     if shortage := planner.shortage(best, hardware):
         raise ValueError(shortage)
@@ -142,7 +142,7 @@ def _measured(settings: Settings, workload: "Workload") -> "Hardware":
 
     if len(settings.shares) == 1:
         return measure(workload, None)
-    if loading.torchrun_ranks():
-        return measure(workload, loading.join_ranks(settings))
+    if startup.torchrun_ranks():
+        return measure(workload, startup.join_ranks(settings))
     with Workers(len(settings.shares), cores=settings.cores) as workers:
         return workers.run(lambda: measure(workload, context_of(init())))[0]

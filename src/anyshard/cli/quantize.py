@@ -8,21 +8,21 @@ import torch
 import typer
 
 from anyshard._sizes import size_text
-from anyshard.cli import display, options
-from anyshard.cli.prompts import read_text_file
-from anyshard.comm.cores import usable_threads
+from anyshard.cli import display, flags
+from anyshard.cli.inputs import read_text_file
 from anyshard.models.widths import Calibration
+from anyshard.system.resources import usable_threads
 
 
 def quantize(
-    model: options.Model,
+    model: flags.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
     bits: Annotated[
         int | None, typer.Option(min=1, max=8, help="Bits for each weight of the linear layers.  [default: 4]")
     ] = None,
-    layer_bits: options.LayerBits = None,
-    size: options.Size = None,
-    group_size: options.GroupSize = None,
+    layer_bits: flags.LayerBits = None,
+    size: flags.Size = None,
+    group_size: flags.GroupSize = None,
     calibrate: Annotated[
         bool, typer.Option("--calibrate", help="Lose less, and take minutes. If it is stopped, run it again to resume.")
     ] = False,
@@ -32,15 +32,15 @@ def quantize(
     tokens: Annotated[
         int | None, typer.Option(min=1, help=f"With --calibrate: how much text.  [default: {Calibration.tokens}]")
     ] = None,
-    revision: options.Revision = None,
-    adapter: options.Adapter = None,
+    revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
 ) -> None:
     """Write a quantized model as a folder that loads on any number of ranks.
 
     Weights that another tool quantized are kept as they are.
     """
-    widths = options.parse_widths(bits, group_size, layer_bits, size)
-    adapter_name = options.parse_adapter(adapter)
+    widths = flags.parse_widths(bits, group_size, layer_bits, size)
+    adapter_name = flags.parse_adapter(adapter)
     if output.suffix.lower() in (".gguf", ".safetensors"):
         raise ValueError(f"--output is a folder in anyshard's own format, and cannot be a {output.suffix} file")
     calibration, log = None, display.console(stderr=True)
@@ -50,8 +50,8 @@ def quantize(
         raise ValueError("--text and --tokens need --calibrate")
     import transformers
 
-    from anyshard.models.converting import write_quantized
-    from anyshard.models.io.finding import find_model
+    from anyshard.convert.formats.finding import find_model
+    from anyshard.quality.quantizing import write_quantized
 
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(usable_threads())

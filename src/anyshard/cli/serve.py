@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from anyshard._extras import require_extra
-from anyshard.cli import display, loading, options
+from anyshard.cli import display, flags, startup
 from anyshard.engine.settings import Settings
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _PACKAGES = ("fastapi", "prometheus_client", "uvicorn")
 
 
-@options.with_flags("settings", loading.model_flags)
+@flags.with_flags("settings", startup.model_flags)
 def serve(
     settings: Settings,
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other hosts in.")] = "127.0.0.1",
@@ -44,13 +44,13 @@ def serve(
         raise ValueError("an API key must be printable ASCII with no spaces, and not empty")
     if api_key is not None and no_api_key:
         raise ValueError("--no-api-key cannot go with --api-key or ANYSHARD_API_KEY")
-    from anyshard.server import running
+    from anyshard.server import listening
     from anyshard.server.access import Access, is_loopback
     from anyshard.server.app import create_app
-    from anyshard.server.model import ServedModel
+    from anyshard.server.served_model import ServedModel
 
     log = display.console(stderr=True)
-    if not loading.is_first_rank():  # torchrun signals all ranks, and the first needs the others to finish its requests
+    if not startup.is_first_rank():  # torchrun signals all ranks, and the first needs the others to finish its requests
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, _wait_for_the_first_rank)
     with ExitStack() as stack:
@@ -58,9 +58,9 @@ def serve(
 
         def take_port(encoder: object) -> None:
             nonlocal listener
-            listener = stack.enter_context(running.listen(host, port))
+            listener = stack.enter_context(listening.listen(host, port))
 
-        client = stack.enter_context(loading.loaded_model(settings, log, take_port))
+        client = stack.enter_context(startup.loaded_model(settings, log, take_port))
         if client and listener:
             is_on_loopback = is_loopback(listener.getsockname()[0])
             if not is_on_loopback and api_key is None and not no_api_key:
@@ -68,7 +68,7 @@ def serve(
                 log.print(f"API key: {api_key}\nSet ANYSHARD_API_KEY to choose one, or give --no-api-key for none")
             access = Access(api_key, is_on_loopback)
             model = ServedModel(served_model_name or settings.model, client, _describe_ranks(settings, client))
-            running.run(create_app(model, access, max_queue), client, listener)
+            listening.run(create_app(model, access, max_queue), client, listener)
 
 
 def _wait_for_the_first_rank(*_: object) -> None:
@@ -77,7 +77,7 @@ def _wait_for_the_first_rank(*_: object) -> None:
 
 
 def _describe_ranks(settings: Settings, client: "Client") -> list[dict[str, int]]:
-    descriptions = list(map(asdict, loading.summarize_loaded(settings, client)))
+    descriptions = list(map(asdict, startup.summarize_loaded(settings, client)))
     for description in descriptions:
         description["weight_bytes"] = description.pop("nbytes")
     return descriptions

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyshard._kernels import kernel_set
 from anyshard._native import Cache, Model, Segment, finish, step
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 
 PAGE_TOKENS = Cache.PAGE_TOKENS
 # A key's features share one scale. Beside a larger bias, as Qwen2 has, 8 bits would leave too few for the others.

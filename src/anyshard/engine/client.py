@@ -9,13 +9,13 @@ from typing import Self
 
 from torch.distributed.device_mesh import DeviceMesh
 
+from anyshard._progress import Progress, no_progress
+from anyshard.chat.grammars import Grammars, grammar_of
+from anyshard.chat.prompts import ChatTokens, PromptEncoder, PromptTooLong
+from anyshard.engine.commands import Answer, Cancel, Command, Prompt, Timing, Update
 from anyshard.engine.drivers import Driver, ProcessDriver, ThreadDriver
-from anyshard.engine.grammars import Grammars, grammar_of
-from anyshard.engine.messages import Answer, Cancel, Command, Prompt, Timing, Update
 from anyshard.engine.options import Options
-from anyshard.engine.prompts import ChatTokens, PromptEncoder, PromptTooLong
 from anyshard.engine.settings import Settings
-from anyshard.models.progress import Progress, no_progress
 
 Receiver = Callable[[Update], None]  # it runs on one of the engine's threads, and must not wait
 

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from anyshard.comm import settings
-from anyshard.comm.watch import Watch
-from anyshard.engine.grammars import Grammars
-from anyshard.engine.messages import Cancel, Command, EngineInfo, Prompt, Update
+from anyshard.chat.detokenizer import Vocabulary
+from anyshard.chat.grammars import Grammars
+from anyshard.distributed.watch import Watch
+from anyshard.engine.commands import Cancel, Command, EngineInfo, Prompt, Update
 from anyshard.engine.pipeline import Pipeline
 from anyshard.engine.ranks import StepFailed
 from anyshard.engine.request import Request, Work
 from anyshard.engine.runners import Piece
 from anyshard.engine.scheduler import Scheduler
 from anyshard.engine.speculation import Guesser
-from anyshard.engine.text import Vocabulary
-from anyshard.models.hf.language_model import GenerationRules
+from anyshard.models.language_model import GenerationRules
+from anyshard.system import environment
 
 _MOST_IDLE_SECONDS = 5.0
 
@@ -76,7 +76,7 @@ class Engine:
         if self._is_idle:
             self._tidy()
             try:
-                yield commands.get(timeout=min(_MOST_IDLE_SECONDS, settings.timeout_seconds() / 4))
+                yield commands.get(timeout=min(_MOST_IDLE_SECONDS, environment.timeout_seconds() / 4))
             except Empty:
                 self.pipeline.keep_alive()
         with suppress(Empty):

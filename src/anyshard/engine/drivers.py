@@ -12,12 +12,12 @@ from typing import Any, Protocol
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from anyshard.comm import context_of, init
-from anyshard.comm.launch import Workers
+from anyshard._progress import Progress
+from anyshard.distributed import context_of, init
+from anyshard.distributed.launch import Workers
+from anyshard.engine.commands import Command, EngineInfo, Update
 from anyshard.engine.loading import load_engine, load_follower
-from anyshard.engine.messages import Command, EngineInfo, Update
 from anyshard.engine.settings import Settings
-from anyshard.models.progress import Progress
 
 
 class Listener(Protocol):

@@ -7,12 +7,12 @@ from typing import Any, Literal, Self
 
 import torch
 
-from anyshard.comm.launch import check_local_ranks
-from anyshard.comm.numa import one_for_each_node
+from anyshard.chat.prompts import Messages, is_conversation
+from anyshard.distributed.launch import check_local_ranks
+from anyshard.distributed.numa import one_for_each_node
 from anyshard.engine.client import Client, Stream, encoder_for
-from anyshard.engine.messages import Answer
+from anyshard.engine.commands import Answer
 from anyshard.engine.options import Options
-from anyshard.engine.prompts import Messages, is_conversation
 from anyshard.engine.settings import DEFAULT_CACHE_BYTES, Settings
 from anyshard.layout import check_shares
 from anyshard.models.widths import Widths

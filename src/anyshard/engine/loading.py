@@ -7,11 +7,13 @@ from typing import Any
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard._kernels import kernel_name
-from anyshard.comm import MeshContext, context_of
+from anyshard._progress import Progress, no_progress
+from anyshard.chat.detokenizer import Vocabulary
+from anyshard.chat.grammars import Grammars
 from anyshard.decoder import PAGE_TOKENS
+from anyshard.distributed import MeshContext, context_of
+from anyshard.engine.commands import EngineInfo
 from anyshard.engine.core import Engine
-from anyshard.engine.grammars import Grammars
-from anyshard.engine.messages import EngineInfo
 from anyshard.engine.parts import Connections, Part, connect, load_part
 from anyshard.engine.pipeline import Neighbours, Pipeline, relay
 from anyshard.engine.ranks import Ranks
@@ -19,11 +21,9 @@ from anyshard.engine.runners import NativeRunner
 from anyshard.engine.scheduler import Limits, Scheduler
 from anyshard.engine.settings import Settings
 from anyshard.engine.speculation import DraftGuesser, Guesser, NgramGuesser
-from anyshard.engine.text import Vocabulary
-from anyshard.models.hf.language_model import cached_bytes_per_token, context_length, generation_rules, vocabulary_size
-from anyshard.models.hf.stepping import can_prefill_in_chunks
-from anyshard.models.loading import Loaded
-from anyshard.models.progress import Progress, no_progress
+from anyshard.hf.continuation import can_prefill_in_chunks
+from anyshard.hf.pretrained import Loaded
+from anyshard.models.language_model import cached_bytes_per_token, context_length, generation_rules, vocabulary_size
 from anyshard.models.widths import describe_widths
 from anyshard.planning.arrangement import Arrangement, working_ranks
 from anyshard.tensor import ShardedTensor

@@ -4,22 +4,22 @@ import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from anyshard.comm import MeshContext, subcontext
-from anyshard.comm.cores import usable_threads
-from anyshard.comm.links import Receiver, Sender, open_links
-from anyshard.comm.watch import Watch
+from anyshard._progress import Progress
+from anyshard.convert.formats.sources import find_source
+from anyshard.distributed import MeshContext, subcontext
+from anyshard.distributed.links import Receiver, Sender, open_links
+from anyshard.distributed.watch import Watch
 from anyshard.engine.runners import NativeRunner, Runner, TransformersRunner
 from anyshard.engine.settings import Settings
-from anyshard.models.hf.native_parts import Unsupported
-from anyshard.models.hf.serving import native_decoders
-from anyshard.models.hf.stage_forward import StageForward
-from anyshard.models.hf.stages import StageCut
-from anyshard.models.io.sources import find_source
-from anyshard.models.loading import Loaded, load_model, open_model, read_model
-from anyshard.models.progress import Progress
+from anyshard.hf.native_parts import Unsupported
+from anyshard.hf.pipeline.stage_forward import StageForward
+from anyshard.hf.pipeline.stages import StageCut
+from anyshard.hf.pretrained import Loaded, load_model, open_model, read_model
+from anyshard.hf.serving import native_decoders
 from anyshard.models.widths import Widths
 from anyshard.planning.arrangement import Arrangement, Stage, working_ranks
 from anyshard.planning.choosing import Decision, Planner, decide
+from anyshard.system.resources import usable_threads
 
 _DRAFT_BITS = 4
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyshard.comm import settings
-from anyshard.comm.links import Message, Receiver, Sender
+from anyshard.distributed.links import Message, Receiver, Sender
 from anyshard.engine.ranks import MODEL_RUNNER, Ranks, StepFailed
 from anyshard.engine.runners import Piece
+from anyshard.system import environment
 
 
 class Neighbours(NamedTuple):
@@ -26,7 +26,7 @@ class Neighbours(NamedTuple):
     following: Sender
 
     def receive(self) -> Message:
-        return self.previous.receive(settings.timeout_seconds())
+        return self.previous.receive(environment.timeout_seconds())
 
 
 @dataclass

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyshard.comm import MeshContext
-from anyshard.comm.links import empty_of, form_of
+from anyshard.distributed import MeshContext
+from anyshard.distributed.links import empty_of, form_of
 from anyshard.engine.runners import Piece, Runner
 
 MODEL_RUNNER, DRAFT_RUNNER = 0, 1  # their places among a rank's runners

@@ -7,13 +7,13 @@ from functools import cached_property
 
 from torch import Tensor
 
-from anyshard.engine.grammars import Constraint, Grammars
-from anyshard.engine.messages import Answer, FinishReason, Prompt, Timing, Update
+from anyshard.chat.detokenizer import AnswerText, Vocabulary
+from anyshard.chat.grammars import Constraint, Grammars
+from anyshard.engine.commands import Answer, FinishReason, Prompt, Timing, Update
 from anyshard.engine.pages import Page
 from anyshard.engine.sampler import Sampler
 from anyshard.engine.scores import Score, score_of
-from anyshard.engine.text import AnswerText, Vocabulary
-from anyshard.models.hf.language_model import GenerationRules
+from anyshard.models.language_model import GenerationRules
 
 
 @dataclass(eq=False)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from anyshard.decoder import Segment
-from anyshard.models.hf.serving import NativeDecoders
-from anyshard.models.hf.stage_forward import StageForward
-from anyshard.models.hf.stepping import Continuation
+from anyshard.hf.continuation import Continuation
+from anyshard.hf.pipeline.stage_forward import StageForward
+from anyshard.hf.serving import NativeDecoders
 
 
 class Piece(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 from anyshard._kernels import kernel_set
 from anyshard._native import sample
 from anyshard.engine.options import Options
-from anyshard.models.hf.language_model import GenerationRules
+from anyshard.models.language_model import GenerationRules
 
 _GREEDY_TEMPERATURE = 1e-5  # and any below it
 

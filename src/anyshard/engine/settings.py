@@ -10,7 +10,7 @@ from anyshard.models.widths import Widths
 from anyshard.planning.wish import Wish, check_split
 
 if TYPE_CHECKING:
-    from anyshard.models.io.folder import ModelFolder
+    from anyshard.convert.formats.folder import ModelFolder
 
 DEFAULT_CACHE_BYTES = 4 * 10**9
 
@@ -56,6 +56,6 @@ class Settings:
 
 
 def _folder(name: str, revision: str | None, adapter: str | None) -> "ModelFolder":
-    from anyshard.models.io.finding import find_model  # which takes seconds, as it needs transformers
+    from anyshard.convert.formats.finding import find_model  # which takes seconds, as it needs transformers
 
     return find_model(name, revision, adapter)

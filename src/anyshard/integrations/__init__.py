@@ -6,8 +6,8 @@ from types import ModuleType
 import wrapt
 from torch import nn
 
+from anyshard.hf.save_pretrained import transformers_models_in
 from anyshard.integrations.router_loss import adapt_router_losses
-from anyshard.models.hf.saving import transformers_models_in
 from anyshard.parallel.data import after_sharding, after_wrapping
 
 
@@ -31,6 +31,6 @@ def _adapt_peft(peft: ModuleType) -> None:
 
 def _adapt_transformers_models(module: nn.Module) -> None:
     if transformers_models_in(module):
-        from anyshard.models.passes.adapting import adapt_to_sharding
+        from anyshard.hf.passes.adapting import adapt_to_sharding
 
         adapt_to_sharding(module)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from anyshard.integrations.lora import add_to_weight
 from anyshard.models.experts import Stack
-from anyshard.models.hf.experts import ExpertsForward, LowRankFactors
+from anyshard.models.moe_forward import ExpertsForward, LowRankFactors
 from anyshard.parallel.data import is_sharded
 from anyshard.quant import QuantizedStack, replace_packed_weight
 from anyshard.tensor import take

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from anyshard.checkpoint.paths import refuse_url
 from anyshard.checkpoint.staging import publish
 from anyshard.integrations import parameter_lora
-from anyshard.integrations.kinds import is_split_or_sharded
 from anyshard.integrations.lora import PlainLora, QuantizedLora, kernel_of, split_adapters
+from anyshard.integrations.model_kinds import is_split_or_sharded
 from anyshard.integrations.parameter_lora import Original
-from anyshard.models.hf.experts import ExpertsForward
+from anyshard.models.moe_forward import ExpertsForward
 from anyshard.parallel.tensor import is_split, sees_own_features
 from anyshard.quant import (
     PackedWeight,

@@ -19,7 +19,7 @@ import xxhash
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.comm.randomness import draw_seed
+from anyshard.distributed.generators import draw_seed
 
 _MAX_REMEMBERED = 1 << 15  # dropout calls that may lie between a forward pass and its recomputation
 

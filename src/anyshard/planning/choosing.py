@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from anyshard._sizes import size_text
-from anyshard.comm import MeshContext
-from anyshard.comm.hosts import ranks_by_host
-from anyshard.models.hf.sequence import NoSequence, whole_cut
-from anyshard.models.hf.stages import StageCut
+from anyshard.distributed import MeshContext
+from anyshard.distributed.hosts import ranks_by_host
+from anyshard.hf.pipeline.probing import NoSequence, whole_cut
+from anyshard.hf.pipeline.stages import StageCut
 from anyshard.planning.arrangement import Arrangement, Stage, by_layers, by_tensors
 from anyshard.planning.costs import CostModel, Speeds
 from anyshard.planning.hardware import Hardware

@@ -9,13 +9,13 @@ from functools import partial
 
 import torch
 
-from anyshard.comm import MeshContext, subcontext
-from anyshard.comm.cores import free_memory
-from anyshard.comm.hosts import ranks_by_host
+from anyshard.distributed import MeshContext, subcontext
+from anyshard.distributed.hosts import ranks_by_host
 from anyshard.planning.costs import STAGED_STEP_TOKENS
 from anyshard.planning.hardware import Hardware, Host, Link, RankSpeed
 from anyshard.planning.trial_weights import TrialWeights
 from anyshard.planning.workload import Workload
+from anyshard.system.resources import free_memory
 
 # Each figure is the median of several means. A mean counts the time that other programs take, and a median leaves out
 # a passing disturbance.

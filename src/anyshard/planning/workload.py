@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.models.blocks import Weight, list_weights
+from anyshard.hf.pipeline.stages import layer_list
 from anyshard.models.families import decoder_spec
 from anyshard.models.heads import divide_heads
-from anyshard.models.hf.language_model import HeadSizes, cached_bytes_per_token, head_sizes, vocabulary_size
-from anyshard.models.hf.stages import layer_list
+from anyshard.models.inventory import Weight, list_weights
+from anyshard.models.language_model import HeadSizes, cached_bytes_per_token, head_sizes, vocabulary_size
 from anyshard.quant import QuantFormat
 
 _FLOAT_BYTES = 4

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from anyshard.engine.client import Client
-from anyshard.engine.messages import Answer, Prompt, Update
+from anyshard.engine.commands import Answer, Prompt, Update
 from anyshard.server.errors import HUNG_UP, ApiError
 from anyshard.server.metrics import Metrics
 

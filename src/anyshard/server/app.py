@@ -18,13 +18,13 @@ from starlette.requests import ClientDisconnect
 
 from anyshard.server.access import Access
 from anyshard.server.answers import AnswerQueue, Answers
-from anyshard.server.chat import prepare_chat
+from anyshard.server.chat_completions import prepare_chat
 from anyshard.server.completions import prepare_completion
 from anyshard.server.errors import HUNG_UP, ApiError, handle_errors, refusing_bad_input
 from anyshard.server.metrics import Metrics
-from anyshard.server.model import ServedModel
 from anyshard.server.replies import Reply
 from anyshard.server.request_log import RequestLog
+from anyshard.server.served_model import ServedModel
 
 MAX_BODY_BYTES = 4 << 20
 BODY_SECONDS = 30

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from anyshard.engine.messages import Answer, Prompt, Update
+from anyshard.engine.commands import Answer, Prompt, Update
 from anyshard.server import logprobs
 from anyshard.server.bodies import CompletionBody
-from anyshard.server.model import ServedModel, require_few_answers
 from anyshard.server.replies import Json, Names, Reply
+from anyshard.server.served_model import ServedModel, require_few_answers
 
 _NAMES = Names("cmpl-", "text_completion", "text_completion")
 

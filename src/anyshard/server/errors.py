@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from anyshard.engine.chat import BadMessage
-from anyshard.engine.prompts import PromptTooLong
+from anyshard.chat import BadMessage
+from anyshard.chat.prompts import PromptTooLong
 
 HUNG_UP = 499  # nginx's status for a client that has left. Only the log sees it.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

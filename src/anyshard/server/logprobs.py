@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from anyshard.engine.grammars import Grammars
+from anyshard.chat.detokenizer import Vocabulary
+from anyshard.chat.grammars import Grammars
 from anyshard.engine.scores import Score
-from anyshard.engine.text import Vocabulary
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, as JSON has no infinity
 

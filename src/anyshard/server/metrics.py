@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from anyshard.engine.messages import Answer, Update
+from anyshard.engine.commands import Answer, Update
 
 _SECONDS = [0.001 * 2**power for power in range(20)]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import Response, StreamingResponse
 
-from anyshard.engine.messages import Prompt, Update
+from anyshard.engine.commands import Prompt, Update
 from anyshard.server.answers import Answers
 from anyshard.server.bodies import Body
 from anyshard.server.errors import ApiError, body_of

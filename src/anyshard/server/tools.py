@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from anyshard.engine.grammars import json_rule
+from anyshard.chat.grammars import json_rule
 from anyshard.server.bodies import ChatBody, Function
 from anyshard.server.errors import ApiError
 

@@ -1,7 +1,6 @@
 """The sharded tensor: the subclass, its dispatch, and moving data between layouts."""
 
-from anyshard.rules import take, take_box
-from anyshard.tensor import adam, dcp, dispatch, flattening  # noqa: F401  (these connect the subclass to torch)
+from anyshard.tensor import adam, dcp_hooks, dispatch, flattening  # noqa: F401  (these connect the subclass to torch)
 from anyshard.tensor.compiling import Output, check_in_graph, in_graph, run_or_record
 from anyshard.tensor.creation import distribute, replicate, sharded_like, wrap_local
 from anyshard.tensor.drawing import draw_mask
@@ -10,7 +9,7 @@ from anyshard.tensor.nesting import map_tensors, tensors_in
 from anyshard.tensor.planning import register_rule
 from anyshard.tensor.redistribution import redistribute_local, scatter
 from anyshard.tensor.replaced import refuse_optimizers_of
-from anyshard.tensor.spec import Spec, fixed, spec_of
+from anyshard.tensor.rules import take, take_box
 from anyshard.tensor.strictness import implicit_replication, strict
 from anyshard.tensor.subclass import (
     FromLocal,
@@ -21,6 +20,7 @@ from anyshard.tensor.subclass import (
     gives_local_part,
     local_part_of,
 )
+from anyshard.tensor.tensor_spec import Spec, fixed, spec_of
 
 __all__ = [
     "FromLocal",

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.comm import on_behalf_of
+from anyshard.distributed import on_behalf_of
 from anyshard.layout import Shape
 
 Step = Callable[[list[Tensor]], Sequence[Tensor]]

@@ -9,13 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parameter import is_lazy
 
 from anyshard import _torch
-from anyshard.comm import MeshContext, context_of, on_behalf_of
+from anyshard.distributed import MeshContext, context_of, on_behalf_of
 from anyshard.layout import Layout, Placement, Replicate, Shape, resolve
 from anyshard.tensor.memory import owned
 from anyshard.tensor.redistribution import redistribute_local, scatter
 from anyshard.tensor.replaced import refuse_optimizers_of
-from anyshard.tensor.spec import replicated, spec_of
 from anyshard.tensor.subclass import ShardedTensor, wrap
+from anyshard.tensor.tensor_spec import replicated, spec_of
 from anyshard.tensor.validation import DESCRIBED, check_plain, describe, on_mesh_device
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)

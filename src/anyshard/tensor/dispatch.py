@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.comm import on_behalf_of
-from anyshard.rules import Arguments, is_elementwise
+from anyshard.distributed import on_behalf_of
 from anyshard.tensor import planning
 from anyshard.tensor.aliasing import CopiedView
 from anyshard.tensor.compiling import refusing_to_read_values
 from anyshard.tensor.memory import Memory
 from anyshard.tensor.mixing import call_with_plain
 from anyshard.tensor.overrides import OVERRIDES
+from anyshard.tensor.rules import Arguments, is_elementwise
 from anyshard.tensor.running import OpPlan
 from anyshard.tensor.shortcuts import SHORTCUTS
-from anyshard.tensor.spec import fixed
 from anyshard.tensor.subclass import ShardedTensor
+from anyshard.tensor.tensor_spec import fixed
 
 _COPY = torch.ops.aten.copy_.default
 _cache = planning.cache

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.comm import MeshContext
-from anyshard.comm.randomness import default_generator, draw_seed, first_ranks_state, reseeded
+from anyshard.distributed import MeshContext
+from anyshard.distributed.generators import default_generator, draw_seed, first_ranks_state, reseeded
 from anyshard.layout import Indices, Layout, ResolvedShard, Selection, Shape, flat_positions, positions_in, shape_of
-from anyshard.rules import Arguments, LocalKernel, slots, take
 from anyshard.tensor.redistribution import redistribute_local
-from anyshard.tensor.spec import in_order, replicated, spec_of
+from anyshard.tensor.rules import Arguments, LocalKernel, slots, take
+from anyshard.tensor.tensor_spec import in_order, replicated, spec_of
 
 _SLAB_SIZE = 1 << 17
 # torch draws normal numbers 16 at a time, and ends a tensor by drawing its last 16 again.

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from anyshard.comm import context_of
+from anyshard.distributed import context_of
 from anyshard.layout import REPLICATE, Partial, Placement, Shard
 from anyshard.tensor.dtensor_layouts import dtensor_layout
-from anyshard.tensor.spec import spec_of
 from anyshard.tensor.subclass import FromLocal, ShardedTensor
+from anyshard.tensor.tensor_spec import spec_of
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from anyshard.layout import REPLICATE, ResolvedShard, runs_along, without_partial
 from anyshard.tensor.mixing import call_with_plain
-from anyshard.tensor.spec import Spec
 from anyshard.tensor.subclass import ShardedTensor, redistributed, wrap
+from anyshard.tensor.tensor_spec import Spec
 
 
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:

@@ -9,9 +9,9 @@ from anyshard import _torch
 from anyshard.layout import Shape, without_partial
 from anyshard.tensor.aliasing import ArgumentMemory, CopiedView, memory_of_result, note_gradient
 from anyshard.tensor.memory import Memory, Mirror, Unwrapped
-from anyshard.tensor.spec import Spec, fixed, in_order, spec_of
 from anyshard.tensor.strictness import is_strict, replicates_implicitly
 from anyshard.tensor.subclass import ShardedTensor, unwrap, wrap
+from anyshard.tensor.tensor_spec import Spec, fixed, in_order, spec_of
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.layout import Indices, without_partial
-from anyshard.rules import put, take
 from anyshard.tensor.compiling import Output, once_in_graph, opaque
 from anyshard.tensor.redistribution import is_local_change, redistribute_local
-from anyshard.tensor.spec import Spec, in_order
+from anyshard.tensor.rules import put, take
+from anyshard.tensor.tensor_spec import Spec, in_order
 
 
 class Memory:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.comm import MeshContext, on_behalf_of, require_alike, require_alike_later
+from anyshard.distributed import MeshContext, on_behalf_of, require_alike, require_alike_later
 from anyshard.tensor.compiling import check_in_graph
 from anyshard.tensor.nesting import map_tensors, tensors_in
-from anyshard.tensor.spec import Spec, fixed, replicated, spec_of
 from anyshard.tensor.strictness import is_strict, replicates_implicitly
 from anyshard.tensor.subclass import FromLocal, ShardedTensor, as_replicated, replicated_on, sharded_as
+from anyshard.tensor.tensor_spec import Spec, fixed, replicated, spec_of
 
 # These read no more than a plain tensor's shape and dtype, or keep the entries of their lists apart.
 _TAKE_PLAIN = {

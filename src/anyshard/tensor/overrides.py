@@ -13,8 +13,8 @@ from anyshard.layout import REPLICATE, Partial, ResolvedShard
 from anyshard.tensor.embedding import embedding
 from anyshard.tensor.mixing import call_with_plain
 from anyshard.tensor.nesting import map_tensors
-from anyshard.tensor.spec import replicated, spec_of
 from anyshard.tensor.subclass import ShardedTensor, wrap
+from anyshard.tensor.tensor_spec import replicated, spec_of
 
 
 def _tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -9,13 +9,21 @@ from typing import Any
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.comm import MeshContext
-from anyshard.rules import Arguments, Call, Decomposition, Sharding, add_user_rule, has_user_rule, sharding_function_of
+from anyshard.distributed import MeshContext
 from anyshard.tensor import special
+from anyshard.tensor.rules import (
+    Arguments,
+    Call,
+    Decomposition,
+    Sharding,
+    add_user_rule,
+    has_user_rule,
+    sharding_function_of,
+)
 from anyshard.tensor.running import OpPlan
-from anyshard.tensor.spec import Spec, spec_of_plain
 from anyshard.tensor.strictness import is_strict
 from anyshard.tensor.subclass import ShardedTensor
+from anyshard.tensor.tensor_spec import Spec, spec_of_plain
 
 Runner = Callable[..., Any]  # takes the op's arguments, and returns its result
 

@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from anyshard.comm import Group, MeshContext
+from anyshard.distributed import Group, MeshContext
 from anyshard.layout import (
     REPLICATE,
     Layout,
@@ -18,7 +18,7 @@ from anyshard.layout import (
     seen_from,
     without_partial,
 )
-from anyshard.rules import identity, put, take
+from anyshard.tensor.rules import identity, put, take
 
 
 def redistribute_local(local: Tensor, context: MeshContext, shape: Shape, source: Layout, target: Layout) -> Tensor:

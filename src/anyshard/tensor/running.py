@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.comm import MeshContext, on_behalf_of
+from anyshard.distributed import MeshContext, on_behalf_of
 from anyshard.layout import Layout, ResolvedShard, Shape, local_shape
-from anyshard.rules import (
+from anyshard.tensor.compiling import Output, opaque, refusal
+from anyshard.tensor.drawing import draw
+from anyshard.tensor.memory import CopyMirror, Memory, Unwrapped, owned
+from anyshard.tensor.rules import (
     Arguments,
     Call,
     LocalKernel,
@@ -22,11 +25,8 @@ from anyshard.rules import (
     slots,
     solve,
 )
-from anyshard.tensor.compiling import Output, opaque, refusal
-from anyshard.tensor.drawing import draw
-from anyshard.tensor.memory import CopyMirror, Memory, Unwrapped, owned
-from anyshard.tensor.spec import Spec, fixed, in_order, replicated, spec_of
 from anyshard.tensor.subclass import unwrap, wrap
+from anyshard.tensor.tensor_spec import Spec, fixed, in_order, replicated, spec_of
 
 
 class OpPlan:

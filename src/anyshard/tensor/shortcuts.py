@@ -13,8 +13,8 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.tensor.memory import Memory
-from anyshard.tensor.spec import Spec, spec_of
 from anyshard.tensor.subclass import ShardedTensor, wrap
+from anyshard.tensor.tensor_spec import Spec, spec_of
 
 Shortcut = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 

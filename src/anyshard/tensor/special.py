@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.comm import on_behalf_of
+from anyshard.distributed import on_behalf_of
 from anyshard.layout import Indices, ResolvedShard, Runs, positions_in, runs_along, without_partial
-from anyshard.rules import Arguments, as_indices, flat_indices, piece_starts, starts_and_owners
 from anyshard.tensor.compiling import refusal
 from anyshard.tensor.memory import CopyMirror, SelectionMirror
-from anyshard.tensor.spec import in_order, spec_of
+from anyshard.tensor.rules import Arguments, as_indices, flat_indices, piece_starts, starts_and_owners
 from anyshard.tensor.subclass import ShardedTensor, unwrap, wrap
+from anyshard.tensor.tensor_spec import in_order, spec_of
 
 aten = torch.ops.aten
 

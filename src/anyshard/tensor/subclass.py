@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.hooks import RemovableHandle
 
 from anyshard import _torch
-from anyshard.comm import MeshContext, context_of, on_behalf_of, require_alike
+from anyshard.distributed import MeshContext, context_of, on_behalf_of, require_alike
 from anyshard.layout import (
     REPLICATE,
     Layout,
@@ -26,7 +26,7 @@ from anyshard.layout import (
 from anyshard.tensor.compiling import in_graph
 from anyshard.tensor.dtensor_layouts import dtensor_layout, dtensor_placement
 from anyshard.tensor.memory import Memory, Unwrapped, owned
-from anyshard.tensor.spec import Spec, replicated, spec_of_plain
+from anyshard.tensor.tensor_spec import Spec, replicated, spec_of_plain
 from anyshard.tensor.validation import on_mesh_device, spec_of_shards, spec_of_stated_shards
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from anyshard.comm import MeshContext, on_behalf_of, require_alike_along
+from anyshard.distributed import MeshContext, on_behalf_of, require_alike_along
 from anyshard.layout import Placement, Replicate, Shard, from_local_shapes, resolve
 from anyshard.tensor.compiling import refusal
-from anyshard.tensor.spec import Spec, fixed, spec_of
+from anyshard.tensor.tensor_spec import Spec, fixed, spec_of
 
 DESCRIBED = ("the kind of tensor", "the shape", "the dtype", "requires_grad", "the placements")
 

@@ -18,10 +18,10 @@ from anyshard.checkpoint import CheckpointError, Checkpoints, load_sharded, save
 from anyshard.checkpoint.manifest import Manifest
 from anyshard.checkpoint.series import begin_checkpoint
 from anyshard.checkpoint.structure import decode
-from anyshard.comm import MeshContext, world_context
-from anyshard.comm.randomness import generators_of
-from anyshard.integrations.kinds import has_adapters
-from anyshard.integrations.trainer.gathering import gather_objects
+from anyshard.distributed import MeshContext, world_context
+from anyshard.distributed.generators import generators_of
+from anyshard.integrations.model_kinds import has_adapters
+from anyshard.integrations.trainer.predictions import gather_objects
 from anyshard.parallel.data import DataParallel, is_data_shard, replica_of
 from anyshard.quant import PackedModule, has_quantized_weights
 from anyshard.tensor import ShardedTensor

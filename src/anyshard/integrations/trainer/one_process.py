@@ -16,7 +16,7 @@ from accelerate.utils import DistributedType
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
-from anyshard.comm import MeshContext, world_context
+from anyshard.distributed import MeshContext, world_context
 from anyshard.layout import apportion, check_shares
 
 _REFUSED_ARGUMENTS = ("deepspeed", "fsdp", "parallelism_config", "auto_find_batch_size", "torch_compile")

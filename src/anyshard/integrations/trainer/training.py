@@ -14,11 +14,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import IterableDataset
 from transformers.trainer_pt_utils import find_batch_size
 
-from anyshard.comm import init, single_axis_context, world_context
-from anyshard.comm.randomness import adopt_first_state
+from anyshard.distributed import init, single_axis_context, world_context
+from anyshard.distributed.generators import adopt_first_state
 from anyshard.integrations.trainer.checkpoints import SavingTrainer
-from anyshard.integrations.trainer.gathering import gather_objects, joined
 from anyshard.integrations.trainer.one_process import OneProcessAccelerator, as_one_process, keep_own_part
+from anyshard.integrations.trainer.predictions import gather_objects, joined
 from anyshard.parallel.data import (
     DataParallel,
     count_labels,

@@ -5,7 +5,7 @@ import functools
 from torch import nn
 
 from anyshard.models.discovery import collect
-from anyshard.models.families.spec import AttentionAttributes, DecoderSpec, Family, MixtureSpec
+from anyshard.models.families.family import AttentionAttributes, DecoderSpec, Family, MixtureSpec
 
 __all__ = [
     "AttentionAttributes",

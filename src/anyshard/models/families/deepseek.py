@@ -1,6 +1,6 @@
 """DeepSeek's latent attention. All heads read one cached latent, which each rank expands for its own heads."""
 
-from anyshard.models.families.spec import AttentionAttributes, Family
+from anyshard.models.families.family import AttentionAttributes, Family
 from anyshard.models.styles import OUTSIDE, PER_HEAD, REPLICATED, ROW, PerHead, Scattered
 
 FAMILY = Family(

@@ -1,6 +1,6 @@
 """Gemma 2, which has a norm on each side of the attention and of the MLP."""
 
-from anyshard.models.families.spec import DecoderSpec, Family, window_by_layer_type
+from anyshard.models.families.family import DecoderSpec, Family, window_by_layer_type
 
 FAMILY = Family(
     model_type="gemma2",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anyshard.models.families.spec import DecoderSpec, Family, window_by_layer_type
+from anyshard.models.families.family import DecoderSpec, Family, window_by_layer_type
 
 
 def _rotary_prefix(attention: Any) -> str:

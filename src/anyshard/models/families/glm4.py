@@ -1,6 +1,6 @@
 """GLM-4. Its own `tp_plan` would gather around the MLP's fused layer, and lacks the optional norms of each head."""
 
-from anyshard.models.families.spec import Family
+from anyshard.models.families.family import Family
 from anyshard.models.styles import FUSED_PAIR, REPLICATED, ROW
 
 FAMILY = Family(

@@ -1,6 +1,6 @@
 """GPT-2, which has no `tp_plan` of its own."""
 
-from anyshard.models.families.spec import DecoderSpec, Family
+from anyshard.models.families.family import DecoderSpec, Family
 from anyshard.models.styles import COLUMN, FUSED_QKV, ROW
 
 FAMILY = Family(

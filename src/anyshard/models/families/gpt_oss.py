@@ -1,6 +1,6 @@
 """gpt-oss, whose attention has a sink for each head."""
 
-from anyshard.models.families.spec import DecoderSpec, Family, MixtureSpec, window_by_layer_type
+from anyshard.models.families.family import DecoderSpec, Family, MixtureSpec, window_by_layer_type
 from anyshard.models.styles import COLUMN, PER_HEAD, ROW, Sliced
 
 FAMILY = Family(

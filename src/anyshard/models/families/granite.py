@@ -1,6 +1,6 @@
 """Granite, which scales its embeddings, its logits, and what each sublayer adds to the residual stream."""
 
-from anyshard.models.families.spec import DecoderSpec, Family
+from anyshard.models.families.family import DecoderSpec, Family
 
 FAMILY = Family(
     model_type="granite",

@@ -1,6 +1,6 @@
 """Granite's mixture of experts, which scales what each sublayer adds to the residual stream."""
 
-from anyshard.models.families.spec import DecoderSpec, Family, MixtureSpec
+from anyshard.models.families.family import DecoderSpec, Family, MixtureSpec
 
 FAMILY = Family(
     model_type="granitemoe",

@@ -1,6 +1,6 @@
 """Llama, and models with its architecture, such as SmolLM2."""
 
-from anyshard.models.families.spec import DecoderSpec, Family
+from anyshard.models.families.family import DecoderSpec, Family
 
 FAMILY = Family(
     model_type="llama",

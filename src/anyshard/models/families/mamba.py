@@ -1,6 +1,6 @@
 """Mamba and its hybrids. Only a fused kernel for training on a GPU is handed these layers' weights."""
 
-from anyshard.models.families.spec import Family
+from anyshard.models.families.family import Family
 
 FAMILY = Family(
     model_type="mamba",

@@ -1,6 +1,6 @@
 """Mistral: Llama with a sliding window."""
 
-from anyshard.models.families.spec import DecoderSpec, Family, window_of_all_layers
+from anyshard.models.families.family import DecoderSpec, Family, window_of_all_layers
 
 FAMILY = Family(
     model_type="mistral",

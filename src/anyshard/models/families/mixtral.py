@@ -1,6 +1,6 @@
 """Mixtral: Mistral's attention, and a mixture of experts."""
 
-from anyshard.models.families.spec import DecoderSpec, Family, MixtureSpec, window_of_all_layers
+from anyshard.models.families.family import DecoderSpec, Family, MixtureSpec, window_of_all_layers
 
 FAMILY = Family(
     model_type="mixtral",

@@ -1,6 +1,6 @@
 """OLMo 2 and 3, which normalize queries and keys across all heads. The heads are divided after those norms."""
 
-from anyshard.models.families.spec import Family
+from anyshard.models.families.family import Family
 from anyshard.models.styles import COLUMN, OUTSIDE, ROW, Scattered
 
 FAMILY = Family(

@@ -1,6 +1,6 @@
 """Phi-3. Its own `tp_plan` would gather around its fused layers."""
 
-from anyshard.models.families.spec import DecoderSpec, Family, window_of_all_layers
+from anyshard.models.families.family import DecoderSpec, Family, window_of_all_layers
 from anyshard.models.styles import FUSED_PAIR, FUSED_QKV, ROW
 
 FAMILY = Family(

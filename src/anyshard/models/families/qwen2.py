@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5."""
 
-from anyshard.models.families.spec import DecoderSpec, Family, window_by_layer_type
+from anyshard.models.families.family import DecoderSpec, Family, window_by_layer_type
 
 FAMILY = Family(
     model_type="qwen2",

@@ -1,6 +1,6 @@
 """Qwen3, which normalizes each query and key head."""
 
-from anyshard.models.families.spec import DecoderSpec, Family, window_by_layer_type
+from anyshard.models.families.family import DecoderSpec, Family, window_by_layer_type
 
 FAMILY = Family(
     model_type="qwen3",

@@ -3,7 +3,7 @@
 A delta net is divided by its key heads, each with the value heads that read it, and so are its cached states.
 """
 
-from anyshard.models.families.spec import AttentionAttributes, Family
+from anyshard.models.families.family import AttentionAttributes, Family
 from anyshard.models.styles import COLUMN, OUTSIDE, PER_HEAD, REPLICATED, ROW, PerHead, Sliced
 from anyshard.parallel.tensor import Split
 

@@ -1,6 +1,6 @@
 """Qwen3's mixture of experts, some of whose layers may have a plain MLP."""
 
-from anyshard.models.families.spec import DecoderSpec, Family, MixtureSpec, window_of_all_layers
+from anyshard.models.families.family import DecoderSpec, Family, MixtureSpec, window_of_all_layers
 
 FAMILY = Family(
     model_type="qwen3_moe",

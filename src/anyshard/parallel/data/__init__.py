@@ -8,7 +8,7 @@ from anyshard.parallel.data.forward_pass import running_batch_context
 from anyshard.parallel.data.interop import after_sharding, after_wrapping, count_labels
 from anyshard.parallel.data.loaders import lockstep
 from anyshard.parallel.data.requests import serve_others
-from anyshard.parallel.data.sampler import ShardSampler
+from anyshard.parallel.data.shard_sampler import ShardSampler
 from anyshard.parallel.data.sharding import is_data_shard, is_sharded, shard_parameters
 
 __all__ = [

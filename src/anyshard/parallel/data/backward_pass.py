@@ -15,17 +15,17 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from anyshard import _torch
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.parallel.data import dropout
 from anyshard.parallel.data.collectives import Collectives
 from anyshard.parallel.data.graph import Graph, sum_gradients_of_replicas
 from anyshard.parallel.data.loss_terms import Edge, find_terms
+from anyshard.parallel.data.loss_weights import ROWS, RankLoss, Term, Totals, Weights
 from anyshard.parallel.data.micro_batches import MicroBatchMean
 from anyshard.parallel.data.replica import Replica
 from anyshard.parallel.data.reports import Plan, Report, gather_reports
 from anyshard.parallel.data.requests import Kind, MeshService, Request, pacing, serve_others
 from anyshard.parallel.data.scaling import is_spread_over, scale_terms, unscale_leaves
-from anyshard.parallel.data.weights import ROWS, RankLoss, Term, Totals, Weights
 
 _NO_LOSS = _torch.EngineCall((), ())
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from anyshard import _torch
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.parallel.data.collectives import Collectives
 from anyshard.parallel.data.requests import Kind, Request, Service
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from anyshard import _torch
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.tensor import ShardedTensor, get_local, get_spec, wrap_local
 
 # The size at which a bucket is full. For shared memory, it is small enough to be in cache still when it is sent.

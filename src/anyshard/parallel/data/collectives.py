@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _torch
-from anyshard.comm import MeshContext, single_axis_context
+from anyshard.distributed import MeshContext, single_axis_context
 from anyshard.parallel.data.requests import Kind, MeshService, Request
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}

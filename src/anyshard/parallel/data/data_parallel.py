@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _torch
-from anyshard.comm import single_axis_context
+from anyshard.distributed import single_axis_context
 from anyshard.layout import check_shares
 from anyshard.parallel.data import interop
 from anyshard.parallel.data.backward_pass import run_backward, watch_backward_calls
 from anyshard.parallel.data.batch_norm import MergedBatchNorm, unmerge_batch_norms
 from anyshard.parallel.data.buckets import local_part
 from anyshard.parallel.data.dropout_ops import take_over_dropout
-from anyshard.parallel.data.reductions import watch_reductions
+from anyshard.parallel.data.means import watch_reductions
 from anyshard.parallel.data.replica import Replica
 from anyshard.parallel.data.scaling import is_spread_over
 from anyshard.parallel.data.sharding import ShardedParameters, is_data_shard, shard_parameters

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.parallel.data.buckets import local_part
 
 _PERIOD = 4  # reductions from one check to the next

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from anyshard.comm import MeshContext
-from anyshard.comm.group import gather_values
+from anyshard.distributed import MeshContext
+from anyshard.distributed.group import gather_values
 from anyshard.parallel.data.requests import Kind, Request, Service
 from anyshard.parallel.masks import Mask, drawing_from
 from anyshard.tensor import ShardedTensor, get_spec, tensors_in

@@ -13,7 +13,7 @@ import xxhash
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.comm.randomness import default_generator, reseeded
+from anyshard.distributed.generators import default_generator, reseeded
 from anyshard.parallel.masks import Mask, next_mask
 from anyshard.tensor import ShardedTensor
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.parallel.data.loss_terms import find_terms
-from anyshard.parallel.data.weights import ROWS, RankLoss, Term, Totals
+from anyshard.parallel.data.loss_weights import ROWS, RankLoss, Term, Totals
 
 _MAX_KEPT = 64  # elements of a tensor that may be the factors of a loss's terms
 

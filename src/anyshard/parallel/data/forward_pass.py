@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.autograd.graph import Node
 
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.parallel.data import interop
 from anyshard.tensor import tensors_in
 

@@ -7,7 +7,7 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from anyshard import _torch
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.layout import REPLICATE, Partial
 from anyshard.parallel.data.collectives import collective_of
 from anyshard.parallel.data.forward_pass import ForwardPass, forward_pass_of

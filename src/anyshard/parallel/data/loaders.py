@@ -9,9 +9,9 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import RandomSampler
 
-from anyshard.comm import MeshContext, context_of
+from anyshard.distributed import MeshContext, context_of
 from anyshard.parallel.data.requests import serve_others
-from anyshard.parallel.data.sampler import ShardSampler, count_deliveries
+from anyshard.parallel.data.shard_sampler import ShardSampler, count_deliveries
 
 Batch = TypeVar("Batch")
 

@@ -17,7 +17,8 @@ from torch import Tensor
 from anyshard import _torch
 from anyshard.parallel.data.collectives import is_all_gather
 from anyshard.parallel.data.forward_pass import ForwardPass, forward_pass_of
-from anyshard.parallel.data.reductions import constant_divisor, reduction_of
+from anyshard.parallel.data.loss_weights import DIVIDED_SUM, ROWS, SHARED, SUM, Slope, Term
+from anyshard.parallel.data.means import constant_divisor, reduction_of
 from anyshard.parallel.data.scalar_ops import (
     MAX_DEPTH,
     combines_scalars,
@@ -27,7 +28,6 @@ from anyshard.parallel.data.scalar_ops import (
     scalars_below,
     slopes_below,
 )
-from anyshard.parallel.data.weights import DIVIDED_SUM, ROWS, SHARED, SUM, Slope, Term
 
 # The ops of a penalty on parameters, as opposed to a model's layers. None is the gathering of sharded ones.
 _PENALTY_OPS = {None, "Add", "Sub", "Mul", "Pow", "Abs", "Sum", "MseLoss", "View", "Cat", "ToCopy"}

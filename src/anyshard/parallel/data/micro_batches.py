@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard.parallel.data.buckets import local_part
-from anyshard.parallel.data.weights import Key, RankLoss, Totals, Weights
+from anyshard.parallel.data.loss_weights import Key, RankLoss, Totals, Weights
 
 Addends = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # gives each parameter with this rank's part of its gradient
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from anyshard import _torch
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.parallel.data import interop
 from anyshard.parallel.data.buckets import accumulator_of
 from anyshard.parallel.data.collectives import Collectives

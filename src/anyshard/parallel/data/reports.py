@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
+from anyshard.parallel.data.loss_weights import RankLoss
 from anyshard.parallel.data.replica import Replica
 from anyshard.parallel.data.requests import find_numbered, numbered_on
-from anyshard.parallel.data.weights import RankLoss
 
 
 class Report(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 
-from anyshard.comm import Group, MeshContext
+from anyshard.distributed import Group, MeshContext
 
 REQUEST_BITS = 52  # of a number in a request
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.parallel.data.reductions import divides_by_a_constant, is_noted, reduction_of
+from anyshard.parallel.data.means import divides_by_a_constant, is_noted, reduction_of
 
 # Nodes, by `op_of`. The last three are linear wherever they pass a value on, as when they guard against NaN.
 _ELEMENTWISE = {

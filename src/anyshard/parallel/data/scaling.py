@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.parallel.data.loss_terms import Edge
 from anyshard.tensor import ShardedTensor, get_spec
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 
 # For each parameter, a mask of the rows that its `.grad` would list in one process. SparseAdam moves a listed row even
 # if its gradient is zero, so the values alone cannot tell.

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.comm import COMPUTED_TOLERANCE, MeshContext, Summary, require_alike
-from anyshard.parallel.tensor.dropout import RegionDropout
+from anyshard.distributed import COMPUTED_TOLERANCE, MeshContext, Summary, require_alike
 from anyshard.parallel.tensor.randomness import SharedRandomness
+from anyshard.parallel.tensor.region_dropout import RegionDropout
 from anyshard.parallel.tensor.replicas import Replicas
 from anyshard.tensor import check_in_graph, tensors_in
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.comm import COMPUTED_TOLERANCE, MeshContext, Summary
+from anyshard.distributed import COMPUTED_TOLERANCE, MeshContext, Summary
 from anyshard.parallel.tensor.mappings import enters_region, leaves_region
 from anyshard.tensor import gives_local_part
 

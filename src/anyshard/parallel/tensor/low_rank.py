@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from anyshard.parallel.tensor.layers import ColumnForward, GatheringForward, RowForward, is_split
+from anyshard.parallel.tensor.forwards import ColumnForward, GatheringForward, RowForward, is_split
 from anyshard.parallel.tensor.region import Region
 from anyshard.parallel.tensor.split import Padded, Split
 

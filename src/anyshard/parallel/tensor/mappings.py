@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.layout import REPLICATE, ResolvedShard, Runs
 from anyshard.tensor import Output, in_graph, redistribute_local, run_or_record, take
 

@@ -7,13 +7,13 @@ from typing import cast
 from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.layout import Partial, total
 from anyshard.parallel.tensor.mappings import copy_to_region
 from anyshard.parallel.tensor.replicas import mark_as_per_rank
 from anyshard.parallel.tensor.split import Split
-from anyshard.rules import as_indices
 from anyshard.tensor import ShardedTensor, get_spec, in_graph, local_part_of, take
+from anyshard.tensor.rules import as_indices
 
 
 class OwnFeatures:

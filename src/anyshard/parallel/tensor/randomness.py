@@ -12,8 +12,8 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard._buffers import fingerprint
-from anyshard.comm import MeshContext
-from anyshard.comm.randomness import adopt_first_state, draw_seed, generators_of
+from anyshard.distributed import MeshContext
+from anyshard.distributed.generators import adopt_first_state, draw_seed, generators_of
 
 States = list[Tensor]  # one for each generator
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from anyshard import _torch
 from anyshard.layout import Runs
 from anyshard.parallel.tensor.calls import Calls
-from anyshard.parallel.tensor.dropout import InnerSplits, RegionDropout
+from anyshard.parallel.tensor.feature_mixing import MixingWatch
 from anyshard.parallel.tensor.gradients import require_equal_gradients, require_summed_gradients
 from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region, reduce_from_region
-from anyshard.parallel.tensor.mixing import MixingWatch
 from anyshard.parallel.tensor.randomness import States
+from anyshard.parallel.tensor.region_dropout import InnerSplits, RegionDropout
 
 
 class Region:

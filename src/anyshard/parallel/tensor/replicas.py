@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from anyshard import _torch
 from anyshard._buffers import copyable, fingerprint
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 
 _ALWAYS_HASHED_BYTES = 1 << 18
 _SAMPLE_SIZE = 4096

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.parallel.tensor.mappings import copy_to_region
 from anyshard.parallel.tensor.parts import OwnFeatures
 from anyshard.parallel.tensor.split import Split

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from anyshard.quant.gpu.weights import BLOCK, column_at
+from anyshard.quant.gpu.unpacking import BLOCK, column_at
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from torch import Tensor
 from anyshard.quant.format import PackedWeight
 from anyshard.quant.gpu.activations import hadamard_entry, widened
 from anyshard.quant.gpu.launching import readable
-from anyshard.quant.gpu.weights import BLOCK, column_at, format_arguments, load_tile
+from anyshard.quant.gpu.unpacking import BLOCK, column_at, format_arguments, load_tile
 
 _CHANNELS, _BLOCKS = 64, 4
 _SLAB_WEIGHTS = 1 << 25

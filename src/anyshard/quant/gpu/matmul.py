@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from anyshard.quant.gpu.activations import divide_workspace
-from anyshard.quant.gpu.weights import BLOCK, load_tile
+from anyshard.quant.gpu.unpacking import BLOCK, load_tile
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from anyshard import _torch
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.parallel.data.buckets import accumulator_of
 from anyshard.parallel.data.requests import Kind, serve_others
 from anyshard.parallel.data.sharding.blocks import Block

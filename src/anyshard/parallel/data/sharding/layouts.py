@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import get_process_group_ranks
 from torch.distributed.device_mesh import DeviceMesh
 
-from anyshard.comm import Group, MeshContext, context_of
+from anyshard.distributed import Group, MeshContext, context_of
 from anyshard.layout import REPLICATE, Layout, ResolvedPlacement, ResolvedShard, Runs, apportion
 from anyshard.parallel.data import interop
 from anyshard.parallel.data.requests import REQUEST_BITS

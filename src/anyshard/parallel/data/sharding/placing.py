@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from anyshard.comm import MeshContext
+from anyshard.distributed import MeshContext
 from anyshard.layout import Box, Layout, ResolvedShard, check_shares, seen_from
 from anyshard.parallel.data.buckets import local_part
 from anyshard.parallel.data.sharding.initializing import Initializer, Places

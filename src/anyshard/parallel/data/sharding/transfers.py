@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyshard._buffers import allocate
-from anyshard.comm import MeshContext, Routes
+from anyshard.distributed import MeshContext, Routes
 from anyshard.parallel.data.requests import Kind, Request, Service
 from anyshard.parallel.data.sharding.blocks import Block, Member, counts_of
 from anyshard.tensor import ShardedTensor, get_local, get_spec, wrap_local

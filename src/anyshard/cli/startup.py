@@ -1,0 +1,173 @@
+"""Loads a model for the commands that talk to one, here or under torchrun."""
+
+import io
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+import torch
+from rich.console import Console
+
+from anyshard._sizes import size_text
+from anyshard.cli import display, flags
+from anyshard.distributed import MeshContext, context_of, init
+from anyshard.distributed.numa import one_for_each_node, pin_to_node
+from anyshard.engine.settings import Settings
+from anyshard.system.resources import usable_threads
+
+if TYPE_CHECKING:
+    from anyshard.chat.prompts import PromptEncoder
+    from anyshard.engine.client import Client
+    from anyshard.hf.summary import Outline, RankSummary
+    from anyshard.planning.arrangement import Arrangement
+
+
+def torchrun_ranks() -> int | None:
+    return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
+
+
+def is_first_rank() -> bool:
+    return not torchrun_ranks() or os.environ["RANK"] == "0"
+
+
+def model_flags(
+    model: flags.Model,
+    ranks: flags.Ranks = None,
+    shares: flags.Shares = None,
+    split: flags.Split = "auto",
+    bits: flags.Bits = None,
+    layer_bits: flags.LayerBits = None,
+    size: flags.Size = None,
+    group_size: flags.GroupSize = None,
+    dtype: flags.Dtype = "float32",
+    cache_size: flags.CacheSize = "4GB",
+    cache_bits: flags.CacheBits = 16,
+    prefix_reuse: flags.PrefixReuse = True,
+    speculation: flags.Speculation = True,
+    draft_model: flags.DraftModel = None,
+    revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
+) -> Settings:
+    count, cores = _count_ranks(ranks)
+    return Settings(
+        model=model,
+        revision=revision,
+        adapter=flags.parse_adapter(adapter),
+        widths=flags.parse_widths(bits, group_size, layer_bits, size),
+        shares=flags.parse_shares(shares, count),
+        finds_shares=shares == "auto",
+        split=split,
+        cores=cores,
+        dtype=dtype,
+        cache_bytes=flags.parse_size(cache_size, "--cache-size"),
+        cache_bits=cache_bits,
+        prefix_reuse=prefix_reuse,
+        speculation=speculation,
+        draft_model=draft_model,
+    )
+
+
+def _count_ranks(text: str | None) -> tuple[int | None, list[list[int]] | None]:
+    """The number of ranks, if it is known, and the cores to pin those that this process starts to."""
+    world = torchrun_ranks()
+    if text == "auto" and world:
+        pin_to_node(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        return world, None
+    if text == "auto":
+        return one_for_each_node()
+    ranks = None if text is None else flags.parse_ranks(text)
+    if world and ranks not in (None, world):
+        raise ValueError(f"--ranks is {ranks}, but torchrun started {world}")
+    return world or ranks, None
+
+
+def join_ranks(settings: Settings) -> MeshContext:
+    """Under torchrun. A model's folder may differ from host to host, so loading compares its contents instead."""
+    context = context_of(init())
+    context.require_same("anyshard's version", version("anyshard"))
+    paths = {
+        "model": None,
+        "revision": None,
+        "adapter": settings.adapter is not None,
+        "draft_model": settings.draft_model is not None,
+    }
+    context.require_same_entries("the command", asdict(settings) | asdict(settings.widths) | paths | {"widths": None})
+    return context
+
+
+@contextmanager
+def loaded_model(
+    settings: Settings, log: Console, check: Callable[["PromptEncoder"], object]
+) -> Iterator["Client | None"]:
+    """Gives the model's client. `check` may refuse the input before any weight is read.
+
+    Under torchrun, the ranks other than the first do all their work in here, and get None.
+    """
+    import transformers
+
+    from anyshard.engine.client import Client, encoder_for
+    from anyshard.engine.drivers import follow
+
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(usable_threads())
+    context = join_ranks(settings) if (torchrun_ranks() or 1) > 1 else None
+    mesh = context.mesh if context else None
+    is_first = is_first_rank()
+    with display.plain_warnings(log):
+        with context.shared_errors() if context else nullcontext():
+            if is_first:
+                encoder = encoder_for(settings)
+                encoder.require_tokenizer()
+                check(encoder)
+        if mesh and not is_first:
+            transformers.logging.disable_progress_bar()
+            follow(settings, mesh)
+            yield None
+            return
+        started = time.perf_counter()
+        with display.progress_bar(log) as progress:
+            client = Client(settings, encoder, mesh, progress)
+        weight_bytes, *others = client.info.weight_bytes
+        _print_plan(settings, client, log)
+        held = "" if others else f"one rank holds all {size_text(weight_bytes)}, "
+        log.print(f"loaded in {time.perf_counter() - started:.1f} s, {held}kernel: {client.info.kernel}")
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale has no code for
+            sys.stdout.reconfigure(errors="backslashreplace")
+        try:
+            yield client
+        finally:
+            client.close()
+
+
+def summarize_ranks(outline: "Outline", arrangement: "Arrangement", ranks: int) -> list["RankSummary"]:
+    from anyshard.hf.summary import RankSummary, summarize
+
+    summaries: dict[int, RankSummary] = {}
+    for stage in arrangement:
+        summaries |= zip(stage.ranks, summarize(outline, stage.shares, stage.layers).ranks)
+    return [summaries.get(rank, RankSummary()) for rank in range(ranks)]
+
+
+def summarize_loaded(settings: Settings, client: "Client") -> list["RankSummary"]:
+    """With the bytes that each rank does hold, which under --size depend on the weights."""
+    from anyshard.hf.summary import outline_of
+
+    outline = outline_of(settings.folder, settings.widths, str(settings.dtype), reads_weights=True)
+    summaries = summarize_ranks(outline, client.info.arrangement, len(settings.shares))
+    return [replace(summary, nbytes=nbytes) for summary, nbytes in zip(summaries, client.info.weight_bytes)]
+
+
+def _print_plan(settings: Settings, client: "Client", log: Console) -> None:
+    stages = len(client.info.arrangement)
+    if len(settings.shares) > 1:
+        display.print_summaries(log, summarize_loaded(settings, client), with_layers=stages > 1)
+    if speeds := client.info.expected:
+        log.print(
+            f"split by {'layers' if stages > 1 else 'tensor'}; expected tokens/s: {speeds.one_request:.1f} for one "
+            f"request, {speeds.batch:.1f} for many, {speeds.prompt:.1f} for a prompt"
+        )

@@ -1,0 +1,1 @@
+"""Reads a model in any format, and quantizes it."""

@@ -1,0 +1,119 @@
+"""Quantizes a model's matrices in the order of its forward pass, each with error feedback.
+
+The batch goes through the model twice over. Its first half meets the float weights, and its second half the
+quantized ones. So each matrix sees the inputs that it will have once the model is quantized, beside those of the
+float model, and can make up for some of the error that the matrices before it have made.
+"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyshard._progress import Checklist, Progress
+from anyshard.convert.calibration.streaming import StreamedModel
+from anyshard.convert.calibration.workspace import Workspace
+from anyshard.convert.formats.reader import Recipe
+from anyshard.models.experts import experts_spec
+from anyshard.models.survey import Survey, parent_of
+from anyshard.quant import PANEL, ErrorFeedback, PackedWeight, choose_column_scales, column_squares, linear_from_packed
+
+_LEAST_ROWS = 32  # with fewer, a matrix keeps its default recipe
+_SLAB_VALUES = 1 << 24  # of the weights that are quantized at a time, and of their outputs
+
+
+def calibrate(
+    streamed: StreamedModel, recipes: Mapping[str, Recipe], ids: Tensor, workspace: Workspace, progress: Progress
+) -> None:
+    """Stores in `workspace` each matrix that the text reaches. One that is there already is only applied."""
+    run = _PairedRun(streamed, recipes, ids, workspace, progress)
+    with ExitStack() as hooks:
+        for module in streamed.model.modules():
+            if (spec := experts_spec(module)) and not spec.takes_all_pairs:
+                hooks.enter_context(module.register_forward_pre_hook(_route_halves_alike, with_kwargs=True))
+        streamed.run_to_output_layer(torch.cat([ids, ids]), run.product, run.finish)
+
+
+def _route_halves_alike(experts: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Any:
+    """Gives both halves the float model's choice of experts, so that each expert's rows come in two halves too."""
+
+    def first_half_twice(routes: Tensor) -> Tensor:
+        return torch.cat([routes[: len(routes) // 2]] * 2)
+
+    kwargs = {key: first_half_twice(value) if key.startswith("top_k") else value for key, value in kwargs.items()}
+    return (*args[:1], *map(first_half_twice, args[1:])), kwargs
+
+
+class _PairedRun:
+    def __init__(
+        self,
+        streamed: StreamedModel,
+        recipes: Mapping[str, Recipe],
+        ids: Tensor,
+        workspace: Workspace,
+        progress: Progress,
+    ) -> None:
+        self._streamed, self._recipes, self._workspace = streamed, recipes, workspace
+        self._batch, self._tokens = 2 * len(ids), ids.shape[1]
+        skeleton, matrices = streamed.skeleton, streamed.matrices
+        # Feedback fits a weight to one layer's inputs, and makes it worse for any other use.
+        survey = Survey(skeleton)
+        self._tied = {name for name in survey.linears if len(survey.names_of_weight(name)) > 1}
+        costs = {name: each.size for name, each in matrices.items() if name not in self._tied}
+        self._checklist = Checklist(progress, "calibrating", costs)
+
+    def product(self, name: str, expert: int | None, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        if self._is_paired(name, expert, x):
+            original, inputs = rows.chunk(2)
+            output = rows.new_empty(len(rows), self._streamed.matrices[name].outputs)
+            expected, found = output.chunk(2)
+            expected.copy_(self._streamed.multiply(name, expert, original))
+            found.copy_(linear_from_packed(self._packed(name, expert, inputs, expected))(inputs))
+        else:
+            self._packed(name, expert, rows, None)
+            output = self._streamed.multiply(name, expert, rows)
+        self._checklist.tick(name)
+        return output.unflatten(0, x.shape[:-1]) if x.ndim > 1 else output[0]
+
+    def finish(self, name: str, x: Tensor) -> None:
+        rows = x.reshape(-1, x.shape[-1])
+        if name not in self._tied:
+            self._packed(name, None, rows.chunk(2)[1] if self._is_paired(name, None, x) else rows, None)
+        self._checklist.tick(name)
+
+    def _is_paired(self, name: str, expert: int | None, x: Tensor) -> bool:
+        """Whether the input's rows are those of the two halves, in that order."""
+        if expert is not None:
+            spec = experts_spec(self._streamed.model.get_submodule(parent_of(name)))
+            return spec is not None and not spec.takes_all_pairs
+        return x.shape[:2] == (self._batch, self._tokens) or x.shape[:-1] == (self._batch * self._tokens,)
+
+    def _packed(self, name: str, expert: int | None, inputs: Tensor, expected: Tensor | None) -> PackedWeight:
+        """The quantized weight. `expected` has the float model's outputs for these inputs, where they are known."""
+        if stored := self._workspace.load_weight(name, expert):
+            return stored
+        recipe = self._recipes[name]
+        if name in self._tied or not recipe.format.rotated or len(inputs) < _LEAST_ROWS:
+            return self._streamed.packed(name, expert, recipe)
+        packed = self._quantize(name, expert, inputs, expected)
+        self._workspace.save_weight(name, expert, packed)
+        return packed
+
+    def _quantize(self, name: str, expert: int | None, inputs: Tensor, expected: Tensor | None) -> PackedWeight:
+        matrix, settings = self._streamed.matrices[name], self._recipes[name].format
+        input_squares = column_squares(inputs) / len(inputs)
+        if not input_squares.isfinite().all():
+            raise ValueError(f"the input of {name} holds NaN or infinity on the calibration text")
+        weight_squares = torch.stack([*map(column_squares, self._streamed.slabs(name, expert))]).sum(0) / matrix.outputs
+        column_scales = choose_column_scales(input_squares, weight_squares)
+        feedback, parts = ErrorFeedback(inputs, column_scales), []
+        step = PANEL * max(1, _SLAB_VALUES // (PANEL * max(inputs.shape)))
+        for start in range(0, matrix.outputs, step):
+            weight = self._streamed.rows(name, expert, range(start, min(start + step, matrix.outputs))).float()
+            missing = None if expected is None else expected[:, start : start + step] - inputs @ weight.T
+            parts.append(feedback.encode(weight, missing, settings))
+        codes, scales = torch.cat([each.codes for each in parts]), torch.cat([each.scales for each in parts])
+        return PackedWeight(settings.sized(matrix.outputs, matrix.inputs), codes, scales, column_scales)

@@ -1,6 +1,0 @@
-"""From messages to tokens. Every message's text reaches the prompt, as text, or the conversation is refused."""
-
-from anyshard.engine.chat.messages import BadMessage, Message, checked_messages
-from anyshard.engine.chat.template import ChatTemplate
-
-__all__ = ["BadMessage", "ChatTemplate", "Message", "checked_messages"]

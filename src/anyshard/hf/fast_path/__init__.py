@@ -1,0 +1,1 @@
+"""Runs the native decoder under a transformers model's `generate`."""

@@ -1,0 +1,1 @@
+"""`anyshard quantize` and `anyshard eval`."""

@@ -1,0 +1,1 @@
+"""Where models lie: their sources, converted folders and the conversion cache."""
