@@ -1,10 +1,20 @@
 import copy
+import io
 import warnings
 from unittest import mock
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model, prepare_model_for_kbit_training
+from peft import (
+    IA3Config,
+    LoraConfig,
+    PeftModel,
+    PrefixTuningConfig,
+    PromptTuningConfig,
+    get_peft_model,
+    get_peft_model_state_dict,
+    prepare_model_for_kbit_training,
+)
 from torch import nn
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -140,6 +150,29 @@ def test_lora_on_a_quantized_model_whole_and_split(family, tmp_path):
             merged = model.merge_and_unload()
         with torch.no_grad():
             assert_near(merged(IDS).logits, before, 0.05)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [LoraConfig(target_modules=["q_proj", "lm_head"]), PrefixTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")],
+    ids=["lora", "prefix"],
+)
+@on(2)
+def test_a_split_quantized_model_saves_its_adapter_and_never_one_ranks_weights(config, tmp_path):
+    model = ash.from_pretrained(saved_for_all(tiny_model(), tmp_path / "base"), ash.init(), bits=4)
+    with pytest.raises(NotImplementedError, match="has no state dict"):
+        model.state_dict()
+    model = copy.deepcopy(get_peft_model(model, config))
+    assert all(type(each) is torch.Tensor for each in get_peft_model_state_dict(model).values())
+    assert not any("kernel" in key for key in get_peft_model_state_dict(model))
+    for save in (
+        lambda: torch.save(model.state_dict(), io.BytesIO()),
+        lambda: ash.save(model, tmp_path / "file"),
+        lambda: ash.save_sharded(model, tmp_path / "sharded"),
+        lambda: model.get_base_model().save_pretrained(tmp_path / "whole"),
+    ):
+        with pytest.raises(NotImplementedError, match="has no state dict"):
+            save()
 
 
 def test_adapters_are_combined_on_a_quantized_layer_that_was_transposed(tmp_path):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -91,6 +91,7 @@ class GraphArguments:
 
 def is_tracing_a_checkpoint() -> bool:
     """Whether the compiler means to repeat, in the backward pass, the ops that it is recording."""
+    # Only the call stack tells: the checkpoint's dispatch mode is off torch's stack of modes while it handles an op.
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_code.co_qualname.startswith("_CachingTorchDispatchMode.") for frame, _ in frames)
 
@@ -105,22 +106,3 @@ def mark_as_effectful(library: torch.library.Library, op: str) -> None:
     from torch._library.effects import EffectType
 
     library._register_effectful_op(op, EffectType.ORDERED)
-
-
-class HiddenFromModuleTo:
-    """Describes a subclass's `__tensor_unflatten__`, which the compiler needs.
-
-    If `Module.to` saw it, it would swap each parameter for a new one. That drops its hooks and attributes, and raises
-    while a graph holds it.
-    """
-
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self._function = function
-
-    def __get__(self, tensor: object, owner: type) -> Callable[..., Tensor]:
-        caller: Any = sys._getframe(1)
-        for _ in range(3):  # torch asks through a helper or two
-            if caller.f_code is nn.Module._apply.__code__:
-                raise AttributeError("__tensor_unflatten__")
-            caller = caller.f_back or caller
-        return self._function

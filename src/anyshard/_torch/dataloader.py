@@ -1,19 +1,34 @@
 """DataLoader."""
 
-import traceback
 from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
 
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from anyshard._torch.patching import once
+
+_prefetching: ContextVar[Any] = ContextVar("prefetching", default=None)
+
+
+@once
+def watch_prefetching_loaders() -> None:
+    """A sampler has no other way to learn that a DataLoader's workers make it run ahead of the training loop."""
+    original = _MultiProcessingDataLoaderIter._next_index
+
+    def next_index(iterator: Any) -> Any:
+        token = _prefetching.set(iterator)
+        try:
+            return original(iterator)
+        finally:
+            _prefetching.reset(token)
+
+    _MultiProcessingDataLoaderIter._next_index = next_index  # type: ignore[method-assign]
+
 
 def progress_of_prefetching_loader(sampler: object) -> Callable[[], int] | None:
-    """If a DataLoader with workers is drawing from the sampler now, a function that counts the items it has passed on.
-
-    A sampler has no other way to learn that it runs ahead of the training loop.
-    """
-    callers = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_next_index")
-    iterator = next((frame.f_locals.get("self") for frame in callers), None)
-    if not isinstance(iterator, _MultiProcessingDataLoaderIter):
+    """If a DataLoader with workers is drawing from the sampler, a function that counts the items it has yielded."""
+    if (iterator := _prefetching.get()) is None:
         return None
     state = vars(iterator)  # and not the iterator, whose workers must end when its loop drops it
 

@@ -76,6 +76,16 @@ def own_tensors(module: nn.Module) -> list[tuple[str, Any]]:
     return [*module._parameters.items(), *module._buffers.items()]
 
 
+def forbid_swapping(kind: type[Tensor]) -> None:
+    """Makes `Module.to` set the `.data` of this subclass's parameters, as it does for plain ones.
+
+    It would swap each for a new one, which drops its hooks and attributes, and raises while a graph holds it.
+    """
+    module: Any = torch.nn.modules.module
+    is_swapped = module.is_traceable_wrapper_subclass
+    module.is_traceable_wrapper_subclass = lambda tensor: type(tensor) is not kind and is_swapped(tensor)
+
+
 def state_metadata(state_dict: object) -> Any:
     """What a module's state dict records of each submodule, such as its version. Other mappings have None."""
     return getattr(state_dict, "_metadata", None)

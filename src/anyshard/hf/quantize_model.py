@@ -11,7 +11,6 @@ from anyshard.convert.calibration.examples import measure_examples
 from anyshard.hf.parameters import count_packed_parameters, keep_dtype_known
 from anyshard.hf.passes.earlier_states import accept_any_output_width, accept_earlier_states
 from anyshard.hf.passes.replacing import replace_layers
-from anyshard.hf.save_pretrained import forbid_save_pretrained
 from anyshard.models.inventory import warn_of_floats
 from anyshard.models.matrices import Matrix, all_matrices
 from anyshard.models.survey import Survey, parent_of
@@ -98,7 +97,6 @@ def quantize(
     accept_earlier_states(model, layers, {name: asked[name] for name in chosen if modules.get(name) in fixed})
     accept_any_output_width(model, {name: matrices[name] for name in formats}, layers)
     replace_layers(model, layers)
-    forbid_save_pretrained(model)
     keep_dtype_known(model)
     return model
 

@@ -1,13 +1,13 @@
 """Patches `save_pretrained`. This file does not import transformers, as `quantize` also serves other modules."""
 
-import inspect
-import traceback
 from collections.abc import Callable
-from typing import NoReturn
+from types import ModuleType
+from typing import Any
 
+import wrapt
 from torch import nn
 
-from anyshard.quant import QuantizedLinear
+from anyshard.quant import has_quantized_weights
 
 
 def transformers_models_in(model: nn.Module) -> list[nn.Module]:
@@ -24,27 +24,15 @@ def replace_save_pretrained(model: nn.Module, save: Callable[..., None]) -> None
         vars(model)["save_pretrained"] = save
 
 
-def forbid_save_pretrained(model: nn.Module) -> None:
-    """Makes it raise for any model with one of these quantized layers: that would load with random weights."""
-    for module in transformers_models_in(model):
-        save = inspect.getattr_static(type(module), "save_pretrained")
-        is_overridden = not save.__module__.startswith("transformers.")
-        if not is_overridden and any(isinstance(each, QuantizedLinear) for each in module.modules()):
-            replace_save_pretrained(module, _refuse_to_save)
-    # A model around this one is out of sight until it asks for the state.
-    for layer in model.modules():
-        if isinstance(layer, QuantizedLinear):
-            layer.register_state_dict_pre_hook(_refuse_inside_save_pretrained)
+def patch_transformers(modeling_utils: ModuleType) -> None:
+    """A quantized layer cannot see the models around it, so the check is on their base class."""
+    wrapt.wrap_function_wrapper(modeling_utils.PreTrainedModel, "save_pretrained", _refuse_quantized)
 
 
-def _refuse_inside_save_pretrained(layer: nn.Module, prefix: str, keep_vars: bool) -> None:
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == "save_pretrained" and frame.f_globals["__name__"] == "transformers.modeling_utils":
-            _refuse_to_save()
-
-
-def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
-    raise NotImplementedError(
-        "transformers cannot load quantized weights. Use anyshard.save(model, path), or for a causal language "
-        "model, write a folder with `anyshard quantize`"
-    )
+def _refuse_quantized(original: Callable[..., None], model: nn.Module, args: Any, kwargs: Any) -> None:
+    if has_quantized_weights(model):  # the folder would load with random weights
+        raise NotImplementedError(
+            "transformers cannot load quantized weights. Use anyshard.save(model, path), or for a causal language "
+            "model, write a folder with `anyshard quantize`"
+        )
+    return original(*args, **kwargs)

@@ -11,7 +11,7 @@ import torch
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 
-from anyshard.integrations.lora import add_to_weight
+from anyshard.integrations import lora
 from anyshard.models.experts import Stack
 from anyshard.models.moe_forward import ExpertsForward, LowRankFactors
 from anyshard.parallel.data import is_sharded
@@ -85,7 +85,7 @@ def merge(original: Original, wrapper: Any, args: Any, kwargs: Any) -> None:
     if adapters := [name for name in check_adapters_to_merge(wrapper, asked) if name in wrapper.lora_A]:
         factors = [_factors_of(wrapper, stack, adapter) for adapter in adapters]
         deltas = [take(up, 1, outputs).float() @ take(down, 2, inputs).float() for down, up in factors]
-        vars(wrapper).setdefault(_UNMERGED, add_to_weight(member, torch.stack(deltas).sum(0)))
+        vars(wrapper).setdefault(_UNMERGED, lora.add_to_weight(member, torch.stack(deltas).sum(0)))
         wrapper.merged_adapters += adapters
     return None
 

@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import torch
 import wrapt
-from peft.tuners import lora, tuners_utils
+from peft.tuners.lora import LoraModel, ParamWrapper
+from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import save_and_load
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from anyshard.checkpoint.paths import refuse_url
 from anyshard.checkpoint.staging import publish
-from anyshard.integrations import parameter_lora
-from anyshard.integrations.lora import PlainLora, QuantizedLora, kernel_of, split_adapters
-from anyshard.integrations.model_kinds import is_split_or_sharded
+from anyshard.integrations import lora, parameter_lora  # `lora` may be half imported: its import of peft leads here
 from anyshard.integrations.parameter_lora import Original
 from anyshard.models.moe_forward import ExpertsForward
-from anyshard.parallel.tensor import is_split, sees_own_features
+from anyshard.parallel.tensor import StatePlaceholder, defer_state_dict_errors, is_split, sees_own_features
 from anyshard.quant import (
     PackedWeight,
     QuantizedEmbedding,
@@ -38,16 +38,17 @@ _INITS_THAT_NEED_NO_WEIGHT = (True, False, "gaussian", "orthogonal", "eva")
 _MODEL_CARD = "README.md"
 
 
-def patch_peft() -> None:
+def apply_patches() -> None:
     for owner, name, wrapper in (
-        (tuners_utils.BaseTuner, "inject_adapter", _inject_adapter),
-        (lora.LoraModel, "_create_new_module", _create_new_module),
-        (lora.ParamWrapper, "get_param", parameter_lora.get_param),
-        (lora.ParamWrapper, "_activate_lora", parameter_lora.activate_lora),
-        (lora.ParamWrapper, "merge", parameter_lora.merge),
-        (lora.ParamWrapper, "unmerge", parameter_lora.unmerge),
+        (BaseTuner, "inject_adapter", _inject_adapter),
+        (LoraModel, "_create_new_module", _create_new_module),
+        (ParamWrapper, "get_param", parameter_lora.get_param),
+        (ParamWrapper, "_activate_lora", parameter_lora.activate_lora),
+        (ParamWrapper, "merge", parameter_lora.merge),
+        (ParamWrapper, "unmerge", parameter_lora.unmerge),
         (save_and_load, "_gather_state_dict_for_save", _gather_state),
         (save_and_load, "check_file_exists_on_hf_hub", _look_on_the_hub),
+        (peft.PeftModel, "_setup_prompt_encoder", _setup_prompt_encoder),
         (peft.PeftModel, "get_nb_trainable_parameters", _count_parameters),
         (peft.PeftModel, "save_pretrained", _save_pretrained),
     ):
@@ -89,12 +90,12 @@ def _put_back(parent: nn.Module, name: str, member: nn.Module) -> None:
 
 def _create_new_module(original: Original, _: object, args: Any, kwargs: Any) -> nn.Module:
     config, adapter_name, target = args
-    if kwargs.get("parameter_name") is None and (kernel_of(target) or sees_own_features(target)):
+    if kwargs.get("parameter_name") is None and (lora.kernel_of(target) or sees_own_features(target)):
         if any(isinstance(target, kind) for kind in config._custom_modules or ()):
             raise NotImplementedError("a split or quantized layer takes plain LoRA, and not a custom module")
         if not isinstance(target, QuantizedLinear):
             config.fan_in_fan_out = is_transposed(target)
-        kind = QuantizedLora if kernel_of(target) else PlainLora
+        kind = lora.QuantizedLora if lora.kernel_of(target) else lora.PlainLora
         return kind(target, adapter_name, config=config, is_target_conv_1d_layer=is_transposed(target), **kwargs)
     return original(*args, **kwargs)
 
@@ -102,18 +103,28 @@ def _create_new_module(original: Original, _: object, args: Any, kwargs: Any) ->
 def _inject_adapter(original: Original, tuner: Any, args: Any, kwargs: Any) -> None:
     for config in tuner.peft_config.values():
         _check_config(config, tuner.model)
+    defer_state_dict_errors(tuner.model)
     with _looking_like_floats(tuner.model):
         original(*args, **kwargs)
     for name, module in list(tuner.model.named_modules()):
-        if isinstance(module, PlainLora):
-            split_adapters(name, module)
+        if isinstance(module, lora.PlainLora):
+            lora.split_adapters(name, module)
         if isinstance(module, AuxiliaryTrainingWrapper) and has_quantized_weights(module):
             raise ValueError(f"{name} is quantized, so it cannot be trained in full: make it one of the target_modules")
 
 
+def _setup_prompt_encoder(original: Original, model: nn.Module, args: Any, kwargs: Any) -> None:
+    defer_state_dict_errors(model)
+    original(*args, **kwargs)
+
+
+def _is_split_or_sharded(model: nn.Module) -> bool:
+    return any(map(is_split, model.modules())) or any(isinstance(each, ShardedTensor) for each in model.parameters())
+
+
 def _check_config(config: Any, model: nn.Module) -> None:
     is_quantized, init = has_quantized_weights(model), getattr(config, "init_lora_weights", True)
-    if init not in _INITS_THAT_NEED_NO_WEIGHT and (is_quantized or is_split_or_sharded(model)):
+    if init not in _INITS_THAT_NEED_NO_WEIGHT and (is_quantized or _is_split_or_sharded(model)):
         raise NotImplementedError(f"init_lora_weights={init!r} needs whole float weights, and this model's are not")
     if is_quantized and getattr(config, "ensure_weight_tying", False):
         raise NotImplementedError("ensure_weight_tying cannot see which quantized weights are tied")
@@ -121,7 +132,8 @@ def _check_config(config: Any, model: nn.Module) -> None:
 
 def _gather_state(original: Original, _: object, args: Any, kwargs: Any) -> dict[str, Tensor]:
     """With an adapter on the output layer, peft saves that layer too. A quantized one has not changed."""
-    state = {key: each for key, each in original(*args, **kwargs).items() if not _is_packed(key)}
+    state = original(*args, **kwargs)
+    state = {key: each for key, each in state.items() if not _is_packed(key, state)}
     return {key: each.full_tensor() if isinstance(each, ShardedTensor) else each for key, each in state.items()}
 
 
@@ -132,10 +144,12 @@ def _look_on_the_hub(original: Original, _: object, args: Any, kwargs: Any) -> b
     return False if is_gguf else original(*args, **kwargs)
 
 
-def _is_packed(key: str) -> bool:
-    return key.endswith(
-        tuple(f".{owner}.{field}" for owner in ("base_layer", "kernel") for field in PackedWeight._fields)
-    )
+def _is_packed(key: str, state: dict[str, Any]) -> bool:
+    """Other libraries' quantized layers have `scales` too, but not beside int32 `codes`."""
+    layer, _, field = key.rpartition(".")
+    if layer.endswith(".base_layer") and field in PackedWeight._fields:
+        return getattr(state.get(f"{layer}.codes"), "dtype", None) is torch.int32
+    return isinstance(state[key], StatePlaceholder)
 
 
 def _count_parameters(original: Original, model: Any, args: Any, kwargs: Any) -> tuple[int, int]:
@@ -149,7 +163,7 @@ def _count_parameters(original: Original, model: Any, args: Any, kwargs: Any) ->
 
 def _save_pretrained(original: Original, model: nn.Module, args: Any, kwargs: Any) -> None:
     """All ranks may call it with one folder. So each writes to a folder of its own, and then moves whole files."""
-    if not is_split_or_sharded(model):
+    if not _is_split_or_sharded(model):
         return original(*args, **kwargs)
 
     def save(save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:

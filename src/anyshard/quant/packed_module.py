@@ -41,6 +41,14 @@ class PackedModule(nn.Module):
     codes: Tensor
     scales: Tensor
 
+    def __init__(self) -> None:
+        super().__init__()
+        _torch.patch_for_quantized_layers()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _torch.patch_for_quantized_layers()
+
     def _packed_weight(self) -> PackedWeight:
         buffers: dict[str, Any] = self._buffers  # Module's own attribute lookup is slow beside a small layer's product
         return PackedWeight(

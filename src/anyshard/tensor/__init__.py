@@ -1,6 +1,6 @@
 """The sharded tensor: the subclass, its dispatch, and moving data between layouts."""
 
-from anyshard.tensor import adam, dcp_hooks, dispatch, flattening  # noqa: F401  (these connect the subclass to torch)
+from anyshard.tensor import dcp_hooks, dispatch, flattening  # noqa: F401  (these complete the subclass)
 from anyshard.tensor.compiling import Output, check_in_graph, in_graph, run_or_record
 from anyshard.tensor.creation import distribute, replicate, sharded_like, wrap_local
 from anyshard.tensor.drawing import draw_mask

@@ -29,7 +29,7 @@ class _Description:
         return self
 
 
-def _hand_over(x: ShardedTensor) -> Tensor:
+def _local_for_graph(x: ShardedTensor) -> Tensor:
     """The local tensor, for a graph. That may write to it unseen, so mirrors must take it to have changed."""
     if not _torch.is_traced(x._local):
         if isinstance(x._memory, (Mirror, CopiedView)):
@@ -40,7 +40,7 @@ def _hand_over(x: ShardedTensor) -> Tensor:
     return x._local
 
 
-def _take_back(x: ShardedTensor, local: Tensor) -> None:
+def _set_local(x: ShardedTensor, local: Tensor) -> None:
     x._local = local
 
 
@@ -80,7 +80,7 @@ def _expected_gradient(x: ShardedTensor) -> ShardedTensor:
     return expected
 
 
-def _as_expected(gradient: Tensor, expected: Any, kind: type | None = None) -> Tensor | None:
+def coerce_tangent(gradient: Tensor, expected: Any, kind: type | None = None) -> Tensor | None:
     """Converts a gradient to what the backward graph expects. That of an unused output is a plain tensor of zeros."""
     if isinstance(expected, _Description):
         return _laid_out_as(unwrap(gradient, expected.spec), expected.spec)
@@ -97,13 +97,11 @@ def _bypass_graph_cache(x: ShardedTensor) -> NoReturn:
 
 
 _PROTOCOL = {
-    "_in_graph": property(_hand_over, _take_back),
+    "_in_graph": property(_local_for_graph, _set_local),
     "__tensor_flatten__": _flatten,
-    "__tensor_unflatten__": _torch.HiddenFromModuleTo(_unflatten),
+    "__tensor_unflatten__": staticmethod(_unflatten),
     "__coerce_tangent_metadata__": _expected_gradient,
     "_stable_hash_for_caching": _bypass_graph_cache,
 }
 for _name, _member in _PROTOCOL.items():
     setattr(ShardedTensor, _name, _member)
-# torch asks the gradient, so plain tensors need this too. For any other subclass it declines, as if it were absent.
-Tensor.__coerce_same_metadata_as_tangent__ = _as_expected  # type: ignore[attr-defined]

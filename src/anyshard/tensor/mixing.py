@@ -208,15 +208,3 @@ def _wrap_tracked_scalars(tensors: list[Tensor], arguments: Any) -> Any:
         return as_replicated(context, x) if _is_tracked_plain(x) else x
 
     return map_tensors(convert, arguments)
-
-
-def _refuse_as_data(x: Tensor, value: Tensor) -> None:
-    """torch would give the plain tensor the wrapper's memory, of which there is none, and crash on reading it."""
-    if isinstance(value, ShardedTensor) and not isinstance(x, ShardedTensor):
-        raise TypeError(
-            "the data of a plain tensor cannot become a ShardedTensor: assign its full_tensor(), or replace the "
-            "parameter itself, as in `module.weight = anyshard.distribute(module.weight, mesh, placements)`"
-        )
-
-
-_torch.check_assignments_to_data(_refuse_as_data)

@@ -209,7 +209,6 @@ class ShardedTensor(Tensor):
 
 
 _INTERNAL_ATTRIBUTES = ("_local", "_spec", "_memory", "_gradient_hook")
-_torch.allow_foreach(ShardedTensor)
 
 
 def wrap(local: Tensor, spec: Spec, memory: Memory | None = None) -> ShardedTensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
+from anyshard import _torch
 from anyshard.distributed import MeshContext
 from anyshard.layout import REPLICATE, Layout, Partial, Selection, Shape, local_indices, local_shape
 from anyshard.tensor.rules import Operand, dense_strides
@@ -57,6 +58,7 @@ def spec_of(
     key = (shape, strides, offset, dtype, layout, context, is_of_model)
     spec = _specs.get(key)
     if spec is None:
+        _torch.patch_for_sharded_tensors()  # every tensor has a spec, and making one of those is no hot path
         spec = _specs[key] = Spec(shape, strides, offset, dtype, layout)
         spec.context, spec.is_of_model = context, is_of_model
         spec.local_shape = local_shape(layout, shape, context.coordinate)

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -314,6 +315,10 @@ def test_values_that_would_be_lost_are_refused():
     module.reset_parameters = lambda: module[0].weight.data.zero_()
     module.reset_parameters()
     assert not whole(ash.DataParallel(module, mesh, shard=True).module[0].weight).any()
+    with torch.device("meta"), mock.patch("anyshard._torch.meta_writes._writes_by_storage", {}):
+        module = nn.Linear(2, 2)  # as if it were built before the mesh
+    with pytest.warns(UserWarning, match="before anyshard.init"):
+        ash.DataParallel(module, mesh, shard=True)
     for write in (lambda weight: weight.data.clamp_(0, 0), lambda weight: setattr(weight, "data", weight.data * 2)):
         (module := Clamping(2, 2)).write = write
         with pytest.raises(RuntimeError, match="has written to a parameter"):

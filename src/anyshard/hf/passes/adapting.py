@@ -8,7 +8,7 @@ from anyshard.hf.generation import generate_in_step, is_next_token
 from anyshard.hf.local_heads import use_local_heads
 from anyshard.hf.parameters import keep_dtype_known
 from anyshard.hf.save_float import save_pretrained
-from anyshard.hf.save_pretrained import forbid_save_pretrained, replace_save_pretrained, transformers_models_in
+from anyshard.hf.save_pretrained import replace_save_pretrained, transformers_models_in
 from anyshard.hf.tp_plan import ModelPlan
 from anyshard.parallel.data import is_data_shard
 from anyshard.parallel.tensor import Calls, is_split
@@ -39,7 +39,6 @@ def adapt_to_sharding(model: nn.Module) -> None:
 
 
 def adapt_to_quantization(model: nn.Module) -> None:
-    forbid_save_pretrained(model)
     keep_dtype_known(model)
     for module in transformers_models_in(model):
         # peft's prepare_model_for_kbit_training turns on activation checkpointing only for the kinds of quantized

@@ -20,7 +20,6 @@ from anyshard.checkpoint.series import begin_checkpoint
 from anyshard.checkpoint.structure import decode
 from anyshard.distributed import MeshContext, world_context
 from anyshard.distributed.generators import generators_of
-from anyshard.integrations.model_kinds import has_adapters
 from anyshard.integrations.trainer.predictions import gather_objects
 from anyshard.parallel.data import DataParallel, is_data_shard, replica_of
 from anyshard.quant import PackedModule, has_quantized_weights
@@ -41,7 +40,7 @@ class SavingTrainer(transformers.Trainer):
 
         If there is none it starts afresh, so one call serves a run's first start and its restarts.
         """
-        is_bare = isinstance(self.model, transformers.PreTrainedModel) and not has_adapters(self.model)
+        is_bare = isinstance(self.model, transformers.PreTrainedModel) and not _has_adapters(self.model)
         if is_bare and has_quantized_weights(self.model):
             raise ValueError("quantized weights cannot be trained: add an adapter, with peft.get_peft_model")
         if resume_from_checkpoint is True:
@@ -80,7 +79,7 @@ class SavingTrainer(transformers.Trainer):
 
     def _model_state(self) -> Any:
         """Under peft, or in a quantized model, what training cannot change is left to the model's own files."""
-        if not has_adapters(self.model) and not has_quantized_weights(self.model):
+        if not _has_adapters(self.model) and not has_quantized_weights(self.model):
             return self.model
         state = self.model.state_dict(keep_vars=True)
         return {name: tensor.detach() for name, tensor in state.items() if self._belongs_to_the_run(name, tensor)}
@@ -129,7 +128,7 @@ class SavingTrainer(transformers.Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank calls this. It writes a folder that plain transformers, or plain peft, loads."""
         is_checkpoint = _internal_call and output_dir is not None  # `push_to_hub` gives no folder
-        if is_checkpoint and not has_adapters(self.model) and not self.args.push_to_hub:
+        if is_checkpoint and not _has_adapters(self.model) and not self.args.push_to_hub:
             os.makedirs(str(output_dir), exist_ok=True)  # and no rank needs memory for the whole model
         else:
             super().save_model(output_dir, _internal_call)
@@ -182,3 +181,7 @@ def _restore_generators(saved: list[Any], context: MeshContext) -> None:
     np.random.set_state(of_numpy)
     for generator, state in zip(generators_of(context), of_torch):
         generator.set_state(state)
+
+
+def _has_adapters(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))

@@ -5,7 +5,7 @@ from anyshard.parallel.data.collectives import all_gather, gather_rows
 from anyshard.parallel.data.data_parallel import DataParallel, replica_of
 from anyshard.parallel.data.evaluating import loss_of_all_ranks, read_loss, recording_terms
 from anyshard.parallel.data.forward_pass import running_batch_context
-from anyshard.parallel.data.interop import after_sharding, after_wrapping, count_labels
+from anyshard.parallel.data.interop import count_labels
 from anyshard.parallel.data.loaders import lockstep
 from anyshard.parallel.data.requests import serve_others
 from anyshard.parallel.data.shard_sampler import ShardSampler
@@ -14,8 +14,6 @@ from anyshard.parallel.data.sharding import is_data_shard, is_sharded, shard_par
 __all__ = [
     "DataParallel",
     "ShardSampler",
-    "after_sharding",
-    "after_wrapping",
     "all_gather",
     "count_labels",
     "gather_rows",

@@ -60,8 +60,7 @@ class DataParallel(nn.Module):
         if shard:
             shard_parameters(module, self._context, shares)
             sharded = ShardedParameters(module, self._context, compute_dtype)
-        for adapt in [*interop.after_wrapping, *(interop.after_sharding if shard else ())]:
-            adapt(module)
+        _torch.patch_for_data_parallel(module, shard)
         for tensor in self._shared_tensors().values():
             if not is_data_shard(tensor):
                 self._context.broadcast(local_part(tensor))

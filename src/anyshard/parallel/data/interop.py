@@ -11,9 +11,6 @@ from anyshard import _torch
 _IGNORED_LABEL = -100
 _SHIFTING_LOSSES = ("ForCausalLM", "ForConditionalGeneration")
 _TWICE = "so its gradients would be reduced twice"
-# Each is called with a module that has just been wrapped, or sharded, to adapt the code of the library it comes from.
-after_wrapping: list[Callable[[nn.Module], None]] = []
-after_sharding: list[Callable[[nn.Module], None]] = []
 
 
 def ignored_tensors(module: nn.Module) -> set[Tensor]:

@@ -33,6 +33,7 @@ class ShardSampler(Sampler[Any]):
         seed: int = 0,
         batch_size: int | None = None,
     ) -> None:
+        _torch.watch_prefetching_loaders()
         context = context_of(mesh)
         self._mesh, self._rank = mesh, context.rank  # a context could not be pickled
         self._order_settings = {"length": len(dataset), "shuffle": shuffle, "seed": seed}
@@ -49,7 +50,7 @@ class ShardSampler(Sampler[Any]):
         self._used = used  # by place in the epoch's order, before this iteration. None stands for none.
         self._resumes = resumes  # whether the next iteration leaves those out
         self._drawn = 0  # the items that this rank has yielded
-        self._passed_on: Callable[[], int] | None = None  # how many a DataLoader has, if its workers draw ahead
+        self._count_yielded: Callable[[], int] | None = None  # how many a DataLoader has, if its workers draw ahead
         self._delivered: list[int] | None = None  # each rank's items that `lockstep` has passed on
 
     def set_epoch(self, epoch: int) -> None:
@@ -68,7 +69,7 @@ class ShardSampler(Sampler[Any]):
     def __iter__(self) -> Iterator[Any]:
         # A generator, as a DataLoader with workers calls `iter` twice and drops the first result.
         self._start_from(self._used if self._resumes else None, resumes=False)
-        self._passed_on = _torch.progress_of_prefetching_loader(self)
+        self._count_yielded = _torch.progress_of_prefetching_loader(self)
         generator = torch.Generator().manual_seed(self._seed + self.epoch)
         order = torch.randperm(self._size, generator=generator) if self._shuffle else torch.arange(self._size)
         own = order[self._places()[self._rank]]
@@ -115,11 +116,15 @@ class ShardSampler(Sampler[Any]):
     def _gather_counts(self) -> list[int]:
         context = context_of(self._mesh)
         with context.shared_errors():
-            count = self._drawn if self._passed_on is None else self._passed_on()
+            count = self._drawn if self._count_yielded is None else self._count_yielded()
         return context.all_gather_json(count)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_passed_on": None}
+        return vars(self) | {"_count_yielded": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _torch.watch_prefetching_loaders()
+        vars(self).update(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next iteration divides the rest of that epoch among this sampler's ranks."""

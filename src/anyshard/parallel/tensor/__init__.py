@@ -16,7 +16,7 @@ from anyshard.parallel.tensor.guards import LayerGuard, RegionGuard, is_harmless
 from anyshard.parallel.tensor.half_precision import linear_from_float32, linear_to_float32, narrow_dtype
 from anyshard.parallel.tensor.low_rank import LowRankTerm, sees_own_features, split_low_rank_terms
 from anyshard.parallel.tensor.mappings import copy_to_region, gather_from_region, reduce_from_region
-from anyshard.parallel.tensor.parts import OwnFeatures, install_kernel
+from anyshard.parallel.tensor.parts import OwnFeatures, StatePlaceholder, defer_state_dict_errors, install_kernel
 from anyshard.parallel.tensor.region import Region
 from anyshard.parallel.tensor.region_dropout import InnerSplits
 from anyshard.parallel.tensor.replicated import scatter_output, slice_parameters, sum_gradients
@@ -38,7 +38,9 @@ __all__ = [
     "RowForward",
     "Split",
     "SplitForward",
+    "StatePlaceholder",
     "copy_to_region",
+    "defer_state_dict_errors",
     "gather_from_region",
     "install_kernel",
     "is_harmless_hook",

@@ -1,8 +1,6 @@
 """Takes one rank's features out of a parameter or an activation."""
 
-import inspect
-import traceback
-from typing import cast
+from typing import Any, NoReturn, cast
 
 from torch import Tensor, nn
 
@@ -67,14 +65,39 @@ def install_kernel(owner: nn.Module, name: str, kernel: nn.Module) -> None:
     """Gives a module a submodule that applies this rank's part of a weight, such as a quantized one."""
     owner.add_module(name, kernel.train(owner.training))
     mark_as_per_rank(kernel)
-    owner.register_state_dict_pre_hook(_refuse_state_dict)
+    vars(kernel)["state_dict"] = _KernelState(kernel)
 
 
-def _refuse_state_dict(layer: nn.Module, prefix: str, keep_vars: bool) -> None:
-    # peft asks for the whole state, and keeps only the adapters'.
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    if not keep_vars and not any(caller.startswith("peft.") for caller in callers):
-        raise NotImplementedError(
-            "a split quantized model has no state dict. Write a folder with `anyshard quantize`, which "
-            "loads on any number of ranks"
-        )
+def defer_state_dict_errors(model: nn.Module) -> None:
+    """Lets `state_dict` return, with placeholders for the kernels. peft asks for all of it, and keeps the adapters."""
+    for module in model.modules():
+        if isinstance(state := vars(module).get("state_dict"), _KernelState):
+            state.is_deferred = True
+
+
+class _KernelState:
+    """A kernel's `state_dict`. Its tensors are one rank's part, which must not be saved as if it were the whole."""
+
+    def __init__(self, kernel: nn.Module) -> None:
+        self.kernel, self.is_deferred = kernel, False
+
+    def __call__(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        if keep_vars:  # as tracers ask
+            return type(self.kernel).state_dict(self.kernel, destination=destination, prefix=prefix, keep_vars=True)
+        if not self.is_deferred or destination is None:
+            _refuse_state_dict()
+        destination[f"{prefix}weight"] = StatePlaceholder()
+        return destination
+
+
+def _refuse_state_dict(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "a split quantized model has no state dict. Write a folder with `anyshard quantize`, which "
+        "loads on any number of ranks"
+    )
+
+
+class StatePlaceholder:
+    """Stands for a kernel in a state dict, and raises if it is read, copied or saved."""
+
+    __getattr__ = __reduce_ex__ = _refuse_state_dict

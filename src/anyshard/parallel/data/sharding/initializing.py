@@ -1,8 +1,10 @@
 """Gives a module on the meta device its first values, a part at a time, with the module's own code."""
 
 import math
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,6 @@ from anyshard import _torch
 from anyshard.parallel.data import interop
 from anyshard.parallel.data.buckets import local_part
 from anyshard.parallel.data.sharding.layouts import Part
-from anyshard.parallel.data.sharding.meta_writes import refuse_lost_values
 from anyshard.tensor import ShardedTensor, get_spec, map_tensors, tensors_in
 
 
@@ -57,7 +58,7 @@ class Initializer:
         functions = interop.initializers(root) if self._names else {}
         self._functions = {module: function for module, function in functions.items() if _has_no_values(module)}
         if self._functions:
-            refuse_lost_values(root, self._functions)
+            _refuse_lost_values(root, self._functions)
 
     def initialize(self, part: Part) -> None:
         modules = list(_children_first(part.module)) if part.includes_submodules else [part.module]
@@ -91,6 +92,33 @@ class Initializer:
                     f"{name} is on the meta device, and nothing initializes it: give its module a reset_parameters "
                     "method, or make it on a real device"
                 )
+
+
+def _refuse_lost_values(root: nn.Module, initializers: Mapping[nn.Module, Callable[[], object]]) -> None:
+    """Raises if a parameter has been written more often than a trial run of the initializers writes it."""
+    _torch.watch_meta_writes()
+    trusted = {parameter for model in interop.models_of_transformers(root) for parameter in model.parameters()}
+    named = {name: each for name, each in root.named_parameters() if each.is_meta and each not in trusted}
+    before = {name: (_torch.version(each), _torch.count_meta_writes(each)) for name, each in named.items()}
+    for module, initialize in initializers.items():
+        if not trusted.issuperset(module.parameters()):
+            # A constructor runs the module's own first, even if a model's then takes its place.
+            for function in (each for each in {interop.own_initializer(module), initialize} if each):
+                with suppress(RuntimeError):  # from code that reads values, and so cannot have run in a constructor
+                    function()
+    for name, parameter in named.items():
+        version, writes = before[name]
+        if 2 * version > _torch.version(parameter) or 2 * writes > _torch.count_meta_writes(parameter):
+            raise ValueError(
+                f"{name} was given values on the meta device, which would be lost. Move that code from __init__ "
+                "into a reset_parameters method, of any module above, or build the module on a real device"
+            )
+        if version and not writes and _torch.count_meta_writes(parameter):
+            warnings.warn(
+                "the module was built on the meta device before anyshard.init(), so values that its __init__ gave "
+                "outside reset_parameters may be lost unnoticed: call anyshard.init() first",
+                stacklevel=1,
+            )
 
 
 class _WritingWholes(TorchFunctionMode):
