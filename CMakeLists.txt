@@ -23,11 +23,12 @@ add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc)
 target_compile_options(settings INTERFACE -Wall -Wextra)
 
-add_library(core OBJECT csrc/kernels/kernel_set.cpp csrc/kernels/team.cpp csrc/kernels/isa/portable.cpp)
-foreach(name attention cache gather model model_checks router sampler step)
-  target_sources(core PRIVATE csrc/decoder/${name}.cpp)
-endforeach()
-target_link_libraries(core PUBLIC settings)
+# An object library, so that the linker keeps the blocks, which register themselves and which nothing else names.
+file(GLOB decoder CONFIGURE_DEPENDS csrc/decoder/*.cpp csrc/decoder/blocks/*.cpp)
+add_library(core OBJECT csrc/kernels/kernel_set.cpp csrc/kernels/pool.cpp csrc/kernels/team.cpp
+                        csrc/kernels/isa/portable.cpp ${decoder})
+find_package(Threads REQUIRED)
+target_link_libraries(core PUBLIC settings Threads::Threads)
 set_target_properties(core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 # Without contraction every CPU gets the same bits.
 target_compile_options(core PRIVATE -ffp-contract=off -fno-math-errno)
@@ -55,7 +56,8 @@ if(ANYSHARD_MODULE)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings/module.cpp csrc/bindings/buffer.cpp
-                      csrc/bindings/kernels.cpp csrc/bindings/model.cpp csrc/bindings/decoder.cpp)
+                      csrc/bindings/kernels.cpp csrc/bindings/model.cpp csrc/bindings/block.cpp
+                      csrc/bindings/decoder.cpp)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     target_sources(_native PRIVATE csrc/bindings/comm.cpp csrc/comm/channel.cpp csrc/comm/network.cpp)
   endif()

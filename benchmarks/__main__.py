@@ -21,6 +21,7 @@ NAMES = (
     "serving",
     "soak",
     "scaling",
+    "startup",
     "loading",
     "mixture",
     "gguf_files",

@@ -6,9 +6,12 @@ from collections.abc import Callable
 import torch
 
 import anyshard as ash
-from anyshard.decoder import Decoder, Segment, count_pages
-from anyshard.hf.serving import native_decoders
-from anyshard.hf.tp_plan import ModelPlan
+from anyshard._kernels import kernel_set
+from anyshard._native import Cache, Segment
+from anyshard.decoder import Decoder, count_pages
+from anyshard.hf.fast_path.module_weights import ModuleWeights, formats_in
+from anyshard.models.describing import native_spec
+from anyshard.transport.groups import SingleProcess
 from benchmarks.contenders import MODELS
 from benchmarks.divergence import Judge, logits_of
 from benchmarks.timing import print_table
@@ -18,14 +21,16 @@ def native_logits(decoder: Decoder, bits: int) -> Callable[[torch.Tensor], torch
     def logits(ids: torch.Tensor) -> torch.Tensor:
         count = len(ids)
         segment = Segment(pages=range(count_pages(count)), first_slot=0, count=count, outputs=count)
-        return decoder.step(decoder.new_cache(bits), [segment], ids.tolist(), range(count), count, threads=2)
+        cache = Cache(decoder.kv_shapes(bits))
+        return torch.from_numpy(decoder.step(cache, [segment], ids.tolist(), range(count), count, threads=2))
 
     return logits
 
 
 def row(name: str, bits: int) -> list[str]:
     judge, model = Judge(MODELS[name]), ash.from_pretrained(MODELS[name], bits=bits)
-    decoder = native_decoders(model, ModelPlan(), None).short
+    spec, weights = native_spec(model, formats_in(model)), ModuleWeights(model, 0, [1])
+    decoder = Decoder(spec, weights, kernel_set(), SingleProcess().run_native)
     ways = logits_of(model), native_logits(decoder, 16), native_logits(decoder, 8)
     floats, *rounded = (statistics.mean(judge.divergences(way).values()) for way in ways)
     return [f"{name}, {bits} bits", f"{floats:.4f}", *(f"{each - floats:+.4f}" for each in rounded)]

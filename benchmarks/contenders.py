@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol
 
 import anyshard as ash
 from anyshard.convert.formats.folder import ModelFolder
-from anyshard.models.widths import Widths
 from anyshard.quality.quantizing import write_quantized
+from anyshard.spec.widths import Widths
 
 MODELS = {
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",

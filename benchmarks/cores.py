@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import anyshard as ash
 from anyshard.convert.formats.folder import ModelFolder
-from anyshard.models.widths import Widths
 from anyshard.quality.quantizing import write_quantized
+from anyshard.spec.widths import Widths
 from anyshard.system.resources import usable_threads
 from benchmarks import bandwidth
 from benchmarks.contenders import CONVERTED, Anyshard, Case, best_rates

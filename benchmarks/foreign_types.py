@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import anyshard as ash
-from anyshard.convert.formats.finding import find_model
 from anyshard.convert.formats.gguf.block_types import BLOCK_TYPES
 from anyshard.convert.formats.listing import foreign_tensors
+from anyshard.convert.formats.opening import find_model
 from anyshard.quant import packed_weight
 from benchmarks.contenders import CONVERTED, MODELS
 from benchmarks.llama_cpp_peer import quantize_gguf, write_gguf

@@ -16,7 +16,7 @@ from llama_cpp import Llama
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import anyshard as ash
-from anyshard.convert.formats.finding import find_model
+from anyshard.convert.formats.opening import find_model
 from anyshard.quality.evaluation import Scores, default_texts, windows
 from benchmarks.contenders import CONVERTED, MODELS, Anyshard, Case, best_rates
 from benchmarks.divergence import WINDOW

@@ -16,7 +16,7 @@ import torch
 
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.hf.pretrained import load_model
-from anyshard.models.widths import Widths
+from anyshard.spec.widths import Widths
 from benchmarks.divergence import Judge, logits_of
 from benchmarks.timing import print_table
 

@@ -4,13 +4,14 @@ import torch
 from transformers import LlamaConfig
 
 from anyshard.engine.settings import DEFAULT_CACHE_BYTES
-from anyshard.models.matrices import matrices_to_quantize
+from anyshard.models.describing import native_spec
+from anyshard.models.matrices import matrices_to_quantize, requested_formats
 from anyshard.models.skeleton import build_skeleton
-from anyshard.models.widths import Widths
-from anyshard.planning.choosing import Planner
+from anyshard.planning.choosing import Planner, SplitRequest
 from anyshard.planning.hardware import Hardware, Host, Link, RankSpeed
 from anyshard.planning.search import best_of
-from anyshard.planning.wish import Wish
+from anyshard.planning.sizes import SpecSizes
+from anyshard.spec.widths import Widths
 from benchmarks.timing import print_table
 
 CONFIG = LlamaConfig(
@@ -34,10 +35,10 @@ def row(planner: Planner, hosts: int, link: Link) -> list[str]:
 
 if __name__ == "__main__":
     skeleton = build_skeleton(CONFIG, torch.float32)
-    formats = Widths(4).formats(skeleton, matrices_to_quantize(skeleton))
+    sizes = SpecSizes(native_spec(skeleton, requested_formats(Widths(4), skeleton, matrices_to_quantize(skeleton))))
     rows = []
     for count in (1, 2, 4, 8, 16):
-        planner = Planner(skeleton, formats, Wish("auto", [1] * count, DEFAULT_CACHE_BYTES, 16))
+        planner = Planner(sizes, SplitRequest("auto", [1] * count, DEFAULT_CACHE_BYTES, 16))
         for name, link in LINKS.items() if count > 1 else [("", Link())]:
             rows.append([count, name, *row(planner, count, link), *[""] * (count == 1)])
     print_table(["Hosts", "Link", "By tensors, unmeasured", "By layers, unmeasured"], rows)

@@ -1,7 +1,9 @@
 import functools
 import gc
 import os
+import shutil
 import signal
+import tempfile
 from unittest import mock
 
 import pytest
@@ -14,6 +16,8 @@ from tests.native import builds
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Every process of the run converts models into this folder, and none into the user's.
+_CACHE = os.environ["ANYSHARD_CACHE"] = tempfile.mkdtemp(prefix="anyshard-cache-")
 _pools = {}
 # At Python's default of 700, a quarter of the time of importing transformers goes to looking for garbage.
 _GC_THRESHOLD = 50_000
@@ -72,6 +76,7 @@ def pytest_runtest_setup(item):
 def pytest_sessionfinish():
     builds.stop()
     _close_pools()
+    shutil.rmtree(_CACHE, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

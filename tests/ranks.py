@@ -3,8 +3,10 @@
 import functools
 import inspect
 import os
+from contextlib import contextmanager
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -47,7 +49,7 @@ def spare_mesh():
 def mesh_on_hosts(hosts, sockets=True):
     """A spare mesh whose ranks take themselves to be on these hosts, of which the string has a letter for each rank."""
     with (
-        mock.patch("anyshard.distributed.hosts._host", return_value=hosts[dist.get_rank()]),
+        mock.patch("anyshard.transport.hosts._host", return_value=hosts[dist.get_rank()]),
         mock.patch.dict(os.environ, ANYSHARD_SOCKETS=str(int(sockets))),
     ):
         return spare_mesh()
@@ -59,3 +61,11 @@ def saved_for_all(model, folder):
         model.save_pretrained(folder)
     ash.all_reduce(torch.zeros(()), ash.init())
     return folder
+
+
+@contextmanager
+def started_ranks(load):
+    """Gives an `LLM`, and the processes that it has started, by rank."""
+    before = set(psutil.Process().children())
+    with load() as llm:
+        yield llm, {int(each.environ()["RANK"]): each for each in set(psutil.Process().children()) - before}

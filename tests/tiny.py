@@ -2,7 +2,10 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from anyshard.chat.tokenizer import Tokenizer as EngineTokenizer
+from anyshard.convert.text_model import tokenizer_json, tokenizer_settings
 
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
@@ -52,3 +55,8 @@ def save_with_tokenizer(path, **options):
     tokenizer.decoder = decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="~").save_pretrained(path)
     return path
+
+
+def own_tokenizer(tokenizer, config=None):
+    """What the engine makes of one of transformers' tokenizers."""
+    return EngineTokenizer(tokenizer_settings(tokenizer, config or LlamaConfig()), tokenizer_json(tokenizer), tokenizer)

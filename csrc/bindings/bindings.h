@@ -7,6 +7,7 @@ namespace anyshard {
 
 namespace nb = nanobind;
 
+void bind_block(nb::module_& m);
 void bind_comm(nb::module_& m);
 void bind_decoder(nb::module_& m);
 void bind_kernels(nb::module_& m);

@@ -4,6 +4,7 @@
 #include "buffer.h"
 #include "comm/channel.h"
 #include "comm/network.h"
+#include "unlocked.h"
 
 namespace anyshard {
 namespace {
@@ -39,27 +40,34 @@ SumType sum_type(const Buffer& data) {
   }
 }
 
+size_t element_bytes(SumType type) {
+  if (type == SumType::kBfloat16) return 2;
+  return type == SumType::kDouble || type == SumType::kInt64 ? 8 : 4;
+}
+
 void all_reduce(Channel& channel, const char* label, nb::handle tensor) {
   const Buffer data(tensor, "the tensor to sum");
   const SumType type = sum_type(data);
-  const std::span<char> bytes = data.bytes();
-  nb::gil_scoped_release unlocked;
+  const std::span<char> bytes = data.writable_bytes(element_bytes(type));
+  const Unlocked unlocked;
   channel.all_reduce(label, type, bytes);
 }
 
 void all_to_all(Channel& channel, const char* label, nb::handle data_tensor, nb::handle result_tensor,
                 const std::vector<Route>& routes) {
   const Buffer data(data_tensor, "the tensor to send"), result(result_tensor, "the tensor to receive");
-  const std::span<char> sent = data.bytes(), received = result.bytes();
-  nb::gil_scoped_release unlocked;
+  const std::span<const char> sent = data.bytes();
+  const std::span<char> received = result.writable_bytes();
+  const Unlocked unlocked;
   channel.all_to_all(label, sent, received, routes);
 }
 
 void all_gather(Network& network, const char* label, nb::handle data_tensor, nb::handle result_tensor,
                 const std::vector<int64_t>& counts) {
   const Buffer data(data_tensor, "the tensor to send"), result(result_tensor, "the tensor to receive");
-  const std::span<char> sent = data.bytes(), received = result.bytes();
-  nb::gil_scoped_release unlocked;
+  const std::span<const char> sent = data.bytes();
+  const std::span<char> received = result.writable_bytes();
+  const Unlocked unlocked;
   network.all_gather(label, sent, counts, received);
 }
 

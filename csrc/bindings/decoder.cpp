@@ -1,4 +1,5 @@
-// The decoder's step, its cache and its sampler.
+// The decoder's step, its KV cache and its sampler.
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include "decoder/sampler.h"
 #include "decoder/step.h"
 #include "owning.h"
+#include "unlocked.h"
 
 #if defined(__linux__)
 #include "comm/channel.h"
@@ -17,8 +19,6 @@ namespace anyshard {
 namespace {
 
 using namespace nb::literals;
-
-constexpr int64_t kMaxThreads = 4096;
 
 // A Segment, with the numbers of its pages.
 struct PagedSegment {
@@ -96,13 +96,13 @@ Counts run_unlocked(const Owning<Model>& owning, const Buffer& out, int64_t thre
   require(owning.part.ranks() == 1 || !peers.is_none(), "a split model needs its other ranks");
   // Python code may have freed any storage since the model was made, or may do so in a collective.
   const auto check_buffers = [&] {
-    for (const Buffer& buffer : owning.buffers) buffer.require_unmoved();
+    owning.owner.require_unmoved();
     out.require_unmoved();
   };
   check_buffers();
   Counts sent;
   const AllGather all_gather = all_gather_through(peers, check_buffers);
-  nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   work([&](std::span<const float> own, const Counts& counts, std::span<float> all) {
     sent.push_back(std::ssize(own));
     all_gather(own, counts, all);
@@ -114,12 +114,9 @@ Counts step(const KernelSet& kernel_set, const Owning<Model>& owning, Cache& cac
             const std::vector<PagedSegment>& segments, nb::handle inputs, std::vector<int64_t> positions,
             nb::handle out_tensor, int64_t threads, nb::handle peers) {
   const Model& model = owning.part;
-  const CacheShape& shape = cache.shape();
-  require(shape.layers == std::ssize(model.layers) && shape.kv_heads == model.heads().kv_count &&
-              shape.head_dim == model.heads().head_dim,
-          "the cache was made for another model");
+  check_cache(model, cache.shape());
 
-  Batch batch{shape, {}, std::move(positions), {}, nullptr};
+  Batch batch{&cache.shape(), {}, std::move(positions), {}, nullptr};
   int64_t rows = 0, outputs = 0;
   for (const PagedSegment& segment : segments) {
     batch.segments.push_back(checked_segment(cache, segment));
@@ -138,7 +135,7 @@ Counts step(const KernelSet& kernel_set, const Owning<Model>& owning, Cache& cac
   }
   const Buffer out(out_tensor, "the output");
   const int64_t width = model.is_whole() ? result_width(model) : model.hidden_size();
-  float* result = out.floats(checked_product({model.has_last_layer ? outputs : rows, width}));
+  float* result = out.writable_floats(checked_product({model.has_last_layer ? outputs : rows, width}));
   if (embeddings) embeddings->require_unmoved();
   return run_unlocked(owning, out, threads, peers, [&](const AllGather& all_gather) {
     run_step(kernel_set, threads, model, batch, all_gather, result);
@@ -151,11 +148,17 @@ Counts finish(const KernelSet& kernel_set, const Owning<Model>& owning, nb::hand
   const Buffer residual(residual_tensor, "the input"), out(out_tensor, "the output");
   const int64_t rows = std::ssize(residual.floats()) / model.hidden_size();
   const float* input = residual.floats(rows * model.hidden_size());
-  float* result = out.floats(checked_product({rows, result_width(model)}));
+  float* result = out.writable_floats(checked_product({rows, result_width(model)}));
   residual.require_unmoved();
   return run_unlocked(owning, out, threads, peers, [&](const AllGather& all_gather) {
     finish_step(kernel_set, threads, model, input, rows, all_gather, result);
   });
+}
+
+void init_cache(Cache* self, const std::vector<std::tuple<int64_t, int64_t, int>>& given) {
+  std::vector<CacheLayer> layers;
+  for (const auto& [kv_heads, head_dim, bits] : given) layers.push_back({{kv_heads, head_dim}, bits});
+  new (self) Cache(std::move(layers));
 }
 
 void copy_page(Cache& cache, int64_t source, int64_t target) {
@@ -163,22 +166,34 @@ void copy_page(Cache& cache, int64_t source, int64_t target) {
 }
 
 // Reads or writes one sequence's keys and values in one layer. The tensors have the shape (KV heads, tokens, head dim).
-template <auto Access>
+template <bool IntoCache>
 void access_slots(Cache& cache, int64_t layer, const std::vector<int64_t>& page_numbers, int64_t first_slot,
                   nb::handle keys_tensor, nb::handle values_tensor) {
   const CacheShape& shape = cache.shape();
-  require(0 <= layer && layer < shape.layers, "the cache has no such layer");
+  require(0 <= layer && layer < shape.layers(), "the KV cache has no such layer");
+  const auto [kv_heads, head_dim] = shape.kv(layer);
   const Buffer key_buffer(keys_tensor, "the tensor of keys"), value_buffer(values_tensor, "the tensor of values");
   const std::vector<int64_t> sizes = key_buffer.shape();
   if (sizes.size() != 3) key_buffer.fail("must have the shape (KV heads, tokens, head dim)");
-  const int64_t tokens = sizes[1], count = checked_product({shape.kv_heads, tokens, shape.head_dim});
-  float *keys = key_buffer.floats(count), *values = value_buffer.floats(count);
+  const int64_t tokens = sizes[1], count = checked_product({kv_heads, tokens, head_dim});
+  const auto floats_of = [count](const Buffer& buffer) {
+    if constexpr (IntoCache) {
+      return buffer.floats(count);
+    } else {
+      return buffer.writable_floats(count);
+    }
+  };
+  const auto keys = floats_of(key_buffer), values = floats_of(value_buffer);
   const std::vector<char*> pages = pages_for(cache, page_numbers, first_slot, tokens);
-  for (int64_t head = 0, at = 0; head < shape.kv_heads; ++head) {
-    for (int64_t slot = first_slot; slot < first_slot + tokens; ++slot, at += shape.head_dim) {
-      const Slot place{shape.head_dim, shape.format(layer), pages[slot / kTileTokens] + shape.tile_offset(layer, head),
+  for (int64_t head = 0, at = 0; head < kv_heads; ++head) {
+    for (int64_t slot = first_slot; slot < first_slot + tokens; ++slot, at += head_dim) {
+      const Slot place{head_dim, shape.format(layer), pages[slot / kTileTokens] + shape.tile_offset(layer, head),
                        slot % kTileTokens};
-      (place.*Access)(keys + at, values + at);
+      if constexpr (IntoCache) {
+        place.write(keys + at, values + at);
+      } else {
+        place.read(keys + at, values + at);
+      }
     }
   }
 }
@@ -208,18 +223,12 @@ std::vector<float> token_log_probabilities(const KernelSet& kernel_set, nb::hand
 
 void bind_decoder(nb::module_& m) {
   nb::class_<Cache>(m, "Cache")
-      .def(
-          "__init__",
-          [](Cache* self, int64_t layers, int64_t kv_heads, int64_t head_dim, int bits,
-             std::vector<int64_t> wide_layers) {
-            new (self) Cache({layers, kv_heads, head_dim, bits, std::move(wide_layers)});
-          },
-          nb::kw_only(), "layers"_a, "kv_heads"_a, "head_dim"_a, "bits"_a, "wide_layers"_a = std::vector<int64_t>())
+      .def("__init__", init_cache, "layers"_a)
       .def_ro_static("PAGE_TOKENS", &kTileTokens)
       .def_prop_ro("page_bytes", [](const Cache& self) { return self.shape().page_bytes(); })
       .def("copy_page", copy_page, "source"_a, "target"_a)
-      .def("read", access_slots<&Slot::read>, "layer"_a, "pages"_a, "first_slot"_a, "keys"_a, "values"_a)
-      .def("write", access_slots<&Slot::write>, "layer"_a, "pages"_a, "first_slot"_a, "keys"_a, "values"_a);
+      .def("read", access_slots<false>, "layer"_a, "pages"_a, "first_slot"_a, "keys"_a, "values"_a)
+      .def("write", access_slots<true>, "layer"_a, "pages"_a, "first_slot"_a, "keys"_a, "values"_a);
 
   nb::class_<PagedSegment>(m, "Segment")
       .def(nb::init<std::vector<int64_t>, int64_t, int64_t, int64_t, std::vector<uint64_t>>(), nb::kw_only(), "pages"_a,

@@ -1,9 +1,12 @@
 #include <dlfcn.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 
 #include <optional>
 
 #include "checks.h"
 #include "packed.h"
+#include "unlocked.h"
 
 namespace anyshard {
 namespace {
@@ -22,7 +25,8 @@ void multiply(const KernelSet& kernel_set, const Format& format, nb::handle x_te
   if (!is_bfloat16 && x.dtype() != DType::kFloat32) x.fail("must be float32 or bfloat16");
   if (out.dtype() != x.dtype()) out.fail("must have the input's dtype");
   const int64_t element_bytes = is_bfloat16 ? 2 : 4;
-  const std::span<char> inputs = x.bytes(), outputs = out.bytes();
+  const std::span<const char> inputs = x.bytes(element_bytes);
+  const std::span<char> outputs = out.writable_bytes(element_bytes);
   if (format.n == 0 && outputs.empty()) return;
   const int64_t rows = format.n == 0 ? 0 : std::ssize(outputs) / (format.n * element_bytes);
   if (std::ssize(outputs) != rows * format.n * element_bytes) out.fail("does not have the layer's width");
@@ -35,13 +39,13 @@ void multiply(const KernelSet& kernel_set, const Format& format, nb::handle x_te
                       .m = rows,
                       .out = outputs.data(),
                       .out_stride = format.n};
-  nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   kernel_set.multiply(matmul);
 }
 
 // A copy, as another thread could change the tensor once it has been checked.
 std::vector<int64_t> checked_indices(const Buffer& buffer, int64_t limit) {
-  const std::span<int64_t> stored = buffer.elements<int64_t>(DType::kInt64);
+  const std::span<const int64_t> stored = buffer.elements<int64_t>(DType::kInt64);
   std::vector<int64_t> indices(stored.begin(), stored.end());
   for (const int64_t index : indices) {
     if (index < 0 || index >= limit) {
@@ -64,11 +68,13 @@ void multiply_grouped(const KernelSet& kernel_set, const Format& format, nb::han
   const std::vector<int64_t> experts = checked_indices(Buffer(experts_tensor, "the list of experts"), expert_count);
   require(rows.size() == experts.size(), "there must be one expert for each row");
   const GroupedMatmul product{.weights = packed.weight(format, expert_count),
+                              .stored_panels = ceil_div(format.n, kPanel),
                               .x = x.floats(checked_product({x_rows, format.k})),
                               .rows = rows,
                               .experts = experts,
-                              .out = out.floats(checked_product({std::ssize(rows), format.n}))};
-  nb::gil_scoped_release unlocked;
+                              .out = out.writable_floats(checked_product({std::ssize(rows), format.n})),
+                              .out_stride = format.n};
+  const Unlocked unlocked;
   kernel_set.multiply_grouped(product);
 }
 
@@ -85,8 +91,8 @@ void multiply_wide(const KernelSet& kernel_set, nb::handle x_tensor, nb::handle 
                             .m = m,
                             .n = n,
                             .k = k,
-                            .out = out.floats(checked_product({m, n}))};
-  nb::gil_scoped_release unlocked;
+                            .out = out.writable_floats(checked_product({m, n}))};
+  const Unlocked unlocked;
   kernel_set.multiply_wide(product);
 }
 
@@ -96,9 +102,9 @@ void rotate(const KernelSet& kernel_set, const Format& format, nb::handle weight
       column_scales(column_scales_tensor, "the tensor of column scales");
   const int64_t panels = ceil_div(format.n, kPanel), columns = column_scale_count(format);
   const Rotation rotation{.blocks = format.blocks,
-                          .weights = weights.floats(checked_product({panels, columns, kPanel})),
+                          .weights = weights.writable_floats(checked_product({panels, columns, kPanel})),
                           .column_scales = column_scales.elements<uint16_t>(DType::kInt16, columns)};
-  nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   kernel_set.rotate(rotation, panels);
 }
 
@@ -114,12 +120,16 @@ void encoding_step(const KernelSet& kernel_set, const Format& format, nb::handle
   require_encodable(format);
   const Buffer weights(weights_tensor, "the weight");
   const Buffer scales(scales_tensor, "the tensor of scales"), codes(codes_tensor, "the tensor of codes");
+  const int64_t count = scale_count(format);
+  // `encode` only reads the scales.
+  float* own_scales =
+      Step == &KernelSet::fit ? scales.writable_floats(count) : const_cast<float*>(scales.floats(count));
   const Encoding encoding{.format = format,
                           .weights = weights.floats(checked_product({ceil_div(format.n, kPanel), format.k, kPanel})),
-                          .scales = scales.floats(scale_count(format)),
-                          .codes = codes.elements<uint32_t>(DType::kInt32, code_count(format))};
+                          .scales = own_scales,
+                          .codes = codes.writable_elements<uint32_t>(DType::kInt32, code_count(format))};
   if (format.k == 0) return;
-  nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   (kernel_set.*Step)(encoding);
 }
 
@@ -129,8 +139,8 @@ void pack(const KernelSet& kernel_set, const Format& format, nb::handle quads_te
   const Packing packing{
       .format = format,
       .quads = quads.elements<uint32_t>(DType::kInt32, checked_product({format.n, format.blocks, kQuads})),
-      .codes = codes.elements<uint32_t>(DType::kInt32, code_count(format))};
-  nb::gil_scoped_release unlocked;
+      .codes = codes.writable_elements<uint32_t>(DType::kInt32, code_count(format))};
+  const Unlocked unlocked;
   kernel_set.pack(packing);
 }
 
@@ -146,9 +156,9 @@ void decode(const KernelSet& kernel_set, const Format& format, nb::handle codes_
   const Decoding decoding{.weight = packed.weight(format),
                           .first_block = first_block,
                           .blocks = blocks,
-                          .out = out.floats(checked_product({shape[0], shape[1]})),
+                          .out = out.writable_floats(checked_product({shape[0], shape[1]})),
                           .out_stride = shape[1]};
-  nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   kernel_set.decode(decoding);
 }
 
@@ -167,20 +177,23 @@ void feed_back(const KernelSet& kernel_set, const Format& format, nb::handle wei
                           .shares = shares.floats(checked_product({format.k, format.k})),
                           .costs = costs.floats(format.k),
                           .trials = trials,
-                          .rounded = rounded.floats(count),
-                          .scales = scales.floats(channels)};
-  nb::gil_scoped_release unlocked;
+                          .rounded = rounded.writable_floats(count),
+                          .scales = scales.writable_floats(channels)};
+  const Unlocked unlocked;
   kernel_set.feed_back(feedback);
 }
 
-nb::dict load_kernel_sets(const char* libtorch_path) {
-  void* libtorch = dlopen(libtorch_path, RTLD_LAZY | RTLD_NOLOAD);
+ParallelFor torch_pool(const std::string& libtorch_path) {
+  void* libtorch = dlopen(libtorch_path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   void* parallel_for = libtorch ? dlsym(libtorch, "torch_parallel_for") : nullptr;
-  if (!parallel_for) throw std::runtime_error(std::string("found no torch_parallel_for in ") + libtorch_path);
+  if (!parallel_for) throw std::runtime_error("found no torch_parallel_for in " + libtorch_path);
+  return reinterpret_cast<ParallelFor>(parallel_for);
+}
+
+nb::dict load_kernel_sets(const std::optional<std::string>& libtorch_path) {
+  const ParallelFor parallel_for = libtorch_path ? torch_pool(*libtorch_path) : nullptr;
   nb::dict found;
-  for (const auto& [name, kernels] : supported_kernels()) {
-    found[name.c_str()] = KernelSet{kernels, reinterpret_cast<ParallelFor>(parallel_for)};
-  }
+  for (const auto& [name, kernels] : supported_kernels()) found[name.c_str()] = KernelSet{kernels, parallel_for};
   return found;
 }
 
@@ -192,6 +205,7 @@ void bind_kernels(nb::module_& m) {
            "has_half_groups"_a = false);
 
   nb::class_<KernelSet>(m, "KernelSet")
+      .def("with_threads", &KernelSet::with_threads, "count"_a)
       .def("multiply", multiply, "format"_a, "x"_a, "codes"_a, "scales"_a, "bias"_a.none(), "out"_a,
            "column_scales"_a = nb::none(), "column_order"_a = nb::none())
       .def("multiply_grouped", multiply_grouped, "format"_a, "x"_a, "codes"_a, "scales"_a, "rows"_a, "experts"_a,
@@ -205,7 +219,7 @@ void bind_kernels(nb::module_& m) {
       .def("fit", encoding_step<&KernelSet::fit>, "format"_a, "weights"_a, "scales"_a, "codes"_a)
       .def("encode", encoding_step<&KernelSet::encode>, "format"_a, "weights"_a, "scales"_a, "codes"_a);
 
-  m.def("load_kernel_sets", load_kernel_sets, "libtorch_path"_a);
+  m.def("load_kernel_sets", load_kernel_sets, "libtorch_path"_a = nb::none());
 }
 
 }  // namespace anyshard

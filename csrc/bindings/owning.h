@@ -1,4 +1,4 @@
-// Structs that point into tensors, and keep those alive.
+// Structs that point into buffers, and keep those alive.
 #pragma once
 
 #include <optional>
@@ -9,19 +9,18 @@
 namespace anyshard {
 
 template <class Part>
-struct Owning {
-  Part part;
-  std::vector<Buffer> buffers;
-};
+struct Owning;
 
-// Collects the buffers of the tensors and the parts that a new part is made of.
+// Collects the buffers and the parts that a new part is made of.
 class Owner {
  public:
-  const Buffer& add(nb::handle tensor, const char* name) { return buffers_.emplace_back(tensor, name); }
+  const Buffer& add(Buffer buffer) { return (buffer.can_move() ? movable_ : pinned_).emplace_back(std::move(buffer)); }
+  const Buffer& add(nb::handle object, const char* name) { return add(Buffer(object, name)); }
 
   template <class Part>
   Part take(const Owning<Part>& owning) {
-    buffers_.insert(buffers_.end(), owning.buffers.begin(), owning.buffers.end());
+    pinned_.insert(pinned_.end(), owning.owner.pinned_.begin(), owning.owner.pinned_.end());
+    movable_.insert(movable_.end(), owning.owner.movable_.begin(), owning.owner.movable_.end());
     return owning.part;
   }
 
@@ -39,11 +38,21 @@ class Owner {
 
   template <class Part>
   Owning<Part> finish(Part part) {
-    return {std::move(part), std::move(buffers_)};
+    return {std::move(part), std::move(*this)};
+  }
+
+  void require_unmoved() const {
+    for (const Buffer& buffer : movable_) buffer.require_unmoved();
   }
 
  private:
-  std::vector<Buffer> buffers_;
+  std::vector<Buffer> pinned_, movable_;
+};
+
+template <class Part>
+struct Owning {
+  Part part;
+  Owner owner;
 };
 
 }  // namespace anyshard

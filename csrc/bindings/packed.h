@@ -1,4 +1,4 @@
-// The tensors of a quantized weight, checked against its format.
+// The buffers of a quantized weight, checked against its format.
 #pragma once
 
 #include "buffer.h"
@@ -28,6 +28,17 @@ class PackedBuffers {
             all[1].elements<uint16_t>(DType::kInt16, of_all(scale_count(format))),
             is_rotated_ ? all[2].elements<uint16_t>(DType::kInt16, of_all(column_scale_count(format))) : nullptr,
             is_permuted_ ? all[2].elements<int32_t>(DType::kInt32, of_all(format.k)) : nullptr};
+  }
+
+  // The panels from `first_panel` on, of the first in a stack of weights that each have `stored_panels`.
+  PackedWeight part(const Format& format, int64_t stacked, int64_t first_panel, int64_t stored_panels) const {
+    require(is_size(first_panel) && first_panel + ceil_div(format.n, kPanel) <= stored_panels,
+            "the channels reach outside the stored panels");
+    Format stored = format;
+    stored.n = checked_product({stored_panels, kPanel});
+    PackedWeight own = skip_panels(weight(stored, stacked), first_panel);
+    own.format = format;
+    return own;
   }
 
   std::vector<Buffer> all;

@@ -18,7 +18,7 @@ struct Segment {
 };
 
 struct Batch {
-  CacheShape cache;
+  const CacheShape* cache;
   std::vector<Segment> segments;
   std::vector<int64_t> positions;
   std::vector<int64_t> tokens;  // none if there are embeddings

@@ -90,15 +90,22 @@ float& value_scale(const Slot& slot) {
 
 }  // namespace
 
+CacheShape::CacheShape(std::vector<CacheLayer> layers) : layers_(std::move(layers)) {
+  for (int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
+    const auto [kv, bits] = layers_[layer];
+    require(bits == 8 || bits == 16, "a KV cache has 8 or 16 bits");
+    require(0 < kv.head_dim && kv.head_dim <= kMaxHeadDim, "a head must have from 1 to 512 features");
+    offsets_.push_back(offsets_.back() + checked_product({kv.heads, tile_bytes(format(layer))}));
+    require(is_size(page_bytes()), "a page of the KV cache is too large");
+  }
+}
+
 TileFormat CacheShape::format(int64_t layer) const {
-  return {ceil_div(head_dim, kBlock) * kBlock, std::ranges::binary_search(wide_layers, layer) ? 16 : bits};
+  return {ceil_div(kv(layer).head_dim, kBlock) * kBlock, layers_[layer].bits};
 }
 
 int64_t CacheShape::tile_offset(int64_t layer, int64_t head) const {
-  const TileFormat own = format(layer);
-  const int64_t wide = std::ranges::lower_bound(wide_layers, layer) - wide_layers.begin();
-  const int64_t before = wide * tile_bytes({own.width, 16}) + (layer - wide) * tile_bytes({own.width, bits});
-  return before * kv_heads + head * tile_bytes(own);
+  return offsets_[layer] + head * tile_bytes(format(layer));
 }
 
 float round_to_length(const float* x, int64_t count, int16_t* codes) {
@@ -128,16 +135,8 @@ void Slot::read(float* key, float* value) const {
                                                                  value);
 }
 
-Cache::Cache(const CacheShape& shape) : shape_(shape) {
-  require(shape.bits == 8 || shape.bits == 16, "a cache has 8 or 16 bits");
-  require(shape.layers > 0 && 0 < shape.head_dim && shape.head_dim <= kMaxHeadDim, "the cache's shape is impossible");
-  int64_t previous = -1;
-  for (const int64_t layer : shape.wide_layers) {
-    require(std::exchange(previous, layer) < layer && layer < shape.layers, "the cache's wide layers are impossible");
-  }
-  checked_product({shape.layers, shape.kv_heads, tile_bytes({shape.format(0).width, 16})});
-  pages_per_extent_ = ceil_div(kExtentBytes, std::max<int64_t>(shape.page_bytes(), 1));
-}
+Cache::Cache(std::vector<CacheLayer> layers)
+    : shape_(std::move(layers)), pages_per_extent_(ceil_div(kExtentBytes, std::max<int64_t>(shape_.page_bytes(), 1))) {}
 
 char* Cache::page(int64_t number) {
   const int64_t extent = number / pages_per_extent_;

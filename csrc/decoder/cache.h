@@ -1,4 +1,4 @@
-// The paged cache of keys and values. A page has a tile (kernels/attention/format.h) for each layer and KV head.
+// The paged KV cache. A page has a tile (kernels/attention/format.h) for each layer and KV head.
 #pragma once
 
 #include <cstdint>
@@ -9,14 +9,33 @@
 
 namespace anyshard {
 
-struct CacheShape {
-  int64_t layers, kv_heads, head_dim;
-  int bits;
-  std::vector<int64_t> wide_layers = {};  // in ascending order: those that have 16 bits in any case
+// What one block keeps of each token.
+struct KvShape {
+  int64_t heads, head_dim;
 
+  bool operator==(const KvShape&) const = default;
+};
+
+struct CacheLayer {
+  KvShape kv;
+  int bits;
+};
+
+// Where the tiles lie in a page.
+class CacheShape {
+ public:
+  // Throws unless the layers are possible.
+  explicit CacheShape(std::vector<CacheLayer> layers);
+
+  int64_t layers() const { return std::ssize(layers_); }
+  const KvShape& kv(int64_t layer) const { return layers_[layer].kv; }
   TileFormat format(int64_t layer) const;
   int64_t tile_offset(int64_t layer, int64_t head) const;
-  int64_t page_bytes() const { return tile_offset(layers, 0); }
+  int64_t page_bytes() const { return offsets_.back(); }
+
+ private:
+  std::vector<CacheLayer> layers_;
+  std::vector<int64_t> offsets_{0};  // of each layer, and after the last the size of a page
 };
 
 // Scales a vector to the length kCodeLength, and rounds it. Returns what one code stands for.
@@ -36,8 +55,7 @@ struct Slot {
 // Owns the pages, which never move. One takes no memory until it is written.
 class Cache {
  public:
-  // Throws unless the shape is possible.
-  explicit Cache(const CacheShape& shape);
+  explicit Cache(std::vector<CacheLayer> layers);
   Cache(const Cache&) = delete;
 
   const CacheShape& shape() const { return shape_; }

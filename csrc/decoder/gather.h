@@ -4,7 +4,7 @@
 #include <functional>
 #include <span>
 
-#include "model.h"
+#include "layers.h"
 #include "rows.h"
 
 namespace anyshard {

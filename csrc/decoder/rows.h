@@ -1,4 +1,4 @@
-// A matrix of activations, whose memory serves each layer of a step in turn.
+// A matrix of activations, whose memory serves each block of a step in turn.
 #pragma once
 
 #include <cstdint>

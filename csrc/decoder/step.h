@@ -1,4 +1,4 @@
-// One step of the decoder: new tokens go through all layers, and into the cache.
+// One step of the decoder: new tokens go through all blocks, and into the KV cache.
 #pragma once
 
 #include "batch.h"

@@ -64,6 +64,46 @@ int64_t scale_count(const Format& f) {
 
 int64_t column_scale_count(const Format& f) { return f.blocks * kBlock; }
 
+PackedWeight skip_panels(PackedWeight weight, int64_t panels) {
+  const Format& f = weight.format;
+  weight.codes += panels * f.blocks * f.bits * kPanel;
+  weight.scales += panels * group_count(f) * group_stride(f.zero_point);
+  return weight;
+}
+
+void append_matmuls(const GroupedMatmul& p, std::vector<Matmul>& matmuls) {
+  const Format& f = p.weights.format;
+  for (int64_t i = 0; i < std::ssize(p.rows); ++i) {
+    if (i == 0 || p.experts[i] != p.experts[i - 1]) {
+      PackedWeight weight = skip_panels(p.weights, p.experts[i] * p.stored_panels);
+      if (weight.column_scales) weight.column_scales += p.experts[i] * column_scale_count(f);
+      if (weight.column_order) weight.column_order += p.experts[i] * f.k;
+      matmuls.push_back({.weight = weight,
+                         .bias = nullptr,
+                         .is_bfloat16 = false,
+                         .x = p.x,
+                         .m = 0,
+                         .out = p.out + i * p.out_stride,
+                         .out_stride = p.out_stride,
+                         .x_rows = &p.rows[i]});
+    }
+    ++matmuls.back().m;
+  }
+}
+
+KernelSet KernelSet::with_threads(int64_t count) const {
+  require(1 <= count && count <= kMaxThreads, "the number of threads is impossible");
+  return {.kernels = kernels, .pool = std::make_shared<Pool>(count)};
+}
+
+void KernelSet::with_team(int64_t threads, const std::function<void(const KernelSet&)>& work) const {
+  const auto leader = [&](Team& own) { work({.kernels = kernels, .team = &own}); };
+  if (pool) return pool->lead(threads, leader);
+  if (parallel_for) return Team::gather(parallel_for, threads, leader);
+  Team alone(1);
+  leader(alone);
+}
+
 void KernelSet::multiply(std::span<Matmul> matmuls) const {
   // Each matmul's first task, and after the last the number of tasks.
   std::vector<int64_t> first_tile{0}, first_strip{0};
@@ -95,27 +135,9 @@ void KernelSet::multiply(std::span<Matmul> matmuls) const {
   });
 }
 
-void KernelSet::multiply_grouped(const GroupedMatmul& p) const {
-  const Format& f = p.weights.format;
-  std::vector<Matmul> matmuls;  // one for each run of rows that have the same expert
-  for (int64_t i = 0; i < std::ssize(p.rows); ++i) {
-    if (i == 0 || p.experts[i] != p.experts[i - 1]) {
-      PackedWeight weight = p.weights;
-      weight.codes += p.experts[i] * code_count(f);
-      weight.scales += p.experts[i] * scale_count(f);
-      if (weight.column_scales) weight.column_scales += p.experts[i] * column_scale_count(f);
-      if (weight.column_order) weight.column_order += p.experts[i] * f.k;
-      matmuls.push_back({.weight = weight,
-                         .bias = nullptr,
-                         .is_bfloat16 = false,
-                         .x = p.x,
-                         .m = 0,
-                         .out = p.out + i * f.n,
-                         .out_stride = f.n,
-                         .x_rows = &p.rows[i]});
-    }
-    ++matmuls.back().m;
-  }
+void KernelSet::multiply_grouped(const GroupedMatmul& product) const {
+  std::vector<Matmul> matmuls;
+  append_matmuls(product, matmuls);
   multiply(matmuls);
 }
 

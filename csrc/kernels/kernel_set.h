@@ -1,7 +1,8 @@
-// Picks the kernels for this CPU, and spreads their work over the caller's thread pool.
+// Picks the kernels for this CPU, and spreads their work over torch's thread pool or one of our own.
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -9,9 +10,12 @@
 #include <vector>
 
 #include "kernels.h"
+#include "pool.h"
 #include "team.h"
 
 namespace anyshard {
+
+constexpr int64_t kMaxThreads = 4096;
 
 // Runs task(0) ... task(count - 1). Each thread claims a part of what is left, and at least `batch` tasks: long
 // runs of memory at first, and short ones at the end, so that a slow core holds up nobody.
@@ -47,24 +51,40 @@ int64_t code_count(const Format& format);
 int64_t scale_count(const Format& format);
 int64_t column_scale_count(const Format& format);
 
+// The weight of the same format that starts this many panels later.
+PackedWeight skip_panels(PackedWeight weight, int64_t panels);
+
 // Row i of the output is row rows[i] of x, times the weight of expert experts[i]. Each expert's rows should be
 // neighbours, so that they share one pass over its weight.
 struct GroupedMatmul {
-  PackedWeight weights;  // that of the first expert, which the others follow in memory
+  PackedWeight weights;   // that of the first expert, which the others follow in memory
+  int64_t stored_panels;  // from one expert's codes and scales to the next's
   const float* x;
   std::span<const int64_t> rows, experts;
   float* out;
+  int64_t out_stride;
 };
 
-// One instruction set's kernels, with the thread pool that runs them.
+// Appends one for each run of rows that have the same expert.
+void append_matmuls(const GroupedMatmul& product, std::vector<Matmul>& matmuls);
+
+// One instruction set's kernels, with the threads that run them. With no pool of either kind, that is the caller alone.
 struct KernelSet {
   const Kernels* kernels;
-  ParallelFor parallel_for;
-  Team* team = nullptr;  // if it has the pool's threads
+  ParallelFor parallel_for = nullptr;  // torch's pool
+  std::shared_ptr<Pool> pool = nullptr;
+  Team* team = nullptr;  // within `with_team`
+
+  // The same kernels, on a new pool of their own.
+  KernelSet with_threads(int64_t count) const;
+  // Calls `work` with a set that keeps up to this many threads for all its rounds of tasks.
+  void with_team(int64_t threads, const std::function<void(const KernelSet&)>& work) const;
 
   template <class Task>
   void run(int64_t count, int64_t batch, const Task& task) const {
-    team ? team->run(count, batch, task) : run_tasks(parallel_for, count, batch, task);
+    if (team) return team->run(count, batch, task);
+    if (parallel_for) return run_tasks(parallel_for, count, batch, task);
+    with_team(kMaxThreads, [&](const KernelSet& own) { own.team->run(count, batch, task); });
   }
 
   // The threads share the work of all the matmuls, and so are woken no more often than for one.

@@ -20,17 +20,25 @@ class Team {
   // Calls `leader` on this thread, with up to `threads - 1` helpers from the pool. It may throw; tasks must not.
   static void gather(ParallelFor pool, int64_t threads, const std::function<void(Team&)>& leader);
 
+  explicit Team(int64_t threads) : parts_(threads), asleep_(threads), threads_(threads) {}
+
+  // Works on each round until the team is dismissed, and sleeps if none comes for a while. Helpers count from 1.
+  void help(int64_t thread);
+  void dismiss();
+  // Leaves later rounds to the first threads.
+  void limit(int64_t threads) { threads_.store(threads, std::memory_order_relaxed); }
+
   // Runs task(0) ... task(count - 1). A thread claims at least `batch` at a time.
   template <class Task>
   void run(int64_t count, int64_t batch, const Task& task) {
     const auto run_range = [](const void* erased, int64_t first, int64_t last) {
       for (; first < last; ++first) (*static_cast<const Task*>(erased))(first);
     };
-    if (count <= batch || threads_ == 1) return run_range(&task, 0, count);
+    if (count <= batch || threads() == 1) return run_range(&task, 0, count);
     post(count, batch, run_range, &task);
   }
 
-  int64_t threads() const { return threads_; }
+  int64_t threads() const { return threads_.load(std::memory_order_relaxed); }
 
  private:
   using RunRange = void (*)(const void* task, int64_t first, int64_t last);
@@ -41,13 +49,14 @@ class Team {
     std::atomic<int64_t> next{0}, end{0};
   };
 
-  explicit Team(int64_t threads) : threads_(threads), parts_(threads) {}
   void post(int64_t count, int64_t batch, RunRange run_range, const void* task);
-  void help(int64_t thread);
   void work(int64_t thread);
+  void sleep(int64_t thread, int64_t seen);
+  void wake(int64_t threads);
 
-  const int64_t threads_;
   std::vector<Part> parts_;
+  std::vector<std::atomic<int32_t>> asleep_;  // futexes: with a mutex, waking could wait for a descheduled helper
+  std::atomic<int64_t> threads_;
   alignas(64) std::atomic<int64_t> posted_{0}, batch_{1};
   std::atomic<bool> is_dismissed_{false};
   // Of the running round. They may be read by a thread that holds one of its tasks.

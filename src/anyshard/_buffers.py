@@ -14,7 +14,12 @@ _HUGE_PAGE = 2 << 20
 _MADV_POPULATE_WRITE = 23
 _ANY_BYTES = ctypes.c_ubyte * (1 << 48)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _libc = ctypes.CDLL(None)
+
+
+def dtype_named(name: str) -> torch.dtype:
+    return _DTYPES[name]
 
 
 def is_raw(tensor: Tensor) -> bool:

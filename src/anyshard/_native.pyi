@@ -1,10 +1,13 @@
-"""The C++ module. It checks each tensor's device, dtype, size and storage, and raises ValueError if one is wrong."""
+"""The C++ module. It checks each array's dtype, size and memory, and raises ValueError if one is wrong."""
 
 from collections.abc import Callable, Sequence
-from enum import Enum
 from typing import TypeAlias
 
+import numpy as np
 from torch import Tensor
+
+# C-contiguous, on the CPU, and aligned to its elements. It may be read-only unless it is written.
+_Array: TypeAlias = Tensor | np.ndarray | memoryview | bytearray | bytes
 
 # Kernels: see csrc/kernels/kernel_set.h
 
@@ -22,49 +25,50 @@ class Format:
     ) -> None: ...
 
 class KernelSet:
+    def with_threads(self, count: int) -> KernelSet: ...
     def multiply(
         self,
         format: Format,
-        x: Tensor,
-        codes: Tensor,
-        scales: Tensor,
-        bias: Tensor | None,
-        out: Tensor,
-        column_scales: Tensor | None = None,
-        column_order: Tensor | None = None,
+        x: _Array,
+        codes: _Array,
+        scales: _Array,
+        bias: _Array | None,
+        out: _Array,
+        column_scales: _Array | None = None,
+        column_order: _Array | None = None,
     ) -> None: ...
     def multiply_grouped(
         self,
         format: Format,
-        x: Tensor,
-        codes: Tensor,
-        scales: Tensor,
-        rows: Tensor,
-        experts: Tensor,
-        out: Tensor,
-        column_scales: Tensor | None = None,
-        column_order: Tensor | None = None,
+        x: _Array,
+        codes: _Array,
+        scales: _Array,
+        rows: _Array,
+        experts: _Array,
+        out: _Array,
+        column_scales: _Array | None = None,
+        column_order: _Array | None = None,
     ) -> None: ...
-    def decode(self, format: Format, codes: Tensor, scales: Tensor, first_block: int, out: Tensor) -> None: ...
-    def pack(self, format: Format, quads: Tensor, codes: Tensor) -> None: ...
-    def multiply_wide(self, x: Tensor, weight: Tensor, is_bfloat16: bool, out: Tensor) -> None: ...
-    def rotate(self, format: Format, weights: Tensor, column_scales: Tensor) -> None: ...
-    def fit(self, format: Format, weights: Tensor, scales: Tensor, codes: Tensor) -> None: ...
-    def encode(self, format: Format, weights: Tensor, scales: Tensor, codes: Tensor) -> None: ...
+    def decode(self, format: Format, codes: _Array, scales: _Array, first_block: int, out: _Array) -> None: ...
+    def pack(self, format: Format, quads: _Array, codes: _Array) -> None: ...
+    def multiply_wide(self, x: _Array, weight: _Array, is_bfloat16: bool, out: _Array) -> None: ...
+    def rotate(self, format: Format, weights: _Array, column_scales: _Array) -> None: ...
+    def fit(self, format: Format, weights: _Array, scales: _Array, codes: _Array) -> None: ...
+    def encode(self, format: Format, weights: _Array, scales: _Array, codes: _Array) -> None: ...
     def feed_back(
         self,
         format: Format,
         *,
-        weights: Tensor,
-        targets: Tensor,
-        shares: Tensor,
-        costs: Tensor,
+        weights: _Array,
+        targets: _Array,
+        shares: _Array,
+        costs: _Array,
         trials: int,
-        rounded: Tensor,
-        scales: Tensor,
+        rounded: _Array,
+        scales: _Array,
     ) -> None: ...
 
-def load_kernel_sets(libtorch_path: str) -> dict[str, KernelSet]: ...
+def load_kernel_sets(libtorch_path: str | None = None) -> dict[str, KernelSet]: ...
 
 # Shared memory, on Linux alone: see csrc/comm/channel.h
 
@@ -89,8 +93,8 @@ class Channel:
     @staticmethod
     def file_bytes(size: int) -> int: ...
     def has_ended(self, peer: int) -> bool: ...
-    def all_reduce(self, label: str, data: Tensor) -> None: ...
-    def all_to_all(self, label: str, data: Tensor, result: Tensor, routes: Sequence[Route]) -> None: ...
+    def all_reduce(self, label: str, data: _Array) -> None: ...
+    def all_to_all(self, label: str, data: _Array, result: _Array, routes: Sequence[Route]) -> None: ...
 
 class Host:
     def __init__(self, *, name: str, ranks: int, socket: int) -> None: ...
@@ -106,29 +110,13 @@ class Network:
         timeout_seconds: float,
         poll: Callable[[], None] | None = None,
     ) -> None: ...
-    def all_gather(self, label: str, data: Tensor, result: Tensor, counts: Sequence[int]) -> None: ...
+    def all_gather(self, label: str, data: _Array, result: _Array, counts: Sequence[int]) -> None: ...
 
 # A rank's part of a model: see csrc/decoder/model.h
 
-class ActivationFunction(Enum):
-    SILU = 0
-    GELU_TANH = 1
-    CLAMPED_SWIGLU = 2
-
-class Gates(Enum):
-    NONE = 0
-    HALVES = 1
-    PAIRS = 2
-
-class Activation:
-    def __init__(self, function: ActivationFunction, *, slope: float = 1.0, limit: float = 0.0) -> None: ...
-
-class HeadCounts:
-    def __init__(self, *, head_dim: int, query_count: int, kv_count: int, queries_per_kv: int, first: int) -> None: ...
-
 class Norm:
     def __init__(
-        self, *, weight: Tensor, bias: Tensor | None, epsilon: float, weight_offset: float, subtracts_mean: bool
+        self, *, weight: _Array, bias: _Array | None, epsilon: float, weight_offset: float, subtracts_mean: bool
     ) -> None: ...
 
 class Linear:
@@ -136,66 +124,29 @@ class Linear:
         self,
         *,
         format: Format,
-        codes: Tensor,
-        scales: Tensor,
-        column_scales: Tensor | None = None,
-        column_order: Tensor | None = None,
-        bias: list[Tensor],
+        codes: _Array,
+        scales: _Array,
+        column_scales: _Array | None = None,
+        column_order: _Array | None = None,
+        bias: Sequence[_Array],
         stacked: int = 1,
+        first_panel: int = 0,
+        stored_panels: int | None = None,
     ) -> None: ...
 
 class Embedding:
-    def __init__(self, *, table: Tensor | Linear, rows: Sequence[int], scale: float = 1.0) -> None: ...
-
-class Rotary:
-    def __init__(self, *, frequencies: Tensor, scale: float) -> None: ...
-
-class Router:
     def __init__(
-        self, *, weight: Tensor, bias: Tensor | None = None, experts: int, top_k: int, renormalizes: bool
+        self, *, table: _Array | Linear, rows: Sequence[int], scale: float = 1.0, dtype: str = "float32"
     ) -> None: ...
 
-class Attention:
-    def __init__(
-        self,
-        *,
-        heads: HeadCounts,
-        qkv_proj: Sequence[Linear],
-        o_proj: Linear,
-        inner: Sequence[int],
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
-        rotary: int | None = None,
-        window: int | None = None,
-        scaling: float,
-        softcap: float = 0.0,
-        sinks: Tensor | None = None,
-    ) -> None: ...
+class Rope:
+    def __init__(self, *, frequencies: _Array, scale: float) -> None: ...
 
-class Mlp:
-    def __init__(
-        self,
-        *,
-        up_proj: Sequence[Linear],
-        down_proj: Linear,
-        inner: Sequence[int],
-        activation: Activation,
-        gates: Gates,
-        router: Router | None = None,
-    ) -> None: ...
+_Field: TypeAlias = bool | int | float | str | Norm | Linear | Sequence[Linear] | Sequence[int] | _Array | None
 
-class Layer:
-    def __init__(
-        self,
-        *,
-        attention: Attention,
-        mlp: Mlp,
-        before_attention: Norm,
-        before_mlp: Norm,
-        after_attention: Norm | None = None,
-        after_mlp: Norm | None = None,
-        scale: float = 1.0,
-    ) -> None: ...
+# Each kind's fields are in its file in csrc/decoder/blocks/.
+class Block:
+    def __init__(self, kind: str, **fields: _Field) -> None: ...
 
 class OutputLayer:
     def __init__(
@@ -211,8 +162,8 @@ class Model:
         tokens: Embedding | None,
         positions: Embedding | None = None,
         input_scale: float = 1.0,
-        rotaries: Sequence[Rotary],
-        layers: Sequence[Layer],
+        ropes: Sequence[Rope],
+        blocks: Sequence[Block],
         final_norm: Norm,
         output: OutputLayer | None = None,
         has_last_layer: bool = True,
@@ -222,21 +173,19 @@ class Model:
 
 class Cache:
     PAGE_TOKENS: int
-    def __init__(
-        self, *, layers: int, kv_heads: int, head_dim: int, bits: int, wide_layers: Sequence[int] = ()
-    ) -> None: ...
+    def __init__(self, layers: Sequence[tuple[int, int, int]]) -> None: ...  # KV heads, head size and bits of each
     @property
     def page_bytes(self) -> int: ...
     def copy_page(self, source: int, target: int) -> None: ...
-    def read(self, layer: int, pages: Sequence[int], first_slot: int, keys: Tensor, values: Tensor) -> None: ...
-    def write(self, layer: int, pages: Sequence[int], first_slot: int, keys: Tensor, values: Tensor) -> None: ...
+    def read(self, layer: int, pages: Sequence[int], first_slot: int, keys: _Array, values: _Array) -> None: ...
+    def write(self, layer: int, pages: Sequence[int], first_slot: int, keys: _Array, values: _Array) -> None: ...
 
 class Segment:
     def __init__(
         self, *, pages: Sequence[int], first_slot: int, count: int, outputs: int, unmasked: Sequence[int] = ()
     ) -> None: ...
 
-_Peers: TypeAlias = Channel | Network | Callable[[bytearray, list[int]], Tensor] | None
+_Peers: TypeAlias = Channel | Network | Callable[[bytearray, list[int]], _Array] | None
 
 def step(
     kernel_set: KernelSet,
@@ -244,16 +193,16 @@ def step(
     cache: Cache,
     *,
     segments: Sequence[Segment],
-    inputs: list[int] | Tensor,
+    inputs: list[int] | _Array,
     positions: Sequence[int],
-    out: Tensor,
+    out: _Array,
     threads: int,
     peers: _Peers,
 ) -> list[int]: ...
 def finish(
-    kernel_set: KernelSet, model: Model, *, residual: Tensor, out: Tensor, threads: int, peers: _Peers
+    kernel_set: KernelSet, model: Model, *, residual: _Array, out: _Array, threads: int, peers: _Peers
 ) -> list[int]: ...
 def sample(
-    kernel_set: KernelSet, logits: Tensor, *, temperature: float, top_k: int, top_p: float, min_p: float, draw: float
+    kernel_set: KernelSet, logits: _Array, *, temperature: float, top_k: int, top_p: float, min_p: float, draw: float
 ) -> int: ...
-def log_probabilities(kernel_set: KernelSet, logits: Tensor, tokens: Sequence[int]) -> list[float]: ...
+def log_probabilities(kernel_set: KernelSet, logits: _Array, tokens: Sequence[int]) -> list[float]: ...

@@ -16,7 +16,7 @@ import anyshard as ash
 from anyshard import Replicate, Shard
 from anyshard.checkpoint.manifest import NAME, ManifestEntry
 from anyshard.checkpoint.selections import from_json
-from anyshard.distributed.startup import join_locally
+from anyshard.distributed.joining import join_locally
 from tests.marks import slow_cases
 from tests.paths import DATA
 from tests.ranks import on

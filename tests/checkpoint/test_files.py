@@ -25,7 +25,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import anyshard as ash
-from anyshard.checkpoint import header
+from anyshard.store import file_header as header
 from tests.paths import DATA
 
 DTYPES = sorted(

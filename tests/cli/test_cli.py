@@ -66,8 +66,8 @@ def test_plan_needs_only_a_config(run, tmp_path):
     code, text, _ = run("plan", tmp_path, "--shares", "3,1", "--bits", 4)
     assert code == 0
     assert [line.split()[:5] for line in text.splitlines()[1:]] == [
-        ["0", "6", "2", "96", "76"],
-        ["1", "2", "1", "32", "25"],
+        ["0", "6", "2", "96", "80"],
+        ["1", "2", "1", "32", "21"],
     ]
 
 
@@ -83,7 +83,7 @@ def test_a_closed_output_ends_quietly(folder):
 def test_a_quantized_folder_is_self_contained_and_verified(run, folder, tmp_path):
     output, command = tmp_path / "small", ("--prompt", "hello", "--max-new-tokens", 9)
     code, _, errors = run("quantize", folder, "--bits", 5, "-o", output)
-    assert code == 0 and "quantizing: 100%" in errors and list(tmp_path.iterdir()) == [output]
+    assert code == 0 and "converting: 100%" in errors and list(tmp_path.iterdir()) == [output]
     assert run("generate", output, *command)[:2] == run("generate", folder, "--bits", 5, *command)[:2]
     assert run("plan", output)[1] == run("plan", folder, "--bits", 5)[1]
     assert "not an empty folder" in run("quantize", folder, "-o", output)[2]

@@ -131,7 +131,7 @@ def test_a_whole_download_lists_what_the_model_lacks(hub, tmp_path):
     shutil.rmtree(next(Path(constants.HF_HUB_CACHE).glob("*/.no_exist")))
     listing = [SimpleNamespace(path=path.name) for path in (tmp_path / COMMITS["main"]).iterdir()]
     hub.state = "drops connections"
-    with mock.patch("anyshard.store.hub.get_cached_repo_tree", return_value=listing), pytest.warns(UserWarning):
+    with mock.patch("huggingface_hub.get_cached_repo_tree", return_value=listing), pytest.warns(UserWarning):
         assert ash.LLM("some/model").generate(["hello"], 4) == expected
 
 

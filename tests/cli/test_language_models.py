@@ -62,5 +62,5 @@ def test_plan_shows_how_each_block_is_split(run, tmp_path):
     ways = {line.split()[0]: line for line in text.splitlines() if line.startswith("model.")}
     assert code == 0
     assert "style" in ways["model.layers.*.feed_forward.experts.gate_up_proj"]
-    assert "general" in ways["model.layers.*.mamba.in_proj"]
+    assert "gathered" in ways["model.layers.*.mamba.in_proj"]
     assert "whole" in ways["model.layers.*.feed_forward.router"] and "routes tokens" in text

@@ -58,4 +58,4 @@ def test_a_key_is_made_if_other_hosts_would_need_none(run, folder, address, flag
 def test_reuse_can_be_switched_off(run, folder):
     with mock.patch("anyshard.engine.client.Client", side_effect=ValueError) as client:
         run("serve", folder, "--port", 0, "--no-prefix-reuse")
-    assert not client.call_args.args[0].prefix_reuse
+    assert not client.call_args.args[0].settings.prefix_reuse

@@ -10,7 +10,7 @@ import torch
 from transformers import DynamicCache
 
 import anyshard as ash
-from anyshard.decoder import BatchCache
+from anyshard.hf.fast_path.batch_cache import BatchCache
 from tests.decoder.models import ordinary, random_ids
 
 INT8_ROUNDING = 0.03  # how far activations that round the other way can move the logits

@@ -7,10 +7,7 @@ import torch
 from transformers import DynamicCache
 
 import anyshard as ash
-from anyshard.decoder import Segment
 from anyshard.hf.fast_path import forward as decoding
-from anyshard.hf.serving import native_decoders
-from anyshard.hf.tp_plan import ModelPlan
 from anyshard.models.families import all_families
 from tests.decoder.models import VARIANTS, ordinary, random_ids
 from tests.marks import slow_except
@@ -67,12 +64,13 @@ def test_it_equals_transformers_forward(name, muted_layer, variant):
 
 @pytest.mark.parametrize("name", VARIANTS)
 @torch.no_grad()
-def test_its_own_output_layer_equals_the_models(name, variant):
-    model, ids = load(variant(name)), random_ids(1, 25)
-    decoder = native_decoders(model, ModelPlan(), None).short
-    segment = Segment(pages=[0], first_slot=0, count=25, outputs=20)
-    found = decoder.step(decoder.sizes.new_cache(16), [segment], ids[0].tolist(), range(25), 20, threads=1)
-    torch.testing.assert_close(found, model(ids, cache=DynamicCache()).logits[0, 5:], rtol=0, atol=2e-6)
+def test_the_converted_model_equals_the_loaded_one(name, variant):
+    model, ids = ash.from_pretrained(variant(name), bits=8), random_ids(1, 25)
+    expected = model(ids, cache=DynamicCache()).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    with ash.LLM(variant(name), bits=8) as llm:
+        (answer,) = llm.generate(ids.tolist(), 0, prompt_logprobs=True)
+        assert llm.backend == "native"
+    torch.testing.assert_close(torch.tensor(answer.prompt_logprobs), expected, rtol=0, atol=2e-6)
 
 
 def same_bits_on_a_split(folder, shares):

@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 import anyshard as ash
-from anyshard.distributed import context_of, sockets
+from anyshard.distributed import context_of
 from anyshard.distributed.board import Board
 from anyshard.distributed.c10d import C10d
-from anyshard.distributed.links import Message, open_links
+from anyshard.distributed.mesh_group import MeshGroup
+from anyshard.transport import sockets
 from tests.distributed.test_collectives import values
 from tests.ranks import mesh_on_hosts, on
 
@@ -126,21 +127,17 @@ def test_strangers_are_turned_away_and_no_port_stays_open():
 @pytest.mark.parametrize("sockets", "10")
 @on(3)
 def test_a_ring_of_links_in_which_all_send_at_once(sockets):
-    group = group_on("abb")
+    (group,) = (context := context_of(mesh_on_hosts("abb"))).groups
     with mock.patch.dict(os.environ, ANYSHARD_SOCKETS=sockets):
-        senders, receivers = open_links(group, [(0, 1), (1, 2), (2, 0)])
+        senders, receivers = MeshGroup(context).open_links([(0, 1), (1, 2), (2, 0)])
     ((_, sender),), ((source, receiver),) = senders.items(), receivers.items()
     with pytest.raises(RuntimeError, match=f"rank {source} on the host .* sent nothing for 0.01 seconds"):
         receiver.receive(0.01)
     group.all_reduce(torch.ones(1))
-    shapes = [(3_000_000,), (0, 4), (2, 3)]
-    for shape in shapes:
-        sender.send(Message({"from": group.rank}, torch.full(shape, group.rank, dtype=torch.bfloat16)))
-    sender.send(Message(None))
-    for shape in shapes:
-        value, tensor = receiver.receive(60)
-        assert value == {"from": source} and tensor.equal(torch.full(shape, source, dtype=torch.bfloat16))
-    assert receiver.receive(60) == Message(None)
+    for length in 6_000_000, 1, 0:
+        sender.send(bytes([group.rank]) * length)
+    for length in 6_000_000, 1, 0:
+        assert receiver.receive(60) == bytes([source]) * length
 
 
 def test_a_store_that_has_been_cut_off_holds_up_no_wait():

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from anyshard.distributed import reaching, startup
+from anyshard.distributed import joining, reaching
 
 
 def join(store, **variables):
@@ -18,11 +18,11 @@ def join(store, **variables):
         mock.patch.dict(os.environ, {"WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"} | variables, clear=True),
         mock.patch.object(dist, "rendezvous", return_value=iter([(store, 0, 1)])),
         mock.patch.object(dist, "init_process_group") as start,
-        mock.patch.object(startup, "choose_interface"),
-        mock.patch.object(startup, "require_reachable") as check,
+        mock.patch.object(joining, "choose_interface"),
+        mock.patch.object(joining, "require_reachable") as check,
         mock.patch("atexit.register"),
     ):
-        startup._join_job()
+        joining._join_job()
     return start.call_args.kwargs["store"], check.called
 
 

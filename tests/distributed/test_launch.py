@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.distributed.pickling import dumps, loads
+from anyshard.distributed.launch import dumps, loads
 from tests.marks import slow_cases
 
 

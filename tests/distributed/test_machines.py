@@ -12,8 +12,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import anyshard as ash
-from anyshard.distributed import context_of, worker
-from anyshard.system import environment, resources
+from anyshard.distributed import context_of
+from anyshard.system import environment, resources, worker
 from tests.ranks import on, spare_mesh
 
 

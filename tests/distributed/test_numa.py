@@ -1,6 +1,8 @@
 """`ranks="auto"`, on described topologies."""
 
 import os
+import threading
+from functools import partial
 from itertools import groupby
 from unittest import mock
 
@@ -9,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anyshard as ash
-from anyshard.distributed import numa
+from anyshard.system import numa
 from anyshard.system.resources import divide_threads
+from tests.ranks import started_ranks
 
 
 @pytest.fixture
@@ -60,12 +63,11 @@ def test_under_torchrun_a_rank_pins_itself(quota, threads, nodes):
         mock.patch("psutil.cpu_count", lambda logical=True: 8 if logical else 4),
         mock.patch.object(numa, "within_quota", lambda cores: min(cores, quota)),
         mock.patch("os.sched_setaffinity") as pin,
-        mock.patch("torch.set_num_threads") as set_threads,
     ):
         with pytest.raises(ValueError, match="needs --nproc-per-node 2"):
             numa.pin_to_node(0, 3)
-        numa.pin_to_node(1, 2)
-    assert pin.call_args.args == (0, [4, 5, 6, 7]) and set_threads.call_args.args == (threads,)
+        assert numa.pin_to_node(1, 2) == threads
+    assert pin.call_args.args == (0, [4, 5, 6, 7])
 
 
 @pytest.mark.slow
@@ -73,10 +75,11 @@ def test_under_torchrun_a_rank_pins_itself(quota, threads, nodes):
 def test_pinned_ranks_find_their_shares_and_answer(nodes, variant):
     before = os.sched_getaffinity(0)
     nodes(*(cores := sorted(before)[:2]))
-    with ash.LLM(variant("llama"), "auto", "auto", 8, "layers") as llm, ash.LLM(variant("llama"), bits=8) as one:
-        for process, core in zip(llm._client._driver._workers._processes, cores, strict=True):
-            threads = map(int, os.listdir(f"/proc/{process.pid}/task"))
-            assert all(os.sched_getaffinity(thread) == {core} for thread in threads)
+    load = partial(ash.LLM, variant("llama"), "auto", "auto", 8, "layers")
+    with started_ranks(load) as (llm, processes), ash.LLM(variant("llama"), bits=8) as one:
         assert llm.generate([[5, 6]], 9, logprobs=True) == one.generate([[5, 6]], 9, logprobs=True)
+        assert all(os.sched_getaffinity(thread.id) == {cores[1]} for thread in processes[1].threads())
+        engines = [each.native_id for each in threading.enumerate() if each.name == "anyshard engine"]
+        assert {cores[0]} in map(os.sched_getaffinity, engines)
         assert min(llm._client.info.expected) > 0
     assert os.sched_getaffinity(0) == before

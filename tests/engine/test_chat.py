@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 from transformers import ByT5Tokenizer
 
-from anyshard.chat import ChatTemplate, checked_messages
+from anyshard.chat.messages import checked_messages
+from anyshard.chat.template import ChatTemplate
 from tests.engine.test_text import sentencepiece_tokenizer
 from tests.server.servers import END, TEMPLATE, byte_tokenizer
+from tests.tiny import own_tokenizer
 
 TURNS = "{% for m in messages %}[{{ m.role }}]BODY{% endfor %}"
 CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %}"
@@ -35,7 +37,7 @@ def says(role, content, **fields):
 def encode(messages, template=TEMPLATE, tokenizer=None, **variables):
     tokenizer = tokenizer or byte_tokenizer()
     tokenizer.chat_template = template
-    ids, _ = ChatTemplate(tokenizer).encode(checked_messages(messages), variables, lambda _: None)
+    ids, _ = ChatTemplate(own_tokenizer(tokenizer)).encode(checked_messages(messages), variables, lambda _: None)
     return ids, tokenizer.decode(ids)
 
 
@@ -78,7 +80,7 @@ def test_parts_are_lines():
 PIECES = st.lists(st.sampled_from([END, "<|im_start|>", "<|im_", "end|>", "/cut", "<think>", "\U00020000", " a"]))
 TOKENIZER = byte_tokenizer()
 TOKENIZER.chat_template = TEMPLATE.replace("m.content", "m.content | replace('/cut', '')")
-CUTTING = ChatTemplate(TOKENIZER)
+CUTTING = ChatTemplate(own_tokenizer(TOKENIZER))
 
 
 @given(PIECES.map("".join), st.sampled_from(["system", "user", "assistant", "tool"]))

@@ -50,7 +50,7 @@ def test_penalties_read_each_token_once():
 
     sampler, tokens = Sampler(Options(repetition_penalty=1.3, frequency_penalty=0.1), RULES, 2), Counted([1, 2])
     for _ in range(200):
-        tokens.append(sampler.choose(torch.linspace(-1, 1, 9), tokens))
+        tokens.append(sampler.choose(torch.linspace(-1, 1, 9).numpy(), tokens))
     assert tokens.reads <= len(tokens) and len(set(tokens)) == 9
 
 

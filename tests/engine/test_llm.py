@@ -3,12 +3,10 @@
 import gc
 import json
 import math
-import os
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -18,9 +16,10 @@ from hypothesis import given
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import anyshard as ash
-from anyshard.engine.runners import TransformersRunner
+from anyshard.backends.transformers import TransformersRunner
 from tests.families.configs import tiny_config
 from tests.marks import slow_cases
+from tests.ranks import started_ranks
 from tests.server.mutations import ODD_JSON, mutations_of
 from tests.tiny import save_with_tokenizer, tiny_model
 
@@ -211,8 +210,8 @@ def test_logits_that_are_not_finite_fail_their_request_alone(tmp_path):
 def test_an_error_in_the_models_forward_fails_its_request_alone(folder):
     run = TransformersRunner.run
 
-    def fail_on_id_7(runner, pieces, hidden):
-        return run(runner, pieces, hidden) if pieces[0].tokens != [7, 7] else 1 / 0
+    def fail_on_id_7(runner, sequences, hidden):
+        return run(runner, sequences, hidden) if sequences[0].tokens != [7, 7] else 1 / 0
 
     with mock.patch.object(TransformersRunner, "run", fail_on_id_7), ash.LLM(folder) as llm:
         good, bad = llm.stream([5, 6], max_new_tokens=30), llm.stream([7, 7])
@@ -258,28 +257,22 @@ def test_closing_fails_those_who_wait_and_an_unused_model_closes_itself(folder):
     assert threading.active_count() <= before
 
 
-def processes_of(llm):
-    return llm._client._driver._workers._processes
+def cpu_seconds(processes):
+    return sum(sum(each.cpu_times()[:2]) for each in processes)
 
 
-def cpu_ticks(process):
-    return sum(map(int, Path(f"/proc/{process.pid}/stat").read_text().split()[13:15]))
-
-
-@pytest.mark.parametrize("victim", [*slow_cases(0), 1])
-def test_idle_ranks_outlast_the_timeout_and_a_dead_one_fails_every_caller(victim, folder, monkeypatch):
+@pytest.mark.parametrize(("bits", "victim"), [(8, 1), *slow_cases((None, 0), (None, 1))])
+def test_idle_ranks_outlast_the_timeout_and_a_dead_one_fails_every_caller(bits, victim, folder, monkeypatch):
     monkeypatch.setenv("ANYSHARD_TIMEOUT", "8")
-    with ash.LLM(folder, 2, bits=8) as llm, ThreadPoolExecutor(3) as callers:
-        expected, processes = llm.generate("hello", 5)[0].text, processes_of(llm)
-        if victim:
-            ticks = sum(map(cpu_ticks, processes))
-            time.sleep(10)
-            assert sum(map(cpu_ticks, processes)) - ticks < os.sysconf("SC_CLK_TCK")
-            assert llm.generate("hello", 5)[0].text == expected
+    with started_ranks(lambda: ash.LLM(folder, 2, bits=bits)) as (llm, processes), ThreadPoolExecutor(3) as callers:
+        expected, before = llm.generate("hello", 5)[0].text, cpu_seconds(processes.values())
+        time.sleep(10)
+        assert cpu_seconds(processes.values()) - before < 1
+        assert llm.generate("hello", 5)[0].text == expected
         calls = [callers.submit(llm.generate, "a", **ENDLESS) for _ in range(3)]
         next(stream := llm.stream("b", **ENDLESS))
         processes[victim].send_signal(signal.SIGKILL)
         for call in (*(each.result for each in calls), stream.answer, lambda: llm.generate("a")):
             with pytest.raises(RuntimeError, match=f"rank {victim} was killed by SIGKILL"):
                 call()
-    assert all(process.poll() is not None for process in processes)
+    assert not any(process.is_running() for process in processes.values())

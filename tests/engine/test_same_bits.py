@@ -85,24 +85,24 @@ def test_on_several_ranks(name, shares, shared_memory, variant, monkeypatch):
 
 
 @pytest.mark.parametrize("draft", [None, "itself", "another"])
-def test_guesses_are_taken_and_change_nothing(draft, variant, tmp_path):
+def test_draft_tokens_are_accepted_and_change_nothing(draft, variant, tmp_path):
     requests, folder, right = list(random_requests(random.Random(0), 20)), variant("llama"), []
     drafts = {None: None, "itself": folder, "another": save_variant("qwen3", tmp_path, vocab_size=90, pad_token_id=0)}
     expected, advance = plain_outcomes(folder, requests, bits=8), Request.advance
 
-    def counted(request, logits, guesses):
-        right.append((advance(request, logits, guesses), len(guesses), request.outcome))
+    def counted(request, logits, draft_tokens):
+        right.append((advance(request, logits, draft_tokens), len(draft_tokens), request.outcome))
         return right[-1][0]
 
     with (
         mock.patch.object(Request, "advance", counted),
-        mock.patch.object(speculation, "count_worth_guessing", return_value=4),
+        mock.patch.object(speculation, "count_worth_proposing", return_value=4),
         ash.LLM(folder, bits=8, draft_model=drafts[draft], cache_bytes=600_000) as llm,
     ):
         assert outcomes_under_load(llm, requests) == expected
     assert any(count for count, _, _ in right)
     # A draft with the model's own weights is never wrong, unless its cache is.
-    assert all(count == guesses or ended for count, guesses, ended in right) == (draft == "itself")
+    assert all(count == draft_tokens or ended for count, draft_tokens, ended in right) == (draft == "itself")
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "granitemoe", "phi3-longrope"])

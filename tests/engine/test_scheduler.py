@@ -12,9 +12,9 @@ from anyshard.engine.commands import Prompt
 from anyshard.engine.options import Options
 from anyshard.engine.request import Request
 from anyshard.engine.scheduler import MAX_RUNNING, Limits, Scheduler
-from anyshard.models.language_model import GenerationRules
+from anyshard.spec.model_spec import GenerationRules
 
-RULES = GenerationRules(frozenset(), (), 1.0, [])
+RULES = GenerationRules()
 
 
 class Simulation:

@@ -54,10 +54,8 @@ def test_a_prompts_log_probabilities_are_those_of_the_models_forward(folder, bit
 
 
 def test_a_prompt_whose_logits_would_be_too_large_is_refused(folder):
-    in_one_piece = mock.patch.multiple(
-        "anyshard.engine.loading", _MOST_LOGITS=2700, can_prefill_in_chunks=lambda _: False
-    )
-    with in_one_piece, ash.LLM(folder) as llm:
+    in_one_piece = mock.patch("anyshard.backends.transformers.can_prefill_in_chunks", return_value=False)
+    with in_one_piece, mock.patch("anyshard.engine.client._MOST_LOGITS", 2700), ash.LLM(folder) as llm:
         with pytest.raises(ValueError, match="at most 10 can"):
             llm.generate("a" * 11, prompt_logprobs=True)
         assert llm.generate("a" * 11, 1)[0].tokens
@@ -72,7 +70,7 @@ def test_a_bias_is_added_to_the_logit(folder):
             assert (answer.tokens, answer.logprobs) == ([winner], [top[winner]])
 
 
-def test_answers_fit_the_schema_with_and_without_guesses(folder):
+def test_answers_fit_the_schema_with_and_without_speculation(folder):
     def answers(llm):
         return [
             llm.generate("ab", temperature=1.0, seed=seed, response_format=format_of(SCHEMA))[0] for seed in range(8)
@@ -86,7 +84,7 @@ def test_answers_fit_the_schema_with_and_without_guesses(folder):
         jsonschema.validate(json.loads(answer.text), SCHEMA)
     for draft in None, folder:
         with (
-            mock.patch.object(speculation, "count_worth_guessing", return_value=4),
+            mock.patch.object(speculation, "count_worth_proposing", return_value=4),
             ash.LLM(folder, bits=8, draft_model=draft) as llm,
         ):
             assert answers(llm) == expected

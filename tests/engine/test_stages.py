@@ -12,14 +12,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import anyshard as ash
+from anyshard.backends.native import NativeRunner
+from anyshard.distributed import context_of
+from anyshard.distributed.mesh_group import MeshGroup
 from anyshard.engine import scheduler
-from anyshard.engine.client import Client, encoder_for
+from anyshard.engine.client import Client
 from anyshard.engine.core import Engine
-from anyshard.engine.drivers import follow
-from anyshard.engine.ranks import Ranks
-from anyshard.engine.runners import NativeRunner
+from anyshard.engine.loading import Loader
+from anyshard.engine.pipeline import Pipeline
 from anyshard.engine.settings import Settings
-from anyshard.models.widths import Widths
+from anyshard.spec.widths import Widths
 from tests.decoder.models import VARIANTS, save_variant
 from tests.engine.test_same_bits import outcomes_under_load, plain_outcomes, random_requests
 from tests.families.configs import tiny_config
@@ -35,12 +37,13 @@ def llm_on(hosts, folder, shares=None, bits=4, sockets=True, **settings):
     mesh = mesh_on_hosts(hosts, sockets)
     settings = Settings(model=str(folder), shares=list(shares or [1.0] * len(hosts)), widths=Widths(bits), **settings)
     with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ, ANYSHARD_SOCKETS=str(int(sockets))):
+        loader = Loader(settings, settings.find_sources(), MeshGroup(context_of(mesh)))
         if mesh.get_rank() > 0:
-            follow(settings, mesh)
+            loader.follow()
             yield None
             return
         llm = object.__new__(ash.LLM)
-        llm._client = Client(settings, encoder_for(settings), mesh)
+        llm._client = Client(loader)
         with llm:
             yield llm
 
@@ -90,7 +93,7 @@ def test_a_draft_runs_on_the_first_stage(folder):
 
 @on(3)
 def test_a_rank_holds_its_own_layers_alone_and_all_stages_work_at_once(folder):
-    run, advance, under_way = Ranks.run, Engine._advance, []
+    run, advance, under_way = Pipeline.start, Engine._advance, []
     with llm_on("abc", folder, split="layers", shares=(1, 1, 2), speculation=False) as llm:
         if llm is None:
             return
@@ -98,15 +101,15 @@ def test_a_rank_holds_its_own_layers_alone_and_all_stages_work_at_once(folder):
         assert [stage.layers for stage in llm._client.info.arrangement] == [range(1), range(1, 2), range(2, 4)]
         assert second < first < third < 2 * second
 
-        def counted(ranks, runner, pieces):
-            under_way.append(("start", len(pieces)))
-            return run(ranks, runner, pieces)
+        def counted(pipeline, sequences):
+            under_way.append(("start", len(sequences)))
+            return run(pipeline, sequences)
 
         def note_the_end(engine, work, logits):
             under_way.append(("end", 0))
             advance(engine, work, logits)
 
-        with mock.patch.object(Ranks, "run", counted), mock.patch.object(Engine, "_advance", note_the_end):
+        with mock.patch.object(Pipeline, "start", counted), mock.patch.object(Engine, "_advance", note_the_end):
             llm.generate([[5] * 400], 1)
             assert [kind for kind, _ in under_way[:4]] == ["start", "start", "start", "end"]
             under_way.clear()
@@ -119,10 +122,10 @@ def test_a_rank_holds_its_own_layers_alone_and_all_stages_work_at_once(folder):
 def test_an_error_in_one_stage_fails_its_request_alone(failing, folder):
     run = NativeRunner.run
 
-    def fail_on_id_7(runner, pieces, hidden):
-        if int(os.environ["RANK"]) in failing and pieces[0].tokens[0] == 7 and pieces[0].start == 128:
+    def fail_on_id_7(runner, sequences, hidden):
+        if int(os.environ["RANK"]) in failing and sequences[0].tokens[0] == 7 and sequences[0].start == 128:
             raise ZeroDivisionError
-        return run(runner, pieces, hidden)
+        return run(runner, sequences, hidden)
 
     with mock.patch.object(NativeRunner, "run", fail_on_id_7), llm_on("abb", folder, split="layers") as llm:
         if llm:

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from anyshard.chat.detokenizer import AnswerText, Vocabulary
-from anyshard.engine.speculation import count_worth_guessing
+from anyshard.chat.detokenizer import AnswerText
+from anyshard.engine.speculation import count_worth_proposing
+from tests.tiny import own_tokenizer
 
 WORDS = st.text("ab é€🙂\ufffd", min_size=1, max_size=3)
 STRINGS = st.lists(WORDS, max_size=3)
@@ -36,7 +37,7 @@ TOKENIZER = byte_tokenizer()
 
 
 def pieces_of(tokens, stop=(), endings=(), tokenizer=TOKENIZER):
-    answer, pieces = AnswerText(Vocabulary(tokenizer), stop, endings), []
+    answer, pieces = AnswerText(own_tokenizer(tokenizer), stop, endings), []
     for token in tokens:
         if not answer.has_stopped:
             answer.add(token)
@@ -80,7 +81,7 @@ def test_a_tokenizer_that_is_written_in_python():
 
 @pytest.mark.parametrize("token", [TOKENIZER.encode("é")[1], 10**6], ids=["half a character", "no text"])
 def test_a_run_of_tokens_that_complete_no_text_is_not_kept(token):
-    answer = AnswerText(Vocabulary(TOKENIZER), (), ())
+    answer = AnswerText(own_tokenizer(TOKENIZER), (), ())
     for _ in range(5000):
         answer.add(token)
         assert len(answer._detokenizer._pending) < 64
@@ -89,5 +90,5 @@ def test_a_run_of_tokens_that_complete_no_text_is_not_kept(token):
 
 
 @pytest.mark.parametrize(("chance", "requests", "fewest", "most"), [(0.2, 1, 0, 0), (0.99, 1, 10, 15), (0.8, 32, 0, 0)])
-def test_guessing_is_kept_for_where_it_pays(chance, requests, fewest, most):
-    assert fewest <= count_worth_guessing([chance] * 15, 1 / 3, requests) <= most
+def test_speculation_is_kept_for_where_it_pays(chance, requests, fewest, most):
+    assert fewest <= count_worth_proposing([chance] * 15, 1 / 3, requests) <= most

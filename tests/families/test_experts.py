@@ -13,9 +13,10 @@ from transformers import AutoModelForCausalLM
 import anyshard as ash
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.models.families import all_families
-from anyshard.models.widths import Widths
+from anyshard.models.families.block_readers import MoeReader
 from anyshard.quality.quantizing import write_quantized
 from anyshard.quant import QuantizedStack
+from anyshard.spec.widths import Widths
 from tests.families.compare import random_model
 from tests.ranks import on
 from tests.tiny import padded_batch, whole
@@ -140,7 +141,11 @@ def test_a_hook_between_the_stacks_warns():
         model(IDS)
 
 
-NATIVE_MIXTURES = [name for name, each in all_families().items() if each.decoder and each.decoder.mixture]
+NATIVE_MIXTURES = [
+    name
+    for name, each in all_families().items()
+    if each.decoder and any(isinstance(block, MoeReader) for block in each.decoder.blocks)
+]
 
 
 @torch.no_grad()

@@ -22,7 +22,7 @@ CASES = {
     "llama4_text": ("experts that take every token", True, True),
     "nemotron_h": ("experts without gates", None, True),
     "mamba": ("weights that the model's code reads", False, False),
-    "bloom": ("the general way alone", False, False),
+    "bloom": ("gathered outputs alone", False, False),
     "diffllama": ("parameters that are not made on the meta device", None, False),
     "olmo": ("no float parameter left at 8 bits", True, False),
 }

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import anyshard as ash
-from anyshard.convert.formats.finding import find_model
-from anyshard.convert.formats.gguf.file_header import read_header
+from anyshard.convert.formats.gguf.gguf_header import read_header
+from anyshard.convert.formats.opening import find_model
 from tests.foreign.files import logits_of, packed_weights, rewrite_gguf
 from tests.foreign.samples import ARCHITECTURES, FOLDERS, GGUF_DATA, IDS, TEXTS
 from tests.paths import DATA

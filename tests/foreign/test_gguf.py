@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer
 
 import anyshard as ash
-from anyshard.convert.formats.finding import find_model
+from anyshard.convert.formats.opening import find_model
 from tests.foreign.files import logits_of, packed_weights, rewrite_gguf, usual_error
 from tests.foreign.samples import ARCHITECTURES, GGUF_DATA, IDS, TEXTS, VOCABULARY
 from tests.marks import slow_cases

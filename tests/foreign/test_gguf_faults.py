@@ -10,11 +10,11 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import anyshard as ash
-from anyshard.convert.formats.finding import find_model
-from anyshard.convert.formats.gguf.file_header import read_header
+from anyshard.convert.formats.gguf.gguf_header import read_header
 from anyshard.convert.formats.gguf.vocabulary import Vocabulary
+from anyshard.convert.formats.opening import find_model
 from anyshard.hf.pretrained import load_model
-from anyshard.models.widths import Widths
+from anyshard.spec.widths import Widths
 from tests.foreign.files import rewrite_gguf
 
 ONES = np.ones(32, np.float32)

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from anyshard.convert.formats.foreign.codes import common_format
 from anyshard.convert.formats.gguf.block_types import BLOCK_TYPES, codes_of
-from anyshard.convert.formats.gguf.file_header import read_header
+from anyshard.convert.formats.gguf.gguf_header import read_header
 from anyshard.convert.formats.gguf.tensor_reader import TensorReader
 from anyshard.quant import linear_from_packed
 from tests.foreign.samples import GGUF_DATA

@@ -22,14 +22,14 @@ from anyshard.checkpoint.staging import locked
 from anyshard.cli import main
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.distributed.launch import Workers
-from anyshard.models.widths import Widths
 from anyshard.quality.quantizing import write_quantized
+from anyshard.spec.widths import Widths
 from tests.ranks import on
 from tests.tiny import tiny_model
 
 
 def test_a_stopped_rank_ends_the_job(monkeypatch):
-    monkeypatch.setattr(sys.modules[Workers.__module__], "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("anyshard.system.process_pool._GRACE_SECONDS", 0.2)
     before = set(psutil.Process().children())
     with pytest.raises(RuntimeError, match="rank 1 was stopped"):
         ash.launch(lambda: ash.init().get_rank() and os.kill(os.getpid(), signal.SIGSTOP), ranks=2, timeout=100)
@@ -142,7 +142,7 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_quantize_says_so_and_leaves_nothing(sent, source, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(sys, "argv", ["anyshard", "quantize", source, "-o", str(tmp_path / "small")])
-    interrupting = mock.patch("anyshard.convert.formats.save_quantized.publish", lambda *_: signal.raise_signal(sent))
+    interrupting = mock.patch("anyshard.quality.quantizing.publish", lambda *_: signal.raise_signal(sent))
     with interrupting, pytest.raises(SystemExit, match="130"):
         main()
     assert capfd.readouterr().err.endswith("interrupted\n") and not os.listdir(tmp_path)
@@ -150,7 +150,7 @@ def test_an_interrupted_quantize_says_so_and_leaves_nothing(sent, source, tmp_pa
 
 def test_quantize_clears_what_a_kill_left_and_lets_one_of_two_jobs_win(source, tmp_path):
     def fail_while_writing(stage, done, whole):
-        return 1 / ((stage, done) != ("quantizing", 5))
+        return 1 / (stage != "converting" or done < whole / 2)
 
     with mock.patch("shutil.rmtree"), pytest.raises(ZeroDivisionError):
         write_quantized(ModelFolder(source), Widths(2, 32), tmp_path / "small", fail_while_writing)

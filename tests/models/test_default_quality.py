@@ -15,7 +15,7 @@ from anyshard.convert.calibration.sample import sample_ids
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.hf.pretrained import load_model
 from anyshard.models.language_model import window_length
-from anyshard.models.widths import Widths
+from anyshard.spec.widths import Widths
 from tests.families.compare import random_model
 from tests.paths import DATA
 from tests.quant.layers import relative_error

@@ -47,11 +47,12 @@ FAMILY = Family(
 '''
 
 STABLELM = """
-from anyshard.models.families.family import DecoderSpec, Family
+from anyshard.models.families.block_readers import Architecture
+from anyshard.models.families.family import Family
 
 FAMILY = Family(
     model_type="stablelm",
-    decoder=DecoderSpec(
+    decoder=Architecture(
         base_class="StableLmModel", causal_class="StableLmForCausalLM", applies_to=lambda each: not each.use_qkv_bias
     ),
 )
@@ -59,7 +60,7 @@ FAMILY = Family(
 
 NPZ = """
 import numpy as np, torch
-from anyshard.convert.formats.sources.protocol import FolderSource, WeightInfo
+from anyshard.convert.formats.sources.weight_source import FolderSource, WeightInfo
 from anyshard.quant import QuantFormat, pack
 from anyshard.tensor import take, take_box
 
@@ -129,8 +130,8 @@ def test_a_layer_that_its_spec_does_not_describe_keeps_its_own_forward(option, r
     AutoModelForCausalLM.from_config(AutoConfig.for_model("stablelm", **sizes, **options)).save_pretrained(tmp_path)
     with added_file(families, tmp_path, STABLELM):
         model, ids = ash.from_pretrained(tmp_path, bits=8), torch.tensor([[5, 6, 7]])
-    with torch.no_grad(), pytest.warns(match=reason) if reason else warnings.catch_warnings(action="error"):
-        decoded = model(ids[:, 2:], cache=model(ids[:, :2]).cache).logits
+        with torch.no_grad(), pytest.warns(match=reason) if reason else warnings.catch_warnings(action="error"):
+            decoded = model(ids[:, 2:], cache=model(ids[:, :2]).cache).logits
     assert_close(decoded, model(ids).logits[:, 2:], rtol=1e-4, atol=1e-4)
 
 

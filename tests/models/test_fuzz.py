@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from anyshard.checkpoint import CheckpointError
 from anyshard.convert.calibration.workspace import Workspace
 from anyshard.hf.tp_plan import make_plan
-from anyshard.models.matrices import matrices_to_quantize
-from anyshard.models.widths import Widths
+from anyshard.models.matrices import matrices_to_quantize, requested_formats
 from anyshard.quant import QuantFormat, quantize_weights
+from anyshard.spec.widths import Widths
 from tests.tiny import tiny_model
 
 PIECES = ["*", "*", "*", "?", "[", "]", "[!", "-", ".", "\\", "0", "mlp", "_proj", "lm_head"]
@@ -34,9 +34,9 @@ def test_the_first_pattern_that_fits_counts_and_bad_ones_raise(model, layer_bits
     are_widths = all(type(bits) is int and 1 <= bits <= 8 for bits in layer_bits.values())
     if not are_widths or not all(any(fnmatchcase(name, each) for name in matrices) for each in layer_bits):
         with pytest.raises(ValueError, match="no layer to quantize is named" if are_widths else "bits"):
-            Widths(4, layer_bits=layer_bits).formats(model, matrices)
+            requested_formats(Widths(4, layer_bits=layer_bits), model, matrices)
         return
-    for name, found in Widths(4, layer_bits=layer_bits).formats(model, matrices).items():
+    for name, found in requested_formats(Widths(4, layer_bits=layer_bits), model, matrices).items():
         fitting = [bits for pattern, bits in layer_bits.items() if fnmatchcase(name, pattern)]
         assert found.bits == (*fitting, 6 if name == "lm_head" else 4)[0]
 

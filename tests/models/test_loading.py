@@ -16,9 +16,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaModel
 
 import anyshard as ash
-from anyshard.convert.formats.finding import find_model
-from anyshard.models.widths import Widths
+from anyshard.convert.formats.opening import find_model
 from anyshard.quality.quantizing import write_quantized
+from anyshard.spec.widths import Widths
 from tests.families.compare import random_model
 from tests.tiny import save_with_tokenizer, tiny_model
 

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import anyshard as ash
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.hf.fast_path import forward as decoding
-from anyshard.models.widths import Widths
 from anyshard.quality.quantizing import write_quantized
+from anyshard.spec.widths import Widths
 from tests.decoder.models import ordinary
 from tests.marks import slow_except
 from tests.paths import DATA

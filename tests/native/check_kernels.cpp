@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <numeric>
 #include <random>
+#include <thread>
 #include <vector>
 
 #include "decoder/cache.h"
@@ -17,8 +18,12 @@ using namespace anyshard;
 
 namespace {
 
-int32_t in_this_thread(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*), void* context) {
-  body(begin, end, context);
+// Stands in for torch's pool.
+int32_t on_new_threads(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*), void* context) {
+  std::vector<std::thread> helpers;
+  for (int64_t i = begin + 1; i < end; ++i) helpers.emplace_back(body, i, i + 1, context);
+  body(begin, begin + 1, context);
+  for (std::thread& helper : helpers) helper.join();
   return 0;
 }
 
@@ -170,8 +175,13 @@ bool grouped_product_is_right(const KernelSet& kernel_set, const Format& f, int6
   for (auto& expert : experts) expert = random() % expert_count;
   std::ranges::sort(experts);
   const std::vector<uint16_t> column_scales = random_column_scales(expert_count * column_scale_count(f), random);
-  kernel_set.multiply_grouped(
-      {{f, codes.data(), scales.data(), column_scales.data()}, x.data(), rows, experts, out.data()});
+  kernel_set.multiply_grouped({{f, codes.data(), scales.data(), column_scales.data()},
+                               ceil_div(f.n, kPanel),
+                               x.data(),
+                               rows,
+                               experts,
+                               out.data(),
+                               f.n});
 
   for (int64_t i = 0; i < count; ++i) {
     const PackedWeight weight{f, codes.data() + experts[i] * code_count(f), scales.data() + experts[i] * scale_count(f),
@@ -246,7 +256,7 @@ bool wide_product_is_right(const KernelSet& kernel_set, int64_t m, int64_t n, in
 
 // Against doubles, on the keys and values as the cache holds them. Slots that no query sees hold NaN.
 bool attention_is_right(const Kernels& kernels, int64_t head_dim, int64_t count, int bits, std::mt19937& random) {
-  const CacheShape shape{1, 1, head_dim, bits};
+  const CacheShape shape({CacheLayer{{1, head_dim}, bits}});
   const TileFormat format = shape.format(0);
   const int64_t width = format.width, tokens = count + random() % 300, pages = ceil_div(tokens, kTileTokens);
   std::vector<std::vector<char>> tiles(pages, std::vector<char>(shape.page_bytes(), -1));
@@ -334,7 +344,7 @@ int main() {
   all_kernels.emplace_back("emulated", &kEmulated);
 #endif
   for (const auto& [name, kernels] : all_kernels) {
-    const KernelSet kernel_set{kernels, in_this_thread};
+    const KernelSet kernel_set{kernels};
     std::mt19937 random(0);
     const auto one_of = [&](std::initializer_list<int64_t> values) { return values.begin()[random() % values.size()]; };
     for (int trial = 0; trial < 640; ++trial) {
@@ -355,8 +365,9 @@ int main() {
         return 1;
       }
     }
-    const uint64_t digest = decoder_digest(*kernels, 1, 300);
-    if (digest != decoder_digest(*kernels, 3, 7)) {
+    const uint64_t digest = decoder_digest(kernel_set, 1, 300);
+    if (digest != decoder_digest({kernels, on_new_threads}, 3, 7) ||
+        digest != decoder_digest(kernel_set.with_threads(4), 3, 50)) {
       std::printf("%s gives other bits on more threads, or in smaller steps\n", name.c_str());
       return 1;
     }

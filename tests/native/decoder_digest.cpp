@@ -4,7 +4,6 @@
 #include <deque>
 #include <numeric>
 #include <random>
-#include <thread>
 
 #include "decoder/sampler.h"
 #include "decoder/step.h"
@@ -14,14 +13,6 @@ using namespace anyshard;
 namespace {
 
 constexpr int64_t kHidden = 40, kHeadDim = 10, kInner = 35, kVocabulary = 50, kExperts = 3, kTokens = 300;
-
-int32_t on_new_threads(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*), void* context) {
-  std::vector<std::thread> helpers;
-  for (int64_t i = begin + 1; i < end; ++i) helpers.emplace_back(body, i, i + 1, context);
-  body(begin, begin + 1, context);
-  for (std::thread& helper : helpers) helper.join();
-  return 0;
-}
 
 // Makes weights from whole random numbers alone, so that they are the same on every CPU.
 class Weights {
@@ -38,7 +29,7 @@ class Weights {
     for (uint32_t& word : codes_.emplace_back(stacked * code_count(f))) word = random_();
     const uint16_t* scales = halves(stacked * scale_count(f), (10 - bits) << 10, 1024);
     const uint16_t* column_scales = halves(stacked * column_scale_count(f), 126 << 7, 256);
-    Linear result{{f, codes_.back().data(), scales, column_scales}, {}, stacked};
+    Linear result{{f, codes_.back().data(), scales, column_scales}, {}, stacked, ceil_div(n, kPanel)};
     for (int64_t i = 0; i < stacked; ++i) result.bias.push_back(floats(n));
     return result;
   }
@@ -55,65 +46,79 @@ class Weights {
   std::deque<std::vector<uint16_t>> halves_;
 };
 
-Layer make_layer(Weights& weights, bool is_plain) {
+// The digest depends on the order in which the weights are drawn.
+void add_layer(Weights& weights, bool is_plain, std::vector<ResidualBlock>& blocks) {
   const int64_t stacked = is_plain ? 1 : kExperts;
-  return {
-      .attention = {.heads = {kHeadDim, 4, 2, 2, 0},
-                    .qkv_proj = {weights.linear(8 * kHeadDim, kHidden, 4)},
-                    .o_proj = weights.linear(kHidden, 4 * kHeadDim, 8),
-                    .inner = {4 * kHeadDim},
-                    .query_norm = weights.norm(kHeadDim),
-                    .key_norm = weights.norm(kHeadDim),
-                    .rotary = 0,
-                    .window = is_plain ? std::nullopt : std::optional<int64_t>(70),
-                    .scaling = 0.4f,
-                    .softcap = is_plain ? 0.0f : 5.0f,
-                    .sinks = weights.floats(is_plain ? 0 : 4)},
-      .mlp = {.up_proj = {weights.linear(2 * kInner, kHidden, 3, stacked)},
-              .down_proj = weights.linear(kHidden, kInner, 5, stacked),
-              .inner = {kInner},
-              .activation = {is_plain ? ActivationFunction::kGeluTanh : ActivationFunction::kClampedSwiglu, 1.5f, 3},
-              .gates = is_plain ? Gates::kHalves : Gates::kPairs,
-              .router = is_plain
-                            ? std::nullopt
-                            : std::optional(Router{weights.floats(kExperts * kHidden), nullptr, kExperts, 2, true})},
-      .before_attention = weights.norm(kHidden),
-      .before_mlp = weights.norm(kHidden),
-      .after_attention = std::nullopt,
-      .after_mlp = weights.norm(kHidden),
-      .scale = 0.7f};
+  FieldMap attention{{"head_dim", kHeadDim},
+                     {"query_heads", int64_t{4}},
+                     {"kv_heads", int64_t{2}},
+                     {"queries_per_kv", int64_t{2}},
+                     {"first_head", int64_t{0}},
+                     {"qkv_proj", Projection{weights.linear(8 * kHeadDim, kHidden, 4)}},
+                     {"o_proj", weights.linear(kHidden, 4 * kHeadDim, 8)},
+                     {"inner", Counts{4 * kHeadDim}},
+                     {"query_norm", weights.norm(kHeadDim)},
+                     {"key_norm", weights.norm(kHeadDim)},
+                     {"rope", int64_t{0}},
+                     {"scaling", 0.4f},
+                     {"scale", 0.7f}};
+  if (!is_plain) attention.insert({{"window", int64_t{70}}, {"softcap", 5.0f}, {"sinks", weights.floats(4)}});
+  FieldMap mlp{{"up_proj", Projection{weights.linear(2 * kInner, kHidden, 3, stacked)}},
+               {"down_proj", weights.linear(kHidden, kInner, 5, stacked)},
+               {"inner", Counts{kInner}},
+               {"activation", std::string(is_plain ? "gelu_tanh" : "clamped_swiglu")},
+               {"slope", 1.5f},
+               {"limit", 3.0f},
+               {"gates", std::string(is_plain ? "halves" : "pairs")},
+               {"scale", 0.7f}};
+  if (!is_plain) {
+    mlp.insert({{"router_weight", weights.floats(kExperts * kHidden)}, {"top_k", int64_t{2}}, {"renormalizes", true}});
+  }
+  attention.emplace("norm", weights.norm(kHidden));
+  mlp.emplace("norm", weights.norm(kHidden));
+  mlp.emplace("post_norm", weights.norm(kHidden));
+  blocks.push_back(make_block("attention", attention));
+  blocks.push_back(make_block(is_plain ? "mlp" : "moe", mlp));
+}
+
+std::vector<ResidualBlock> make_blocks(Weights& weights) {
+  std::vector<ResidualBlock> blocks;
+  for (const bool is_plain : {true, false}) add_layer(weights, is_plain, blocks);
+  return blocks;
 }
 
 Model make_model(Weights& weights) {
   const Linear table = weights.linear(kVocabulary, kHidden, 6);
   return {.rank = 0,
           .hidden = {kHidden},
-          .tokens = Embedding{{}, table.weight, {kVocabulary}, 2.0f},
+          .tokens = Embedding{table.weight, {kVocabulary}, 2.0f},
           .positions = std::nullopt,
           .input_scale = 1.5f,
-          .rotaries = {{weights.floats(4), 1.0f}},
-          .layers = {make_layer(weights, true), make_layer(weights, false)},
+          .ropes = {{weights.floats(4), 1.0f}},
+          .blocks = make_blocks(weights),
           .final_norm = weights.norm(kHidden),
           .output = OutputLayer{table, {kVocabulary}, 0.5f, 20.0f}};
 }
 
 }  // namespace
 
-uint64_t decoder_digest(const Kernels& kernels, int64_t threads, int64_t step_tokens) {
+uint64_t decoder_digest(const KernelSet& kernel_set, int64_t threads, int64_t step_tokens) {
+  const Kernels& kernels = *kernel_set.kernels;
   Weights weights;
   const Model model = make_model(weights);
   check(model);
-  Cache cache({2, 2, kHeadDim, 16});
+  Cache cache(std::vector(2, CacheLayer{{2, kHeadDim}, 16}));
+  check_cache(model, cache.shape());
   std::vector<char*> pages;
   for (int64_t page = 0; page * kTileTokens < kTokens; ++page) pages.push_back(cache.page(page));
 
   std::vector<float> logits(kTokens * kVocabulary);
   for (int64_t first = 0; first < kTokens; first += step_tokens) {
     const int64_t count = least(step_tokens, kTokens - first);
-    Batch batch{cache.shape(), {{pages, {}, first, count, count}}, std::vector<int64_t>(count), {}, nullptr};
+    Batch batch{&cache.shape(), {{pages, {}, first, count, count}}, std::vector<int64_t>(count), {}, nullptr};
     std::iota(batch.positions.begin(), batch.positions.end(), first);
     for (const int64_t position : batch.positions) batch.tokens.push_back(position * position % kVocabulary);
-    run_step({&kernels, on_new_threads}, threads, model, batch, {}, &logits[first * kVocabulary]);
+    run_step(kernel_set, threads, model, batch, {}, &logits[first * kVocabulary]);
   }
 
   uint64_t digest = 0;

@@ -38,7 +38,7 @@ def test_the_bindings_the_decoder_and_the_channel_under_sanitizers():
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = os.environ | {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
-    tests = [f"tests/native/test_{name}.py" for name in ("matmul", "decoder", "channel")]
+    tests = [f"tests/native/test_{name}.py" for name in ("matmul", "decoder", "blocks", "buffers", "pool", "channel")]
     command = [sys.executable, "-c", WITH_MODULE, module, "-qs", "-p", "no:cacheprovider", *tests]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -6,6 +6,7 @@ import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -72,6 +73,30 @@ def test_bad_buffers_and_routes_are_refused_and_the_channel_goes_on():
             channel.all_to_all("", data, result, routes)
     channel.all_to_all("a long label" * 99, data, result, everything)
     assert result.equal(data)
+
+
+@pytest.mark.parametrize(
+    "data", [b"12345678", bytearray(b"12345678"), np.arange(4, dtype=">f2"), np.ones(1, [("Odd", "i8")])]
+)
+def test_any_buffer_can_be_sent(data):
+    (channel,), (network,), everything = channels(1), networks([1]), [Route(start=0, sent=8, received=8)]
+    for send in (
+        lambda result: channel.all_to_all("", data, result, everything),
+        lambda result: network.all_gather("", data, result, [8]),
+    ):
+        send(result := bytearray(8))
+        assert result == bytes(data)
+        for bad, problem in (bytes(8), "read-only"), (np.array([None]), "objects"), (np.zeros(1, "O,"), "objects"):
+            with pytest.raises(ValueError, match=problem):
+                send(bad)
+
+
+def test_a_sum_needs_a_writable_and_aligned_buffer():
+    (channel,) = channels(1)
+    channel.all_reduce("", np.ones(3))
+    for bad, problem in (np.frombuffer(bytes(8)), "read-only"), (np.frombuffer(bytearray(12), offset=4), "aligned"):
+        with pytest.raises(ValueError, match=problem):
+            channel.all_reduce("", bad)
 
 
 @pytest.mark.parametrize(("rank", "size"), [(1, 1), (-1, 1), (0, 0), (0, 2), (0, Channel.MAX_RANKS + 1)])

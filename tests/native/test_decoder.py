@@ -1,5 +1,6 @@
 """The checks at the native decoder's door, and its sampler. tests/decoder has its results."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,108 +8,80 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from anyshard import _native
 from anyshard._kernels import kernel_set
-from anyshard.quant import native_format, packed_weight
+from tests.native.parts import (
+    EXPERTS,
+    HEAD_DIM,
+    HIDDEN,
+    INNER,
+    VOCABULARY,
+    attention,
+    cache,
+    floats,
+    linear,
+    mlp,
+    model,
+    moe,
+    norm,
+    step,
+)
 from tests.native.spoiled import spoiled
-from tests.quant.layers import quantized
 
-HIDDEN, HEAD_DIM, INNER, VOCABULARY = 40, 10, 70, 30
-HEADS = {"head_dim": HEAD_DIM, "query_count": 4, "kv_count": 2, "queries_per_kv": 2, "first": 0}
 REFUSED = (TypeError, ValueError, IndexError)
 
 
-def linear(inputs, outputs, stacked=1, bias=()):
-    quant_format, *tensors, _ = packed_weight(quantized(nn.Linear(inputs, outputs), 8))
-    codes, scales, column_scales = (None if each is None else torch.stack([each] * stacked) for each in tensors)
-    weight = {"codes": codes, "scales": scales, "column_scales": column_scales}
-    return _native.Linear(format=native_format(quant_format), **weight, bias=list(bias), stacked=stacked)
-
-
-def norm(width=HIDDEN, weight=None):
-    weight = torch.ones(width) if weight is None else weight
-    return _native.Norm(weight=weight, bias=None, epsilon=1e-6, weight_offset=0.0, subtracts_mean=False)
-
-
-def router(experts=3, top_k=2, width=HIDDEN):
-    return _native.Router(weight=torch.randn(experts, width), experts=experts, top_k=top_k, renormalizes=True)
-
-
-def mixture(**changes):
-    stacks = {"up_proj": [linear(HIDDEN, 2 * INNER, 3)], "down_proj": linear(INNER, HIDDEN, 3)}
-    return stacks | {"router": router()} | changes
-
-
-def model(heads=(), attention=(), mlp=(), layer=(), **changes):
-    attention = {
-        "heads": _native.HeadCounts(**HEADS | dict(heads)),
-        "qkv_proj": [linear(HIDDEN, 8 * HEAD_DIM)],
-        "o_proj": linear(4 * HEAD_DIM, HIDDEN),
-        "inner": [4 * HEAD_DIM],
-        "rotary": 0,
-        "scaling": 0.3,
-    } | dict(attention)
-    mlp = {
-        "up_proj": [linear(HIDDEN, 2 * INNER)],
-        "down_proj": linear(INNER, HIDDEN),
-        "inner": [INNER],
-        "activation": _native.Activation(_native.ActivationFunction.SILU),
-        "gates": _native.Gates.HALVES,
-    } | dict(mlp)
-    sublayers = {"attention": _native.Attention(**attention), "mlp": _native.Mlp(**mlp)}
-    parts = {
-        "rank": 0,
-        "hidden": [HIDDEN],
-        "tokens": _native.Embedding(table=torch.randn(VOCABULARY, HIDDEN), rows=[VOCABULARY]),
-        "rotaries": [_native.Rotary(frequencies=torch.rand(4), scale=1.0)],
-        "layers": [_native.Layer(**sublayers, **{"before_attention": norm(), "before_mlp": norm()} | dict(layer))],
-        "final_norm": norm(),
-    }
-    return _native.Model(**parts | changes)
-
-
-def cache(**changes):
-    return _native.Cache(**{"layers": 1, "kv_heads": 2, "head_dim": HEAD_DIM, "bits": 16} | changes)
-
-
-def step(native=None, own_cache=None, segment=(), **changes):
-    segment = _native.Segment(**{"pages": [3, 0], "first_slot": 62, "count": 3, "outputs": 2} | dict(segment))
-    arguments = {"segments": [segment], "inputs": [5, 6, 7], "positions": [0, 1, 2], "out": torch.empty(2, HIDDEN)}
-    arguments |= {"threads": 2, "peers": None} | changes
-    _native.step(kernel_set(), native or model(), own_cache or cache(), **arguments)
-    return arguments["out"]
-
-
 def test_sound_arguments_run():
-    assert step().isfinite().all() and step(model(mlp=mixture()), cache(bits=8)).isfinite().all()
-    assert step(inputs=torch.full((3, HIDDEN), torch.nan), native=model(mlp=mixture())).isnan().all()
+    mixture = model(attention(), moe())
+    assert np.isfinite(step()).all() and np.isfinite(step(mixture, cache(bits=8))).all()
+    assert np.array_equal(step(kernels=kernel_set(), out=torch.empty(2, HIDDEN)), step())
+    assert np.isnan(step(mixture, inputs=torch.full((3, HIDDEN), torch.nan))).all()
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        *(lambda each=each: attention(**each) for each in ({"head_dim": 0}, {"query_heads": 5}, {"kv_heads": 1})),
+        *(
+            lambda each=each: attention(**each)
+            for each in ({"queries_per_kv": 0}, {"first_head": 1}, {"first_head": -2})
+        ),
+        lambda: attention(qkv_proj=[linear(HIDDEN + 1, 8 * HEAD_DIM)]),
+        lambda: attention(o_proj=linear(4 * HEAD_DIM, HIDDEN + 1)),
+        lambda: attention(o_proj=linear(4 * HEAD_DIM, HIDDEN, bias=[torch.ones(41)])),
+        lambda: attention(inner=[]),
+        lambda: attention(rope=1),
+        lambda: attention(window=0),
+        lambda: attention(sinks=torch.ones(3)),
+        lambda: attention(key_norm=norm()),
+        lambda: mlp(gates="none"),
+        lambda: mlp(down_proj=linear(INNER + 1, HIDDEN)),
+        lambda: mlp(down_proj=linear(INNER, HIDDEN, EXPERTS)),
+        lambda: mlp(norm=norm(41)),
+        lambda: mlp(post_norm=norm(41)),
+        lambda: moe(up_proj=[linear(HIDDEN, INNER, EXPERTS), linear(HIDDEN, INNER, EXPERTS - 1)]),
+        lambda: moe(top_k=0),
+        lambda: moe(top_k=EXPERTS + 1),
+        lambda: moe(router_weight=floats(EXPERTS, 3)),
+        lambda: moe(router_bias=floats(EXPERTS - 1)),
+        lambda: moe(down_proj=linear(INNER, HIDDEN, EXPERTS, [torch.ones(EXPERTS * HIDDEN)])),
+    ],
+)
+def test_a_block_that_does_not_fit_is_refused(block):
+    with pytest.raises(ValueError):
+        model(block())
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        *(lambda each=each: {"heads": each} for each in ({"head_dim": 0}, {"query_count": 5}, {"kv_count": 1})),
-        *(lambda each=each: {"heads": each} for each in ({"queries_per_kv": 0}, {"first": 1}, {"first": -2})),
-        lambda: {"attention": {"qkv_proj": [linear(HIDDEN + 1, 8 * HEAD_DIM)]}},
-        lambda: {"attention": {"qkv_proj": []}},
-        lambda: {"attention": {"o_proj": linear(4 * HEAD_DIM, HIDDEN + 1)}},
-        lambda: {"attention": {"o_proj": linear(4 * HEAD_DIM, HIDDEN, bias=[torch.ones(41)])}},
-        lambda: {"attention": {"inner": []}},
-        lambda: {"attention": {"rotary": 1}},
-        lambda: {"attention": {"window": 0}},
-        lambda: {"attention": {"sinks": torch.ones(3)}},
-        lambda: {"attention": {"key_norm": norm()}},
-        lambda: {"mlp": {"gates": _native.Gates.NONE}},
-        lambda: {"mlp": {"down_proj": linear(INNER + 1, HIDDEN)}},
-        lambda: {"mlp": {"router": router()}},
-        lambda: {"mlp": mixture(router=router(top_k=4))},
-        lambda: {"mlp": mixture(router=router(width=3))},
-        lambda: {"mlp": mixture(down_proj=linear(INNER, HIDDEN, 3, [torch.ones(3 * HIDDEN)]))},
-        lambda: {"layer": {"after_mlp": norm(41)}},
         lambda: {"rank": 1},
         lambda: {"hidden": [2**62, 2**62]},
-        lambda: {"layers": []},
+        lambda: {"blocks": []},
         lambda: {"tokens": _native.Embedding(table=torch.ones(3, HIDDEN), rows=[4])},
         lambda: {"tokens": _native.Embedding(table=linear(HIDDEN, 3), rows=[4])},
-        lambda: {"rotaries": [_native.Rotary(frequencies=torch.rand(6), scale=1.0)]},
+        lambda: {"tokens": _native.Embedding(table=np.ones((3, HIDDEN), np.int16), rows=[4], dtype="float16")},
+        lambda: {"tokens": _native.Embedding(table=floats(4, HIDDEN), rows=[4], dtype="bfloat16")},
+        lambda: {"tokens": _native.Embedding(table=floats(4, HIDDEN), rows=[4], dtype="float64")},
+        lambda: {"ropes": [_native.Rope(frequencies=torch.rand(6), scale=1.0)]},
         lambda: {"output": _native.OutputLayer(linear=linear(HIDDEN, 5), vocabulary=[6])},
     ],
 )
@@ -135,7 +108,19 @@ def test_a_step_that_does_not_fit_is_refused(changes):
         step(**changes)
 
 
-@pytest.mark.parametrize("changes", [{"layers": 2}, {"kv_heads": 1}, {"kv_heads": -1}, {"head_dim": 513}, {"bits": 4}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"layers": 0},
+        {"layers": 2},
+        {"kv_heads": 1},
+        {"kv_heads": -1},
+        {"kv_heads": 2**62},
+        {"head_dim": 9},
+        {"head_dim": 513},
+        {"bits": 4},
+    ],
+)
 def test_a_cache_that_does_not_fit_is_refused(changes):
     with pytest.raises(ValueError):
         step(own_cache=cache(**changes))
@@ -147,6 +132,7 @@ def test_spoiled_tensors_are_refused():
         (torch.ones(3, HIDDEN), lambda bad: step(native, inputs=bad)),
         (torch.ones(2, HIDDEN), lambda bad: step(native, out=bad)),
         (torch.ones(HIDDEN), lambda bad: model(final_norm=norm(weight=bad))),
+        (torch.ones(EXPERTS), lambda bad: model(moe(router_bias=bad))),
         (keys, lambda bad: cache().write(0, [0], 0, keys, bad)),
         (keys, lambda bad: cache().read(0, [0], 0, bad, keys)),
     ]
@@ -158,10 +144,11 @@ def test_spoiled_tensors_are_refused():
 
 
 def test_a_weight_that_is_freed_later_is_refused():
-    native = model(final_norm=norm(weight=(weight := torch.ones(HIDDEN))))
-    weight.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="freed"):
-        step(native)
+    weight, sinks = torch.ones(HIDDEN), torch.ones(4)
+    for native, tensor in (model(final_norm=norm(weight=weight)), weight), (model(attention(sinks=sinks)), sinks):
+        tensor.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="freed"):
+            step(native)
 
 
 def through_a_cache(keys_and_values, bits=16):

@@ -10,14 +10,15 @@ from hypothesis import strategies as st
 from transformers import Llama4TextConfig, LlamaConfig, MixtralConfig
 
 from anyshard.hf.pipeline.probing import whole_cut
-from anyshard.models.matrices import matrices_to_quantize
+from anyshard.models.describing import native_spec
+from anyshard.models.matrices import matrices_to_quantize, requested_formats
 from anyshard.models.skeleton import build_skeleton
-from anyshard.models.widths import Widths
 from anyshard.planning.arrangement import Stage, by_layers, by_tensors, with_layers, working_ranks
 from anyshard.planning.costs import CostModel
 from anyshard.planning.hardware import Hardware, Host, Link, RankSpeed
 from anyshard.planning.search import best_of, fastest, judge
-from anyshard.planning.workload import workload_of
+from anyshard.planning.sizes import SpecSizes
+from anyshard.spec.widths import Widths
 
 GB = 10**9
 FAST, SLOW = Link(10e-6, 3 * GB), Link(2e-3, GB / 8)
@@ -26,7 +27,8 @@ SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24
 
 def workload_for(config):
     skeleton = build_skeleton(config, torch.float32)
-    return workload_of(skeleton, Widths(4).formats(skeleton, matrices_to_quantize(skeleton)), 16)
+    formats = requested_formats(Widths(4), skeleton, matrices_to_quantize(skeleton))
+    return SpecSizes(native_spec(skeleton, formats)).workload(16)
 
 
 @pytest.fixture(scope="module")

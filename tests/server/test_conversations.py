@@ -3,14 +3,15 @@
 import json
 
 import pytest
-from transformers import AutoConfig, ByT5Tokenizer
+from transformers import ByT5Tokenizer
 
 from anyshard.chat.prompts import PromptEncoder
-from anyshard.convert.formats.folder import ModelFolder
 from anyshard.server.bodies import ChatBody
 from anyshard.server.chat_completions import encode_body
 from anyshard.server.tools import tools_of
+from anyshard.spec.model_spec import GenerationRules, TextModel
 from tests.server.servers import TEMPLATE, byte_tokenizer
+from tests.tiny import own_tokenizer
 
 HI = {"role": "user", "content": "hi"}
 TEMPLATES = {
@@ -25,19 +26,15 @@ TEMPLATES = {
 }
 
 
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tokenizer")
-    AutoConfig.for_model("qwen3").save_pretrained(path)
-    byte_tokenizer().save_pretrained(path)
-    return PromptEncoder(ModelFolder(path))
+def encoder_for(tokenizer):
+    text = TextModel(vocabulary=400, context_length=10**4, rules=GenerationRules(), tokenizer=None)
+    return PromptEncoder("a model", text, own_tokenizer(tokenizer))
 
 
-def prompt_for(encoder, template, **fields):
-    encoder.tokenizer.chat_template = template
-    vars(encoder).pop("chat_template", None)
+def prompt_for(template, **fields):
+    (tokenizer := byte_tokenizer()).chat_template = template
     body = ChatBody.model_validate_json(json.dumps(fields))
-    return encoder.tokenizer.decode(encode_body(encoder, body, tools_of(body)))
+    return tokenizer.decode(encode_body(encoder_for(tokenizer), body, tools_of(body)))
 
 
 def call(name, arguments):
@@ -45,12 +42,12 @@ def call(name, arguments):
 
 
 @pytest.mark.parametrize("kind", TEMPLATES)
-def test_tools_calls_and_results_reach_the_model_whatever_its_template(encoder, kind):
+def test_tools_calls_and_results_reach_the_model_whatever_its_template(kind):
     calls = [call("one", '{"city": "Köln"}'), call("two", "{not JSON")]
     results = [{"role": "tool", "tool_call_id": each["id"], "content": f"from {each['id']}"} for each in calls]
     messages = [HI, {"role": "assistant", "tool_calls": calls}, *results, {"role": "user", "content": "Go on."}]
     tools = [{"type": "function", "function": {"name": "offered", "description": "Does it."}}]
-    prompt = prompt_for(encoder, TEMPLATES[kind], messages=messages, tools=tools, tool_choice="required")
+    prompt = prompt_for(TEMPLATES[kind], messages=messages, tools=tools, tool_choice="required")
     expected = [
         "Does it.",
         '{"name": "one", "arguments": {"city": "Köln"}}',
@@ -65,9 +62,9 @@ def test_tools_calls_and_results_reach_the_model_whatever_its_template(encoder, 
 
 
 @pytest.mark.parametrize("fields", [{"refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}])
-def test_a_refusal_is_content(encoder, fields):
+def test_a_refusal_is_content(fields):
     messages = [HI, {"role": "assistant"} | fields]
-    assert prompt_for(encoder, TEMPLATES["writes any role"], messages=messages) == "userhiassistantNo."
+    assert prompt_for(TEMPLATES["writes any role"], messages=messages) == "userhiassistantNo."
 
 
 @pytest.mark.parametrize(
@@ -79,12 +76,11 @@ def test_a_refusal_is_content(encoder, fields):
         ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}}, "low/False"),
     ],
 )
-def test_the_template_gets_the_reasoning_effort(encoder, fields, expected):
+def test_the_template_gets_the_reasoning_effort(fields, expected):
     template = "{{ messages[0].content }}{{ reasoning_effort }}/{{ enable_thinking }}"
-    assert prompt_for(encoder, template, messages=[HI], **fields) == "hi" + expected
+    assert prompt_for(template, messages=[HI], **fields) == "hi" + expected
 
 
-def test_a_tokenizer_that_has_no_offsets_is_named(encoder, monkeypatch):
-    monkeypatch.setattr(encoder, "tokenizer", ByT5Tokenizer())
+def test_a_tokenizer_that_has_no_offsets_is_named():
     with pytest.raises(ValueError, match="give the prompt as ids"):
-        encoder.token_offsets("hi")
+        encoder_for(ByT5Tokenizer()).token_offsets("hi")

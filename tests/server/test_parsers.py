@@ -7,17 +7,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig
 
-from anyshard.hf.responses import response_template
 from anyshard.server.bodies import Function
-from anyshard.server.parsers import Call, ForcedCallParser, TemplateParser
+from anyshard.server.parsers import Call, ForcedCallParser, TemplateParser, usable_response_template
 from anyshard.server.tools import Tools
 from tests.server.servers import CALL, byte_tokenizer
+from tests.tiny import own_tokenizer
 
 TOKENIZER = byte_tokenizer()
+OWN_TOKENIZER = own_tokenizer(TOKENIZER)
 ADD = Call("add", '{"a": 1}')
 XML_CALL = "<tool_call><function=add><parameter=a>1</parameter></function></tool_call>"
 PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, "[1]", '{"name": 1}', "a", "\n", "<", "é"]
 PIECES += [XML_CALL, "<|tool_call>call:add", "{a:1}", "<tool_call|>", "<|channel>thought\n", "<channel|>"]
+
+
+def response_template(tokenizer, config):
+    return usable_response_template(own_tokenizer(tokenizer, config))
 
 
 @functools.cache
@@ -29,7 +34,7 @@ def template_for(model_type):
 
 def parse(pieces, template=None, prefix="", allows_several=True, names=("add",)):
     tools = Tools([Function(name=name) for name in names], [], allows_several)
-    parser = TemplateParser(TOKENIZER, template or template_for("qwen3"), TOKENIZER.encode(prefix), tools)
+    parser = TemplateParser(OWN_TOKENIZER, template or template_for("qwen3"), TOKENIZER.encode(prefix), tools)
     parts = [part for index, piece in enumerate(pieces, 1) for part in parser.feed(piece, index == len(pieces))]
     texts = [part for part in parts if not isinstance(part, Call)]
     fields = ["".join(part.text for part in texts if part.field == name) for name in ("reasoning_content", "content")]

@@ -1,6 +1,1 @@
-"""From messages to tokens. Every message's text reaches the prompt, as text, or the conversation is refused."""
-
-from anyshard.chat.messages import BadMessage, Message, checked_messages
-from anyshard.chat.template import ChatTemplate
-
-__all__ = ["BadMessage", "ChatTemplate", "Message", "checked_messages"]
+"""From messages to tokens and back: the tokenizer, the chat template, the detokenizer and grammars."""

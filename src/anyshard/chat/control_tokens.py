@@ -11,10 +11,10 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
+import tokenizers
 
-from anyshard.chat.detokenizer import special_tokens_of
 from anyshard.chat.messages import Message
+from anyshard.chat.tokenizer import Tokenizer
 
 # Rare letters, which templates pass on as they do any text.
 _STAND_INS = range(0x20000, 0x2A6E0)
@@ -59,20 +59,20 @@ class Disguise:
 class ControlTokens:
     """A tokenizer's special tokens, and the other added tokens that its chat template names."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, source, special = tokenizer, str(tokenizer.chat_template), special_tokens_of(tokenizer)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, settings, special = tokenizer, tokenizer.settings, tokenizer.special_tokens
+        source = str(settings.chat_template)
         self._ids = {
-            token.content: number
-            for number, token in tokenizer.added_tokens_decoder.items()
-            if token.content.strip() and (number in special or token.content in source)
+            content: number
+            for number, content in settings.added_tokens.items()
+            if content.strip() and (number in special or content in source)
         }
         # An answer shows the tokens that are not special, and a template may cut it at one, such as `</think>`.
         cuts = re.findall(r"""split\(\s*["'](.+?)["']""", source)
         self._in_answers = [each for each in cuts if each in self._ids and self._ids[each] not in special]
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
         # Any text may hold a character that has no token.
-        unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id, tokenizer.bos_token_id}
-        self._watched = set(self._ids.values()) - unknown
+        self._watched = set(self._ids.values()) - {settings.unknown_token}
 
     def disguise_for(self, text: str) -> Disguise:
         return Disguise(self._ids, self._in_answers, text)
@@ -80,10 +80,9 @@ class ControlTokens:
     def tokenize(self, text: str, disguised: str, disguise: Disguise) -> Tokenized:
         """Takes the two renderings of one conversation."""
         written = self._among(map(self._ids.__getitem__, self._pattern.findall(disguised)))
-        is_fast = self._tokenizer.is_fast
-        found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=is_fast, verbose=False)
-        result = Tokenized(found["input_ids"], [end for _, end in found["offset_mapping"]] if is_fast else [])
-        if self._among(result.ids) != written and is_fast:
+        ids, spans = self._tokenizer.encode(text, add_special_tokens=False)
+        result = Tokenized(ids, [end for _, end in spans])
+        if self._among(ids) != written and not self._tokenizer.settings.is_in_python:
             result = self._tokenize_as_text(disguised, disguise)
         if self._among(result.ids) != written:
             raise ValueError(
@@ -108,11 +107,11 @@ class ControlTokens:
         return Tokenized(ids, ends)
 
     @cached_property
-    def _renamed(self) -> tuple[Tokenizer, str, dict[int, int]]:
+    def _renamed(self) -> tuple[tokenizers.Tokenizer, str, dict[int, int]]:
         """A tokenizer whose control tokens have a secret prefix, that prefix, and the true ids of its added tokens."""
-        settings, prefix = json.loads(self._tokenizer.backend_tokenizer.to_str()), f"<{secrets.token_hex(8)}"
+        settings, prefix = json.loads(self._tokenizer.backend.to_str()), f"<{secrets.token_hex(8)}"
         for token in settings["added_tokens"]:
             token["content"] = prefix * (token["content"] in self._ids) + token["content"]
-        tokenizer = Tokenizer.from_str(json.dumps(settings))
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
         new_ids = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
         return tokenizer, prefix, {new_ids[each["content"]]: each["id"] for each in settings["added_tokens"]}

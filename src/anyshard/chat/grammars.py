@@ -7,11 +7,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from llguidance import LLMatcher, LLTokenizer
-from torch import Tensor
 
 from anyshard.chat.grammar_trial import LIMITS, try_grammar
+from anyshard.chat.tokenizer import Tokenizer
 
 # Given free whitespace, a small model can write nothing else until its tokens run out.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -50,11 +49,11 @@ class Constraint:
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
-    def mask(self, logits: Tensor) -> Tensor:
+    def mask(self, logits: np.ndarray) -> np.ndarray:
         """Rules out the tokens that cannot come next."""
         is_ruled_out = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)] == 0
         self._check()
-        return logits.masked_fill(torch.from_numpy(is_ruled_out), -math.inf)
+        return np.where(is_ruled_out, -math.inf, logits)
 
     def add(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -69,7 +68,7 @@ class Constraint:
 class Grammars:
     """Compiles grammars for one tokenizer, and keeps the latest."""
 
-    def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, vocabulary: int, end_tokens: Collection[int]) -> None:
         self._tokenizer, self._vocabulary, self._end_tokens = tokenizer, vocabulary, sorted(end_tokens)
         self._compile = functools.lru_cache(_KEPT_GRAMMARS)(self._compile_anew)
 
@@ -91,11 +90,11 @@ class Grammars:
 
     @functools.cached_property
     def _tokens(self) -> LLTokenizer:
-        from llguidance.hf import from_tokenizer  # which imports transformers
-
+        tokenizer = self._tokenizer
         try:
-            return from_tokenizer(
-                self._tokenizer, max(self._vocabulary, len(self._tokenizer)), self._end_tokens or None
-            )
+            if tokenizer is None or tokenizer.settings.is_in_python:
+                raise ValueError("it has no tokenizer.json")
+            size = max(self._vocabulary, tokenizer.backend.get_vocab_size())
+            return LLTokenizer(tokenizer.backend.to_str(), size, self._end_tokens or tokenizer.settings.end_token)
         except ValueError as error:
             raise ValueError(f"llguidance cannot read the model's tokenizer: {error}") from None

@@ -1,15 +1,14 @@
 """Turns text, ids and conversations into prompts that a model can take."""
 
 import numbers
-import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from anyshard.chat import ChatTemplate, checked_messages
-from anyshard.convert.formats.folder import ModelFolder
-from anyshard.hf.responses import response_template
-from anyshard.models.language_model import context_length, require_causal, vocabulary_size
+from anyshard.chat.messages import checked_messages
+from anyshard.chat.template import ChatTemplate
+from anyshard.chat.tokenizer import Tokenizer
+from anyshard.spec.model_spec import TextModel
 
 Messages = Sequence[Mapping[str, Any]]
 _FIRST_SAMPLE_LENGTH = 1 << 16  # characters of a long text, by which it is first judged
@@ -34,31 +33,24 @@ def is_conversation(value: object) -> bool:
 class PromptEncoder:
     """Makes and checks prompts. It needs no weights, so it can refuse one before they load. Any thread may use it."""
 
-    def __init__(self, folder: ModelFolder) -> None:
-        config = folder.config()
-        require_causal(config, folder.name)
-        self._name, self._config = folder.name, config
-        self._context_length = context_length(config)
-        self._vocabulary = vocabulary_size(config)
-        self._lock = threading.RLock()
-        self.tokenizer: Any = folder.tokenizer() if folder.has_tokenizer() else None
-        if self.tokenizer is not None:
-            self.tokenizer("")  # its first call may change its settings, which fails while another thread decodes
+    def __init__(self, name: str, text: TextModel, tokenizer: Tokenizer | None) -> None:
+        self._name, self._context_length, self._vocabulary = name, text.context_length, text.vocabulary
+        self.tokenizer, self.rules = tokenizer, text.rules
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self.tokenizer is not None and self.tokenizer.chat_template)
+        return bool(self.tokenizer and self.tokenizer.settings.chat_template)
 
-    def require_tokenizer(self) -> None:
+    def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise FileNotFoundError(f"{self._name} has no tokenizer files, so it can take only ids, and gives no text")
+        return self.tokenizer
 
     def encode(self, prompt: Any) -> list[int]:
         """Takes a string or ids, and raises ValueError or TypeError if the model cannot answer it."""
         if isinstance(prompt, str):
             self._check_text(prompt)
-            with self._lock:
-                return self._checked(self.tokenizer.encode(prompt, verbose=False))
+            return self._checked(self.require_tokenizer().encode(prompt).ids)
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(ids, (list, tuple, range)) or not all(map(_is_id, ids)):
             raise TypeError(f"a prompt must be a string or a list of ids, not {prompt!r:.80}")
@@ -69,27 +61,20 @@ class PromptEncoder:
         template, checked = self.chat_template, checked_messages(messages)
         if system is not None and checked[0]["role"] != "system":
             checked.insert(0, {"role": "system", "content": system})
-        with self._lock:
-            ids, message_starts = template.encode(checked, variables, self._check_text)
+        ids, message_starts = template.encode(checked, variables, self._check_text)
         return ChatTokens(self._checked(ids), message_starts)
 
     @cached_property
     def chat_template(self) -> ChatTemplate:
-        self.require_tokenizer()
+        tokenizer = self.require_tokenizer()
         if not self.has_chat_template:
             raise ValueError(f"{self._name} has no chat template: give it a plain prompt")
-        return ChatTemplate(self.tokenizer)
-
-    def find_response_template(self) -> dict[str, Any] | None:
-        """What `tokenizer.get_response_parser` needs to tell an answer's reasoning and tool calls from its content."""
-        return response_template(self.tokenizer, self._config) if self.has_chat_template else None
+        return ChatTemplate(tokenizer)
 
     def token_offsets(self, text: str) -> list[int]:
         """The character at which each token of `encode(text)` starts."""
-        if not self.tokenizer.is_fast:
+        if not (spans := self.require_tokenizer().encode(text).spans):
             raise ValueError(f"{self._name}'s tokenizer cannot tell where its tokens start: give the prompt as ids")
-        with self._lock:
-            spans = self.tokenizer(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]
         offsets, covered = [], 0
         for start, end in spans:
             offsets.append(min(start, covered) if end else covered)  # a span may leave out its token's space
@@ -98,17 +83,16 @@ class PromptEncoder:
 
     def _check_text(self, text: str) -> None:
         """Raises for a text that should not be given to the tokenizer."""
-        self.require_tokenizer()
+        tokenizer = self.require_tokenizer()
         text.encode()  # which names a lone surrogate, where the tokenizer would only call the input invalid
-        with self._lock:
-            # Tokenizing all of a text that is far too long could take gigabytes.
-            length = _FIRST_SAMPLE_LENGTH
-            while 2 * length < len(text):
-                if len(self.tokenizer.encode(text[:length], verbose=False)) > self._context_length:
-                    raise PromptTooLong(
-                        f"the prompt has far more tokens than the {self._context_length} that the model's context holds"
-                    )
-                length *= 2
+        # Tokenizing all of a text that is far too long could take gigabytes.
+        length = _FIRST_SAMPLE_LENGTH
+        while 2 * length < len(text):
+            if len(tokenizer.encode(text[:length]).ids) > self._context_length:
+                raise PromptTooLong(
+                    f"the prompt has far more tokens than the {self._context_length} that the model's context holds"
+                )
+            length *= 2
 
     def _checked(self, ids: list[int]) -> list[int]:
         if not ids:

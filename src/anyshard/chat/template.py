@@ -11,6 +11,7 @@ from typing import Any
 from anyshard.chat.control_tokens import ControlTokens
 from anyshard.chat.messages import Message
 from anyshard.chat.rewrites import BY_HARM, REWRITES, Rewrite
+from anyshard.chat.tokenizer import Tokenizer
 
 _TOOLS_AS_TEXT = 'Answer with a JSON list of calls, each with a "name" and "arguments". These are the functions:'
 _MARK = f"mark{secrets.token_hex(8)}_"  # with a number, it stands for a text, to see whether the template writes that
@@ -22,7 +23,7 @@ class _Misfit(ValueError):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._control_tokens = tokenizer, ControlTokens(tokenizer)
 
     @cached_property
@@ -97,9 +98,7 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **variables
-            )
+            return self._tokenizer.render(messages, **variables)
         except Exception as error:  # a template may raise anything
             raise _Misfit(str(error)) from None
 

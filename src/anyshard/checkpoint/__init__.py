@@ -2,7 +2,7 @@
 
 from anyshard.checkpoint.directories import load_sharded, save_sharded
 from anyshard.checkpoint.files import load, save
-from anyshard.checkpoint.header import CheckpointError
 from anyshard.checkpoint.series import Checkpoints
+from anyshard.store.file_header import CheckpointError
 
 __all__ = ["CheckpointError", "Checkpoints", "load", "load_sharded", "save", "save_sharded"]

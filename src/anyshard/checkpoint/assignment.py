@@ -10,12 +10,12 @@ import xxhash
 from torch import Tensor
 
 from anyshard._buffers import fingerprint
-from anyshard.checkpoint.header import Json
 from anyshard.checkpoint.manifest import Manifest, ManifestEntry
 from anyshard.checkpoint.selections import checksum, from_json, to_json
 from anyshard.checkpoint.structure import Encoder
 from anyshard.distributed import MeshContext, SingleProcess
 from anyshard.layout import Partial, Replicate, Selection, everything, shape_of
+from anyshard.store.file_header import Json
 from anyshard.tensor import ShardedTensor, get_spec
 
 

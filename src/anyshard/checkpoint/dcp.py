@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from anyshard._buffers import copyable
-from anyshard.checkpoint.header import CheckpointError, checked_shape
 from anyshard.checkpoint.manifest import NAME, ManifestEntry
 from anyshard.checkpoint.paths import Place, open_to_read
 from anyshard.checkpoint.pieces import overlaps
 from anyshard.checkpoint.streams import Source
 from anyshard.checkpoint.structure import Encoder, identity_of, require_keys
 from anyshard.layout import Indices, Selection, shape_of
+from anyshard.store.file_header import CheckpointError, checked_shape
 from anyshard.tensor.rules import put_box, take_box
 
 INDEX_NAME = ".metadata"

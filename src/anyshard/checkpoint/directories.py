@@ -17,7 +17,6 @@ from anyshard.checkpoint.assignment import assign, part_of
 from anyshard.checkpoint.atomic import TEMPORARY_NAMES, replacing, touch
 from anyshard.checkpoint.background import BackgroundSave, Context, finish_earlier_save
 from anyshard.checkpoint.dcp import INDEX_NAME, DcpDirectory, is_dcp
-from anyshard.checkpoint.header import CheckpointError, dtype_name
 from anyshard.checkpoint.manifest import NAME, SHARD_NAMES, Manifest
 from anyshard.checkpoint.paths import Place, is_link, place_of
 from anyshard.checkpoint.pieces import DirectoryReader
@@ -26,6 +25,7 @@ from anyshard.checkpoint.staging import locked
 from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
 from anyshard.distributed import MeshContext, world_context
+from anyshard.store.file_header import CheckpointError, dtype_name
 
 _OWN_NAMES = re.compile(f"{SHARD_NAMES}|{TEMPORARY_NAMES}")
 # An empty file that tells what a kill has left from a checkpoint that has lost its manifest.

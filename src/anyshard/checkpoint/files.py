@@ -9,13 +9,13 @@ from torch import Tensor
 
 from anyshard._buffers import allocate, copyable
 from anyshard.checkpoint.atomic import replacing
-from anyshard.checkpoint.header import Header, Json
 from anyshard.checkpoint.paths import Url, place_of
 from anyshard.checkpoint.readers import FileReader, StreamReader
 from anyshard.checkpoint.rebuilding import Loader
 from anyshard.checkpoint.structure import Encoder, flat_structure
 from anyshard.checkpoint.writer import Writer
 from anyshard.layout import Selection
+from anyshard.store.file_header import Header, Json
 from anyshard.tensor import ShardedTensor, get_spec, take_box
 
 

@@ -7,21 +7,14 @@ from typing import Any
 
 import torch
 
+from anyshard._buffers import dtype_named
 from anyshard.checkpoint.files import load, save
-from anyshard.checkpoint.header import (
-    CheckpointError,
-    Json,
-    checked_shape,
-    dtype_name,
-    dtype_named,
-    is_quantized_dtype,
-    parsing,
-)
 from anyshard.checkpoint.paths import Place, uncached
 from anyshard.checkpoint.readers import FileReader
 from anyshard.checkpoint.selections import cover_once, from_json, is_valid, to_json
 from anyshard.checkpoint.structure import Leaf, decode
 from anyshard.layout import Selection, Shape, shape_of
+from anyshard.store.file_header import CheckpointError, Json, checked_shape, dtype_name, is_quantized_dtype, parsing
 
 # Version 2 added periodic indices, and 3 the values that differ between ranks. The lowest that will do is written.
 VERSION = 3

@@ -2,27 +2,15 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-# pathlib leaves one slash of the two.
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:/")
+from anyshard.store.model_files import URL_PATTERN
+
 _READ_AHEAD_BYTES = 8 << 20
-
-
-def refuse_url(path: str | os.PathLike[str]) -> None:
-    if _URL.match(os.fsdecode(path)):
-        raise ValueError(f"{path} is a URL, and a model's folder must be a path")
-
-
-def refuse_url_unless_local(path: str | os.PathLike[str]) -> None:
-    """For reading, which goes on for a local folder of such a name."""
-    if not os.path.exists(path):
-        refuse_url(path)
 
 
 @dataclass(frozen=True)
@@ -114,7 +102,7 @@ def place_of(target: str | os.PathLike[str] | Url, *, to_read: bool = False) -> 
     if isinstance(target, Url):
         return target
     text = os.fsdecode(target)
-    if not _URL.match(text) or (to_read and os.path.exists(text)):
+    if not URL_PATTERN.match(text) or (to_read and os.path.exists(text)):
         return Path(os.path.expanduser(text)).absolute()
     if "://" not in text:
         raise ValueError(f"{text} is a URL that has lost a slash, as a Path does to it: give it as a str")

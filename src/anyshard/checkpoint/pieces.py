@@ -12,12 +12,12 @@ from torch import Tensor
 
 from anyshard._buffers import allocate, copyable
 from anyshard.checkpoint.background import Context
-from anyshard.checkpoint.header import Json
 from anyshard.checkpoint.manifest import Manifest, ManifestEntry
 from anyshard.checkpoint.paths import Place
 from anyshard.checkpoint.readers import FileReader
 from anyshard.checkpoint.structure import entries_of
 from anyshard.layout import Selection, everything, positions_in, shape_of
+from anyshard.store.file_header import Json
 from anyshard.tensor.rules import put_box, take_box
 
 

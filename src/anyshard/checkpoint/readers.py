@@ -12,13 +12,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from anyshard._buffers import SLAB_BYTES, allocate, copyable, is_raw, memory_of, prefault, slabs
-from anyshard.checkpoint.checksums import Checksums
-from anyshard.checkpoint.header import CHECKSUM_BYTES, CHUNK_BYTES, CheckpointError, Entry, read_header
+from anyshard._buffers import SLAB_BYTES, allocate, copyable, dtype_named, is_raw, memory_of, prefault, slabs
 from anyshard.checkpoint.paths import Place, Url, open_to_read
-from anyshard.checkpoint.stamps import Stamp
 from anyshard.checkpoint.streams import Source
 from anyshard.layout import Box, Indices, Selection, Shape, positions_in, whole
+from anyshard.store.file_header import CHECKSUM_BYTES, CHUNK_BYTES, CheckpointError, Entry, read_header
+from anyshard.store.integrity import Checksums, Stamp
 from anyshard.tensor import take_box
 
 _STREAM_STEP_BYTES = 2 * CHUNK_BYTES  # read from a stream at a time, and hashed while still in cache
@@ -72,7 +71,7 @@ class StreamReader:
         # Fresh pages take longer to get than to fill, so a thread fetches them a little ahead.
         self._prefaulter = ThreadPoolExecutor(1)
         self.source = self._source.name
-        self.header = read_header(self._source.read, self.source)
+        self.header = read_header(self._source.read, self.source, dtype_named)
 
     def read_next(self, name: str, destination: Tensor) -> None:
         """Fills `destination` with the next tensor. `name` is for error messages."""
@@ -138,7 +137,7 @@ class FileReader:
         self._file.seek(0)
         if not size:
             raise CheckpointError(f"{self.source} is empty")
-        self.header = header = read_header(Source(self._file).read, self.source)
+        self.header = header = read_header(Source(self._file).read, self.source, dtype_named)
         if size < header.file_bytes:
             raise CheckpointError(f"{self.source} is cut short: it has {size:,} of {header.file_bytes:,} bytes")
         if size > header.file_bytes:

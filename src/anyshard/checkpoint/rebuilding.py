@@ -9,9 +9,9 @@ from torch.autograd.graph import increment_version
 
 from anyshard._buffers import allocate
 from anyshard.checkpoint.destinations import DestinationMatcher, Stored
-from anyshard.checkpoint.header import CheckpointError, Json, parsing
 from anyshard.checkpoint.structure import Leaf, decode, identity_of, is_stateful
 from anyshard.layout import Selection
+from anyshard.store.file_header import CheckpointError, Json, parsing
 from anyshard.tensor import ShardedTensor, get_memory, get_spec
 
 # Takes a stored tensor's name, a tensor to fill, and the indices to fill it from, or None for all of it.

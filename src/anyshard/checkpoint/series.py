@@ -20,9 +20,9 @@ from anyshard.checkpoint.directories import (
     save_directory,
     verify_checkpoint,
 )
-from anyshard.checkpoint.header import CheckpointError
 from anyshard.checkpoint.paths import Place, Url, is_link, place_of, url_within
 from anyshard.distributed import world_context
+from anyshard.store.file_header import CheckpointError
 
 # An empty file of this suffix, beside a checkpoint, says that the run has since gone back to an earlier step.
 _ABANDONED = ".abandoned"

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from anyshard.checkpoint.paths import Place, Url, refuse_url
+from anyshard.checkpoint.paths import Place, Url
+from anyshard.store.model_files import refuse_url
 from anyshard.system.environment import timeout_seconds
 
 STAGING_NAME = ".anyshard-partial"

@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from anyshard.checkpoint.header import CheckpointError
+from anyshard.store.file_header import CheckpointError
 
 _MAX_BUFFERED_BYTES = 1 << 17
 _READ_STEP_BYTES = 1 << 20

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard._buffers import memory_of
-from anyshard.checkpoint.header import RESERVED, Json, dtype_name, dtype_named
+from anyshard._buffers import dtype_named, memory_of
+from anyshard.store.file_header import RESERVED, Json, dtype_name
 from anyshard.tensor import ShardedTensor, get_memory, get_spec
 
 MAX_NESTING = 100

@@ -11,9 +11,9 @@ import xxhash
 from torch import Tensor
 
 from anyshard._buffers import bytes_of
-from anyshard.checkpoint.checksums import Checksums
-from anyshard.checkpoint.header import Json, encode_header
 from anyshard.checkpoint.streams import Sink
+from anyshard.store.file_header import Json, encode_header
+from anyshard.store.integrity import Checksums
 
 _STEP_BYTES = 1 << 19  # written at a time, and hashed while still in cache
 

@@ -6,12 +6,11 @@ import os
 import signal
 import sys
 import time
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from anyshard.cli import chat, display, evaluate, generate, inspect, plan, quantize, serve
+from anyshard.cli import cache, chat, display, evaluate, generate, inspect, plan, quantize, serve
 
 _INTERRUPTED = 130  # the status that typer gives Ctrl-C
 
@@ -29,10 +28,13 @@ app.command()(plan.plan)
 app.command()(quantize.quantize)
 app.command("eval")(evaluate.evaluate)
 app.command()(inspect.inspect)
+app.command()(cache.cache)
 
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
+        from importlib.metadata import version
+
         print(f"anyshard {version('anyshard')}")
         raise typer.Exit
 
@@ -47,7 +49,9 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make no garbage, and at 700 much of their time goes to looking for some
     atexit.register(gc.freeze)  # or Python spends most of a second on a last search for garbage
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         app(prog_name="anyshard")
     except SystemExit as ending:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from anyshard.cli.flags import MAX_RANKS, parse_size
+from anyshard._sizes import parse_size
+from anyshard.cli.flags import MAX_RANKS
 from anyshard.planning.hardware import Hardware, Host, Link, RankSpeed
 
 _EXAMPLE = "count=2,memory=16GB,read=20GB/s,compute=300G"

@@ -6,22 +6,21 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
-from rich.progress import Progress as ProgressBar
-from rich.table import Table
 from rich.text import Text
 
 from anyshard._progress import Progress
 from anyshard._sizes import size_text
 
 if TYPE_CHECKING:
-    from anyshard.hf.summary import RankSummary, Summary
+    from anyshard.hf.summary import Summary
     from anyshard.planning.hardware import Hardware
     from anyshard.planning.search import Choice
+    from anyshard.planning.sizes import RankSummary
 
 _SECONDS_BETWEEN_LINES = 30
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -29,6 +28,8 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 0) -> None:
     """Prints a table whose first `left` columns are text, and the rest numbers."""
+    from rich.table import Table
+
     table = Table(box=None, pad_edge=False)
     for position, name in enumerate(header):
         table.add_column(name, justify="left" if position < left else "right", overflow="fold")
@@ -74,7 +75,7 @@ def print_summaries(console: Console, summaries: Sequence["RankSummary"], *, wit
     rows = []
     for rank, each in enumerate(summaries):
         layers = f"{each.first_layer}-{each.first_layer + each.layers - 1}" if each.layers else "none"
-        sizes = each.heads, each.kv_heads, each.mlp_columns, each.vocabulary, size_text(each.nbytes)
+        sizes = each.heads, each.kv_heads, each.mlp_columns, each.vocabulary, size_text(each.weight_bytes)
         rows.append([rank, *([layers] if with_layers else []), *sizes])
     print_table(console, header, rows)
 
@@ -121,11 +122,17 @@ def progress_bar(console: Console) -> Iterator[Progress]:
     if not console.is_terminal:
         yield _ProgressLines(console)
         return
-    # A long stage has few steps, so its speed is averaged over all of them.
-    with ProgressBar(console=console, transient=True, redirect_stdout=False, speed_estimate_period=math.inf) as bar:
-        task = bar.add_task("starting", total=None)
+    with ExitStack() as stack:
+        bars: list[Any] = []
 
         def report(stage: str, done: int, whole: int) -> None:
+            if not bars:  # a converted model reports nothing, and starts sooner without this import
+                from rich.progress import Progress as Bar
+
+                # A long stage has few steps, so its speed is averaged over all of them.
+                new = Bar(console=console, transient=True, redirect_stdout=False, speed_estimate_period=math.inf)
+                bars.append((stack.enter_context(new), new.add_task("")))
+            bar, task = bars[0]
             if stage != bar.tasks[0].description:
                 bar.reset(task, total=whole, completed=done, description=stage)
             bar.update(task, completed=done, total=whole)

@@ -5,11 +5,10 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
 
 from anyshard._sizes import size_text
-from anyshard.cli import display, flags
+from anyshard.cli import display, flags, startup
 from anyshard.cli.inputs import read_text_file
 from anyshard.system.resources import usable_threads
 
@@ -37,13 +36,10 @@ def evaluate(
     """Measure a model's perplexity and size, and how far it is from a float model."""
     widths, log = flags.parse_widths(bits, group_size, layer_bits, size), display.console(stderr=True)
     content = None if text is None else read_text_file(text)
-    import transformers
-
-    from anyshard.convert.formats.finding import find_model
+    startup.set_threads(usable_threads())
+    from anyshard.convert.formats.opening import find_model
     from anyshard.quality.comparison import compare
 
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(usable_threads())
     with display.plain_warnings(log), display.progress_bar(log) as progress:
         folder = find_model(model, revision, flags.parse_adapter(adapter))
         reference = None if against is None else find_model(against)

@@ -8,15 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
+from anyshard._sizes import parse_size
 from anyshard.engine.options import Options
-from anyshard.layout import check_shares
-from anyshard.models.widths import DEFAULT_GROUP_SIZE, Widths
-from anyshard.quant import QuantFormat
+from anyshard.spec.quant_format import QuantFormat
+from anyshard.spec.widths import DEFAULT_GROUP_SIZE, Widths
 
 MAX_RANKS = 1024
 # For the same bytes, longer groups and wider codes lose less than groups of 32.
 _GROUP_SIZE_FOR_A_SIZE = 64
-_PREFIXES = ("", "k", "m", "g", "t")
 
 Model = Annotated[
     str,
@@ -64,12 +63,12 @@ TopP = Annotated[float, typer.Option(min=0, max=1, help="With --temperature: sam
 TopK = Annotated[int, typer.Option(min=0, help="With --temperature: sample from this many tokens. 0 means all.")]
 Seed = Annotated[int | None, typer.Option(min=-1, max=2**63 - 1, help="Makes sampling repeatable, unless it is -1.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End the answer before this text. It may be repeated.")]
-CacheSize = Annotated[str, typer.Option(metavar="SIZE", help="The most memory for keys and values, on all ranks.")]
-CacheBits = Annotated[int, typer.Option(metavar="16|8", help="The bits of each cached number.")]
+CacheSize = Annotated[str, typer.Option(metavar="SIZE", help="The most memory for the KV cache, on all ranks.")]
+CacheBits = Annotated[int, typer.Option(metavar="16|8", help="The bits of each number in the KV cache.")]
 PrefixReuse = Annotated[bool, typer.Option(help="Reuse the cached start of an earlier prompt.")]
-Speculation = Annotated[bool, typer.Option(help="Guess tokens ahead. It changes the speed, and never the answer.")]
+Speculation = Annotated[bool, typer.Option(help="Speculative decoding. It changes the speed, and never the answer.")]
 DraftModel = Annotated[
-    str | None, typer.Option(metavar="MODEL", help="A small model with the same tokenizer, which makes the guesses.")
+    str | None, typer.Option(metavar="MODEL", help="A small model with the same tokenizer, for speculative decoding.")
 ]
 
 
@@ -134,14 +133,6 @@ def parse_adapter(given: list[str] | None) -> str | None:
     return given[0] if given else None
 
 
-def parse_size(text: str, option: str) -> int:
-    found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    if not found:
-        raise ValueError(f"{option} takes a number and a unit, such as 700MB or 1.5GiB, not {text!r}")
-    number, prefix, is_binary = found.groups("")
-    return round(float(number) * (1024 if is_binary else 1000) ** _PREFIXES.index(prefix))
-
-
 def parse_ranks(text: str) -> int:
     try:
         ranks = int(text)
@@ -166,4 +157,6 @@ def parse_shares(text: str | None, ranks: int | None) -> list[float]:
         raise ValueError(f"--shares has {len(shares)} numbers, and the limit is {MAX_RANKS}")
     if ranks not in (None, len(shares)):
         raise ValueError(f"--shares has {len(shares)} numbers, but there are {ranks} ranks")
+    from anyshard.layout import check_shares
+
     return check_shares(shares, len(shares))

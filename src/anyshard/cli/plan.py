@@ -4,20 +4,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
 
 from anyshard.cli import display, flags, startup
-from anyshard.distributed import context_of, init
-from anyshard.distributed.launch import Workers
 from anyshard.engine.settings import Settings
 from anyshard.system.resources import usable_threads
 
 if TYPE_CHECKING:
-    from anyshard.hf.summary import Outline
+    from anyshard.convert.opened_model import Outline
+    from anyshard.planning.arrangement import Arrangement
     from anyshard.planning.choosing import Planner
     from anyshard.planning.hardware import Hardware
+    from anyshard.planning.sizes import ModelSizes
     from anyshard.planning.workload import Workload
+    from anyshard.transport.groups import RankGroup
 
 Hosts = Annotated[
     list[str] | None,
@@ -73,36 +73,56 @@ def plan(
         cache_bits=cache_bits,
         revision=revision,
     )
-    from anyshard.hf.summary import outline_of
+    world = startup.join_ranks(settings)
+    from anyshard.engine.ranks import split_request
     from anyshard.planning.choosing import Planner
 
-    torch.set_num_threads(usable_threads())
     with display.plain_warnings(display.console(stderr=True)):
-        outline = outline_of(settings.folder, settings.widths, dtype, reads_weights=False)
-        planner = Planner(*outline, settings.wish)
-        if find_hardware or settings.finds_shares or split == "auto" or (startup.torchrun_ranks() or 1) > 1:
-            _print_choice(outline, planner, find_hardware or partial(_measured, settings))
-        elif split == "layers":
-            planner.splits(hosts=1)  # which raises if the model's layers do not allow it
-            arrangement = planner.as_given("layers", [range(len(settings.shares))])
-            summaries = startup.summarize_ranks(outline, arrangement, len(settings.shares))
-            display.print_summaries(display.console(), summaries, with_layers=True)
-        else:
-            _print_split_by_tensors(outline, settings.shares)
+        outline, sizes = _read_config(settings)
+        planner = Planner(sizes, split_request(settings))
+        if find_hardware or settings.finds_shares or split == "auto" or world.size > 1:
+            _print_choice(planner, find_hardware or partial(_measured, settings, world))
+            return
+        arrangement = planner.as_given(planner.splits(hosts=1)[0], [range(len(settings.shares))])
+        _print_ranks(planner, arrangement, len(settings.shares), with_layers=split == "layers")
+        if split != "layers":
+            _print_blocks(outline, settings.shares)
 
 
-def _print_split_by_tensors(outline: "Outline", shares: list[float]) -> None:
+def _read_config(settings: Settings) -> tuple["Outline", "ModelSizes"]:
+    from anyshard.backends.skeleton_sizes import SkeletonSizes
+    from anyshard.convert.formats.opening import find_model, skeleton_of
+    from anyshard.convert.opened_model import outline_of
+    from anyshard.models.describing import native_spec
+    from anyshard.planning.sizes import SpecSizes
+    from anyshard.spec.components import Unsupported
+
+    folder = find_model(settings.model, settings.revision)
+    outline = outline_of(folder, skeleton_of(folder, settings.dtype, reads_weights=False), settings.widths)
+    try:
+        return outline, SpecSizes(native_spec(*outline))
+    except Unsupported:
+        return outline, SkeletonSizes(outline)
+
+
+def _print_ranks(planner: "Planner", arrangement: "Arrangement", ranks: int, with_layers: bool) -> None:
+    from anyshard.planning.sizes import summarize_ranks
+
+    summaries = summarize_ranks(planner.sizes, arrangement, ranks)
+    display.print_summaries(display.console(), summaries, with_layers=with_layers)
+
+
+def _print_blocks(outline: "Outline", shares: list[float]) -> None:
     from anyshard.hf.summary import summarize
 
     summary = summarize(outline, shares)
-    display.print_summaries(display.console(), summary.ranks)
     # For a plain model the blocks are a remark, and scripts can go on reading a single table.
     out = display.console(stderr=summary.is_plain)
     out.print()
     display.print_blocks(out, summary)
 
 
-def _print_choice(outline: "Outline", planner: "Planner", find_hardware: Callable[["Workload"], "Hardware"]) -> None:
+def _print_choice(planner: "Planner", find_hardware: Callable[["Workload"], "Hardware"]) -> None:
     from anyshard.planning.search import best_of
 
     planner.splits(hosts=1)  # which refuses a split that the model does not allow, before anything is measured
@@ -118,8 +138,7 @@ def _print_choice(outline: "Outline", planner: "Planner", find_hardware: Callabl
     out.print()
     display.print_choices(out, choices, best)
     out.print()
-    summaries = startup.summarize_ranks(outline, best.arrangement, len(hardware.speeds))
-    display.print_summaries(out, summaries, with_layers=len(best.arrangement) > 1)
+    _print_ranks(planner, best.arrangement, len(hardware.speeds), with_layers=len(best.arrangement) > 1)
     if shortage := planner.shortage(best, hardware):
         raise ValueError(shortage)
 
@@ -131,18 +150,21 @@ def _described(hosts: list[str], latency: str, bandwidth: str) -> tuple[int, Cal
 
     def describe(workload: "Workload") -> "Hardware":
         from anyshard.planning.measuring import measure
+        from anyshard.transport.groups import SingleProcess
 
-        return described_hosts.described_hardware(descriptions, link, lambda: measure(workload, None).hosts[0])
+        here = partial(measure, workload, SingleProcess(), usable_threads())
+        return described_hosts.described_hardware(descriptions, link, lambda: here().hosts[0])
 
     return described_hosts.count_hosts(descriptions), describe
 
 
-def _measured(settings: Settings, workload: "Workload") -> "Hardware":
+def _measured(settings: Settings, world: "RankGroup", workload: "Workload") -> "Hardware":
+    from anyshard.distributed import context_of, init
+    from anyshard.distributed.launch import Workers
+    from anyshard.distributed.mesh_group import MeshGroup
     from anyshard.planning.measuring import measure
 
-    if len(settings.shares) == 1:
-        return measure(workload, None)
-    if startup.torchrun_ranks():
-        return measure(workload, startup.join_ranks(settings))
+    if len(settings.shares) == world.size:
+        return measure(workload, world, usable_threads())
     with Workers(len(settings.shares), cores=settings.cores) as workers:
-        return workers.run(lambda: measure(workload, context_of(init())))[0]
+        return workers.run(lambda: measure(workload, MeshGroup(context_of(init())), usable_threads()))[0]

@@ -4,13 +4,12 @@ import signal
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
 from anyshard._sizes import size_text
-from anyshard.cli import display, flags
+from anyshard.cli import display, flags, startup
 from anyshard.cli.inputs import read_text_file
-from anyshard.models.widths import Calibration
+from anyshard.spec.widths import Calibration
 from anyshard.system.resources import usable_threads
 
 
@@ -48,13 +47,10 @@ def quantize(
         calibration = Calibration(None if text is None else read_text_file(text), tokens or Calibration.tokens)
     elif text or tokens:
         raise ValueError("--text and --tokens need --calibrate")
-    import transformers
-
-    from anyshard.convert.formats.finding import find_model
+    startup.set_threads(usable_threads())
+    from anyshard.convert.formats.opening import find_model
     from anyshard.quality.quantizing import write_quantized
 
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(usable_threads())
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
     try:
         with display.plain_warnings(log), display.progress_bar(log) as progress:

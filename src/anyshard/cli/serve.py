@@ -5,17 +5,13 @@ import secrets
 import signal
 import socket
 from contextlib import ExitStack
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from anyshard._extras import require_extra
 from anyshard.cli import display, flags, startup
 from anyshard.engine.settings import Settings
-
-if TYPE_CHECKING:
-    from anyshard.engine.client import Client
 
 _PACKAGES = ("fastapi", "prometheus_client", "uvicorn")
 
@@ -67,17 +63,11 @@ def serve(
                 api_key = secrets.token_urlsafe(24)
                 log.print(f"API key: {api_key}\nSet ANYSHARD_API_KEY to choose one, or give --no-api-key for none")
             access = Access(api_key, is_on_loopback)
-            model = ServedModel(served_model_name or settings.model, client, _describe_ranks(settings, client))
+            ranks = [each._asdict() for each in startup.summarize_loaded(client)]
+            model = ServedModel(served_model_name or settings.model, client, ranks)
             listening.run(create_app(model, access, max_queue), client, listener)
 
 
 def _wait_for_the_first_rank(*_: object) -> None:
     if os.environ.get("LOCAL_RANK") == "0":
         os.write(2, b"this host's ranks end with the server: stop that on the first host\n")
-
-
-def _describe_ranks(settings: Settings, client: "Client") -> list[dict[str, int]]:
-    descriptions = list(map(asdict, startup.summarize_loaded(settings, client)))
-    for description in descriptions:
-        description["weight_bytes"] = description.pop("nbytes")
-    return descriptions

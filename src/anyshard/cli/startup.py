@@ -5,26 +5,30 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, replace
-from importlib.metadata import version
+from contextlib import contextmanager
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-import torch
 from rich.console import Console
 
-from anyshard._sizes import size_text
+from anyshard._sizes import parse_size, size_text
 from anyshard.cli import display, flags
-from anyshard.distributed import MeshContext, context_of, init
-from anyshard.distributed.numa import one_for_each_node, pin_to_node
 from anyshard.engine.settings import Settings
+from anyshard.system.numa import one_for_each_node, pin_to_node
 from anyshard.system.resources import usable_threads
 
 if TYPE_CHECKING:
     from anyshard.chat.prompts import PromptEncoder
     from anyshard.engine.client import Client
-    from anyshard.hf.summary import Outline, RankSummary
-    from anyshard.planning.arrangement import Arrangement
+    from anyshard.planning.sizes import RankSummary
+    from anyshard.transport.groups import RankGroup
+
+
+def set_threads(count: int) -> None:
+    """For this process, which may never import torch."""
+    os.environ["OMP_NUM_THREADS"] = str(count)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(count)
 
 
 def torchrun_ranks() -> int | None:
@@ -53,6 +57,7 @@ def model_flags(
     revision: flags.Revision = None,
     adapter: flags.Adapter = None,
 ) -> Settings:
+    is_pinned = ranks == "auto" and one_for_each_node()[0] > 1
     count, cores = _count_ranks(ranks)
     return Settings(
         model=model,
@@ -63,8 +68,9 @@ def model_flags(
         finds_shares=shares == "auto",
         split=split,
         cores=cores,
+        is_pinned=is_pinned,
         dtype=dtype,
-        cache_bytes=flags.parse_size(cache_size, "--cache-size"),
+        cache_bytes=parse_size(cache_size, "--cache-size"),
         cache_bits=cache_bits,
         prefix_reuse=prefix_reuse,
         speculation=speculation,
@@ -76,7 +82,8 @@ def _count_ranks(text: str | None) -> tuple[int | None, list[list[int]] | None]:
     """The number of ranks, if it is known, and the cores to pin those that this process starts to."""
     world = torchrun_ranks()
     if text == "auto" and world:
-        pin_to_node(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        if threads := pin_to_node(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+            set_threads(threads)
         return world, None
     if text == "auto":
         return one_for_each_node()
@@ -86,18 +93,29 @@ def _count_ranks(text: str | None) -> tuple[int | None, list[list[int]] | None]:
     return world or ranks, None
 
 
-def join_ranks(settings: Settings) -> MeshContext:
-    """Under torchrun. A model's folder may differ from host to host, so loading compares its contents instead."""
-    context = context_of(init())
-    context.require_same("anyshard's version", version("anyshard"))
+def join_ranks(settings: Settings) -> "RankGroup":
+    """Those of torchrun, or this process. A model's folder may differ by host, so loading compares its contents."""
+    from anyshard.transport.groups import SingleProcess
+
+    set_threads(usable_threads())
+    if (torchrun_ranks() or 1) == 1:
+        return SingleProcess()
+    from importlib.metadata import version
+
+    from anyshard.distributed import context_of, init
+    from anyshard.distributed.mesh_group import MeshGroup
+
+    world = MeshGroup(context_of(init()))
+    world.require_same("anyshard's version", version("anyshard"))
     paths = {
         "model": None,
         "revision": None,
+        "is_pinned": None,
         "adapter": settings.adapter is not None,
         "draft_model": settings.draft_model is not None,
     }
-    context.require_same_entries("the command", asdict(settings) | asdict(settings.widths) | paths | {"widths": None})
-    return context
+    world.require_same_entries("the command", asdict(settings) | asdict(settings.widths) | paths | {"widths": None})
+    return world
 
 
 @contextmanager
@@ -108,30 +126,24 @@ def loaded_model(
 
     Under torchrun, the ranks other than the first do all their work in here, and get None.
     """
-    import transformers
+    started, world = time.perf_counter(), join_ranks(settings)
+    with world.shared_errors():
+        sources = settings.find_sources()  # first, so that the hub answers during the imports
+    from anyshard.engine.client import Client
+    from anyshard.engine.loading import Loader
 
-    from anyshard.engine.client import Client, encoder_for
-    from anyshard.engine.drivers import follow
-
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(usable_threads())
-    context = join_ranks(settings) if (torchrun_ranks() or 1) > 1 else None
-    mesh = context.mesh if context else None
-    is_first = is_first_rank()
     with display.plain_warnings(log):
-        with context.shared_errors() if context else nullcontext():
-            if is_first:
-                encoder = encoder_for(settings)
-                encoder.require_tokenizer()
-                check(encoder)
-        if mesh and not is_first:
-            transformers.logging.disable_progress_bar()
-            follow(settings, mesh)
+        loader = Loader(settings, sources, world)
+        with world.shared_errors():
+            if world.rank == 0:
+                loader.encoder().require_tokenizer()
+                check(loader.encoder())
+        if world.rank > 0:
+            loader.follow()
             yield None
             return
-        started = time.perf_counter()
         with display.progress_bar(log) as progress:
-            client = Client(settings, encoder, mesh, progress)
+            client = Client(loader, progress)
         weight_bytes, *others = client.info.weight_bytes
         _print_plan(settings, client, log)
         held = "" if others else f"one rank holds all {size_text(weight_bytes)}, "
@@ -144,28 +156,18 @@ def loaded_model(
             client.close()
 
 
-def summarize_ranks(outline: "Outline", arrangement: "Arrangement", ranks: int) -> list["RankSummary"]:
-    from anyshard.hf.summary import RankSummary, summarize
-
-    summaries: dict[int, RankSummary] = {}
-    for stage in arrangement:
-        summaries |= zip(stage.ranks, summarize(outline, stage.shares, stage.layers).ranks)
-    return [summaries.get(rank, RankSummary()) for rank in range(ranks)]
-
-
-def summarize_loaded(settings: Settings, client: "Client") -> list["RankSummary"]:
+def summarize_loaded(client: "Client") -> list["RankSummary"]:
     """With the bytes that each rank does hold, which under --size depend on the weights."""
-    from anyshard.hf.summary import outline_of
+    from anyshard.planning.sizes import summarize_ranks
 
-    outline = outline_of(settings.folder, settings.widths, str(settings.dtype), reads_weights=True)
-    summaries = summarize_ranks(outline, client.info.arrangement, len(settings.shares))
-    return [replace(summary, nbytes=nbytes) for summary, nbytes in zip(summaries, client.info.weight_bytes)]
+    summaries = summarize_ranks(client.sizes(), client.info.arrangement, len(client.info.weight_bytes))
+    return [each._replace(weight_bytes=nbytes) for each, nbytes in zip(summaries, client.info.weight_bytes)]
 
 
 def _print_plan(settings: Settings, client: "Client", log: Console) -> None:
     stages = len(client.info.arrangement)
     if len(settings.shares) > 1:
-        display.print_summaries(log, summarize_loaded(settings, client), with_layers=stages > 1)
+        display.print_summaries(log, summarize_loaded(client), with_layers=stages > 1)
     if speeds := client.info.expected:
         log.print(
             f"split by {'layers' if stages > 1 else 'tensor'}; expected tokens/s: {speeds.one_request:.1f} for one "

@@ -10,7 +10,7 @@ from anyshard.convert.formats.reader import WeightReader
 from anyshard.convert.formats.sources import FolderSource
 from anyshard.distributed import MeshContext
 from anyshard.models.matrices import Matrix
-from anyshard.models.widths import Widths
+from anyshard.spec.widths import Widths
 
 
 def require_same_request(

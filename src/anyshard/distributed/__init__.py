@@ -7,31 +7,10 @@ from anyshard.distributed.agreement import (
     require_alike_along,
     require_alike_later,
 )
-from anyshard.distributed.context import MeshContext, SingleProcess, all_reduce, context_of, single_axis_context
+from anyshard.distributed.collectives import Routes
+from anyshard.distributed.context import MeshContext, all_reduce, context_of, single_axis_context
 from anyshard.distributed.group import Group
+from anyshard.distributed.joining import init, spare_world_context, subcontext, world_context
 from anyshard.distributed.launch import launch
-from anyshard.distributed.startup import init, spare_world_context, subcontext, world_context
 from anyshard.distributed.tracing import on_behalf_of, trace
-from anyshard.distributed.transport import Routes
-
-__all__ = [
-    "COMPUTED_TOLERANCE",
-    "Group",
-    "MeshContext",
-    "Routes",
-    "SingleProcess",
-    "Summary",
-    "all_reduce",
-    "context_of",
-    "init",
-    "launch",
-    "on_behalf_of",
-    "require_alike",
-    "require_alike_along",
-    "require_alike_later",
-    "single_axis_context",
-    "spare_world_context",
-    "subcontext",
-    "trace",
-    "world_context",
-]
+from anyshard.transport.groups import SingleProcess

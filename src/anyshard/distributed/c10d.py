@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from anyshard.distributed.collectives import Routes, Transport
 from anyshard.distributed.failures import POLL_SECONDS
-from anyshard.distributed.transport import Routes, Transport
 
 # Only sums of these are left to the back end. Gloo's max drops NaN, and it rounds half floats at every hop.
 _SUMMED_NATIVELY = (torch.float32, torch.float64, torch.int32, torch.int64)

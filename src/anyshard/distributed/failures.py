@@ -14,12 +14,12 @@ import torch.distributed as dist
 
 from anyshard.distributed.board import Board
 from anyshard.system import environment
+from anyshard.transport.consensus import describe
 
 POLL_SECONDS = 0.2
 _SETTLING_POLL_SECONDS = 0.005
 # Autograd does not say what a backward pass raised. The rank does as it exits, which takes it this long at most.
 _CAUSE_SECONDS = 1.0
-_MAX_CAUSE_LENGTH = 2000
 
 
 class OutOfStep(RuntimeError):
@@ -30,10 +30,6 @@ class _Notice(NamedTuple):
     rank: int  # in the whole job
     collectives: int | None  # how many it had begun, or None if the ranks are known to be out of step
     cause: str | None
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"[:_MAX_CAUSE_LENGTH]
 
 
 class Failures:

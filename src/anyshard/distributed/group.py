@@ -14,15 +14,16 @@ from torch import Tensor
 
 from anyshard import _torch
 from anyshard._buffers import check_storage
-from anyshard.distributed import hierarchy, shared_memory, sockets
+from anyshard.distributed import hierarchy, shared_memory
 from anyshard.distributed.board import Board
 from anyshard.distributed.c10d import C10d, live_group
+from anyshard.distributed.collectives import Routes, Transport
 from anyshard.distributed.failures import Failures
-from anyshard.distributed.hosts import Location, cores_per_rank, own_location, ranks_by_host
 from anyshard.distributed.reduce_ops import REDUCE_OPS
 from anyshard.distributed.tracing import is_tracing, record
-from anyshard.distributed.transport import Routes, Transport
 from anyshard.distributed.turns import Turn
+from anyshard.transport import sockets
+from anyshard.transport.hosts import Location, cores_per_rank, own_location, ranks_by_host
 
 Result = TypeVar("Result")
 
@@ -47,7 +48,7 @@ class Group:
     @cached_property
     def locations(self) -> list[Location]:
         """Of each rank. The first collective on the CPU finds them."""
-        return list(map(Location._make, self._gather_for_set_up(own_location())))
+        return list(map(Location._make, self._gather_for_set_up(own_location(dist.get_rank()))))
 
     @cached_property
     def shared_memory(self) -> shared_memory.SharedMemory | None:

@@ -18,13 +18,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.distributed import sockets
 from anyshard.distributed.c10d import C10d
-from anyshard.distributed.hosts import Location, cores_per_rank
+from anyshard.distributed.collectives import Routes, Transport
 from anyshard.distributed.reduce_ops import reduce_rows, widened
 from anyshard.distributed.shared_memory import SharedMemory
-from anyshard.distributed.transport import Routes, Transport
 from anyshard.system import environment
+from anyshard.transport import sockets
+from anyshard.transport.hosts import Location, cores_per_rank
 
 if sys.platform == "linux":
     from anyshard._native import Channel, Host, Network

@@ -1,42 +1,25 @@
-"""Runs a function on local ranks, and ends them all when one fails."""
+"""Runs a function on local ranks of one process group. cloudpickle takes lambdas and a script's own functions."""
 
+import importlib
+import io
 import os
-import signal
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, nullcontext, suppress
-from multiprocessing.connection import Connection, Pipe
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
-from anyshard.distributed.numa import pinned
-from anyshard.distributed.pickling import dumps, loads
-from anyshard.distributed.startup import loopback_environment
-from anyshard.distributed.worker import Failure, Success
-from anyshard.system.resources import divide_threads, usable_threads
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from anyshard.distributed.gpus import default_to_own_gpu, own_gpu
+from anyshard.distributed.joining import join_locally
+from anyshard.distributed.unfinished import wait_for_all
+from anyshard.system import worker
+from anyshard.system.process_pool import ProcessPool
 
 Result = TypeVar("Result")
-
-# The worker needs the caller's import path before it can import anything else.
-# The imports make no garbage, and searching their objects for some would take a fifth of a short-lived rank's time.
-_BOOT = """
-import gc, sys
-sys.path[:] = sys.argv[4:]
-gc.disable()
-from anyshard.distributed.worker import main
-gc.freeze()
-gc.enable()
-main(*sys.argv[1:4])
-"""
-# How often ranks that have not answered are checked on.
-_GRACE_SECONDS = 2.0
-# Ctrl-Z stops the caller too, so a rank that stays stopped for this many of its polls was stopped alone.
-_STOPPED_POLLS = 5
-# Each is a Python process with torch, of some hundreds of MB.
-MAX_LOCAL_RANKS = 256
 
 
 def launch(fn: Callable[..., Result], *args: Any, ranks: int, timeout: float | None = None) -> list[Result]:
@@ -49,180 +32,75 @@ def launch(fn: Callable[..., Result], *args: Any, ranks: int, timeout: float | N
         return workers.run(fn, *args, timeout=timeout, last=True)
 
 
-def check_local_ranks(ranks: int) -> None:
-    if type(ranks) is not int or ranks < 1:
-        raise ValueError(f"ranks must be a whole number of at least 1, not {ranks!r}")
-    if ranks > MAX_LOCAL_RANKS:
-        raise ValueError(f"cannot start {ranks} ranks on one host: the limit is {MAX_LOCAL_RANKS}")
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also takes modules of a class of their own, such as `torch.distributed.config`.
+
+    cloudpickle sends that one along with any function that names both `torch.distributed` and some `.config`.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
 
 
-class Workers(ExitStack):
-    """A pool of local ranks in one process group, which runs one function after another. After an error, close it."""
+class _MainGlobals:
+    """Stands for the globals of the receiver's `__main__`."""
 
-    def __init__(
-        self, ranks: int, first_rank_descriptors: Sequence[int] = (), cores: Sequence[Sequence[int]] | None = None
-    ) -> None:
-        """The first rank inherits these open files, under the same numbers. Each rank is pinned to any `cores`."""
-        check_local_ranks(ranks)
-        super().__init__()
-        self._first_rank_descriptors = first_rank_descriptors
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._connections: list[Connection] = []
-        try:
-            self._start(ranks, cores)
-            self._threads = self.enter_context(ThreadPoolExecutor(ranks))
-        except BaseException:
-            self.close()
-            raise
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _main_globals, ()
 
-    def _start(self, ranks: int, cores: Sequence[Sequence[int]] | None) -> None:
-        folder = self.enter_context(tempfile.TemporaryDirectory(prefix="anyshard-", ignore_cleanup_errors=True))
-        # Nothing is ever written to the lifeline. It closes when this process dies, however that happens.
-        lifeline, lifeline_writer = os.pipe()
-        self.callback(os.close, lifeline_writer)
-        self.callback(os.close, lifeline)
-        self.callback(self.kill)
-        threads = divide_threads(usable_threads(), [len(own) for own in cores] if cores else [1] * ranks)
-        # The ranks inherit the mask, so Ctrl-C cannot reach one before it is ready to ignore it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        try:
-            for rank in range(ranks):
-                with pinned(cores[rank]) if cores else nullcontext():
-                    self._spawn(rank, _environment(rank, ranks, threads[rank]), folder, lifeline)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _spawn(self, rank: int, environment: dict[str, str], folder: str, lifeline: int) -> None:
-        ours, theirs = Pipe()
-        self._connections.append(self.enter_context(ours))
-        with theirs:
-            descriptors = (theirs.fileno(), lifeline)
-            process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, folder, *map(str, descriptors), *map(str, sys.path)],
-                env=environment,
-                stdin=None if rank == 0 else subprocess.DEVNULL,
-                pass_fds=(*descriptors, *(self._first_rank_descriptors if rank == 0 else ())),
-            )
-        self._processes.append(process)
+def _main_globals() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
 
-    def kill(self) -> None:
-        """Ends the ranks at once. Any thread may call it."""
-        for process in self._processes:
-            process.kill()
-        for process in self._processes:
-            process.wait()
 
-    def __exit__(self, *exception: Any) -> bool | None:
-        self.kill()  # before their connections close, which they would report
-        return super().__exit__(*exception)
+class _JobPickler(Pickler):
+    """Makes a script's globals those of the rank's `__main__`, which is where `torch.compile` looks them up."""
 
-    def run(
-        self, fn: Callable[..., Result], *args: Any, timeout: float | None = None, last: bool = False
-    ) -> list[Result]:
-        """Calls `fn(*args)` on every rank, and returns the results in rank order or raises the earliest failure.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.globals_ref[id(_main_globals())] = _MainGlobals()
 
-        With `last`, ranks exit once done, so one that waits for a finished rank fails and does not hang.
-        """
-        watchdog = _Watchdog(self._processes, timeout)
-        job = dumps((fn, args), is_job=True)
-        running = {self._threads.submit(self._call, rank, job): rank for rank in range(len(self._processes))}
-        results: dict[int, Result] = {}
-        while running:
-            done = wait(running, watchdog.seconds_to_next_check(), FIRST_COMPLETED).done
-            if done:
-                results |= self._results_of({running.pop(call): call for call in done})
-                continue
-            watchdog.check(sorted(running.values()))
-            if last:
-                for rank in results:
-                    self._connections[rank].close()  # which tells the rank to exit
-        if last:
-            self._let_exit(watchdog)
-        return [results[rank] for rank in sorted(results)]
 
-    def _call(self, rank: int, job: bytes) -> bytes | None:
-        """Sends a job and returns the rank's report, or None if it dies.
+def dumps(value: object, is_job: bool = False) -> bytes:
+    # torch.save takes tensors of every dtype, and finds `Pickler` in the module that it is given.
+    pickle_module: Any = SimpleNamespace(__name__=__name__, Pickler=_JobPickler if is_job else Pickler)
+    buffer = io.BytesIO()
+    torch.save(value, buffer, pickle_module=pickle_module, pickle_protocol=5)
+    return buffer.getvalue()
 
-        This runs on a thread, because a stopped rank would block it.
-        """
-        with suppress(EOFError, OSError):
-            self._connections[rank].send_bytes(job)
-            return self._connections[rank].recv_bytes()
+
+def loads(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), weights_only=False)
+
+
+class Workers(ProcessPool):
+    """Its ranks form torch's default process group, and its jobs and results may hold tensors."""
+
+    _PROGRAM = __name__
+    _dumps = staticmethod(partial(dumps, is_job=True))
+    _loads = staticmethod(loads)
+
+
+def main(folder: str, channel: str, lifeline: str) -> None:
+    default_to_own_gpu()
+    worker.main(folder, channel, lifeline, partial(_run_job, folder), dumps, loads)
+
+
+def _run_job(folder: str, job: bytes) -> Any:
+    if not dist.is_initialized():
+        rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        join_locally(dist.FileStore(os.path.join(folder, "store"), world), rank, world)
+        dist.all_reduce(torch.zeros(1))  # no rank may leave while another is still connecting
+    fn, args = torch.load(io.BytesIO(job), _to_own_gpu, weights_only=False)
+    result = fn(*args)
+    wait_for_all()
+    return result
+
+
+def _to_own_gpu(storage: Any, location: str) -> Any:
+    """Puts what the caller had on a GPU on this rank's GPU. None leaves the rest where it was."""
+    if not location.startswith("cuda"):
         return None
-
-    def _results_of(self, finished: dict[int, Future[bytes | None]]) -> dict[int, Any]:
-        """Returns the results of finished calls by rank. If any failed, it raises the error that came first."""
-        results, failures = {}, []
-        for rank, call in finished.items():
-            report = call.result()
-            outcome: Success | Failure = self._death_of(rank) if report is None else loads(report)
-            if isinstance(outcome, Failure):
-                failures.append(outcome)
-            else:
-                results[rank] = outcome.result
-        if failures:
-            raise min(failures, key=lambda failure: failure.time).error
-        return results
-
-    def _death_of(self, rank: int) -> Failure:
-        """Describes how a rank ended without sending a report."""
-        code = self._processes[rank].wait()
-        if code < 0:
-            name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-            how = f"was killed by {name}"
-        else:
-            how = f"exited with status {code}"
-        # A rank that raises stays alive, so one that died is the cause of the others' errors, and counts as first.
-        return Failure(time=float("-inf"), error=RuntimeError(f"rank {rank} {how}"))
-
-    def _let_exit(self, watchdog: "_Watchdog") -> None:
-        """Waits for the ranks to exit normally, which flushes the files they left open and joins their threads."""
-        for connection in self._connections:
-            connection.close()
-        for rank, process in enumerate(self._processes):
-            while process.poll() is None:
-                try:
-                    process.wait(watchdog.seconds_to_next_check())
-                except subprocess.TimeoutExpired:
-                    watchdog.check([rank])
-
-
-def _environment(rank: int, ranks: int, threads: int) -> dict[str, str]:
-    """Returns a rank's environment, which gives it its place in the job and its share of the cores."""
-    numbers = {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "WORLD_SIZE": ranks,
-        "LOCAL_WORLD_SIZE": ranks,
-        "OMP_NUM_THREADS": threads,
-        "MKL_NUM_THREADS": threads,
-    }
-    return os.environ | loopback_environment() | {name: str(number) for name, number in numbers.items()}
-
-
-class _Watchdog:
-    """Gives up on ranks that run past their time, or that stay stopped."""
-
-    def __init__(self, processes: list[subprocess.Popen[bytes]], timeout: float | None) -> None:
-        self._processes = processes
-        self._timeout = timeout
-        self._stopped_polls = 0
-        self._deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-
-    def seconds_to_next_check(self) -> float:
-        return max(0, min(self._deadline - time.monotonic(), _GRACE_SECONDS))
-
-    def check(self, ranks: list[int]) -> None:
-        """Raises if the time is up for these unfinished ranks, or if one has been stopped for too long."""
-        if self.seconds_to_next_check() == 0:
-            raise TimeoutError(f"rank(s) {ranks} did not finish within {self._timeout} seconds")
-        stopped = [rank for rank in ranks if self._is_stopped(rank)]
-        self._stopped_polls = self._stopped_polls + 1 if stopped else 0
-        if self._stopped_polls == _STOPPED_POLLS:
-            raise RuntimeError(f"rank {stopped[0]} was stopped by a signal, and has not been continued")
-
-    def _is_stopped(self, rank: int) -> bool:
-        """Whether a signal has stopped a rank. A debugger's stop is reported to the debugger, and does not count."""
-        with suppress(ChildProcessError, AttributeError):  # it has ended, or the system has no waitid
-            return os.waitid(os.P_PID, self._processes[rank].pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
-        return False
+    return storage.cuda(own_gpu())

@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from anyshard.distributed.hosts import address_of, own_address
-from anyshard.distributed.sockets import CONNECT_SECONDS, listen
+from anyshard.transport.hosts import address_of, own_address
+from anyshard.transport.sockets import CONNECT_SECONDS, listen
 
 
 def choose_interface(store: dist.Store, rank: int, size: int, master_address: str) -> None:

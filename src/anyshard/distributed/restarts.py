@@ -9,8 +9,8 @@ import time
 import torch.distributed as dist
 
 from anyshard.distributed.context import MeshContext, interrupt_all
-from anyshard.distributed.watch import Watch
 from anyshard.system import environment
+from anyshard.transport.watch import Watch
 
 _POLL_SECONDS = 0.01
 
@@ -51,7 +51,7 @@ def end_when_a_host_is_lost(world: MeshContext) -> None:
 
 def _leave(watch: Watch) -> None:
     error = getattr(sys, "last_value", None)
-    watch.say_last_words(error)
+    watch.send_exit_reason(error)
     if error is not None and watch.loss is not None:
         # gloo would wait for the calls that the lost host will never answer.
         sys.stdout.flush()

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from anyshard._buffers import allocate
-from anyshard.distributed.transport import Routes, Transport
+from anyshard.distributed.collectives import Routes, Transport
 from anyshard.system import environment
+from anyshard.transport.groups import broadcast_routes, new_channel_file
 
 if sys.platform == "linux":
     from anyshard._native import Channel, Route
@@ -93,13 +94,7 @@ class SharedMemory(Transport):
         return (self._last is None or self._last.done()) and self._cores_per_rank <= torch.get_num_threads()
 
     def broadcast(self, data: Tensor, source: int) -> None:
-        routes = [Route(start=0, sent=0, received=0)] * self.size
-        if self.rank == source:
-            for peer in range(self.size):
-                if peer != source:
-                    routes[peer] = Route(start=0, sent=data.nbytes, received=0)
-        else:
-            routes[source] = Route(start=0, sent=0, received=data.nbytes)
+        routes = broadcast_routes(self.rank, self.size, source, data.nbytes)
         self.channel.all_to_all(f"broadcast from rank {source} of {data.dtype}", data, data, routes)
 
     def all_gather(self, data: Tensor, counts: Sequence[int], purpose: str = "all_gather") -> Tensor:
@@ -181,13 +176,8 @@ def connect(
 
 def _offer(size: int, files: ExitStack) -> tuple[str, str]:
     """Makes a channel's file. Returns a path to it, and the nonce at its end that proves it is the right one."""
-    descriptor = Channel.create_file("anyshard")
-    if descriptor < 0:
-        raise OSError("cannot make a file in memory")
-    nonce, end = secrets.token_hex(16), Channel.file_bytes(size)
+    descriptor, nonce, end = new_channel_file(size), secrets.token_hex(16), Channel.file_bytes(size)
     files.callback(os.close, descriptor)
-    os.fchmod(descriptor, 0o600)
-    os.posix_fallocate(descriptor, 0, end)  # or a lack of memory would come later, as a crash
     os.pwrite(descriptor, nonce.encode(), end)
     return f"/proc/{os.getpid()}/fd/{descriptor}", nonce
 

@@ -2,22 +2,24 @@
 
 import itertools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Self
 
-from torch.distributed.device_mesh import DeviceMesh
-
 from anyshard._progress import Progress, no_progress
 from anyshard.chat.grammars import Grammars, grammar_of
-from anyshard.chat.prompts import ChatTokens, PromptEncoder, PromptTooLong
+from anyshard.chat.prompts import ChatTokens, PromptTooLong
 from anyshard.engine.commands import Answer, Cancel, Command, Prompt, Timing, Update
-from anyshard.engine.drivers import Driver, ProcessDriver, ThreadDriver
+from anyshard.engine.core import Engine
+from anyshard.engine.executor import Executor
+from anyshard.engine.loading import Loader
 from anyshard.engine.options import Options
-from anyshard.engine.settings import Settings
 
 Receiver = Callable[[Update], None]  # it runs on one of the engine's threads, and must not wait
+# Where a prompt is not read in chunks, all its logits come at once. This many take 1 GiB.
+_MOST_LOGITS = 1 << 28
 
 
 class _Mailboxes:
@@ -40,7 +42,7 @@ class _Mailboxes:
             if receiver is not None:
                 receiver(update)
 
-    def on_failure(self, error: BaseException) -> None:
+    def on_failure(self, error: object) -> None:
         self.end(f"the model can answer no more: {error}")
 
     def end(self, reason: str) -> None:
@@ -95,25 +97,21 @@ class Stream:
 
 
 class Client:
-    """Loads a model on its ranks, and hands it prompts. With a mesh, this process is the first of the mesh's ranks."""
+    """Runs an engine on a thread of this process, and hands it prompts."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        encoder: PromptEncoder,
-        mesh: DeviceMesh | None = None,
-        progress: Progress = no_progress,
-    ) -> None:
-        self.encoder, self._mailboxes = encoder, _Mailboxes()
-        self._ids, self._process = itertools.count(), os.getpid()
-        self._driver: Driver
-        if mesh is None and len(settings.shares) > 1:
-            self._driver = ProcessDriver(settings, self._mailboxes, progress)
-        else:
-            self._driver = ThreadDriver(settings, encoder.tokenizer, mesh, self._mailboxes, progress)
-        self.info = self._driver.info
-        self.grammars = Grammars(encoder.tokenizer, self.info.vocabulary, self.info.end_tokens)
-        self.close = weakref.finalize(self, _close, self._driver, self._mailboxes, self._process)
+    def __init__(self, loader: Loader, progress: Progress = no_progress) -> None:
+        self.encoder, self._mailboxes = loader.encoder(), _Mailboxes()
+        self._ids, self._process, self._commands = itertools.count(), os.getpid(), SimpleQueue[Command]()
+        backends = loader.backends(progress)
+        executor = loader.start(backends, progress)
+        self.info, self.sizes = executor.info, backends[0].sizes
+        self.grammars = Grammars(self.encoder.tokenizer, self.info.vocabulary, self.encoder.rules.end_tokens)
+        for monitor in executor.monitors:  # the engine's own thread would notice a loss only once its step is done
+            monitor.on_loss(self._mailboxes.on_failure)
+        arguments = Engine(loader.settings, self.encoder, self.grammars), executor, self._commands, self._mailboxes
+        thread = threading.Thread(target=_serve, args=arguments, name="anyshard engine", daemon=True)
+        thread.start()
+        self.close = weakref.finalize(self, _close, thread, self._commands, self._mailboxes, self._process)
 
     @property
     def ending(self) -> str | None:
@@ -124,7 +122,7 @@ class Client:
         """Starts all of these encoded prompts, or none."""
         prepared = [self.prepare(tokens, options, streams=streams) for tokens in prompts]
         queues: list[SimpleQueue[Update]] = [SimpleQueue() for _ in prompts]
-        result = [Stream(self, each.id, queue, self._driver.commands) for each, queue in zip(prepared, queues)]
+        result = [Stream(self, each.id, queue, self._commands) for each, queue in zip(prepared, queues)]
         self.submit(prepared, [queue.put for queue in queues])
         return result
 
@@ -162,10 +160,10 @@ class Client:
         """
         for prompt, receiver in zip(prompts, receivers):
             self._mailboxes.open(prompt.id, receiver)
-        self._driver.commands.put(prompts)
+        self._commands.put(prompts)
 
     def cancel(self, prompt: Prompt) -> None:
-        self._driver.commands.put(Cancel(prompt.id))
+        self._commands.put(Cancel(prompt.id))
 
     @staticmethod
     def timing_of(stream: Stream) -> Timing:
@@ -177,24 +175,24 @@ class Client:
         for limit, holder in (self.info.context_length, "context"), (self.info.cache_tokens, "cache's budget"):
             if tokens >= limit:
                 raise PromptTooLong(f"the prompt has {tokens} tokens, and the {holder} holds {limit} with the answer")
-        if options.prompt_logprobs and tokens > self.info.most_scored_tokens:
+        most = _MOST_LOGITS // self.info.vocabulary
+        if options.prompt_logprobs and not self.info.abilities.chunks_prefill and tokens > most:
             raise ValueError(
                 f"the prompt has {tokens} tokens, and as this model reads it in one piece, "
-                f"at most {self.info.most_scored_tokens} can have their log-probabilities"
+                f"at most {most} can have their log-probabilities"
             )
 
 
-def _close(driver: Driver, mailboxes: _Mailboxes, process: int) -> None:
+def _serve(engine: Engine, executor: Executor, commands: SimpleQueue[Command], mailboxes: _Mailboxes) -> None:
+    try:
+        engine.serve(executor, commands, mailboxes.on_updates)
+    except BaseException as error:
+        mailboxes.on_failure(error)
+
+
+def _close(thread: threading.Thread, commands: SimpleQueue[Command], mailboxes: _Mailboxes, process: int) -> None:
     if os.getpid() == process:
         mailboxes.end("the model has been closed")
-        driver.close()
-
-
-def encoder_for(settings: Settings) -> PromptEncoder:
-    """The encoder of the settings' model. It raises if any draft model has other tokens."""
-    encoder = PromptEncoder(settings.folder)
-    if settings.draft_folder is not None:
-        tokenizers = encoder.tokenizer, PromptEncoder(settings.draft_folder).tokenizer
-        if None not in tokenizers and tokenizers[0].get_vocab().items() - tokenizers[1].get_vocab().items():
-            raise ValueError(f"the draft model {settings.draft_model} has another tokenizer than {settings.model}")
-    return encoder
+        commands.put(None)
+        if thread is not threading.current_thread():  # where the garbage collector may have run
+            thread.join()

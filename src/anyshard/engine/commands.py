@@ -1,4 +1,4 @@
-"""What a client and an engine say to each other. They may be in different processes."""
+"""What a client and an engine say to each other."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,6 @@ from typing import Literal, NamedTuple
 
 from anyshard.engine.options import Options
 from anyshard.engine.scores import Score
-from anyshard.planning.arrangement import Arrangement
-from anyshard.planning.costs import Speeds
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -26,25 +24,6 @@ class Answer:
     top_logprobs: list[dict[int, float]] | None = None
     prompt_logprobs: list[float] | None = None
     prompt_top_logprobs: list[dict[int, float]] | None = None
-
-
-class EngineInfo(NamedTuple):
-    """What a client must know of a loaded model."""
-
-    vocabulary: int
-    context_length: int
-    cache_tokens: int  # how many fit the cache's budget
-    most_scored_tokens: int  # of a prompt whose log-probabilities are wanted
-    end_tokens: frozenset[int]
-    weight_bytes: list[int]  # of each rank
-    kernel: str  # for people to read
-    arrangement: Arrangement
-    expected: Speeds | None  # if the hosts were measured
-
-    @property
-    def longest(self) -> int:
-        """The most tokens that a prompt and its answer can have."""
-        return min(self.context_length, self.cache_tokens)
 
 
 class Prompt(NamedTuple):

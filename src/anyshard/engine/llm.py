@@ -3,26 +3,28 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Literal, Self
-
-import torch
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from anyshard.chat.prompts import Messages, is_conversation
-from anyshard.distributed.launch import check_local_ranks
-from anyshard.distributed.numa import one_for_each_node
-from anyshard.engine.client import Client, Stream, encoder_for
+from anyshard.engine.client import Client, Stream
 from anyshard.engine.commands import Answer
+from anyshard.engine.loading import Loader
 from anyshard.engine.options import Options
 from anyshard.engine.settings import DEFAULT_CACHE_BYTES, Settings
 from anyshard.layout import check_shares
-from anyshard.models.widths import Widths
+from anyshard.spec.widths import Widths
+from anyshard.system.numa import one_for_each_node
+from anyshard.system.process_pool import check_local_ranks
+
+if TYPE_CHECKING:
+    import torch
 
 
 class LLM:
     """A causal language model that stays loaded on its ranks. Any number of threads may use it at once.
 
-    One rank runs in this process, and several run in processes of their own. The model's arguments are those of
-    `from_pretrained`. The cache takes at most `cache_bytes` on all ranks together; past that, requests wait.
+    A native model is converted on its first use, and mapped from then on. The model's arguments are those of
+    `from_pretrained`. The KV cache takes at most `cache_bytes` on all ranks together; past that, requests wait.
     """
 
     def __init__(
@@ -35,7 +37,7 @@ class LLM:
         *,
         group_size: int | None = 32,
         layer_bits: Mapping[str, int] | None = None,
-        dtype: torch.dtype | str | None = None,
+        dtype: "torch.dtype | str | None" = None,
         revision: str | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         cache_bits: int = 16,
@@ -59,15 +61,21 @@ class LLM:
             finds_shares=isinstance(shares, str),
             split=split,
             cores=cores,
+            is_pinned=cores is not None,
             widths=Widths(bits, group_size, {} if layer_bits is None else layer_bits),
-            dtype=dtype,
+            dtype=str(dtype or "float32").removeprefix("torch."),
             cache_bytes=cache_bytes,
             cache_bits=cache_bits,
             prefix_reuse=prefix_reuse,
             speculation=speculation,
             draft_model=None if draft_model is None else os.fspath(draft_model),
         )
-        self._client = Client(settings, encoder_for(settings))
+        self._client = Client(Loader(settings, settings.find_sources()))
+
+    @property
+    def backend(self) -> str:
+        """What runs the model: "native" or "transformers"."""
+        return self._client.info.backend
 
     def generate(
         self,

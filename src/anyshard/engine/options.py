@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
-
 MAX_STOP_STRINGS = 256
 MAX_TOP_LOGPROBS = 20
 _MAX_BIAS = 100
@@ -73,7 +71,7 @@ class Options:
 
     def _require_boolean(self, name: str) -> None:
         value = getattr(self, name)
-        if not np.isscalar(value) or value not in (False, True):
+        if getattr(value, "ndim", 0) or value not in (False, True):
             raise ValueError(f"{name} must be True or False, not {value!r}")
 
     def _require_integer(self, name: str, least: int) -> None:

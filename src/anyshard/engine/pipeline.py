@@ -1,107 +1,109 @@
-"""Hands each step round the stages: from the first rank to each later stage's first rank, and back.
+"""The executor on rank 0. It hands each step round the stages: to each later stage's first rank, and back.
 
 Steps reach every stage in the order in which they were started. So a page may be given to another request while a
 step that uses it is still under way.
 """
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from anyshard.distributed.links import Message, Receiver, Sender
-from anyshard.engine.ranks import MODEL_RUNNER, Ranks, StepFailed
-from anyshard.engine.runners import Piece
+from anyshard.backends.protocol import SequenceInput
+from anyshard.engine.executor import Executor, ExecutorInfo, StepFailed
+from anyshard.engine.rank_messages import CacheUpdates, Failed, Finish, Hidden, Relayed, Step, decode_relayed, encode
+from anyshard.engine.stage import StageRank
 from anyshard.system import environment
+from anyshard.transport.links import Receiver, Sender
+from anyshard.transport.watch import Watch
 
 
-class Neighbours(NamedTuple):
-    """A stage's links in the ring that the stages form."""
+class Ring(NamedTuple):
+    """A stage's links to the stages before and after it."""
 
     previous: Receiver
     following: Sender
 
-    def receive(self) -> Message:
-        return self.previous.receive(environment.timeout_seconds())
+    def send(self, message: Relayed | None) -> None:
+        self.following.send(b"" if message is None else encode(message))
+
+    def receive(self) -> Relayed | None:
+        """None is the last."""
+        message = self.previous.receive(environment.timeout_seconds())
+        return decode_relayed(message) if message else None
 
 
-@dataclass
-class Pipeline:
-    """All ranks, as the first one sees them."""
+class Pipeline(Executor):
+    def __init__(
+        self, info: ExecutorInfo, stage: StageRank, ring: Ring | None, spare: Sequence[Sender], watch: Watch
+    ) -> None:
+        """A single stage has no ring. The `spare` ranks have no work."""
+        self.info, self.monitors = info, [watch]
+        self._stage, self._ring, self._spare = stage, ring, spare
+        self._logits: deque[np.ndarray] = deque()
+        self._updates = CacheUpdates()  # the later stages hear of these with the next step
 
-    first_stage: Ranks
-    stages: int
-    neighbours: Neighbours | None  # None if there is one stage
-    spare_ranks: Sequence[Sender]  # which have no work
-    # The later stages hear of these with the next step.
-    _copies: list[tuple[int, int]] = field(default_factory=list)
-    _dropped: list[int] = field(default_factory=list)
+    def start(self, sequences: list[SequenceInput]) -> None:
+        result = self._stage.run(Step(sequences))
+        if self._ring is None:
+            self._logits.append(result)
+        else:
+            self._send(self._ring, Step(sequences, Hidden.of(result)))
 
-    def start(self, pieces: Sequence[Piece]) -> Callable[[], Tensor]:
-        """Runs a step on the first stage, and returns a function that waits for its logits. Call those in order.
+    def _send(self, ring: Ring, step: Step | None) -> None:
+        ring.send(Relayed(self._updates, step))
+        self._updates = CacheUpdates()
 
-        Either raises StepFailed if the ranks can go on, and any other error if they cannot.
-        """
-        result = self.first_stage.run(MODEL_RUNNER, pieces)
-        if self.neighbours is None:
-            return lambda: result
-        self._send(self.neighbours, pieces, result)
-        return partial(self._finish, self.neighbours, sum(piece.outputs for piece in pieces))
+    def result(self) -> np.ndarray:
+        if self._ring is None:
+            return self._logits.popleft()
+        match self._ring.receive():
+            case Relayed(step=Step(sequences, Hidden() as hidden)):
+                outputs = sum(each.outputs for each in sequences)
+                return self._stage.run(Finish(hidden, outputs)) if outputs else np.empty((0, 0), np.float32)
+            case Relayed(step=Failed(error)):
+                raise StepFailed(error)
+        raise RuntimeError("the last stage is out of step with the first")
 
-    def _send(self, neighbours: Neighbours, pieces: Sequence[Piece], hidden: Tensor | None) -> None:
-        order = {"copies": self._copies, "dropped": self._dropped, "pieces": pieces, "failure": None}
-        neighbours.following.send(Message(order, hidden))
-        self._copies, self._dropped = [], []
+    def run_draft(self, sequences: list[SequenceInput]) -> np.ndarray:
+        return self._stage.run(Step(sequences, is_draft=True))
 
-    def _finish(self, neighbours: Neighbours, outputs: int) -> Tensor:
-        order, hidden = neighbours.receive()
-        if hidden is None:
-            raise StepFailed(order["failure"])
-        return self.first_stage.finish(hidden, outputs) if outputs else torch.empty(0)
-
-    def tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
-        self.first_stage.tidy(copies, dropped)
-        if self.neighbours:
-            self._copies += copies
-            self._dropped += dropped
+    def apply_cache_updates(self, updates: CacheUpdates) -> None:
+        self._stage.apply_cache_updates(updates)
+        if self._ring:
+            self._updates.copies += updates.copies
+            self._updates.dropped += updates.dropped
 
     def keep_alive(self) -> None:
-        """Shows that all stages are there, and starts their timeouts anew. No step may be under way."""
-        self.first_stage.keep_alive()
-        if self.neighbours:
-            self._send(self.neighbours, [], None)
-            self.neighbours.receive()
+        self._stage.apply_cache_updates(CacheUpdates())
+        if self._ring:
+            self._send(self._ring, None)
+            self._ring.receive()
 
     def dismiss(self) -> None:
-        self.first_stage.dismiss()
-        if self.neighbours:
-            self.neighbours.following.send(Message(None))
-            while self.neighbours.receive().value is not None:
+        self._stage.dismiss()
+        if self._ring:
+            self._ring.send(None)
+            while self._ring.receive():
                 pass
-        for sender in self.spare_ranks:
+        for sender in self._spare:
             with suppress(RuntimeError):  # nothing depends on it, so it may have gone
-                sender.send(Message(None))
+                sender.send(b"")
 
 
-def relay(stage: Ranks, neighbours: Neighbours) -> None:
+def relay(stage: StageRank, ring: Ring) -> None:
     """Runs on the first rank of each later stage, until it is dismissed."""
-    while (message := neighbours.receive()).value is not None:
-        neighbours.following.send(_carry_out(stage, *message))
+    while message := ring.receive():
+        updates, step = message.updates, message.step
+        if not isinstance(step, Step) or updates.copies or updates.dropped:
+            stage.apply_cache_updates(updates)
+        if isinstance(step, Step):
+            try:
+                step = Step(step.sequences, Hidden.of(stage.run(step)))
+            except StepFailed as failure:
+                step = Failed(str(failure))
+        ring.send(Relayed(updates, step))
     stage.dismiss()
-    neighbours.following.send(Message(None))
-
-
-def _carry_out(stage: Ranks, order: dict[str, Any], hidden: Tensor | None) -> Message:
-    """Returns the message for the next stage. One with no hidden states is a failed step, or keeps the ranks alive."""
-    if hidden is None or order["copies"] or order["dropped"]:
-        stage.tidy(order["copies"], order["dropped"])
-    if hidden is None:
-        return Message(order)
-    try:
-        return Message(order, stage.run(MODEL_RUNNER, list(map(Piece._make, order["pieces"])), hidden))
-    except StepFailed as failure:
-        return Message(order | {"failure": str(failure)})
+    ring.send(None)

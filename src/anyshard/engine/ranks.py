@@ -1,102 +1,135 @@
-"""Keeps the ranks of one stage in step. The first broadcasts orders, which tell the others what to run."""
+"""Loads each rank's part of a model, and connects the ranks. All run this code, however they were started."""
 
-import json
+import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from anyshard.distributed import MeshContext
-from anyshard.distributed.links import empty_of, form_of
-from anyshard.engine.runners import Piece, Runner
-
-MODEL_RUNNER, DRAFT_RUNNER = 0, 1  # their places among a rank's runners
-# Most orders fit the first broadcast, which starts with the order's length.
-_FIRST_BYTES = 2048
-_LENGTH_BYTES = 8
-
-
-class StepFailed(Exception):
-    """A step raised on every rank of a stage, and they are still in step. Its message is the error."""
+from anyshard._progress import Progress, no_progress
+from anyshard.backends.protocol import Backend, RankSetup, Runner
+from anyshard.decoder import PAGE_TOKENS
+from anyshard.engine.executor import ExecutorInfo
+from anyshard.engine.pipeline import Pipeline, Ring, relay
+from anyshard.engine.settings import Settings
+from anyshard.engine.stage import StageRank
+from anyshard.planning.arrangement import Arrangement, working_ranks
+from anyshard.planning.choosing import Decision, Planner, SplitRequest, decide
+from anyshard.transport.groups import RankGroup
+from anyshard.transport.links import Receiver, Sender
+from anyshard.transport.watch import Watch
 
 
-class Ranks:
-    """A stage's ranks, as one of them sees them. Each has a runner for the model, and one for any draft."""
+class _Connections(NamedTuple):
+    """A rank's links, by the rank at their other end."""
 
-    def __init__(self, runners: Sequence[Runner], context: MeshContext | None) -> None:
-        self._runners, self._context = runners, context
+    senders: dict[int, Sender]
+    receivers: dict[int, Receiver]
+    ring: Ring | None  # on the first rank of one of several stages
+    watch: Watch
 
-    def run(self, runner: int, pieces: Sequence[Piece], hidden: Tensor | None = None) -> Tensor:
-        """Runs a step on all. This and `finish` raise StepFailed if the ranks can go on, and any other error if not."""
-        return self._lead({"runner": runner, "pieces": pieces}, hidden)
 
-    def finish(self, hidden: Tensor, outputs: int) -> Tensor:
-        return self._lead({"outputs": outputs}, hidden)
+def lead(
+    settings: Settings, backends: Sequence[Backend], world: RankGroup, threads: int, progress: Progress
+) -> Pipeline:
+    """Rank 0 calls this, while any others call `follow`. The back ends are the model's, and any draft model's."""
+    (arrangement, expected, _), stage = _load(settings, backends, world, threads, progress)
+    assert stage is not None
+    weight_bytes, page_bytes = _count_bytes(settings, world, stage)
+    senders, _, ring, watch = _connect(arrangement, world, stage)
+    runner, *draft = stage.runners
+    info = ExecutorInfo(
+        backend=backends[0].name,
+        abilities=runner.abilities,
+        vocabulary=backends[0].text.vocabulary,
+        context_length=min(each.text.context_length for each in backends),
+        cache_tokens=settings.cache_bytes // page_bytes * PAGE_TOKENS,
+        weight_bytes=weight_bytes,
+        kernel=runner.kernel,
+        arrangement=arrangement,
+        expected=expected,
+        draft_vocabulary=backends[1].text.vocabulary if draft else 0,
+        draft_cost=_stored_bytes(backends[1]) / _stored_bytes(backends[0]) if draft else 0.0,
+    )
+    spare = [end for rank, end in senders.items() if rank not in working_ranks(arrangement)]
+    return Pipeline(info, stage, ring, spare, watch)
 
-    def _lead(self, order: dict[str, Any], hidden: Tensor | None) -> Tensor:
-        self._broadcast(order | {"hidden": None if hidden is None else form_of(hidden)})
-        if self._context and hidden is not None:
-            self._context.broadcast(hidden)
-        try:
-            return self._compute(order, hidden)
-        except Exception as error:
-            try:
-                self.keep_alive()  # which raises unless every rank failed at the same point
-            except Exception as verdict:
-                raise RuntimeError(f"{error}; {verdict}") from error
-            raise StepFailed(repr(error)) from error
 
-    def tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
-        self._broadcast({"copies": copies, "dropped": dropped})
-        self._tidy(copies, dropped)
+def follow(settings: Settings, backends: Sequence[Backend], world: RankGroup, threads: int) -> None:
+    """Does the work of a rank other than the first, until that dismisses it."""
+    with warnings.catch_warnings(action="ignore"):  # the first rank has the same to say
+        decision, stage = _load(settings, backends, world, threads, no_progress)
+        _count_bytes(settings, world, stage)
+        _, receivers, ring, watch = _connect(decision.arrangement, world, stage)
+    with watch.keeping():
+        if stage is None:
+            receivers[0].receive(timeout=None)
+        elif ring:
+            relay(stage, ring)
+        else:
+            stage.follow()
 
-    def keep_alive(self) -> None:
-        """Shows that all ranks are there, and starts the others' timeout anew."""
-        self.tidy([], [])
 
-    def dismiss(self) -> None:
-        self._broadcast(None)
+def split_request(settings: Settings) -> SplitRequest:
+    shares = None if settings.finds_shares else settings.shares
+    return SplitRequest(settings.split, shares, settings.cache_bytes, settings.cache_bits)
 
-    def follow(self) -> None:
-        """Runs on every rank but the first, until that dismisses it."""
-        assert self._context is not None
-        while (order := self._broadcast(None)) is not None:
-            if "copies" in order:
-                self._tidy(order["copies"], order["dropped"])
-                continue
-            hidden = None
-            if order["hidden"]:
-                self._context.broadcast(hidden := empty_of(order["hidden"]))
-            with suppress(Exception):  # the first rank has it too, or else the next broadcast raises it
-                self._compute(order, hidden)
 
-    def _tidy(self, copies: Sequence[tuple[int, int]], dropped: Sequence[int]) -> None:
-        for runner in self._runners:
-            runner.tidy(copies, dropped)
+def _load(
+    settings: Settings, backends: Sequence[Backend], world: RankGroup, threads: int, progress: Progress
+) -> tuple[Decision, StageRank | None]:
+    """A rank that has no work is in no stage."""
+    with backends[0].open(world, progress) as (sizes, load):
+        decision = decide(Planner(sizes, split_request(settings)), world, threads)
+        if decision.shortage and settings.finds_shares:
+            raise ValueError(decision.shortage)
+        if decision.shortage:
+            warnings.warn(decision.shortage, stacklevel=1)
+        own = [(stage, group) for stage in decision.arrangement if (group := world.subgroup(stage.ranks))]
+        with world.shared_errors():
+            if not own:
+                return decision, None
+            setup = RankSetup(*own[0], threads, settings.is_pinned, settings.cache_bits)
+            runners = [load(setup)]
+            if setup.stage.ranks[0] == 0:
+                runners += [_load_draft(each, setup, progress) for each in backends[1:]]
+            return decision, StageRank(setup.group, runners)
 
-    def _compute(self, order: dict[str, Any], hidden: Tensor | None) -> Tensor:
-        with self._context.reporting_failure() if self._context else nullcontext():
-            if "pieces" in order:
-                return self._runners[order["runner"]].run(list(map(Piece._make, order["pieces"])), hidden)
-            assert hidden is not None
-            return self._runners[MODEL_RUNNER].finish(hidden, order["outputs"])
 
-    def _broadcast(self, order: Any) -> Any:
-        """Returns the first rank's order. It travels as JSON, so that no rank runs another's code."""
-        if self._context is None:
-            return order
-        text = json.dumps(order, separators=(",", ":")).encode()
-        message = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-        first = self._broadcast_bytes(message[:_FIRST_BYTES], _FIRST_BYTES)
-        end = _LENGTH_BYTES + int.from_bytes(first[:_LENGTH_BYTES], "little")
-        rest = self._broadcast_bytes(message[_FIRST_BYTES:], end - _FIRST_BYTES) if end > _FIRST_BYTES else b""
-        return order if self._context.rank == 0 else json.loads((first + rest)[_LENGTH_BYTES:end])
+def _load_draft(backend: Backend, setup: RankSetup, progress: Progress) -> Runner:
+    """The first stage has all its layers."""
+    with backend.open(setup.group, progress) as (_, load):
+        return load(setup._replace(stage=setup.stage._replace(layers=None)))
 
-    def _broadcast_bytes(self, data: bytes, length: int) -> bytes:
-        assert self._context is not None
-        buffer = bytearray(data.ljust(length))
-        self._context.broadcast(torch.from_numpy(np.frombuffer(buffer, np.uint8)))
-        return bytes(buffer)
+
+def _stored_bytes(backend: Backend) -> int:
+    workload = backend.sizes().workload(16)
+    return sum(workload.layer_bytes) + workload.vocabulary_bytes
+
+
+def _count_bytes(settings: Settings, world: RankGroup, stage: StageRank | None) -> tuple[list[int], int]:
+    """Each rank's bytes of weights, and the bytes of a page on all ranks."""
+    own = (stage.runners[0].weight_bytes, sum(each.page_bytes for each in stage.runners)) if stage else (0, 0)
+    weight_bytes, page_bytes = zip(*world.all_gather_json(own))
+    if (least := sum(page_bytes)) > settings.cache_bytes:
+        raise ValueError(f"the cache needs {least:,} bytes at least, and may take {settings.cache_bytes:,}")
+    return list(weight_bytes), least
+
+
+def _connect(arrangement: Arrangement, world: RankGroup, stage: StageRank | None) -> _Connections:
+    """Joins the stages' first ranks in a ring, and rank 0 to each rank with no work."""
+    firsts = [each.ranks[0] for each in arrangement]
+    following = dict(zip(firsts, firsts[1:] + firsts[:1])) if len(firsts) > 1 else {}
+    spare = sorted(set(range(world.size)) - set(working_ranks(arrangement)))
+    senders, receivers = world.open_links([*following.items(), *((0, rank) for rank in spare)])
+    watch = Watch(world, dispensable=spare)
+
+    def end_all_waits(loss: str) -> None:
+        for sender in senders.values():
+            sender.interrupt()
+        for receiver in receivers.values():
+            receiver.interrupt()
+        if stage:
+            stage.group.interrupt(loss)
+
+    watch.on_loss(end_all_waits)
+    ring = Ring(next(iter(receivers.values())), senders[following[world.rank]]) if world.rank in following else None
+    return _Connections(senders, receivers, ring, watch)

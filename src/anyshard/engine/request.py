@@ -5,30 +5,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from torch import Tensor
+import numpy as np
 
-from anyshard.chat.detokenizer import AnswerText, Vocabulary
+from anyshard.chat.detokenizer import AnswerText
 from anyshard.chat.grammars import Constraint, Grammars
+from anyshard.chat.tokenizer import Tokenizer
 from anyshard.engine.commands import Answer, FinishReason, Prompt, Timing, Update
 from anyshard.engine.pages import Page
 from anyshard.engine.sampler import Sampler
 from anyshard.engine.scores import Score, score_of
-from anyshard.models.language_model import GenerationRules
+from anyshard.spec.model_spec import GenerationRules
 
 
 @dataclass(eq=False)
 class Work:
-    """A request's part in one step: its next tokens that are not cached, and guesses at those that follow."""
+    """A request's part in one step: its next tokens that are not cached, and draft tokens that may follow."""
 
     request: "Request"
     start: int
     count: int
-    guesses: list[int] = field(default_factory=list)
+    draft_tokens: list[int] = field(default_factory=list)
 
     @property
     def outputs(self) -> int:
-        """How many of its last tokens and guesses must give logits."""
-        return max(0, self.start + self.count - max(self.start, self.request.first_output)) + len(self.guesses)
+        """How many of its last tokens and draft tokens must give logits."""
+        return max(0, self.start + self.count - max(self.start, self.request.first_output)) + len(self.draft_tokens)
 
     @property
     def is_wanted(self) -> bool:
@@ -42,7 +43,7 @@ class Request:
         prompt: Prompt,
         call: int,
         rules: GenerationRules,
-        vocabulary: Vocabulary | None,
+        tokenizer: Tokenizer | None,
         grammars: Grammars,
         longest: int,
     ) -> None:
@@ -62,12 +63,12 @@ class Request:
         self.cached = 0  # how many of the tokens are in them
         self.under_way: list[Work] = []  # its parts of the steps that have been scheduled and have not ended
         self.draft_lag = 0  # how many of the cached tokens a draft model's cache lacks
-        self.is_long = False  # whether they were computed with the rotary frequencies for long sequences
+        self.is_long = False  # whether they were computed with the RoPE frequencies for long sequences
         self.reused: int | None = None  # how many of the prompt's tokens were cached when it first started
 
         self._end_tokens = frozenset() if options.ignore_eos else rules.end_tokens
         endings = () if options.ignore_eos else rules.stop_strings
-        self._text = AnswerText(vocabulary, options.stop or (), endings, prompt.shows_special_tokens)
+        self._text = AnswerText(tokenizer, options.stop or (), endings, prompt.shows_special_tokens)
         self._grammar, self._grammars = prompt.grammar, grammars
         self._prompt_scores: list[Score] = []
         self._scores: list[Score] = []
@@ -107,24 +108,24 @@ class Request:
         """Whether a later prompt may reuse just the tokens before this place. Whoever knows a salt may reuse any."""
         return self._options.cache_salt is not None or place in self._cuts
 
-    def advance(self, logits: Sequence[Tensor], guesses: Sequence[int]) -> int:
-        """Takes the logits from `first_output` on. It chooses tokens for as long as those are the guesses.
+    def advance(self, logits: np.ndarray, draft_tokens: Sequence[int]) -> int:
+        """Takes the logits from `first_output` on. It chooses tokens for as long as those are the draft tokens.
 
-        Returns how many guesses were right.
+        Returns how many of them were accepted.
         """
-        right = 0
+        accepted = 0
         for row in logits:
             if self.is_scoring_prompt:
                 following = self.tokens[self.first_output + 1]
                 self._prompt_scores.append(score_of(following, row, self._options.top_logprobs))
                 continue
             self._append(row)
-            if self.outcome or right == len(guesses) or self.tokens[-1] != guesses[right]:
+            if self.outcome or accepted == len(draft_tokens) or self.tokens[-1] != draft_tokens[accepted]:
                 break
-            right += 1
-        return right
+            accepted += 1
+        return accepted
 
-    def _append(self, logits: Tensor) -> None:
+    def _append(self, logits: np.ndarray) -> None:
         if len(self.tokens) == self.prompt_length:
             self._first_token_time = time.perf_counter()
         if len(self.tokens) == self.max_length:  # only the prompt's scores were wanted
@@ -133,7 +134,7 @@ class Request:
         constraint = self._constraint
         token = self.sampler.choose(constraint.mask(logits) if constraint else logits, self.tokens)
         if token is None:
-            fault = "leave no token that is allowed" if logits.isfinite().all() else "are not finite numbers"
+            fault = "leave no token that is allowed" if np.isfinite(logits).all() else "are not finite numbers"
             self.outcome = RuntimeError(f"the model's logits after {len(self.tokens)} tokens {fault}")
             return
         self.tokens.append(token)

@@ -1,19 +1,18 @@
 """Chooses a request's tokens. Its random numbers depend on its seed and the token's position alone."""
 
 import copy
+import functools
 import secrets
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-import torch
 import xxhash
-from torch import Tensor
 
-from anyshard._kernels import kernel_set
+from anyshard._kernels import serial_kernels
 from anyshard._native import sample
 from anyshard.engine.options import Options
-from anyshard.models.language_model import GenerationRules
+from anyshard.spec.model_spec import GenerationRules
 
 _GREEDY_TEMPERATURE = 1e-5  # and any below it
 
@@ -42,8 +41,8 @@ class _Seen:
         other.extend(tokens, vocabulary)
         return other
 
-    def ids_and_counts(self) -> tuple[Tensor, Tensor]:
-        return torch.from_numpy(np.array(self._ids)), torch.from_numpy(np.array(self._counts))
+    def ids_and_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self._ids), np.array(self._counts)
 
 
 class Sampler:
@@ -51,19 +50,19 @@ class Sampler:
         self._options, self._rules, self._seen = options, rules, _Seen(prompt_length)
         self._seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self._repetition_penalty = options.repetition_penalty or rules.repetition_penalty
-        self._biases: Tensor | None = None
+        self._biases: np.ndarray | None = None
 
-    def choose(self, logits: Tensor, tokens: Sequence[int], guesses: Sequence[int] = ()) -> int | None:
-        """The token that follows the request's own and any guesses, or None if the logits allow none."""
+    def choose(self, logits: np.ndarray, tokens: Sequence[int], draft_tokens: Sequence[int] = ()) -> int | None:
+        """The token that follows the request's own and any draft tokens, or None if the logits allow none."""
         options = self._options
         token = sample(
-            kernel_set(),
-            self._adjusted(logits, tokens, guesses),
+            serial_kernels(),
+            self._adjusted(logits, tokens, draft_tokens),
             temperature=options.temperature if options.temperature > _GREEDY_TEMPERATURE else 0.0,
             top_k=options.top_k,
             top_p=options.top_p,
             min_p=options.min_p,
-            draw=self._draw(len(tokens) + len(guesses)),
+            draw=self._draw(len(tokens) + len(draft_tokens)),
         )
         return None if token < 0 else token
 
@@ -71,31 +70,52 @@ class Sampler:
         bits = xxhash.xxh3_64_intdigest(position.to_bytes(8, "little") + self._seed.to_bytes(8, "little"))
         return (bits >> 11) / 2**53
 
-    def _adjusted(self, logits: Tensor, tokens: Sequence[int], guesses: Sequence[int]) -> Tensor:
+    @np.errstate(all="ignore")
+    def _adjusted(self, logits: np.ndarray, tokens: Sequence[int], draft_tokens: Sequence[int]) -> np.ndarray:
         """Applies the biases and penalties. Each operation on floats here has the same result on every CPU."""
-        options, penalty = self._options, self._repetition_penalty
+        options, rules, penalty = self._options, self._rules, self._repetition_penalty
         if options.logit_bias:
-            logits = logits + self._biases_like(logits, options.logit_bias)
+            if self._biases is None:
+                self._biases = _dense(options.logit_bias.items(), len(logits))
+            logits = logits + self._biases
         if penalty != 1 or options.presence_penalty or options.frequency_penalty:
             self._seen.extend(tokens[self._seen.length :], len(logits))
-            ids, counts = (self._seen.with_more(guesses, len(logits)) if guesses else self._seen).ids_and_counts()
-            scores = logits[ids]
-            scores = torch.where(scores < 0, scores * penalty, scores / penalty)
-            penalties = counts * options.frequency_penalty + options.presence_penalty
-            logits = logits.index_put((ids,), scores - penalties * (counts > 0))
-        for processor in self._rules.processors:
-            logits = processor(_ids([*tokens, *guesses], logits)[None], logits[None])[0]
+            ids, counts = (
+                self._seen.with_more(draft_tokens, len(logits)) if draft_tokens else self._seen
+            ).ids_and_counts()
+            scores, logits = logits[ids], logits.copy()
+            scores = np.where(scores < 0, scores * penalty, scores / penalty)
+            logits[ids] = scores - (counts * options.frequency_penalty + options.presence_penalty) * (counts > 0)
+        if rules.sequence_biases or rules.banned_sequences or rules.no_repeat_ngram_size:
+            history = np.array([*tokens, *draft_tokens])
+            logits = logits + _dense(_rule_biases(rules, history[history < len(logits)]), len(logits))
         return logits
 
-    def _biases_like(self, logits: Tensor, biases: Mapping[int, float]) -> Tensor:
-        if self._biases is None or len(self._biases) != len(logits):
-            tokens = [token for token in biases if token < len(logits)]
-            self._biases = torch.zeros_like(logits)
-            self._biases[tokens] = logits.new_tensor([biases[token] for token in tokens])
-        return self._biases
+
+def _dense(biases: Iterable[tuple[int, float]], vocabulary: int) -> np.ndarray:
+    """Some models take ids that they cannot give, and those are left out."""
+    dense = np.zeros(vocabulary, np.float32)
+    for token, bias in biases:
+        if token < vocabulary:
+            dense[token] += np.float32(bias)
+    return dense
 
 
-def _ids(tokens: Sequence[int], logits: Tensor) -> Tensor:
-    """The tokens that have a logit. Some models take ids that they cannot give."""
-    ids = torch.tensor(tokens, dtype=torch.int64, device="cpu")
-    return ids[ids < len(logits)]
+def _rule_biases(rules: GenerationRules, history: np.ndarray) -> Iterator[tuple[int, float]]:
+    """What the generation config adds to the logits of the next token."""
+    for length, by_start in _sequences_by_length(rules).items():
+        if length <= max(1, len(history)):
+            yield from by_start.get(tuple(history[len(history) - length + 1 :].tolist()), ())
+    if 0 < (size := rules.no_repeat_ngram_size) <= len(history):
+        ngrams = np.lib.stride_tricks.sliding_window_view(history, size)
+        repeats = ngrams[(ngrams[:, :-1] == history[len(history) - size + 1 :]).all(1), -1]
+        yield from ((token, -np.inf) for token in set(repeats.tolist()))
+
+
+@functools.lru_cache(8)
+def _sequences_by_length(rules: GenerationRules) -> dict[int, dict[tuple[int, ...], list[tuple[int, float]]]]:
+    """The last token and the bias of each, by the tokens before."""
+    found: dict[int, dict[tuple[int, ...], list[tuple[int, float]]]] = {}
+    for sequence, bias in (*dict(rules.sequence_biases).items(), *((each, -np.inf) for each in rules.banned_sequences)):
+        found.setdefault(len(sequence), {}).setdefault(sequence[:-1], []).append((sequence[-1], bias))
+    return found

@@ -31,15 +31,15 @@ class Limits(NamedTuple):
     pages: int
     reuses_prefixes: bool
     batches: bool  # whether requests can share a pass through the model
-    chunks_prompts: bool
+    chunks_prefill: bool
     stages: int  # this many steps can be under way at once
-    long_after: int  # a sequence of more tokens has other rotary frequencies, for its earlier tokens too
+    long_after: int  # a sequence of more tokens has other RoPE frequencies, for its earlier tokens too
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits, self._pool = limits, PagePool(limits.pages)
-        # A tree of prefixes for each cache key and set of rotary frequencies. Only its pages keep a root alive.
+        # A tree of prefixes for each cache key and set of RoPE frequencies. Only its pages keep a root alive.
         self._roots: WeakValueDictionary[object, Page] = WeakValueDictionary()
         self._waiting: OrderedDict[int, OrderedDict[Request, None]] = OrderedDict()  # by call
         self._running: dict[Request, int] = {}  # the oldest first, with the step in which each last decoded
@@ -84,7 +84,7 @@ class Scheduler:
         while budget > 0 and (request := in_prompt.popleft() if in_prompt else self._admit()):
             count = len(request.tokens) - request.scheduled
             cost = _SCORED_TOKEN_COST if request.is_scoring_prompt else 1
-            if self.limits.chunks_prompts:
+            if self.limits.chunks_prefill:
                 # torch's sums depend on a chunk's size, so there it must not depend on the other requests.
                 count = min(count, math.ceil((budget if self.limits.batches else STEP_TOKENS) / cost))
             batch.append(self._work(request, count))
@@ -109,8 +109,8 @@ class Scheduler:
         request.under_way.append(Work(request, request.scheduled, count))
         return request.under_way[-1]
 
-    def room_for_guesses(self, request: Request, wanted: int) -> int:
-        """Makes room for up to this many guesses after a request's tokens, and returns how many fit."""
+    def room_for_draft_tokens(self, request: Request, wanted: int) -> int:
+        """Makes room for up to this many draft tokens after a request's tokens, and returns how many fit."""
         length = len(request.tokens)
         longest = request.max_length - 1 if request.is_long else min(request.max_length - 1, self.limits.long_after)
         longest = min(longest, (len(request.pages) + self._pool.available) * PAGE_TOKENS)

@@ -1,16 +1,10 @@
 """Which model an engine runs, and how."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import chain
 
-import torch
-
-from anyshard.models.widths import Widths
-from anyshard.planning.wish import Wish, check_split
-
-if TYPE_CHECKING:
-    from anyshard.convert.formats.folder import ModelFolder
+from anyshard.spec.widths import Widths
+from anyshard.store.model_files import ModelFiles, Source, find_files
 
 DEFAULT_CACHE_BYTES = 4 * 10**9
 
@@ -24,8 +18,9 @@ class Settings:
     finds_shares: bool = False  # by measuring the ranks, in place of those
     split: str = "auto"
     cores: list[list[int]] | None = None  # to pin each rank to
+    is_pinned: bool = False  # to a NUMA node: by those, or by itself under torchrun
     widths: Widths = field(default_factory=Widths)
-    dtype: torch.dtype | str | None = None
+    dtype: str = "float32"
     cache_bytes: int = DEFAULT_CACHE_BYTES  # of all ranks together
     cache_bits: int = 16
     prefix_reuse: bool = True
@@ -33,7 +28,8 @@ class Settings:
     draft_model: str | None = None
 
     def __post_init__(self) -> None:
-        check_split(self.split)
+        if self.split not in ("auto", "tensor", "layers"):
+            raise ValueError(f'split must be "auto", "tensor" or "layers", not {self.split!r}')
         if type(self.cache_bytes) is not int or self.cache_bytes < 1:
             raise ValueError(f"cache_bytes must be a positive int, not {self.cache_bytes!r}")
         if type(self.cache_bits) is not int or self.cache_bits not in (8, 16):
@@ -41,21 +37,11 @@ class Settings:
         if self.draft_model is not None and not self.speculation:
             raise ValueError("a draft model is for speculation, which is turned off")
 
-    @property
-    def wish(self) -> Wish:
-        return Wish(self.split, None if self.finds_shares else self.shares, self.cache_bytes, self.cache_bits)
-
-    @cached_property
-    def folder(self) -> "ModelFolder":
-        """It is kept, and goes to the ranks with the settings, so that all files come from one commit of the hub."""
-        return _folder(self.model, self.revision, self.adapter)
-
-    @cached_property
-    def draft_folder(self) -> "ModelFolder | None":
-        return None if self.draft_model is None else _folder(self.draft_model, None, None)
-
-
-def _folder(name: str, revision: str | None, adapter: str | None) -> "ModelFolder":
-    from anyshard.convert.formats.finding import find_model  # which takes seconds, as it needs transformers
-
-    return find_model(name, revision, adapter)
+    def find_sources(self) -> list[Source]:
+        """The model's files, and any draft model's. The hub is asked for their commits, and nothing waits for it."""
+        sources = [find_files(self.model, self.revision, self.adapter)]
+        sources += [] if self.draft_model is None else [find_files(self.draft_model)]
+        for files in chain(*sources):
+            if isinstance(files, ModelFiles) and not files.is_local:
+                files.hub.ask_ahead()
+        return sources

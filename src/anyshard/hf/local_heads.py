@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from anyshard.distributed import MeshContext
+from anyshard.hf.sublayers import kv_split
 from anyshard.layout import Runs
-from anyshard.models.families import AttentionAttributes
-from anyshard.models.heads import Heads, kv_split
+from anyshard.layout.heads import Heads
+from anyshard.models.families.family import AttentionAttributes
 from anyshard.models.survey import join
 from anyshard.parallel.tensor import OwnFeatures, gather_from_region, is_within_region
 

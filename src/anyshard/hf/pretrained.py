@@ -1,9 +1,8 @@
 """Loads a model from its files. Each rank reads only the weights that it needs."""
 
 import os
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,17 +12,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from anyshard._progress import Progress, no_progress
-from anyshard.convert.calibration.recipes import choose_recipes, first_ranks_recipes, stored_bytes
-from anyshard.convert.comparing import require_same_request, require_same_weights
-from anyshard.convert.formats.finding import find_model
+from anyshard.convert.calibration.recipes import stored_bytes
 from anyshard.convert.formats.folder import ModelFolder
-from anyshard.convert.formats.matching import match_weights
-from anyshard.convert.formats.opening import skeleton_of
-from anyshard.convert.formats.reader import Recipe, WeightReader, read_remaining
-from anyshard.convert.formats.sources import FolderSource, find_source
-from anyshard.convert.memory_check import require_memory
+from anyshard.convert.formats.opening import find_model, skeleton_of
+from anyshard.convert.formats.reader import Recipe, read_remaining
+from anyshard.convert.opened_model import Opened, open_model
 from anyshard.distributed import MeshContext, single_axis_context
-from anyshard.hf.fast_path.forward import install_fast_path
+from anyshard.hf.fast_path.forward import check_once_per_generate, install_fast_path
 from anyshard.hf.parameters import count_packed_parameters
 from anyshard.hf.passes.adapting import adapt_to_quantization, adapt_to_sharding, adapt_to_split
 from anyshard.hf.passes.earlier_states import accept_any_output_width
@@ -34,11 +29,11 @@ from anyshard.hf.pipeline.stages import StageCut, keep_stage
 from anyshard.hf.tp_plan import ModelPlan, make_plan, plan_for_formats
 from anyshard.layout import check_shares
 from anyshard.models.inventory import warn_of_floats
-from anyshard.models.matrices import Matrix, all_matrices, all_tables
-from anyshard.models.skeleton import compute_buffers, mark_as_initialized
-from anyshard.models.widths import Widths
+from anyshard.models.matrices import all_matrices, all_tables
+from anyshard.models.skeleton import mark_as_initialized
 from anyshard.parallel.tensor import Calls
 from anyshard.quant import QuantFormat
+from anyshard.spec.widths import Widths
 
 
 def from_pretrained(
@@ -101,7 +96,6 @@ class Loaded(NamedTuple):
     model: PreTrainedModel
     formats: dict[str, QuantFormat]  # of the matrices that are quantized
     stored_bytes: int  # of all ranks' weights, as a quantized folder would hold them
-    plan: ModelPlan
 
 
 def load_model(
@@ -122,75 +116,12 @@ def load_model(
     context = None if mesh is None else single_axis_context(mesh, "a model is split")
     with context.shared_errors() if context else nullcontext():
         shares = check_shares(shares, context.size if context else 1)
-    with open_model(
-        find_folder, context, widths, shares, dtype, attn_implementation, progress, recipes, data
-    ) as opened:
-        return read_model(opened, context, shares, progress, data=data)
-
-
-class Opened(NamedTuple):
-    """A model whose files have been checked, and whose weights have yet to be read."""
-
-    skeleton: PreTrainedModel
-    weights: WeightReader
-    matrices: dict[str, Matrix]  # to quantize
-    recipes: Mapping[str, Recipe]
-    is_stored_quantized: bool
-
-
-@contextmanager
-def open_model(
-    find_folder: Callable[[], ModelFolder],
-    context: MeshContext | None,
-    widths: Widths,
-    shares: Sequence[float],
-    dtype: torch.dtype | str | None,
-    attn_implementation: str | None = None,
-    progress: Progress = no_progress,
-    recipes: Mapping[str, Recipe] | None = None,
-    data: DataAxis | None = None,
-) -> Iterator[Opened]:
-    """The passes that all ranks take part in, whatever each will hold."""
-    shared_errors = context.shared_errors if context else nullcontext
-    with ExitStack() as open_files, torch.inference_mode(False), torch.no_grad():
-        with shared_errors():
-            # Find the files, build the skeleton, and check them against each other.
-            folder = find_folder()
+        folder = find_folder()
+        with torch.inference_mode(False):
             model = skeleton_of(folder, dtype, attn_implementation)
-            source = find_source(folder)
-            source.check_widths(widths, model)
-            source.open(model, open_files)
-            weights = match_weights(model, source, folder.name)
-            compute_buffers(model)
-            model.generation_config = folder.generation_config()
-        for axis in filter(None, [context, data and data.context]):
-            require_same_request(axis, model, widths, source, shares)
-            require_same_weights(axis, model, weights, source)
-
-        # Choose how each matrix is quantized, unless the files say.
-        matrices = source.quantized_matrices(model) if widths.quantizes or source.quant_format() else {}
-        if not data and widths.size is None:
-            formats = {name: source.format_of(name) for name in matrices} if source.quant_format() else None
-            require_memory(model, formats or (widths.formats(model, matrices) if widths.quantizes else {}), context)
-        if source.quant_format():
-            with shared_errors():
-                recipes = {name: weights.stored_recipe(each, source.format_of(name)) for name, each in matrices.items()}
-                _warn_if_adapter_widens(recipes, source)
-        elif widths.quantizes and not recipes:
-            choose = partial(first_ranks_recipes, context) if context else choose_recipes
-            recipes = choose(folder, model, weights, widths, progress)
-        yield Opened(model, weights, matrices, recipes or {}, source.quant_format() is not None)
-
-
-def _warn_if_adapter_widens(recipes: Mapping[str, Recipe], source: FolderSource) -> None:
-    """An adapter that is merged into quantized layers makes them wider than they are stored."""
-    widths = [each.format.bits for name, each in recipes.items() if each.format.bits > source.format_of(name).bits]
-    if widths:
-        warnings.warn(
-            f"the adapter widens {len(widths)} of the quantized matrices to {max(widths)} bits, as fewer would lose "
-            "most of it: for a smaller model, merge it into the float model and quantize that",
-            stacklevel=1,
-        )
+    options: dict[str, Any] = {"data_context": data.context, "in_memory": "none"} if data else {}
+    with open_model(folder, model, widths, context, shares, progress, recipes=recipes, **options) as opened:
+        return read_model(opened, context, shares, progress, data=data)
 
 
 def read_model(
@@ -202,9 +133,9 @@ def read_model(
     data: DataAxis | None = None,
 ) -> Loaded:
     """The passes that read this rank's part of the model, or of a stage of it, which is split over `context`."""
-    model, weights, matrices, recipes, is_stored_quantized = opened
+    model, weights, matrices, recipes, stored_format = opened
     with context.shared_errors() if context else nullcontext():
-        formats = {name: recipe.format for name, recipe in recipes.items()}
+        formats = opened.formats
         size = stored_bytes(model, weights, formats)
         if cut:
             keep_stage(model, cut)
@@ -219,7 +150,7 @@ def read_model(
             if context:
                 plan = plan_for_formats(plan, model, shares, own_formats, context.device.type == "cpu")
             quantized = read_quantized_layers(model, weights, matrices, plan, recipes, context)
-            if not is_stored_quantized:  # there, what stays in floats was settled when the files were written
+            if not stored_format:  # there, what stays in floats was settled when the files were written
                 warn_of_floats(model, own_formats, stacklevel=4)
             count_packed_parameters(model, matrices)
             accept_any_output_width(model, matrices, quantized)
@@ -233,12 +164,14 @@ def read_model(
         mark_as_initialized(model)
 
     # Adapt the model's own code to its new layers.
-    if recipes and not cut and not data:
-        install_fast_path(model, plan, context)
+    if has_fast_path := recipes and not cut and not data:
+        install_fast_path(model, context, shares)
     if calls:
         adapt_to_split(model, calls, plan)
+    if has_fast_path:
+        check_once_per_generate(model)
     if recipes:
         adapt_to_quantization(model)
     if data:
         adapt_to_sharding(model)
-    return Loaded(model, formats, size, plan)
+    return Loaded(model, formats, size)

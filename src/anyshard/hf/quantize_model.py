@@ -14,7 +14,6 @@ from anyshard.hf.passes.replacing import replace_layers
 from anyshard.models.inventory import warn_of_floats
 from anyshard.models.matrices import Matrix, all_matrices
 from anyshard.models.survey import Survey, parent_of
-from anyshard.models.widths import bits_by_pattern, check_layer_bits
 from anyshard.parallel.tensor import is_split
 from anyshard.quant import (
     QuantFormat,
@@ -30,6 +29,7 @@ from anyshard.quant import (
     quantize_weights,
     tie,
 )
+from anyshard.spec.widths import bits_by_pattern, check_layer_bits
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -1,24 +1,23 @@
 """Plans the split of the sublayers that styles describe."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 from typing import Any
 
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
 from anyshard._torch import has_gradient_hooks, has_hooks
-from anyshard.layout import apportion
-from anyshard.models.families import AttentionAttributes, family_of
-from anyshard.models.heads import Heads, divide_heads, kv_split, query_split
+from anyshard.layout import Ranges, apportion_in_units
+from anyshard.layout.heads import Heads, divide_heads
+from anyshard.models.families import family_of
+from anyshard.models.families.family import AttentionAttributes
 from anyshard.models.styles import OUTSIDE, PER_HEAD, ROW, STYLES, ColumnStyle, Scattered, Sliced, Style
 from anyshard.models.survey import Survey, parent_of
-from anyshard.parallel.tensor import Split, is_split, require_unmixed_between
+from anyshard.parallel.tensor import Padded, Split, is_split, require_unmixed_between
 from anyshard.quant import BLOCK, is_linear, linear_shape
 
 
@@ -92,7 +91,7 @@ def plan_known_sublayers(model: nn.Module, survey: Survey, shares: Sequence[floa
         if not isinstance(decoder, PreTrainedModel) or type(decoder.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             continue
         for name, members in _known_styles(decoder, prefix).items():
-            with suppress(ValueError):  # its layers are left to the general way
+            with suppress(ValueError):  # its layers are then column-parallel, with gathered outputs
                 _require_styles_for_all(model, name, members)
                 plan = _plan_sublayer(model, survey, name, members, family_of(decoder).attention, shares)
                 if not survey.read_layers.intersection(plan.split_layers):
@@ -230,6 +229,25 @@ def _first_of(module: nn.Module, attributes: tuple[str, ...]) -> int | None:
 
 def split_between_blocks(size: int, shares: Sequence[float]) -> Split:
     """A quantized layer rounds its input in blocks, so a split that keeps them whole does not change the rounding."""
-    blocks = apportion(math.ceil(size / BLOCK), shares)
-    edges = [0, *(min(size, count * BLOCK) for count in accumulate(blocks))]
-    return Split.of_sizes([stop - start for start, stop in pairwise(edges)])
+    return Split.of_sizes(apportion_in_units(size, BLOCK, shares))
+
+
+def query_split(heads: Sequence[Heads]) -> Split:
+    """The split of the query features that these heads amount to."""
+    padded = [Padded(each.padded_query, _ranges(each.first, len(each.query))) for each in heads]
+    return _split([each.query for each in heads], padded).scaled(heads[0].head_dim)
+
+
+def kv_split(heads: Sequence[Heads]) -> Split:
+    """The split of the key features, and of the value features, that these heads amount to."""
+    padded = [Padded(each.padded_kv, _ranges(0, len(each.kv))) for each in heads]
+    return _split([each.kv for each in heads], padded).scaled(heads[0].head_dim)
+
+
+def _split(used: list[range], padded: list[Padded]) -> Split:
+    count = max(each.stop for each in used)
+    return Split(count, [_ranges(each.start, len(each)) for each in used], padded)
+
+
+def _ranges(start: int, count: int) -> Ranges:
+    return [(start, start + count)] if count else []

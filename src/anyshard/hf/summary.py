@@ -2,44 +2,24 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from transformers import PreTrainedModel
-
-from anyshard.convert.formats.folder import ModelFolder
-from anyshard.convert.formats.opening import skeleton_of
-from anyshard.convert.formats.sources import find_source
+from anyshard.convert.opened_model import Outline
 from anyshard.hf.pipeline.stages import absent_modules, count_layers
 from anyshard.hf.tp_plan import ModelPlan, make_plan, plan_for_formats
 from anyshard.layout import check_shares, total
 from anyshard.models.inventory import Weight, list_weights
-from anyshard.models.matrices import matrices_to_quantize
 from anyshard.models.survey import Survey, join, parent_of
-from anyshard.models.widths import Widths
-from anyshard.quant import QuantFormat
+from anyshard.planning.sizes import RankSummary
 
-STYLE, GENERAL, WHOLE = "style", "general", "whole"
-
-
-@dataclass(frozen=True)
-class RankSummary:
-    """Heads and columns are those of the first layer that has them. The bytes are those of all weights."""
-
-    first_layer: int = 0
-    layers: int = 0
-    heads: int = 0
-    kv_heads: int = 0
-    mlp_columns: int = 0
-    vocabulary: int = 0
-    nbytes: int = 0
+STYLE, GATHERED, WHOLE = "style", "gathered", "whole"
 
 
 class Block(NamedTuple):
     """The same weight of all the layers that have it."""
 
     name: str
-    way: str  # one of STYLE, GENERAL and WHOLE
+    way: str  # one of STYLE, GATHERED and WHOLE
     detail: str
     bits: int | None  # None for floats
 
@@ -48,21 +28,6 @@ class Summary(NamedTuple):
     ranks: list[RankSummary]
     blocks: dict[Block, int]  # with the bytes of each
     is_plain: bool  # whether it has only the vocabulary, and attention and MLPs that styles split
-
-
-class Outline(NamedTuple):
-    skeleton: PreTrainedModel
-    formats: dict[str, QuantFormat]  # of the matrices that will be quantized
-
-
-def outline_of(folder: ModelFolder, widths: Widths, dtype: str, *, reads_weights: bool) -> Outline:
-    """From the model's config. With `reads_weights`, those may be opened for their dtype."""
-    model = skeleton_of(folder, dtype, reads_weights=reads_weights)
-    source = find_source(folder)
-    source.check_widths(widths, model)
-    if source.quant_format():
-        return Outline(model, source.expected_formats(model))
-    return Outline(model, widths.formats(model, matrices_to_quantize(model)) if widths.bits else {})
 
 
 def summarize(outline: Outline, shares: Sequence[float], layers: range | None = None) -> Summary:
@@ -102,9 +67,9 @@ def _block_of(weight: Weight, plan: ModelPlan, survey: Survey) -> Block:
     if layer is None:
         return Block(weight.block, WHOLE, survey.reason_for(weight.name), bits)
     if layer in plan.embeddings:
-        return Block(weight.block, GENERAL, "by rows", bits)
+        return Block(weight.block, GATHERED, "by rows", bits)
     if layer in plan.gathered:
-        return Block(weight.block, GENERAL, "by output channels", bits)
+        return Block(weight.block, GATHERED, "by output channels", bits)
     if layer in plan.row_outputs:
         return Block(weight.block, STYLE, "by output channels", bits)
     if parent_of(layer) in plan.experts:
@@ -125,7 +90,7 @@ def _summarize_rank(weights: list[Weight], plan: ModelPlan, survey: Survey, laye
         kv_heads=len(heads.kv) if heads else 0,
         mlp_columns=total(mlps[0].used[rank]) if mlps else 0,
         vocabulary=total(vocabulary.used[rank]) if vocabulary and layers.start == 0 else 0,
-        nbytes=sum(_bytes_on(rank, weight, plan) for weight in weights),
+        weight_bytes=sum(_bytes_on(rank, weight, plan) for weight in weights),
     )
 
 

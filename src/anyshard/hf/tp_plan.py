@@ -10,15 +10,13 @@ from torch import nn
 
 from anyshard._torch import has_gradient_hooks, has_own_forward
 from anyshard.hf.sublayers import SublayerPlan, plan_known_sublayers, plan_named_sublayers, split_between_blocks
-from anyshard.layout import Ranges, apportion, total
+from anyshard.layout import Ranges, apportion
 from anyshard.models.experts import ExpertsSpec
-from anyshard.models.families import decoder_spec
+from anyshard.models.families import architecture_of
 from anyshard.models.survey import LARGE_TABLE, Survey, join, parent_of
 from anyshard.parallel.tensor import Split, is_split
 from anyshard.quant import PackedModule, QuantFormat, is_transposed, linear_shape
-
-# Experts are cut between blocks unless that gives a rank this many times its share.
-_MAX_IMBALANCE = 1.25
+from anyshard.spec.blocks.moe import divide_experts
 
 
 class LayerSplit(NamedTuple):
@@ -39,7 +37,7 @@ class ModelPlan:
 
     sublayers: list[SublayerPlan] = field(default_factory=list)
     experts: dict[str, ExpertsPlan] = field(default_factory=dict)
-    # The general way: linear layers whose outputs are divided and then gathered, and embeddings by rows.
+    # Column-parallel linear layers with a gathered output, and embeddings by rows.
     gathered: dict[str, Split] = field(default_factory=dict)
     embeddings: dict[str, Split] = field(default_factory=dict)
     # Row layers and last stacks that gather their inputs and divide their outputs.
@@ -89,7 +87,7 @@ def plan_for_formats(
     Those are the permuted ones, and those of the native decoder, which never sums across ranks.
     """
     can_be_native = is_on_cpu and getattr(model, "dtype", None) is torch.float32
-    prefixes = tuple(f"{name}." for name, module in model.named_modules() if can_be_native and decoder_spec(module))
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if can_be_native and architecture_of(module))
     outputs = {each.row_layer: linear_shape(model.get_submodule(each.row_layer))[0] for each in plan.sublayers}
     outputs |= {join(name, spec.down.name): spec.down.outputs for name, (spec, _) in plan.experts.items()}
     chosen = [name for name in outputs if name in formats and (formats[name].permuted or name.startswith(prefixes))]
@@ -112,13 +110,13 @@ def _plan_whole_model(model: nn.Module, survey: Survey, shares: Sequence[float])
     sublayers = plan_known_sublayers(model, survey, shares)
     # A layer between column and row layers sees other values on each rank, so it has no whole input to cut by.
     inside = {name for each in sublayers for name in each.members_in_region(survey.modules)}
-    general = _general_layers(model, survey, inside)
-    gathered = {name: linear_shape(survey.modules[name])[0] for name in survey.linears if name in general}
-    embeddings = {name: len(survey.modules[name].get_parameter("weight")) for name in general - gathered.keys()}
+    loose = _layers_to_gather(model, survey, inside)
+    gathered = {name: linear_shape(survey.modules[name])[0] for name in survey.linears if name in loose}
+    embeddings = {name: len(survey.modules[name].get_parameter("weight")) for name in loose - gathered.keys()}
     plan = ModelPlan(
         sublayers,
         {
-            name: ExpertsPlan(spec, _split_experts(spec.down.inputs, shares))
+            name: ExpertsPlan(spec, Split.of_sizes(divide_experts(spec.down.inputs, shares)))
             for name, spec in survey.experts.items()
             if _can_change(survey.modules[name])
         },
@@ -130,8 +128,8 @@ def _plan_whole_model(model: nn.Module, survey: Survey, shares: Sequence[float])
     return plan
 
 
-def _general_layers(model: nn.Module, survey: Survey, inside: set[str]) -> set[str]:
-    """The linear layers and embeddings to split by the general way. Tied ones are all split, or none is."""
+def _layers_to_gather(model: nn.Module, survey: Survey, inside: set[str]) -> set[str]:
+    """The linear layers and embeddings to split with a gathered output. Tied ones are all split, or none is."""
     modules = survey.modules
     able = {
         modules[name]: name
@@ -154,10 +152,3 @@ def _general_layers(model: nn.Module, survey: Survey, inside: set[str]) -> set[s
         if are_alike and all(owner in able for owner in owners) and any(map(is_worth_it, owners)):
             chosen.add(name)
     return chosen
-
-
-def _split_experts(size: int, shares: Sequence[float]) -> Split:
-    """Experts are narrow and hold most of a model, so balance counts for more than whole blocks."""
-    by_blocks, even = split_between_blocks(size, shares), apportion(size, shares)
-    is_balanced = all(total(used) <= _MAX_IMBALANCE * due for used, due in zip(by_blocks.used, even))
-    return by_blocks if is_balanced else Split.of_sizes(even)

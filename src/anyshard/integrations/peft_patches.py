@@ -18,7 +18,6 @@ from peft.utils import save_and_load
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
-from anyshard.checkpoint.paths import refuse_url
 from anyshard.checkpoint.staging import publish
 from anyshard.integrations import lora, parameter_lora  # `lora` may be half imported: its import of peft leads here
 from anyshard.integrations.parameter_lora import Original
@@ -32,6 +31,7 @@ from anyshard.quant import (
     has_quantized_weights,
     is_transposed,
 )
+from anyshard.store.model_files import refuse_url
 from anyshard.tensor import ShardedTensor
 
 _INITS_THAT_NEED_NO_WEIGHT = (True, False, "gaussian", "orthogonal", "eva")

@@ -24,41 +24,4 @@ from anyshard.layout.placements import (
 )
 from anyshard.layout.ranges import Box, Ranges, intersect, total, whole
 from anyshard.layout.runs import Runs, flat_positions, positions_in
-from anyshard.layout.shares import apportion, check_shares
-
-__all__ = [
-    "REDUCTIONS",
-    "REPLICATE",
-    "Box",
-    "Indices",
-    "Layout",
-    "Partial",
-    "Placement",
-    "Ranges",
-    "Replicate",
-    "ResolvedPlacement",
-    "ResolvedShard",
-    "Runs",
-    "Selection",
-    "Shape",
-    "Shard",
-    "Stripes",
-    "apportion",
-    "as_placements",
-    "check_shares",
-    "everything",
-    "flat_positions",
-    "from_local_shapes",
-    "gradient_layout",
-    "intersect",
-    "local_indices",
-    "local_shape",
-    "positions_in",
-    "resolve",
-    "runs_along",
-    "seen_from",
-    "shape_of",
-    "total",
-    "whole",
-    "without_partial",
-]
+from anyshard.layout.shares import apportion, apportion_in_units, check_shares

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import accumulate, pairwise
 from math import lcm
 
 
@@ -32,3 +33,9 @@ def apportion(count: int, shares: Sequence[float]) -> tuple[int, ...]:
     for rank in by_remainder[: count - sum(parts)]:
         parts[rank] += 1
     return tuple(parts)
+
+
+def apportion_in_units(count: int, unit: int, shares: Sequence[float]) -> list[int]:
+    """As `apportion`, but each part starts at a multiple of `unit`."""
+    edges = [min(count, units * unit) for units in accumulate(apportion(-(-count // unit), shares), initial=0)]
+    return [stop - start for start, stop in pairwise(edges)]

@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from anyshard import _torch
 from anyshard.tensor import tensors_in
 
 _DRAWS = """
@@ -101,6 +102,7 @@ def no_warnings() -> Iterator[None]:
 @contextmanager
 def building() -> Iterator[None]:
     """Inside, this thread's new parameters go to the meta device, and transformers' dtype holds for it alone."""
+    _install_hooks()
     with _one_builder, own_generator():
         token = _is_building.set(True)
         try:
@@ -119,6 +121,8 @@ def _local_dtype(original: Any, _: object, args: Any, kwargs: Any) -> Any:
     return _own_default_dtype(args[0]) if _is_building.get() else original(*args, **kwargs)
 
 
-# They stay, as adding or removing a hook would fail a thread that is running the hooks.
-register_module_parameter_registration_hook(_to_meta)  # type: ignore[arg-type]
-wrapt.wrap_function_wrapper("transformers.modeling_utils", "local_torch_dtype", _local_dtype)
+@_torch.once
+def _install_hooks() -> None:
+    """They stay, as adding or removing a hook would fail a thread that is running the hooks."""
+    register_module_parameter_registration_hook(_to_meta)  # type: ignore[arg-type]
+    wrapt.wrap_function_wrapper("transformers.modeling_utils", "local_torch_dtype", _local_dtype)

@@ -1,8 +1,9 @@
 """Of a language model: whether it continues text, how much of it, and where an answer ends."""
 
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
+
+from anyshard.layout.heads import HeadSizes
 
 _LENGTH_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")  # MPT and Whisper have their own
 # Their factor stretches the positions that the model was trained on. Other kinds count it in the config already.
@@ -50,12 +51,6 @@ def cached_bytes_per_token(model: Any) -> int:
     return features * model.dtype.itemsize
 
 
-class HeadSizes(NamedTuple):
-    query_heads: int
-    kv_heads: int
-    head_dim: int
-
-
 def head_sizes(config: Any) -> HeadSizes:
     """Those of the first layer. A model with no attention counts as having one head."""
     config = config.get_text_config(decoder=True)
@@ -76,34 +71,3 @@ def _cached_features(config: Any) -> int:
 def _size(config: Any, name: str, default: int) -> int:
     value = getattr(config, name, None)
     return value if isinstance(value, int) and value > 0 else default
-
-
-class GenerationRules(NamedTuple):
-    """What a model's generation config and tokenizer ask of every answer, however it is sampled."""
-
-    end_tokens: frozenset[int]
-    stop_strings: tuple[str, ...]
-    repetition_penalty: float
-    processors: list[Callable[[Any, Any], Any]]  # each takes a batch of ids and of logits, and returns new logits
-
-
-def generation_rules(model: Any, tokenizer: Any) -> GenerationRules:
-    """The tokenizer may be None."""
-    import transformers
-
-    config = model.generation_config
-    named = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    end_tokens = [*named, getattr(tokenizer, "eos_token_id", None)]
-    stop_strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
-    processors = {
-        transformers.SequenceBiasLogitsProcessor: config.sequence_bias,
-        transformers.NoRepeatNGramLogitsProcessor: config.no_repeat_ngram_size,
-        transformers.NoBadWordsLogitsProcessor: config.bad_words_ids,
-        transformers.SuppressTokensLogitsProcessor: config.suppress_tokens,
-    }
-    return GenerationRules(
-        frozenset(token for token in end_tokens if token is not None),
-        tuple(stop_strings),
-        config.repetition_penalty or 1.0,
-        [make(setting) for make, setting in processors.items() if setting],
-    )

@@ -9,6 +9,11 @@ from anyshard.models.experts import experts_spec
 from anyshard.models.survey import Survey, join
 from anyshard.parallel.tensor import is_split
 from anyshard.quant import is_linear, is_transposed, linear_shape
+from anyshard.spec.quant_format import QuantFormat
+from anyshard.spec.widths import Widths, bits_by_pattern
+
+# The output layer's errors go straight into the logits. With this many more bits they are a few percent of the loss.
+_OUTPUT_EXTRA_BITS = 2
 
 
 class Matrix(NamedTuple):
@@ -79,3 +84,27 @@ def first_users(model: nn.Module, matrices: Mapping[str, Matrix]) -> dict[str, s
         name: first.setdefault(model.get_submodule(name) if weight is None else weight, name)
         for name, weight in weights.items()
     }
+
+
+def output_layers(model: nn.Module, matrices: Mapping[str, Matrix]) -> list[str]:
+    """The matrices that give the logits, and any that share their weights."""
+    users = first_users(model, matrices)
+    outputs = {users[name] for name in Survey(model).vocabulary & matrices.keys()}
+    return [name for name in matrices if users[name] in outputs]
+
+
+def named_bits(widths: Widths, model: nn.Module, matrices: Mapping[str, Matrix]) -> dict[str, int]:
+    """The widths that `layer_bits` sets. One that it sets for a tied weight holds for all the weight's layers."""
+    users, by_user = first_users(model, matrices), dict[str, int]()
+    for name, bits in bits_by_pattern(matrices, widths.layer_bits).items():
+        if (earlier := by_user.setdefault(users[name], bits)) != bits:
+            raise ValueError(f"{name} shares its weight with a layer of {earlier} bits, so it cannot have {bits}")
+    return {name: by_user[users[name]] for name in matrices if users[name] in by_user}
+
+
+def requested_formats(widths: Widths, model: nn.Module, matrices: Mapping[str, Matrix]) -> dict[str, QuantFormat]:
+    """The unsized format of each of a float model's matrices, for a request that has `bits`."""
+    assert widths.bits is not None
+    wider = dict.fromkeys(output_layers(model, matrices), min(8, widths.bits + _OUTPUT_EXTRA_BITS))
+    chosen = dict.fromkeys(matrices, widths.bits) | wider | named_bits(widths, model, matrices)
+    return {name: widths.format_at(bits) for name, bits in chosen.items()}

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -87,3 +88,18 @@ def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
     """Sets the parameter or buffer of this full name."""
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def tied_names(model: nn.Module) -> list[list[str]]:
+    """The names of each such parameter."""
+    names_of = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names_of[parameter].append(name)
+    return [names for names in names_of.values() if len(names) > 1]
+
+
+def untie(skeleton: PreTrainedModel, name: str) -> None:
+    """Gives this name a parameter of its own."""
+    owner, _, attribute = name.rpartition(".")
+    setattr(skeleton.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(skeleton.get_parameter(name))))
+    skeleton.config.tie_word_embeddings = False

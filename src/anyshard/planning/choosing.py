@@ -1,69 +1,65 @@
 """From what a user asks for to an arrangement."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anyshard._sizes import size_text
-from anyshard.distributed import MeshContext
-from anyshard.distributed.hosts import ranks_by_host
-from anyshard.hf.pipeline.probing import NoSequence, whole_cut
-from anyshard.hf.pipeline.stages import StageCut
 from anyshard.planning.arrangement import Arrangement, Stage, by_layers, by_tensors
 from anyshard.planning.costs import CostModel, Speeds
 from anyshard.planning.hardware import Hardware
 from anyshard.planning.measuring import measure
 from anyshard.planning.search import Choice, best_of, fastest, judge
-from anyshard.planning.wish import Wish
-from anyshard.planning.workload import Workload, workload_of
-from anyshard.quant import QuantFormat
+from anyshard.planning.sizes import ModelSizes
+from anyshard.planning.workload import Workload
+from anyshard.transport.groups import RankGroup
+from anyshard.transport.hosts import ranks_by_host
 
 
+class SplitRequest(NamedTuple):
+    split: str
+    shares: Sequence[float] | None  # None to find the best
+    cache_bytes: int
+    cache_bits: int
+
+
+@dataclass
 class Planner:
-    """Plans for one model. `formats` are those of the skeleton's matrices that will be quantized."""
-
-    def __init__(self, skeleton: Any, formats: Mapping[str, QuantFormat], wish: Wish) -> None:
-        self._skeleton, self._formats, self.wish = skeleton, formats, wish
+    sizes: ModelSizes
+    request: SplitRequest
 
     @cached_property
     def workload(self) -> Workload:
-        return workload_of(self._skeleton, self._formats, self.wish.cache_bits)
-
-    @cached_property
-    def _whole_cut(self) -> StageCut:
-        return whole_cut(self._skeleton)
-
-    def cut(self, stage: Stage) -> StageCut | None:
-        return None if stage.layers is None else self._whole_cut._replace(layers=stage.layers)
+        return self.sizes.workload(self.request.cache_bits)
 
     def splits(self, hosts: int) -> list[str]:
         """Those to choose from. Within one host, gathers cost too little for a split by layers to win."""
-        if self.wish.split == "tensor" or (self.wish.split == "auto" and hosts == 1):
+        if self.request.split == "tensor" or (self.request.split == "auto" and hosts == 1):
             return ["tensor"]
         try:
-            _ = self._whole_cut
-        except NoSequence:
-            if self.wish.split == "layers":
+            self.sizes.require_pipeline()
+        except ValueError:
+            if self.request.split == "layers":
                 raise
             return ["tensor"]
-        return ["layers"] if self.wish.split == "layers" else ["tensor", "layers"]
+        return ["layers"] if self.request.split == "layers" else ["tensor", "layers"]
 
     def as_given(self, split: str, hosts: Sequence[range]) -> Arrangement:
-        assert self.wish.shares is not None
+        assert self.request.shares is not None
         if split == "layers":
-            return by_layers(self.workload, hosts, self.wish.shares)
-        return by_tensors(self.wish.shares)
+            return by_layers(self.workload, hosts, self.request.shares)
+        return by_tensors(self.request.shares)
 
     def choices(self, hardware: Hardware) -> dict[str, Choice]:
         """The best arrangement by each of the splits."""
-        model, splits = CostModel(self.workload, hardware, self.wish.cache_bytes), self.splits(len(hardware.hosts))
-        if self.wish.shares is None:
+        model, splits = CostModel(self.workload, hardware, self.request.cache_bytes), self.splits(len(hardware.hosts))
+        if self.request.shares is None:
             return {split: fastest(model, split) for split in splits}
         return {split: judge(model, self.as_given(split, hardware.ranks_by_host)) for split in splits}
 
     def first_host_alone(self, hardware: Hardware) -> Choice:
-        return fastest(CostModel(self.workload, Hardware(hardware.hosts[:1]), self.wish.cache_bytes), "tensor")
+        return fastest(CostModel(self.workload, Hardware(hardware.hosts[:1]), self.request.cache_bytes), "tensor")
 
     def shortage(self, choice: Choice, hardware: Hardware) -> str | None:
         """Says how much memory is missing, if any is."""
@@ -72,8 +68,8 @@ class Planner:
         where = ", ".join(hardware.hosts[host].name for host in sorted(choice.missing_bytes))
         return (
             f"the model does not fit: {size_text(sum(choice.missing_bytes.values()))} more free memory is needed, on "
-            f"{where}. That counts a cache of {size_text(self.wish.cache_bytes)}. Use a smaller cache, fewer bits or "
-            "another host"
+            f"{where}. That counts a KV cache of {size_text(self.request.cache_bytes)}. Use a smaller cache, fewer "
+            "bits or another host"
         )
 
 
@@ -83,22 +79,22 @@ class Decision(NamedTuple):
     shortage: str | None
 
 
-def decide(planner: Planner, context: MeshContext | None) -> Decision:
+def decide(planner: Planner, world: RankGroup, threads: int) -> Decision:
     """Every rank calls this, and gets the same result. It measures the hosts only if there is a choice to make."""
-    hosts = ranks_by_host(context.groups[0].locations) if context else [range(1)]
-    with context.shared_errors() if context else nullcontext():
+    hosts = ranks_by_host(world.locations)
+    with world.shared_errors():
         splits = planner.splits(len(hosts))
-    if planner.wish.shares is not None and len(splits) == 1:
+    if planner.request.shares is not None and len(splits) == 1:
         return Decision(planner.as_given(splits[0], hosts), None, None)
-    hardware = measure(planner.workload, context)
+    hardware = measure(planner.workload, world, threads)
     choice = best_of(list(planner.choices(hardware).values()))
     decision = Decision(choice.arrangement, choice.speeds, planner.shortage(choice, hardware))
-    return _first_ranks(decision, context) if context else decision
+    return _first_ranks(decision, world)
 
 
-def _first_ranks(own: Decision, context: MeshContext) -> Decision:
+def _first_ranks(own: Decision, world: RankGroup) -> Decision:
     """Another CPU's floats could tip a tie."""
     stages = [(ranks, shares, layers and (layers.start, layers.stop)) for ranks, shares, layers in own.arrangement]
-    stages, speeds, shortage = context.all_gather_json([stages, own.expected, own.shortage])[0]
+    stages, speeds, shortage = world.all_gather_json([stages, own.expected, own.shortage])[0]
     arrangement = [Stage(ranks, shares, range(*edges) if edges else None) for ranks, shares, edges in stages]
     return Decision(arrangement, Speeds(*speeds), shortage)

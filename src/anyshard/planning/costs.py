@@ -52,7 +52,7 @@ class Step(NamedTuple):
         return Step(requests, CONTEXT_TOKENS, requests, requests)
 
     @staticmethod
-    def reading(tokens: int) -> "Step":
+    def prefill(tokens: int) -> "Step":
         """The mean step of the prompt."""
         return Step(tokens, PROMPT_TOKENS / 2, 1, 0)
 
@@ -70,7 +70,7 @@ class CostModel:
         requests = math.ceil(BATCH_REQUESTS / stages) if is_native else 1
         _, period = self._time(arrangement, Step.decoding(requests), min(stages, BATCH_REQUESTS / requests))
         chunk = (STEP_TOKENS if stages == 1 else STAGED_STEP_TOKENS) if is_native else PROMPT_TOKENS
-        first_chunk, each_further = self._time(arrangement, Step.reading(chunk), stages)
+        first_chunk, each_further = self._time(arrangement, Step.prefill(chunk), stages)
         prompt_seconds = first_chunk + (PROMPT_TOKENS / chunk - 1) * each_further
         return Speeds(1 / latency, requests / period, PROMPT_TOKENS / prompt_seconds)
 

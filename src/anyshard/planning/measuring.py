@@ -1,21 +1,20 @@
 """Measures each rank's speed, each host's free memory and each link, in a few seconds."""
 
 import math
-import socket
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
-import torch
-
-from anyshard.distributed import MeshContext, subcontext
-from anyshard.distributed.hosts import ranks_by_host
+from anyshard import _native
 from anyshard.planning.costs import STAGED_STEP_TOKENS
 from anyshard.planning.hardware import Hardware, Host, Link, RankSpeed
 from anyshard.planning.trial_weights import TrialWeights
-from anyshard.planning.workload import Workload
+from anyshard.planning.workload import FLOAT_BYTES, Workload
 from anyshard.system.resources import free_memory
+from anyshard.transport.groups import RankGroup
+from anyshard.transport.hosts import ranks_by_host
 
 # Each figure is the median of several means. A mean counts the time that other programs take, and a median leaves out
 # a passing disturbance.
@@ -25,23 +24,20 @@ _NOISE = 0.08
 _SMALL_FLOATS, _MOST_FLOATS = 1 << 10, 1 << 21
 
 
-def measure(workload: Workload, context: MeshContext | None) -> Hardware:
-    """Every rank calls this, and gets the same result. With no context, it describes this process as the only rank."""
-    memory = free_memory()
-    if context is None:
-        return Hardware([Host(socket.gethostname(), [_speed(TrialWeights(workload, 1, memory))], memory, Link())])
-    locations = context.groups[0].locations
+def measure(workload: Workload, world: RankGroup, threads: int) -> Hardware:
+    """Every rank calls this, and gets the same result."""
+    memory, locations = free_memory(), world.locations
     hosts = ranks_by_host(locations)
-    with context.shared_errors():  # which also lets the ranks start together, and compete as they will later
-        weights = TrialWeights(workload, next(len(host) for host in hosts if context.rank in host), memory)
-    reads, computes = zip(*context.all_gather_json(_speed(weights)))
+    with world.shared_errors():  # which also lets the ranks start together, and compete as they will later
+        weights = TrialWeights(workload, next(len(host) for host in hosts if world.rank in host), memory, threads)
+    reads, computes = zip(*world.all_gather_json(_speed(weights)))
     speeds = list(map(RankSpeed, _evened(reads), _evened(computes)))
     links = [Link()]
     for host in hosts[1:]:
-        pair = subcontext(context, [0, host.start])
+        pair = world.subgroup([0, host.start])
         own = pair and _measure_link(pair, workload, weights, [speeds[0], speeds[host.start]], len(hosts))
-        links.append(Link(*context.all_gather_json(own)[0]))
-    memories = context.all_gather_json(memory)
+        links.append(Link(*world.all_gather_json(own)[0]))
+    memories = world.all_gather_json(memory)
     return Hardware(
         [
             Host(locations[host.start].host_label, speeds[host.start : host.stop], memories[host.start], link)
@@ -63,7 +59,7 @@ def _evened(speeds: Sequence[float]) -> list[float]:
     return [usual if abs(speed / usual - 1) < _NOISE else speed for speed in speeds]
 
 
-def _mean_seconds(work: Callable[[], None], duration: float) -> float:
+def _mean_seconds(work: Callable[[], object], duration: float) -> float:
     start, count = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < duration or count == 0:
         work()
@@ -72,7 +68,7 @@ def _mean_seconds(work: Callable[[], None], duration: float) -> float:
 
 
 def _measure_link(
-    pair: MeshContext, workload: Workload, weights: TrialWeights, speeds: list[RankSpeed], hosts: int
+    pair: RankGroup, workload: Workload, weights: TrialWeights, speeds: list[RankSpeed], hosts: int
 ) -> Link:
     """Rehearses decoding by tensors. So the latency includes waiting for a host that other programs hold up."""
     own_part = speeds[pair.rank].read / sum(speed.read for speed in speeds) * 2 / hosts
@@ -93,20 +89,26 @@ def _measure_link(
     while seconds < least + _LINK_SECONDS / 2 and count < _MOST_FLOATS:
         count *= 8
         seconds = _seconds_together(pair, _gatherer(pair, count))
-    return Link(
-        max(least, statistics.median(waits)), count * torch.float32.itemsize / max(seconds - least, seconds / 2)
-    )
+    return Link(max(least, statistics.median(waits)), count * FLOAT_BYTES / max(seconds - least, seconds / 2))
 
 
-def _gatherer(pair: MeshContext, count: int) -> Callable[[], object]:
+def _gatherer(pair: RankGroup, count: int) -> Callable[[], object]:
     """Returns a function that gathers this many floats from each rank, in the way that the native decoder does."""
-    (group,), own = pair.groups, torch.zeros(count, device="cpu")
-    if group.network is None:
-        return partial(group.all_gather, own, [count] * 2)
-    return partial(group.network.all_gather, "a measurement", own, own.repeat(2), [own.nbytes] * 2)
+    own, both = bytearray(count * FLOAT_BYTES), bytearray(2 * count * FLOAT_BYTES)
+
+    def gather(peers: Any) -> list[int]:
+        if callable(peers):
+            peers(own, [count] * 2)
+        elif isinstance(peers, _native.Network):
+            peers.all_gather("a measurement", own, both, [len(own)] * 2)
+        else:
+            peers.all_to_all("a measurement", own, both, [_native.Route(start=0, sent=len(own), received=len(own))] * 2)
+        return []
+
+    return partial(pair.run_native, gather)
 
 
-def _seconds_together(pair: MeshContext, collective: Callable[[], object]) -> float:
+def _seconds_together(pair: RankGroup, collective: Callable[[], object]) -> float:
     """The mean time of a collective. Both ranks go by the first one's clock, and so make the same calls."""
 
     def mean_of(calls: int) -> float:

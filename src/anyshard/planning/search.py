@@ -118,7 +118,7 @@ def _by_layers(model: CostModel, ranks: list[int]) -> Choice:
         for members in stage_ranks(hardware.ranks_by_host)
         if (own := [rank for rank in members if rank in chosen])
     ][: work.layers]
-    step = Step.reading(STAGED_STEP_TOKENS)._replace(outputs=STAGED_STEP_TOKENS / 2)
+    step = Step.prefill(STAGED_STEP_TOKENS)._replace(outputs=STAGED_STEP_TOKENS / 2)
     fixed = [model.stage_seconds(stage._replace(layers=range(0)), step) for stage in stages]
     each = [model.stage_seconds(stage, step) - seconds for stage, seconds in zip(stages, fixed)]
     layer_bytes = max(work.layer_bytes) + model.cache_bytes / work.layers

@@ -7,12 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+import numpy as np
 
-from anyshard.planning.workload import Workload
-from anyshard.quant import PANEL, PackedWeight, multiply
+from anyshard._kernels import serial_kernels
+from anyshard.planning.workload import FloatFormat, Workload
+from anyshard.spec.quant_format import PANEL, native_format
 
 _MOST_HOST_BYTES = 1 << 29  # which is more than a CPU's caches hold
 _MOST_MATRIX_BYTES = 1 << 24
@@ -20,46 +19,35 @@ _INPUTS = 2048
 
 
 class Product(NamedTuple):
-    run: Callable[[], None]  # it takes another matrix each time, so that it reads memory and not a cache
+    run: Callable[[], object]  # it takes another matrix each time, so that it reads memory and not a cache
     nbytes: int
     multiply_adds: int
 
 
 class TrialWeights:
-    def __init__(self, workload: Workload, ranks_on_host: int, free_memory: int) -> None:
-        self._dtype = workload.dtype
-        self._format = workload.quant_format and replace(workload.quant_format, rotated=False, permuted=False)
-        self._panel_bytes = PANEL * _INPUTS * self._dtype.itemsize
-        if self._format:
+    def __init__(self, workload: Workload, ranks_on_host: int, free_memory: int, threads: int) -> None:
+        self._format, self._kernels = workload.weight_format, serial_kernels().with_threads(threads)
+        if isinstance(self._format, FloatFormat):
+            self._panel_bytes = PANEL * _INPUTS * self._format.itemsize
+        else:
+            self._format = replace(self._format, rotated=False, permuted=False)
             self._panel_bytes = self._format.sized(PANEL, _INPUTS).nbytes
         model_bytes = workload.layers * workload.layer.bytes_read(1)
         own_bytes = max(1, min(_MOST_HOST_BYTES, model_bytes, free_memory / 2) / ranks_on_host)
         self._panels = math.ceil(min(own_bytes, _MOST_MATRIX_BYTES) / self._panel_bytes)
-        self._matrices = [self._new_matrix() for _ in range(math.ceil(own_bytes / _MOST_MATRIX_BYTES))]
-
-    def _new_matrix(self) -> PackedWeight | Tensor:
-        if self._format is None:
-            return torch.ones(self._panels * PANEL, _INPUTS, dtype=self._dtype, device="cpu")
-        matrix = PackedWeight.empty(self._format.sized(self._panels * PANEL, _INPUTS))
-        for tensor in matrix.tensors:
-            tensor.zero_()  # or the system would give it no memory of its own
-        return matrix
+        # The system would give `np.zeros` no memory of its own.
+        self._matrices = np.full((math.ceil(own_bytes / _MOST_MATRIX_BYTES), self._panels * self._panel_bytes), 0, "u1")
 
     def product(self, rows: int, most_bytes: float = _MOST_MATRIX_BYTES) -> Product:
         panels = max(1, min(self._panels, int(most_bytes / self._panel_bytes)))
-        x = torch.ones(rows, _INPUTS, dtype=self._dtype, device="cpu")
-        products = itertools.cycle([_product_with_start_of(matrix, panels, x) for matrix in self._matrices])
+        nbytes = panels * self._panel_bytes
+        products = itertools.cycle([self._product(each[:nbytes], rows, panels) for each in self._matrices])
+        return Product(lambda: next(products)(), nbytes, rows * panels * PANEL * _INPUTS)
 
-        def run() -> None:
-            next(products)()
-
-        return Product(run, panels * self._panel_bytes, rows * panels * PANEL * _INPUTS)
-
-
-def _product_with_start_of(matrix: PackedWeight | Tensor, panels: int, x: Tensor) -> Callable[[], Tensor]:
-    if isinstance(matrix, Tensor):
-        return partial(functional.linear, x, matrix[: panels * PANEL])
-    start = PackedWeight(
-        matrix.format.sized(panels * PANEL, _INPUTS), matrix.codes[:panels], matrix.scales[:panels], None
-    )
-    return partial(multiply, x, start, None)
+    def _product(self, memory: np.ndarray, rows: int, panels: int) -> Callable[[], object]:
+        if isinstance(self._format, FloatFormat):
+            return self._format.product(memory, (rows, _INPUTS))
+        sized = self._format.sized(panels * PANEL, _INPUTS)
+        codes, scales = np.split(memory, [4 * math.prod(sized.codes_shape)])
+        x, out = np.ones((rows, _INPUTS), np.float32), np.empty((rows, sized.n), np.float32)
+        return partial(self._kernels.multiply, native_format(sized), x, codes.view("i4"), scales.view("i2"), None, out)

@@ -1,19 +1,18 @@
-"""What running a model asks of memory, of the cores and of the network, from its skeleton alone."""
+"""What running a model asks of memory, of the cores and of the network."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
+from anyshard.layout.heads import HeadSizes, divide_heads
+from anyshard.spec.quant_format import QuantFormat
 
-from anyshard.hf.pipeline.stages import layer_list
-from anyshard.models.families import decoder_spec
-from anyshard.models.heads import divide_heads
-from anyshard.models.inventory import Weight, list_weights
-from anyshard.models.language_model import HeadSizes, cached_bytes_per_token, head_sizes, vocabulary_size
-from anyshard.quant import QuantFormat
+FLOAT_BYTES = 4
 
-_FLOAT_BYTES = 4
+
+class WeightSize(NamedTuple):
+    nbytes: int
+    elements: int
+    chance: float = 1.0  # that one token needs a given part of it, which is less than 1 for experts
 
 
 class Products(NamedTuple):
@@ -24,8 +23,26 @@ class Products(NamedTuple):
     expert_chance: float  # that one token needs a given expert
     multiply_adds: float  # for each token
 
+    @staticmethod
+    def of(weights: Sequence[WeightSize], layers: int = 1) -> "Products":
+        """Of the mean layer."""
+        return Products(
+            dense_bytes=sum(each.nbytes for each in weights if each.chance == 1) / layers,
+            expert_bytes=sum(each.nbytes for each in weights if each.chance < 1) / layers,
+            expert_chance=min((each.chance for each in weights), default=1.0),
+            multiply_adds=sum(each.elements * each.chance for each in weights) / layers,
+        )
+
     def bytes_read(self, rows: float) -> float:
         return self.dense_bytes + self.expert_bytes * (1 - (1 - self.expert_chance) ** rows)
+
+
+class FloatFormat(NamedTuple):
+    """How a back end multiplies by weights that are not quantized."""
+
+    itemsize: int
+    # Takes a weight's bytes and the shape of the inputs, and returns a function that computes their product.
+    product: Callable[[Any, tuple[int, int]], Callable[[], object]]
 
 
 class Workload(NamedTuple):
@@ -38,12 +55,11 @@ class Workload(NamedTuple):
     output: Products
     hidden_bytes: int  # for each token, as all sizes from here on
     logit_bytes: int
-    gathered_bytes: float  # in a layer that is split by tensors
+    gathered_bytes: float  # in a tensor-parallel layer
     cached_bytes: float  # in a layer
     heads: HeadSizes
-    quant_format: QuantFormat | None  # of most weights
-    dtype: torch.dtype
-    is_native: bool  # whether the native decoder runs it
+    weight_format: QuantFormat | FloatFormat  # of most weights
+    is_native: bool
 
     @property
     def layers(self) -> int:
@@ -53,61 +69,3 @@ class Workload(NamedTuple):
         """Ranks whose query heads read the same KV head each hold it."""
         query_heads, kv_heads, head_dim = self.heads
         return [len(each.kv) for each in divide_heads(head_dim, query_heads, max(1, query_heads // kv_heads), shares)]
-
-
-def workload_of(skeleton: Any, formats: Mapping[str, QuantFormat], cache_bits: int) -> Workload:
-    embedding, output_layer = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
-    outputs = set(output_layer.parameters()) if output_layer else set()
-    tables = outputs | set(embedding.parameters())
-    prefix, weights = f"{layer_list(skeleton)}.", list_weights(skeleton, formats)
-    by_layer: dict[str, list[Weight]] = defaultdict(list)
-    for weight in weights:
-        if weight.name.startswith(prefix):
-            by_layer[weight.name.removeprefix(prefix).partition(".")[0]].append(weight)
-    layers = list(by_layer.values()) or [[each for each in weights if each.parameter not in tables]]
-    in_layers = [weight for layer in layers for weight in layer]
-
-    layer_bytes = [sum(weight.nbytes for weight in layer) for layer in layers]
-    vocabulary_bytes = sum(weight.nbytes for weight in weights if weight.parameter in tables)
-    chosen = max((each.top_k for each in skeleton.modules() if type(vars(each).get("top_k")) is int), default=1)
-    hidden, heads = embedding.weight.shape[1], head_sizes(skeleton.config)
-    queries = heads.query_heads * heads.head_dim
-    is_native = bool(formats) and skeleton.dtype is torch.float32 and any(map(decoder_spec, skeleton.modules()))
-    cached_bytes = cached_bytes_per_token(skeleton) / len(layers) * (cache_bits / 32 if is_native else 1)
-    # An MLP's inner features are gathered too. They are the inputs of the widest weight that gives hidden states.
-    inner = max((_inner_features(each, hidden, chosen) for each in in_layers), default=0)
-    return Workload(
-        layer_bytes=layer_bytes,
-        vocabulary_bytes=vocabulary_bytes,
-        other_bytes=sum(weight.nbytes for weight in weights) - sum(layer_bytes) - vocabulary_bytes,
-        layer=_products(in_layers, chosen, len(layers)),
-        output=_products([weight for weight in weights if weight.parameter in outputs], chosen, 1),
-        hidden_bytes=hidden * skeleton.dtype.itemsize,
-        logit_bytes=vocabulary_size(skeleton.config) * _FLOAT_BYTES,
-        gathered_bytes=(2 * hidden + queries + inner if is_native else 4 * hidden) * _FLOAT_BYTES,
-        cached_bytes=cached_bytes,
-        heads=heads,
-        quant_format=max(in_layers, key=lambda weight: weight.nbytes).quant_format,
-        dtype=skeleton.dtype,
-        is_native=is_native,
-    )
-
-
-def _inner_features(weight: Weight, hidden: int, chosen: int) -> int:
-    if weight.quant_format is None or weight.quant_format.n != hidden:
-        return 0
-    return weight.quant_format.k * min(chosen, weight.experts)
-
-
-def _products(weights: Sequence[Weight], chosen: int, layers: int) -> Products:
-    """Of the mean layer, in which a token goes to `chosen` experts."""
-    stacks = [weight for weight in weights if weight.parameter.ndim == 3 and len(weight.parameter) > chosen > 1]
-    chance = chosen / len(stacks[0].parameter) if stacks else 1.0
-    expert_bytes = sum(weight.nbytes for weight in stacks)
-    spared = (1 - chance) * sum(weight.parameter.numel() for weight in stacks)
-    return Products(
-        dense_bytes=(sum(weight.nbytes for weight in weights) - expert_bytes) / layers,
-        expert_bytes=expert_bytes / layers,
-        expert_chance=chance,
-        multiply_adds=(sum(weight.parameter.numel() for weight in weights) - spared) / layers,
-    )

@@ -16,8 +16,8 @@ from anyshard.convert.formats.opening import skeleton_of
 from anyshard.convert.formats.sources import find_source
 from anyshard.hf.pretrained import load_model
 from anyshard.models.language_model import context_length, require_causal, vocabulary_size
-from anyshard.models.widths import Widths, describe_widths
 from anyshard.quality.evaluation import Scores, default_texts, windows
+from anyshard.spec.widths import Widths, describe_widths
 
 
 class Report(NamedTuple):

@@ -1,17 +1,18 @@
 """Turns a float model, or one that another tool quantized, into a quantized folder."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import mode
 from typing import Any
 
+import torch
 import xxhash
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from anyshard._progress import Progress, no_progress
-from anyshard.checkpoint.paths import refuse_url
+from anyshard.checkpoint.staging import STAGING_NAME, locked, publish, staging_in
 from anyshard.convert.calibration.corpus import ids_from_model, ids_from_text
 from anyshard.convert.calibration.paired import calibrate
 from anyshard.convert.calibration.recipes import choose_recipes
@@ -19,19 +20,26 @@ from anyshard.convert.calibration.sample import sample_ids
 from anyshard.convert.calibration.streaming import StreamedModel
 from anyshard.convert.calibration.workspace import Workspace
 from anyshard.convert.formats.folder import CALIBRATION_NAME, ModelFolder
-from anyshard.convert.formats.matching import match_weights
+from anyshard.convert.formats.json_files import read_json
 from anyshard.convert.formats.opening import skeleton_of
 from anyshard.convert.formats.reader import Recipe, WeightReader
-from anyshard.convert.formats.save_quantized import new_folder, require_free, write_weights
 from anyshard.convert.formats.sources import find_source
-from anyshard.convert.formats.sources.quantized_folder import QuantizedFolderSource, write_index
+from anyshard.convert.formats.sources.quantized_folder import QuantizedFolderSource
+from anyshard.convert.opened_model import Opened, open_model
+from anyshard.convert.text_model import text_model
+from anyshard.convert.writing import FolderWriter
 from anyshard.hf.pretrained import load_model
+from anyshard.models.describing import native_spec
 from anyshard.models.inventory import warn_of_floats
-from anyshard.models.matrices import Matrix
-from anyshard.models.widths import Calibration, Widths
-from anyshard.quant import PackedWeight, QuantFormat
+from anyshard.models.matrices import matrices_to_quantize
+from anyshard.models.skeleton import build_twin
+from anyshard.quant import QuantFormat
+from anyshard.spec.components import Unsupported
+from anyshard.spec.model_spec import SPEC_VERSION
+from anyshard.spec.widths import DEFAULT_BITS, Calibration, Widths
+from anyshard.store.converted import Manifest
+from anyshard.store.model_files import QUANTIZED_INDEX, refuse_url
 
-_DEFAULT_BITS = 4
 _WRITER_BITS = 4  # with fewer, a model does not write well enough
 
 
@@ -54,39 +62,34 @@ def write_quantized(
     if isinstance(source, QuantizedFolderSource) or (stored_format and calibration):
         raise ValueError(f"{folder.name} is quantized already: start from the float model")
     if not stored_format and not widths.quantizes:
-        widths = replace(widths, bits=_DEFAULT_BITS)
-    source.check_widths(widths, model)
-    generation_config = folder.generation_config()
+        widths = replace(widths, bits=DEFAULT_BITS)
     tokenizer = folder.tokenizer() if folder.has_tokenizer() else None
     workspace = None
     with ExitStack() as stack:
-        source.open(model, stack)
-        weights = match_weights(model, source, folder.name)
         staging = stack.enter_context(new_folder(output, may_resume=calibration is not None))
-        matrices = source.quantized_matrices(model)
-        if stored_format:
-            recipes = {name: weights.stored_recipe(each, source.format_of(name)) for name, each in matrices.items()}
-        elif calibration is None:
-            recipes = choose_recipes(folder, model, weights, widths, progress)
-        else:
-            workspace = Workspace(output / CALIBRATION_NAME, _describe(folder, weights, widths, calibration))
-            recipes, ids = _prepare(folder, model, weights, widths, calibration, workspace, progress)
-            calibrate(StreamedModel(model, weights), recipes, ids, workspace, progress)
-        formats = {name: recipe.format for name, recipe in recipes.items()}
-        warn_of_floats(model, formats, stacklevel=1)
-
-        def packed_of(name: str) -> PackedWeight:
-            return _assemble(name, matrices[name], recipes[name], weights, workspace)
-
-        files = write_weights(model, weights, matrices, packed_of, staging, progress)
-        model.config.save_pretrained(staging)
-        generation_config.to_json_file(staging / "generation_config.json")
-        if tokenizer is not None:
-            tokenizer.save_pretrained(staging)
-        usual_bits = widths.bits or mode([each.bits for each in formats.values()] or [_DEFAULT_BITS])
-        write_index(staging, stored_format or QuantFormat.unsized(usual_bits, widths.group_size), formats, files)
+        # A calibration chooses its own recipes, or resumes with those that it chose.
+        requested = Widths() if calibration else widths
+        opened = stack.enter_context(open_model(folder, model, requested, progress=progress, in_memory="none"))
+        writer = FolderWriter(opened, progress)
+        if calibration:
+            workspace = Workspace(output / CALIBRATION_NAME, _describe(folder, opened.weights, widths, calibration))
+            recipes, ids = _prepare(folder, model, opened.weights, widths, calibration, workspace, progress)
+            calibrate(StreamedModel(model, opened.weights), recipes, ids, workspace, progress)
+            opened = opened._replace(matrices=matrices_to_quantize(model), recipes=recipes)
+            writer = FolderWriter(opened, progress, workspace.load_weight)
+        warn_of_floats(model, opened.formats, stacklevel=1)
+        writer.write_folder(staging, widths, tokenizer, _manifest(folder, opened, tokenizer))
     if workspace:
         workspace.remove()
+
+
+def _manifest(folder: ModelFolder, opened: Opened, tokenizer: Any) -> Manifest | None:
+    """For a model that is native when it is loaded in float32, as it is by default."""
+    try:
+        spec = native_spec(build_twin(opened.skeleton, torch.float32), opened.formats)
+    except Unsupported:
+        return None
+    return Manifest(version=SPEC_VERSION, text=text_model(folder, opened.skeleton.config, tokenizer), model=spec)
 
 
 def _describe(folder: ModelFolder, weights: WeightReader, widths: Widths, calibration: Calibration) -> dict[str, Any]:
@@ -131,15 +134,46 @@ def _prepare(
     return recipes, ids
 
 
-def _assemble(
-    name: str, matrix: Matrix, recipe: Recipe, weights: WeightReader, workspace: Workspace | None
-) -> PackedWeight:
-    """A matrix as it was calibrated. Whatever of it was not, such as an idle expert, follows its recipe."""
-    if workspace is None:
-        return weights.packed(matrix, recipe)
-    if matrix.experts is None:
-        return workspace.load_weight(name, None) or weights.packed(matrix, recipe)
-    stack = PackedWeight.empty(recipe.format.sized(matrix.outputs, matrix.inputs), matrix.stack_shape)
-    for expert in range(matrix.experts):
-        stack.expert(expert).copy_(workspace.load_weight(name, expert) or weights.packed_expert(matrix, recipe, expert))
-    return stack
+@contextmanager
+def new_folder(output: Path, may_resume: bool) -> Iterator[Path]:
+    """Yields a place for a quantized folder's files, and then moves them into `output`, with the index last."""
+    with ExitStack() as stack:
+        if output.exists():
+            with locked(output):
+                _take_back(output)
+        else:
+            stack.callback(_remove_if_empty, output)
+        staging = stack.enter_context(staging_in(output))
+        require_free(output, may_resume)  # another job may have come first
+        stack.callback(_take_back, output)
+        yield staging
+        publish(staging, QUANTIZED_INDEX)
+
+
+def _half_published(output: Path) -> set[Path]:
+    """The files that a run moved into place before it was stopped. Its index, which goes last, names them."""
+    with suppress(OSError, ValueError, KeyError):
+        names = {Path(name).parts[0] for name in read_json(output / STAGING_NAME / QUANTIZED_INDEX)["digests"]}
+        return {path for path in output.iterdir() if path.name in names}
+    return set()
+
+
+def _take_back(output: Path) -> None:
+    for path in _half_published(output):
+        path.replace(output / STAGING_NAME / path.name)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def require_free(output: Path, may_resume: bool) -> None:
+    """Raises unless `output` is new, or holds only what a stopped run has left."""
+    if not output.exists():
+        return
+    leftovers = {output / STAGING_NAME, output / CALIBRATION_NAME}
+    if not output.is_dir() or set(output.iterdir()) - leftovers - _half_published(output):
+        raise FileExistsError(f"{output} exists and is not an empty folder")
+    if (output / CALIBRATION_NAME).exists() and not may_resume:
+        raise FileExistsError(f"{output} holds an unfinished calibration: run its command again, or delete the folder")

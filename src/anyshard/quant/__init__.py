@@ -9,17 +9,7 @@ from anyshard.quant.column_scales import (
     sample_rows,
 )
 from anyshard.quant.feedback import ErrorFeedback
-from anyshard.quant.format import (
-    BLOCK,
-    HALF_BLOCK,
-    PANEL,
-    WIDE_BITS,
-    PackedWeight,
-    QuantFormat,
-    count_panels,
-    is_finite,
-    native_format,
-)
+from anyshard.quant.format import PackedWeight, is_finite
 from anyshard.quant.kinds import is_linear, is_plain_embedding, is_transposed, linear_shape
 from anyshard.quant.layers import (
     AbsentWeight,
@@ -42,47 +32,4 @@ from anyshard.quant.packed_module import (
 from anyshard.quant.packing import pack, to_panels, to_rows
 from anyshard.quant.rotation import as_floats
 from anyshard.quant.stack import QuantizedStack
-
-__all__ = [
-    "BLOCK",
-    "HALF_BLOCK",
-    "PANEL",
-    "WIDE_BITS",
-    "AbsentWeight",
-    "ErrorFeedback",
-    "PackedModule",
-    "PackedWeight",
-    "QuantFormat",
-    "QuantizedEmbedding",
-    "QuantizedLinear",
-    "QuantizedStack",
-    "accept_any_width",
-    "as_floats",
-    "choose_column_scales",
-    "column_squares",
-    "count_panels",
-    "encode",
-    "has_quantized_weights",
-    "is_better_unrotated",
-    "is_finite",
-    "is_linear",
-    "is_plain_embedding",
-    "is_transposed",
-    "keep_embedding_scale",
-    "linear_from_packed",
-    "linear_shape",
-    "merged_format",
-    "multiply",
-    "native_format",
-    "pack",
-    "packed_weight",
-    "quantize_linear",
-    "quantize_weights",
-    "replace_packed_weight",
-    "requantize",
-    "sample_rows",
-    "stored_scales_shape",
-    "tie",
-    "to_panels",
-    "to_rows",
-]
+from anyshard.spec.quant_format import BLOCK, HALF_BLOCK, PANEL, WIDE_BITS, QuantFormat, count_panels, native_format

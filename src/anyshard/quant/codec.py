@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from anyshard._buffers import check_storage
 from anyshard._kernels import kernel_set
-from anyshard.quant.format import BLOCK, HALF_BLOCK, PANEL, PackedWeight, QuantFormat, native_format
+from anyshard.quant.format import PackedWeight
 from anyshard.quant.packing import to_panels, unpack
 from anyshard.quant.rotation import as_floats, hadamard
+from anyshard.spec.quant_format import BLOCK, HALF_BLOCK, PANEL, QuantFormat, native_format
 
 # Weights are converted this many at a time, so that the float copy stays in cache.
 _WEIGHTS_AT_A_TIME = 1 << 19

@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from anyshard._buffers import check_storage
 from anyshard.quant.codec import encode
-from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat
+from anyshard.quant.format import PackedWeight
 from anyshard.quant.op import dequantize
+from anyshard.spec.quant_format import BLOCK, PANEL, QuantFormat
 
 # Each column counts as having this much more than its own mean square, as a part of a typical column's. A feature
 # that is silent in a short sample may not be so in other text.

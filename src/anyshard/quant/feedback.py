@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from anyshard._kernels import kernel_set
-from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, native_format
+from anyshard.quant.format import PackedWeight
 from anyshard.quant.packing import to_panels
 from anyshard.quant.rotation import as_floats, hadamard_by_product
+from anyshard.spec.quant_format import BLOCK, PANEL, QuantFormat, native_format
 
 # Damping is added to the moments' diagonal, as a part of each block's mean. With few rows for each column, the
 # moments fit the sample far better than they would other inputs, and need more of it.

@@ -11,9 +11,10 @@ from anyshard._buffers import check_storage
 from anyshard.quant import op
 from anyshard.quant.codec import stored_values, to_columns
 from anyshard.quant.column_scales import quantize_weights
-from anyshard.quant.format import PANEL, PackedWeight, QuantFormat
+from anyshard.quant.format import PackedWeight
 from anyshard.quant.kinds import is_transposed
 from anyshard.quant.packed_module import PackedModule, packed_weight, set_packed_weight
+from anyshard.spec.quant_format import PANEL, QuantFormat
 
 
 class QuantizedLinear(PackedModule):

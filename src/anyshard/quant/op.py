@@ -13,9 +13,10 @@ from anyshard._buffers import check_storage
 from anyshard._kernels import kernel_set
 from anyshard.quant.codec import stored_values, to_columns, to_stored_inputs
 from anyshard.quant.devices import triton_kernels
-from anyshard.quant.format import BLOCK, PANEL, PackedWeight, QuantFormat, count_panels, native_format
+from anyshard.quant.format import PackedWeight
 from anyshard.quant.packing import to_rows
 from anyshard.quant.rotation import hadamard_by_product
+from anyshard.spec.quant_format import BLOCK, PANEL, QuantFormat, count_panels, native_format
 
 # The most weights that are held as floats at a time.
 _SLAB_WEIGHTS = 1 << 21

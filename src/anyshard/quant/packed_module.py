@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from anyshard import _torch
-from anyshard.quant.format import PackedWeight, QuantFormat
+from anyshard.quant.format import PackedWeight
+from anyshard.spec.quant_format import QuantFormat
 
 _STATE_VERSION = 3
 # The buffers are integers, so that `.half()` and the like leave them alone. The state dict has their true dtypes.

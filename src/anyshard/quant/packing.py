@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from anyshard._kernels import kernel_set
-from anyshard.quant.format import BLOCK, PANEL, WIDE_BITS, PackedWeight, QuantFormat, is_finite, native_format
+from anyshard.quant.format import PackedWeight, is_finite
+from anyshard.spec.quant_format import BLOCK, PANEL, WIDE_BITS, QuantFormat, native_format
 
 # A 32-bit word holds a field of 4 consecutive columns, which are called a quad.
 _QUAD = 4

@@ -7,7 +7,7 @@ precision to the columns whose inputs are large, and H then spreads every outlie
 import torch
 from torch import Tensor
 
-from anyshard.quant.format import BLOCK
+from anyshard.spec.quant_format import BLOCK
 
 
 def hadamard(blocks: Tensor) -> Tensor:

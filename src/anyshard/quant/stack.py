@@ -8,8 +8,9 @@ from torch import Tensor
 from anyshard._kernels import kernel_set
 from anyshard.quant import op
 from anyshard.quant.devices import triton_kernels
-from anyshard.quant.format import PackedWeight, native_format
+from anyshard.quant.format import PackedWeight
 from anyshard.quant.packed_module import PackedModule, set_packed_weight
+from anyshard.spec.quant_format import native_format
 
 
 class QuantizedStack(PackedModule):

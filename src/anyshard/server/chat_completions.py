@@ -45,7 +45,7 @@ def prepare_chat(model: ServedModel, data: bytes, most_answers: int) -> Reply:
 
     def new_parser() -> Parser:
         if syntax:
-            return TemplateParser(model.client.encoder.tokenizer, syntax, tokens, tools)
+            return TemplateParser(model.tokenizer, syntax, tokens, tools)
         return ForcedCallParser() if tools.forced else PlainParser()
 
     prompts = model.prompts_for(body, tokens, options, grammar=grammar, shows_special_tokens=syntax is not None)
@@ -56,7 +56,7 @@ def prepare_chat(model: ServedModel, data: bytes, most_answers: int) -> Reply:
 def encode_body(encoder: PromptEncoder, body: ChatBody, tools: Tools) -> list[int]:
     variables = body.chat_template_kwargs.model_dump(exclude_none=True)
     if effort := body.reasoning_effort:
-        source = str(encoder.tokenizer.chat_template)
+        source = str(encoder.require_tokenizer().settings.chat_template)
         if "reasoning_effort" not in source and "enable_thinking" not in source:
             message = "reasoning_effort is not supported by this model's chat template"
             raise ApiError(400, message, param="reasoning_effort", code="unsupported_parameter")

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from anyshard.chat import BadMessage
+from anyshard.chat.messages import BadMessage
 from anyshard.chat.prompts import PromptTooLong
 
 HUNG_UP = 499  # nginx's status for a client that has left. Only the log sees it.

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from anyshard.chat.detokenizer import Vocabulary
 from anyshard.chat.grammars import Grammars
+from anyshard.chat.tokenizer import Tokenizer
 from anyshard.engine.scores import Score
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, as JSON has no infinity
@@ -16,16 +16,16 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in, as JSON has no infinity
 class Spellings:
     """What each token is in a text."""
 
-    def __init__(self, tokenizer: Any, grammars: Grammars) -> None:
-        self._vocabulary, self._grammars = Vocabulary(tokenizer), grammars
-        self.special_tokens = self._vocabulary.special_tokens
+    def __init__(self, tokenizer: Tokenizer, grammars: Grammars) -> None:
+        self._tokenizer, self._grammars = tokenizer, grammars
+        self.special_tokens = self._tokenizer.special_tokens
         self.bytes_of = functools.cache(self._find_bytes)
 
     def _find_bytes(self, token: int) -> bytes:
-        if (text := self._vocabulary.text_of(token)) is not None:
+        if (text := self._tokenizer.text_of(token)) is not None:
             return text.encode()
         # It has a part of a character, or no text, as the spare rows of a model's table do.
-        return self._grammars.bytes_of(token) if self._vocabulary.backend.decode([token]) else b""
+        return self._grammars.bytes_of(token) if self._tokenizer.backend.decode([token]) else b""
 
     def name_of(self, token: int) -> str:
         """Its text, or escapes if it has only a part of a character."""

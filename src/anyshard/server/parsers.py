@@ -4,8 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
+from anyshard.chat.tokenizer import Tokenizer
 from anyshard.server.tools import BEFORE_ARGUMENTS, BEFORE_NAME, Tools
 
+_QUESTION = "a-question-that-no-template-holds"
 CONTENT, REASONING = "content", "reasoning_content"
 # The field of a message, by the name that a response template has for it.
 _TEXT_FIELDS = {"content": CONTENT, "reasoning_content": REASONING, "reasoning": REASONING, "thinking": REASONING}
@@ -57,6 +59,20 @@ def _forced_calls(text: str) -> list[Call]:
     return calls
 
 
+def _response_parser(template: dict[str, Any], prompt: str, tools: Any = None) -> Any:
+    from transformers.utils.chat_parsing import ResponseParser  # which needs no torch
+
+    return ResponseParser(template, prefix=prompt, tools=tools)
+
+
+def usable_response_template(tokenizer: Tokenizer) -> dict[str, Any] | None:
+    """A fine-tune may have other turns than its type's. The parser would take all of its prompt for the answer."""
+    if (template := tokenizer.settings.response_template) is None:
+        return None
+    prompt = tokenizer.render([{"role": "user", "content": _QUESTION}])
+    return None if _QUESTION in str(_response_parser(template, prompt).initial_events) else template
+
+
 def finds_reasoning(response_template: dict[str, Any]) -> bool:
     return any(_TEXT_FIELDS.get(field) == REASONING for field in response_template["fields"])
 
@@ -64,11 +80,11 @@ def finds_reasoning(response_template: dict[str, Any]) -> bool:
 class TemplateParser:
     """Reads a model's own syntax, through transformers' parser for its response template."""
 
-    def __init__(self, tokenizer: Any, template: dict[str, Any], prompt: list[int], tools: Tools) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: dict[str, Any], prompt: list[int], tools: Tools) -> None:
         if not tools.offered:  # what looks like a call is then content
             fields = {name: field for name, field in template["fields"].items() if name != "tool_calls"}
             template = template | {"fields": fields}
-        self._parser = tokenizer.get_response_parser(template, prefix=prompt, tools=tools.for_template())
+        self._parser = _response_parser(template, tokenizer.backend.decode(prompt, False), tools.for_template())
         self._allows_several = tools.allows_several
         self._is_broken = False  # once the model breaks its own syntax, the rest is content
         self._begun: set[str] = set()  # the fields that have had text

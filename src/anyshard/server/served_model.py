@@ -10,6 +10,7 @@ from anyshard.engine.options import Options
 from anyshard.server.bodies import Body
 from anyshard.server.errors import ApiError
 from anyshard.server.logprobs import Spellings
+from anyshard.server.parsers import usable_response_template
 
 # The fields of a body that the engine takes as they are.
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -24,8 +25,9 @@ class ServedModel:
         """`ranks` says what each holds."""
         self.name, self.client, self.ranks = name, client, ranks
         self.longest = client.info.longest
-        self.response_template = client.encoder.find_response_template()
-        self.spellings = Spellings(client.encoder.tokenizer, client.grammars)
+        self.tokenizer = client.encoder.require_tokenizer()
+        self.response_template = usable_response_template(self.tokenizer)
+        self.spellings = Spellings(self.tokenizer, client.grammars)
 
     def require_name(self, name: str | None) -> None:
         if name not in (None, self.name):

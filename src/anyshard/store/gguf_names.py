@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 MAGIC = b"GGUF"
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
@@ -49,3 +50,8 @@ def choose_file(names: Iterable[str], wanted: str, place: str) -> str:
 
 def _listing(files: list[str]) -> str:
     return ", ".join(files[:_MOST_NAMED]) + (" and more" if len(files) > _MOST_NAMED else "")
+
+
+def files_in(folder: Path) -> list[str]:
+    """Named as on the hub. A GGUF model in several parts often has a folder of its own."""
+    return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]

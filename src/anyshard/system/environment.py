@@ -1,6 +1,7 @@
 """Settings from the environment."""
 
 import os
+import sys
 
 _DEFAULT_TIMEOUT = 1800.0
 # torch counts whole milliseconds, and may take none for no limit. Past some centuries, its deadlines overflow.
@@ -32,3 +33,9 @@ def timeout_seconds() -> float:
     if not text.replace(".", "", 1).isdecimal() or not float(text):
         raise ValueError(f"ANYSHARD_TIMEOUT must be a positive number of seconds, not {text!r}")
     return min(max(float(text), _SHORTEST_TIMEOUT), _LONGEST_TIMEOUT)
+
+
+def loopback_environment() -> dict[str, str]:
+    """Returns the environment variables that keep the back ends on the loopback interface."""
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}

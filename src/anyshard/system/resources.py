@@ -2,12 +2,12 @@
 
 import math
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import torch
 
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -20,9 +20,31 @@ def within_quota(cores: int) -> int:
 
 
 def usable_threads() -> int:
-    """torch's number of threads, which ignores quotas, cut down to fit unless OMP_NUM_THREADS is set."""
-    threads = torch.get_num_threads()
-    return threads if os.environ.get("OMP_NUM_THREADS") else within_quota(threads)
+    """torch's number of threads if the program uses torch, or else the one that torch would take.
+
+    It is cut down to fit any quota, unless OMP_NUM_THREADS is set.
+    """
+    given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    if torch := sys.modules.get("torch"):
+        threads = torch.get_num_threads()
+    else:
+        threads = (given.isdecimal() and int(given)) or min(len(allowed_cores()), physical_cores())
+    return threads if given else within_quota(threads)
+
+
+def allowed_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if sys.platform == "linux" else range(psutil.cpu_count()))
+
+
+def physical_cores() -> int:
+    return psutil.cpu_count(logical=False) or psutil.cpu_count()
+
+
+def boot_id() -> str:
+    """The same for processes that run on one kernel, since one start of it."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{os.uname().nodename} {psutil.boot_time():.0f}"
 
 
 def divide_threads(threads: int, weights: Sequence[int]) -> list[int]:

@@ -12,8 +12,8 @@ from anyshard import _torch
 from anyshard.distributed import MeshContext, context_of, on_behalf_of
 from anyshard.layout import Layout, Placement, Replicate, Shape, resolve
 from anyshard.tensor.memory import owned
+from anyshard.tensor.patches import refuse_optimizers_of
 from anyshard.tensor.redistribution import redistribute_local, scatter
-from anyshard.tensor.replaced import refuse_optimizers_of
 from anyshard.tensor.subclass import ShardedTensor, wrap
 from anyshard.tensor.tensor_spec import replicated, spec_of
 from anyshard.tensor.validation import DESCRIBED, check_plain, describe, on_mesh_device

@@ -1,11 +1,13 @@
 """Every patch on torch that sharded tensors need. None changes what other tensors do."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from anyshard import _torch
 from anyshard.tensor.flattening import coerce_tangent
@@ -14,6 +16,7 @@ from anyshard.tensor.nesting import tensors_in
 from anyshard.tensor.subclass import ShardedTensor
 
 _PER_ELEMENT = 5  # Adam's first arguments: parameters, gradients and three kinds of moments
+_replaced = WeakTensorKeyDictionary()  # gives the name of each parameter that a sharded one has replaced
 
 
 def patch_torch() -> None:
@@ -62,3 +65,26 @@ def _are_alike(tensors: Sequence[Tensor]) -> bool:
         if type(x) is not ShardedTensor or x._spec.elements != elements or type(x._memory) is not Memory:
             return False
     return elements is not None
+
+
+def refuse_optimizers_of(parameters: Iterable[tuple[str, Tensor]]) -> None:
+    """Takes parameters that have been replaced. An optimizer that still has them would silently skip them."""
+    _watch_optimizers()
+    for name, parameter in parameters:
+        _replaced[parameter] = name
+
+
+@_torch.once
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_check_optimizer)
+
+
+def _check_optimizer(optimizer: Optimizer, *_: object) -> None:
+    for group in optimizer.param_groups if _replaced else ():
+        for parameter in group["params"]:
+            # One that gets gradients still serves another model.
+            if parameter in _replaced and parameter.requires_grad and parameter.grad is None:
+                raise RuntimeError(
+                    f"the optimizer holds the {_replaced[parameter]} that parallelize, replicate or DataParallel has "
+                    "replaced: make the optimizer after splitting or sharding the model"
+                )

@@ -17,9 +17,9 @@ from anyshard.convert.formats.folder import ModelFolder
 from anyshard.convert.formats.reader import Recipe, WeightReader
 from anyshard.distributed import MeshContext
 from anyshard.models.inventory import list_weights
-from anyshard.models.matrices import first_users, matrices_to_quantize
-from anyshard.models.widths import Widths
+from anyshard.models.matrices import first_users, matrices_to_quantize, named_bits, requested_formats
 from anyshard.quant import QuantFormat
+from anyshard.spec.widths import Widths
 
 
 def choose_recipes(
@@ -34,9 +34,9 @@ def choose_recipes(
     """For a float model's skeleton. One that cannot be run gets a warning, unless it `must_run` or has a size."""
     matrices = matrices_to_quantize(model)
     if widths.size is None:
-        formats = widths.formats(model, matrices)
+        formats = requested_formats(widths, model, matrices)
     else:
-        named = widths.named_bits(model, matrices)
+        named = named_bits(widths, model, matrices)
         formats = {name: widths.format_at(named.get(name, LEAST_BITS)) for name in matrices}
         least = stored_bytes(model, weights, formats)
         if least > widths.size:

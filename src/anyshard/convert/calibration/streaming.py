@@ -13,10 +13,9 @@ from transformers import PreTrainedModel
 from anyshard.convert.calibration.intercepting import Product, forward_replaced, products_through
 from anyshard.convert.formats.reader import Recipe, WeightReader, read_remaining
 from anyshard.models.isolation import no_warnings, own_generator
-from anyshard.models.matrices import matrices_to_quantize
+from anyshard.models.matrices import matrices_to_quantize, output_layers
 from anyshard.models.skeleton import assign, build_twin
 from anyshard.models.survey import LARGE_TABLE, Survey, join, numbered_layer_of
-from anyshard.models.widths import output_layers
 from anyshard.quant import PackedWeight
 
 _SLAB_WEIGHTS = 1 << 22
@@ -86,12 +85,7 @@ class StreamedModel:
         return self._weights.matrix_floats(matrix, expert, wanted, range(matrix.inputs))
 
     def packed(self, name: str, expert: int | None, recipe: Recipe) -> PackedWeight:
-        matrix = self.matrices[name]
-        return (
-            self._weights.packed(matrix, recipe)
-            if expert is None
-            else self._weights.packed_expert(matrix, recipe, expert)
-        )
+        return self._weights.packed(self.matrices[name], recipe, expert=expert)
 
     def multiply(self, name: str, expert: int | None, x: Tensor) -> Tensor:
         """The float product. Its backward pass reads the weight again."""

@@ -11,9 +11,9 @@ from anyshard.convert.formats.folder import ModelFolder
 from anyshard.convert.formats.json_files import blaming, without_marks
 from anyshard.convert.formats.reader import Recipe, WeightReader
 from anyshard.convert.formats.sources import FolderSource, WeightInfo
-from anyshard.convert.formats.ties import tied_names, untie
 from anyshard.layout import Box
 from anyshard.models.matrices import Matrix
+from anyshard.models.skeleton import tied_names, untie
 from anyshard.quant import QuantFormat, QuantizedStack, linear_from_packed, merged_format
 from anyshard.tensor import take_box
 

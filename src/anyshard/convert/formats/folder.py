@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the hub."""
+"""Reads a model's config and tokenizer through transformers."""
 
 import os
 from functools import cached_property
@@ -14,14 +14,11 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from anyshard.checkpoint.paths import refuse_url_unless_local
 from anyshard.convert.formats.json_files import blaming, check_counts, read_json, without_marks
 from anyshard.convert.formats.multimodal import text_config_of
 from anyshard.models.skeleton import has_causal_model
-from anyshard.store.hub import HubRepository, files_in
+from anyshard.store.model_files import QUANTIZED_INDEX, ModelFiles
 
-# Not a name that transformers knows, or it would load such a folder with random linear layers.
-QUANTIZED_INDEX = "anyshard.json"
 # The hidden folder in which an unfinished calibration keeps its work.
 CALIBRATION_NAME = ".anyshard-calibration"
 
@@ -31,38 +28,14 @@ _MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 
 
 class ModelFolder:
-    """A local folder, or a repository on the hub whose files are downloaded as they are asked for."""
-
     adapter: "ModelFolder | None" = None  # of peft's, to merge into the weights as they are read
 
-    def __init__(self, name_or_path: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.name = os.path.expanduser(os.fspath(name_or_path))
-        refuse_url_unless_local(self.name)
-        if os.path.isfile(self.name):
-            raise NotADirectoryError(f"{self.name} is a file, and not a GGUF one: give the model's folder")
-        self.is_local = os.path.isdir(self.name)
-        if self.is_local and revision is not None:
-            raise ValueError(f"{self.name} is a folder, and only a model on the hub has a revision")
-        self._hub = HubRepository(self.name, revision)
+    def __init__(self, files: ModelFiles | str | os.PathLike[str]) -> None:
+        self.files = files if isinstance(files, ModelFiles) else ModelFiles(files)
+        self.name, self.is_local = self.files.name, self.files.is_local
 
     def find(self, filename: str) -> Path | None:
-        """The file's local path, or None if the model has no such file."""
-        if not self.is_local:
-            return self._hub.download(filename)
-        path = Path(self.name, filename)
-        if path.is_symlink() and not path.exists():
-            raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which does not exist")
-        return path if path.is_file() else None
-
-    def list_files(self) -> list[str]:
-        return files_in(Path(self.name)) if self.is_local else self._hub.list_files()
-
-    def find_listed(self, filenames: list[str]) -> list[Path]:
-        """The paths of files that an index or the config names. They must all be there, in the folder itself."""
-        found = {name: self.find(name) if Path(name).name == name else None for name in filenames}
-        if missing := [name for name, path in found.items() if path is None]:
-            raise FileNotFoundError(f"{self.name} lacks {', '.join(missing)}, which its index or config names")
-        return [path for path in found.values() if path]
+        return self.files.find(filename)
 
     @cached_property
     def config_path(self) -> Path:
@@ -159,8 +132,8 @@ class ModelFolder:
             options["fix_mistral_regex"] = True
         try:
             with blaming(f"{self.name}'s {paths[0].name}, or its settings,"), without_marks(paths[0].parent) as folder:
-                if folder == paths[0].parent and not (self.is_local or self._hub.is_offline):
-                    return AutoTokenizer.from_pretrained(self.name, revision=self._hub.revision, **options)
+                if folder == paths[0].parent and not (self.is_local or self.files.hub.is_offline):
+                    return AutoTokenizer.from_pretrained(self.name, revision=self.files.hub.revision, **options)
                 return AutoTokenizer.from_pretrained(folder, **options)
         except ValueError:
             for path in paths:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from anyshard.checkpoint.header import CheckpointError
+from anyshard.store.file_header import CheckpointError
 
 _MAX_BYTES = 64 << 20
 MAX_LAYERS = 2048

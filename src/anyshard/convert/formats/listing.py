@@ -3,13 +3,13 @@
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from anyshard.checkpoint.header import dtype_name
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.convert.formats.foreign.matrix import ForeignMatrix
 from anyshard.convert.formats.foreign.method import bytes_of
 from anyshard.convert.formats.gguf.gguf_model import GgufModel
 from anyshard.convert.formats.sources.foreign_folder import ForeignFolderSource
 from anyshard.layout import Shape
+from anyshard.store.file_header import dtype_name
 
 
 class Listed(NamedTuple):

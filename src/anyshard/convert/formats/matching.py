@@ -9,9 +9,8 @@ from anyshard.convert.formats.adapted import AdaptedReader
 from anyshard.convert.formats.reader import WeightReader, slabs
 from anyshard.convert.formats.renaming import is_expected_to_be_unused
 from anyshard.convert.formats.sources import FolderSource, WeightSource
-from anyshard.convert.formats.ties import tied_names, untie
 from anyshard.models.families import family_of
-from anyshard.models.skeleton import FLOAT_DTYPES
+from anyshard.models.skeleton import FLOAT_DTYPES, tied_names, untie
 from anyshard.models.survey import numbered_layer_of
 
 _ROWS_TO_COMPARE = 1024

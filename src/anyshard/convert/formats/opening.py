@@ -1,5 +1,6 @@
-"""Builds the skeleton of the model in a folder."""
+"""Finds the model that a name stands for, and builds its skeleton."""
 
+import os
 import warnings
 from contextlib import ExitStack
 
@@ -7,9 +8,23 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from anyshard.convert.formats.folder import ModelFolder
+from anyshard.convert.formats.gguf.gguf_model import GgufModel
 from anyshard.convert.formats.json_files import blaming
 from anyshard.convert.formats.sources import find_source
 from anyshard.models.skeleton import FLOAT_DTYPES, build_skeleton
+from anyshard.store.model_files import GgufFiles, Source, find_files
+
+
+def find_model(
+    name_or_path: str | os.PathLike[str], revision: str | None = None, adapter: str | os.PathLike[str] | None = None
+) -> ModelFolder:
+    return folder_of(find_files(name_or_path, revision, adapter))
+
+
+def folder_of(source: Source) -> ModelFolder:
+    folder = GgufModel(source.files) if isinstance(source.files, GgufFiles) else ModelFolder(source.files)
+    folder.adapter = ModelFolder(source.adapter) if source.adapter else None
+    return folder
 
 
 def skeleton_of(

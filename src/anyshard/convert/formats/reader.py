@@ -91,40 +91,39 @@ class WeightReader:
             quant_format, column_scales, self._source.read_column_order(name) if quant_format.permuted else None
         )
 
-    def packed(self, matrix: Matrix, recipe: Recipe, part: tuple[Ranges, range] | None = None) -> PackedWeight:
-        """A matrix, or some output channels and input columns of it. Of a stack, it gives that part of each expert.
+    def packed(
+        self, matrix: Matrix, recipe: Recipe, part: tuple[Ranges, range] | None = None, expert: int | None = None
+    ) -> PackedWeight:
+        """A matrix, or some output channels and input columns of it. Of a stack, that part of each expert or of one.
 
         Blocks and groups are those of the whole weight, so the values are the same on any number of ranks.
         """
         rows, columns = part or ([(0, matrix.outputs)], range(matrix.inputs))
         whole_format = recipe.format.sized(matrix.outputs, matrix.inputs)
-        result = PackedWeight.empty(whole_format.part(total(rows), columns), matrix.stack_shape)
+        result = PackedWeight.empty(
+            whole_format.part(total(rows), columns), matrix.stack_shape if expert is None else ()
+        )
+        chosen = slice(None) if expert is None else expert
         if recipe.column_scales is not None and result.column_scales is not None:
             first_block = (columns.start - result.format.lead) // BLOCK
-            result.column_scales.copy_(recipe.column_scales.narrow(-2, first_block, result.format.blocks))
+            result.column_scales.copy_(recipe.column_scales[chosen].narrow(-2, first_block, result.format.blocks))
         if recipe.column_order is not None and result.column_order is not None:
-            result.column_order.copy_(recipe.column_order)
+            result.column_order.copy_(recipe.column_order[chosen])
         try:
             if columns:
-                self._fill(matrix, recipe, rows, columns, result)
+                self._fill(matrix, expert, recipe, rows, columns, result)
         except ValueError as error:
             raise type(error)(f"{matrix.parameter.removesuffix('.weight')}: {error}") from None
         self._count(matrix.parameter)
         return result
 
-    def packed_expert(self, matrix: Matrix, recipe: Recipe, expert: int) -> PackedWeight:
-        """All of one weight of a stack."""
-        result = PackedWeight.empty(recipe.format.sized(matrix.outputs, matrix.inputs))
-        for slab in self._slabs_of(matrix, expert, recipe, [(0, matrix.outputs)], range(matrix.inputs), result):
-            slab()
-        return result._replace(column_scales=None if recipe.column_scales is None else recipe.column_scales[expert])
-
-    def _fill(self, matrix: Matrix, recipe: Recipe, rows: Ranges, columns: range, result: PackedWeight) -> None:
+    def _fill(
+        self, matrix: Matrix, only: int | None, recipe: Recipe, rows: Ranges, columns: range, result: PackedWeight
+    ) -> None:
         tasks: list[Callable[[], None]] = []
-        for expert in matrix.expert_indices:
-            tasks += self._slabs_of(
-                matrix, expert, recipe, rows, columns, result if expert is None else result.expert(expert)
-            )
+        for expert in matrix.expert_indices if only is None else [only]:
+            out = result if expert is None or expert == only else result.expert(expert)
+            tasks += self._slabs_of(matrix, expert, recipe, rows, columns, out)
         with ExitStack() as stack:
             is_converted = self._source.converts_codes and self.info(matrix.parameter).is_quantized
             run = stack.enter_context(one_thread_each(_MOST_SLABS_AT_ONCE)).map if is_converted else map

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-ATTENTIONS = ("sdpa", "eager")  # those that the native decoder computes
+from anyshard.models.describing import ATTENTIONS
 
 # transformers wraps its own functions with those of `kernels`.
 _LIBRARIES = ("anyshard", "kernels", "torch", "transformers")

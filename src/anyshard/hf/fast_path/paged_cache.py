@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from anyshard._buffers import check_storage
-from anyshard.decoder import BatchCache, Decoder
-from anyshard.hf.native_parts import Unsupported
+from anyshard.hf.fast_path.batch_cache import BatchCache
+from anyshard.spec.components import KvShape, Unsupported
 
 _converting = threading.Lock()  # threads may read one cache at once
 
@@ -77,7 +77,9 @@ def _plain_form(layer: Any) -> tuple[type, dict[str, Any]]:
     cropped = state.batch.length - state.length  # which the pages still hold
     for name, tensor in zip(("keys", "values"), state.batch.read(state.index, count + cropped)):
         own = tensor[state.rows, :, :count]
-        attributes[name] = own if state.batch.sizes.kv_heads else own.sum(1, keepdim=True)  # one head of zeros
+        attributes[name] = (
+            own if state.batch.shapes[state.index].heads else own.sum(1, keepdim=True)
+        )  # one head of zeros
     return DynamicSlidingWindowLayer if layer.is_sliding else DynamicLayer, attributes
 
 
@@ -92,17 +94,17 @@ def _in_floats(layer: Any) -> Any:
     return layer
 
 
-def require_pageable(cache: Cache, decoder: Decoder, rows: int) -> None:
+def require_pageable(cache: Cache, shapes: list[KvShape], windows: list[int | None], rows: int) -> None:
     """Raises Unsupported unless `to_pages` can take this cache. It changes nothing that the cache holds."""
     if type(cache) is not DynamicCache or cache.offloading:
         raise Unsupported(f"its cache is a {type(cache).__name__}, and not a DynamicCache without offloading")
     layers: list[Any] = cache.layers
     is_new = not layers and cache.layer_class_to_replicate is DynamicLayer
-    if len(layers) != decoder.sizes.layers and not is_new:
+    if len(layers) != len(shapes) and not is_new:
         raise Unsupported("its cache has another number of layers")
-    if _shared_batch(layers, decoder, rows):
+    if _shared_batch(layers, shapes, rows):
         return
-    for layer, window in zip(layers, decoder.windows):
+    for layer, shape, window in zip(layers, shapes, windows):
         _in_floats(layer)
         is_same_window = type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == window
         if type(layer) is not DynamicLayer and not is_same_window:
@@ -110,21 +112,21 @@ def require_pageable(cache: Cache, decoder: Decoder, rows: int) -> None:
         if layer.get_seq_length() != cache.get_seq_length():
             raise Unsupported("its cache's layers differ in length")
         if layer.get_seq_length():
-            _require_fitting_tensors(layer, decoder, rows)
+            _require_fitting_tensors(layer, shape, rows)
 
 
-def _require_fitting_tensors(layer: Any, decoder: Decoder, rows: int) -> None:
+def _require_fitting_tensors(layer: Any, kv: KvShape, rows: int) -> None:
     length = layer.get_seq_length()
     needed = min(length, layer.sliding_window - 1) if layer.is_sliding else length
     for tensor in (layer.keys, layer.values):
-        shape = rows, max(1, decoder.sizes.kv_heads), layer.keys.shape[-2], decoder.sizes.head_dim
+        shape = rows, max(1, kv.heads), layer.keys.shape[-2], kv.head_dim
         is_plain = type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.is_cpu
         if not is_plain or tensor.shape != shape or not needed <= shape[2] <= length:
             raise Unsupported("its cache is not float32, or does not fit its heads and rows")
         check_storage(tensor)
 
 
-def _shared_batch(layers: Sequence[Any], decoder: Decoder, rows: int) -> BatchCache | None:
+def _shared_batch(layers: Sequence[Any], shapes: list[KvShape], rows: int) -> BatchCache | None:
     """The layers' pages, if all have the same, with the same edits."""
     if not layers or not all(isinstance(layer, _Paged) for layer in layers):
         return None
@@ -133,24 +135,24 @@ def _shared_batch(layers: Sequence[Any], decoder: Decoder, rows: int) -> BatchCa
         state = layer._state
         if (state.batch, state.index, state.rows, state.length) != (first.batch, index, first.rows, first.length):
             return None
-    return first.batch if first.batch.sizes == decoder.sizes and len(first.rows) == rows else None
+    return first.batch if first.batch.shapes == shapes and len(first.rows) == rows else None
 
 
-def to_pages(cache: Cache, decoder: Decoder, paddings: Sequence[int]) -> BatchCache:
+def to_pages(cache: Cache, shapes: list[KvShape], paddings: Sequence[int]) -> BatchCache:
     """The pages of a cache, which get its tokens unless they have them. `paddings` has a number for each row."""
     layers: list[Any] = cache.layers
-    if batch := _shared_batch(layers, decoder, len(paddings)):
+    if batch := _shared_batch(layers, shapes, len(paddings)):
         batch.select(layers[0]._state.rows)
         batch.length = layers[0]._state.length
         follow_pages(cache)
         return batch
-    layers += [DynamicLayer() for _ in range(decoder.sizes.layers - len(layers))]
-    batch, length = BatchCache(decoder.sizes, paddings), cache.get_seq_length()
+    layers += [DynamicLayer() for _ in range(len(shapes) - len(layers))]
+    batch, length = BatchCache(shapes, paddings), cache.get_seq_length()
     batch.make_room(length)
     batch.length = length
     for index, layer in enumerate(layers):
         if length:
-            batch.write(index, *(each[:, : decoder.sizes.kv_heads] for each in (layer.keys, layer.values)))
+            batch.write(index, *(each[:, : shapes[index].heads] for each in (layer.keys, layer.values)))
         elif not layer.is_initialized:
             layer.lazy_initialization(*torch.empty(2, 0, dtype=torch.float32, device="cpu"))
         layer._state = _PagedState(batch, index, length - layer.keys.shape[2] if length else 0)

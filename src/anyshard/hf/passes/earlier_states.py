@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard.models.matrices import Matrix
+from anyshard.models.matrices import Matrix, output_layers
 from anyshard.models.survey import join, parent_of
-from anyshard.models.widths import output_layers
 from anyshard.quant import (
     PackedWeight,
     QuantFormat,

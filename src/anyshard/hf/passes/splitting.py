@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from anyshard.convert.formats.reader import WeightReader
 from anyshard.distributed import MeshContext
-from anyshard.hf.sublayers import SublayerPlan
+from anyshard.hf.sublayers import SublayerPlan, query_split
 from anyshard.hf.tp_plan import ExpertsPlan, ModelPlan
 from anyshard.layout import ResolvedShard, local_shape
-from anyshard.models.heads import query_split
 from anyshard.models.moe_forward import GatheringExpertsForward, SplitExpertsForward
 from anyshard.models.styles import OUTSIDE, REPLICATED, ColumnStyle, Scattered, Sliced
 from anyshard.models.survey import join

@@ -133,11 +133,6 @@ def keep_stage(skeleton: Any, cut: StageCut) -> None:
         skeleton.set_submodule(cut.output_layer, AbsentOutputLayer(skeleton.get_submodule(cut.output_layer)))
 
 
-def held_layers(every_layer: nn.ModuleList) -> range:
-    held = [index for index, layer in enumerate(every_layer) if not isinstance(layer, AbsentLayer)]
-    return range(held[0], held[-1] + 1) if held else range(0)
-
-
 @contextmanager
 def swapped(model: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[None]:
     """Puts modules in the places that they name, for a while."""

@@ -1,21 +1,12 @@
-"""One file for each family of models, which sets `FAMILY`. `spec.py` lists what it can say."""
+"""One file for each family of models, which sets `FAMILY`. `family.py` lists what it can say."""
 
 import functools
 
 from torch import nn
 
 from anyshard.models.discovery import collect
-from anyshard.models.families.family import AttentionAttributes, DecoderSpec, Family, MixtureSpec
-
-__all__ = [
-    "AttentionAttributes",
-    "DecoderSpec",
-    "Family",
-    "MixtureSpec",
-    "all_families",
-    "decoder_spec",
-    "family_of",
-]
+from anyshard.models.families.block_readers import Architecture
+from anyshard.models.families.family import Family
 
 
 @functools.cache
@@ -30,7 +21,7 @@ def family_of(model: nn.Module) -> Family:
     return all_families().get(model_type) or Family(model_type=model_type)
 
 
-def decoder_spec(module: nn.Module) -> DecoderSpec | None:
-    """The spec of a base model. It goes by the class, as one family's model may contain another's."""
-    specs = (family.decoder for family in all_families().values())
-    return next((spec for spec in specs if spec and spec.base_class == type(module).__name__), None)
+def architecture_of(module: nn.Module) -> Architecture | None:
+    """That of a base model. It goes by the class, as one family's model may contain another's."""
+    known = (family.decoder for family in all_families().values())
+    return next((each for each in known if each and each.base_class == type(module).__name__), None)

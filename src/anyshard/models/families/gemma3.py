@@ -1,27 +1,23 @@
 """Gemma 3, whose sliding and full layers have rotary embeddings of their own."""
 
-from typing import Any
-
-from anyshard.models.families.family import DecoderSpec, Family, window_by_layer_type
-
-
-def _rotary_prefix(attention: Any) -> str:
-    return f"{attention.layer_type}_"
-
+from anyshard.models.families.block_readers import Architecture, AttentionReader, MlpReader, window_by_layer_type
+from anyshard.models.families.family import Family
 
 FAMILY = Family(
     model_type="gemma3_text",
-    decoder=DecoderSpec(
+    decoder=Architecture(
         base_class="Gemma3TextModel",
         causal_class="Gemma3ForCausalLM",
-        logit_softcap="final_logit_softcapping",
-        rotary_prefix=_rotary_prefix,
-        window=window_by_layer_type,
-        after_attention="post_attention_layernorm",
-        before_mlp="pre_feedforward_layernorm",
-        after_mlp="post_feedforward_layernorm",
-        query_norm="self_attn.q_norm",
-        key_norm="self_attn.k_norm",
+        blocks=(
+            AttentionReader(
+                post_norm="post_attention_layernorm",
+                window=window_by_layer_type,
+                has_head_norms=True,
+                rope_prefix=lambda attention: f"{attention.layer_type}_",
+            ),
+            MlpReader(norm="pre_feedforward_layernorm", post_norm="post_feedforward_layernorm"),
+        ),
         norm_weight_offset=1.0,
+        logit_softcap="final_logit_softcapping",
     ),
 )

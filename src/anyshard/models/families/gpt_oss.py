@@ -1,6 +1,7 @@
 """gpt-oss, whose attention has a sink for each head."""
 
-from anyshard.models.families.family import DecoderSpec, Family, MixtureSpec, window_by_layer_type
+from anyshard.models.families.block_readers import Architecture, AttentionReader, MoeReader, window_by_layer_type
+from anyshard.models.families.family import Family
 from anyshard.models.styles import COLUMN, PER_HEAD, ROW, Sliced
 
 FAMILY = Family(
@@ -12,12 +13,13 @@ FAMILY = Family(
         "layers.*.self_attn.sinks": Sliced(PER_HEAD),
         "layers.*.self_attn.o_proj": ROW,
     },
-    decoder=DecoderSpec(
+    decoder=Architecture(
         base_class="GptOssModel",
         causal_class="GptOssForCausalLM",
         output_class="MoeModelOutputWithPast",
-        window=window_by_layer_type,
-        sinks="sinks",
-        mixture=MixtureSpec(router="mlp.router", is_clamped=True),
+        blocks=(
+            AttentionReader(window=window_by_layer_type, sinks="sinks"),
+            MoeReader(router="mlp.router", is_clamped=True),
+        ),
     ),
 )

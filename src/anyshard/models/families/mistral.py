@@ -1,12 +1,13 @@
 """Mistral: Llama with a sliding window."""
 
-from anyshard.models.families.family import DecoderSpec, Family, window_of_all_layers
+from anyshard.models.families.block_readers import Architecture, AttentionReader, MlpReader, window_of_all_layers
+from anyshard.models.families.family import Family
 
 FAMILY = Family(
     model_type="mistral",
-    decoder=DecoderSpec(
+    decoder=Architecture(
         base_class="MistralModel",
         causal_class="MistralForCausalLM",
-        window=window_of_all_layers,
+        blocks=(AttentionReader(window=window_of_all_layers), MlpReader()),
     ),
 )

@@ -1,6 +1,7 @@
 """Phi-3. Its own `tp_plan` would gather around its fused layers."""
 
-from anyshard.models.families.family import DecoderSpec, Family, window_of_all_layers
+from anyshard.models.families.block_readers import Architecture, AttentionReader, MlpReader, window_of_all_layers
+from anyshard.models.families.family import Family
 from anyshard.models.styles import FUSED_PAIR, FUSED_QKV, ROW
 
 FAMILY = Family(
@@ -11,12 +12,12 @@ FAMILY = Family(
         "layers.*.mlp.gate_up_proj": FUSED_PAIR,
         "layers.*.mlp.down_proj": ROW,
     },
-    decoder=DecoderSpec(
+    decoder=Architecture(
         base_class="Phi3Model",
         causal_class="Phi3ForCausalLM",
-        window=window_of_all_layers,
-        qkv_proj=("self_attn.qkv_proj",),
-        up_proj=("mlp.gate_up_proj",),
-        activation="mlp.activation_fn",
+        blocks=(
+            AttentionReader(qkv_proj=("qkv_proj",), window=window_of_all_layers),
+            MlpReader(up_proj=("mlp.gate_up_proj",), activation="mlp.activation_fn"),
+        ),
     ),
 )

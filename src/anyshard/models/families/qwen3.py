@@ -1,14 +1,13 @@
 """Qwen3, which normalizes each query and key head."""
 
-from anyshard.models.families.family import DecoderSpec, Family, window_by_layer_type
+from anyshard.models.families.block_readers import Architecture, AttentionReader, MlpReader, window_by_layer_type
+from anyshard.models.families.family import Family
 
 FAMILY = Family(
     model_type="qwen3",
-    decoder=DecoderSpec(
+    decoder=Architecture(
         base_class="Qwen3Model",
         causal_class="Qwen3ForCausalLM",
-        window=window_by_layer_type,
-        query_norm="self_attn.q_norm",
-        key_norm="self_attn.k_norm",
+        blocks=(AttentionReader(window=window_by_layer_type, has_head_norms=True), MlpReader()),
     ),
 )

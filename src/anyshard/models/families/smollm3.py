@@ -1,20 +1,18 @@
 """SmolLM3, some of whose layers have no rotary embedding."""
 
-from typing import Any
-
-from anyshard.models.families.family import DecoderSpec, Family, window_by_layer_type
-
-
-def _rotary_prefix(attention: Any) -> str | None:
-    return "" if attention.use_rope else None
-
+from anyshard.models.families.block_readers import Architecture, AttentionReader, MlpReader, window_by_layer_type
+from anyshard.models.families.family import Family
 
 FAMILY = Family(
     model_type="smollm3",
-    decoder=DecoderSpec(
+    decoder=Architecture(
         base_class="SmolLM3Model",
         causal_class="SmolLM3ForCausalLM",
-        rotary_prefix=_rotary_prefix,
-        window=window_by_layer_type,
+        blocks=(
+            AttentionReader(
+                window=window_by_layer_type, rope_prefix=lambda attention: "" if attention.use_rope else None
+            ),
+            MlpReader(),
+        ),
     ),
 )

@@ -17,7 +17,7 @@ from torch.autograd.graph import GradientEdge
 from anyshard import _torch
 from anyshard.distributed import MeshContext
 from anyshard.parallel.data import dropout
-from anyshard.parallel.data.collectives import Collectives
+from anyshard.parallel.data.gathered_rows import Collectives
 from anyshard.parallel.data.graph import Graph, sum_gradients_of_replicas
 from anyshard.parallel.data.loss_terms import Edge, find_terms
 from anyshard.parallel.data.loss_weights import ROWS, RankLoss, Term, Totals, Weights

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from anyshard import _torch
 from anyshard.distributed import MeshContext
-from anyshard.parallel.data.collectives import Collectives
+from anyshard.parallel.data.gathered_rows import Collectives
 from anyshard.parallel.data.requests import Kind, Request, Service
 
 

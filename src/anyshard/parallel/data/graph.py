@@ -9,8 +9,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from anyshard import _torch
 from anyshard.distributed import MeshContext
 from anyshard.layout import REPLICATE, Partial
-from anyshard.parallel.data.collectives import collective_of
 from anyshard.parallel.data.forward_pass import ForwardPass, forward_pass_of
+from anyshard.parallel.data.gathered_rows import collective_of
 from anyshard.parallel.data.replica import Replica, owner_of
 
 

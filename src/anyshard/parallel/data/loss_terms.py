@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from anyshard import _torch
-from anyshard.parallel.data.collectives import is_all_gather
 from anyshard.parallel.data.forward_pass import ForwardPass, forward_pass_of
+from anyshard.parallel.data.gathered_rows import is_all_gather
 from anyshard.parallel.data.loss_weights import DIVIDED_SUM, ROWS, SHARED, SUM, Slope, Term
 from anyshard.parallel.data.means import constant_divisor, reduction_of
 from anyshard.parallel.data.scalar_ops import (

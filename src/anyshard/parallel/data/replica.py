@@ -16,10 +16,10 @@ from anyshard import _torch
 from anyshard.distributed import MeshContext
 from anyshard.parallel.data import interop
 from anyshard.parallel.data.buckets import accumulator_of
-from anyshard.parallel.data.collectives import Collectives
 from anyshard.parallel.data.drift import DriftWatch
 from anyshard.parallel.data.dropout import Dropout
 from anyshard.parallel.data.forward_pass import ForwardPass, count_rows, rows_come_second, running_on
+from anyshard.parallel.data.gathered_rows import Collectives
 from anyshard.parallel.data.micro_batches import MicroBatchMean
 from anyshard.parallel.data.reducer import Reducer
 from anyshard.parallel.data.requests import Numbered

@@ -7,12 +7,13 @@ import torch
 import triton
 from torch import Tensor
 
-from anyshard.quant.format import PackedWeight, QuantFormat
+from anyshard.quant.format import PackedWeight
 from anyshard.quant.gpu import tiling
 from anyshard.quant.gpu.activations import round_rows, workspace_floats
 from anyshard.quant.gpu.launching import Launch, readable
 from anyshard.quant.gpu.matmul import multiply_expert_tiles, multiply_tiles
 from anyshard.quant.gpu.unpacking import format_arguments
+from anyshard.spec.quant_format import QuantFormat
 
 
 class _Plan(NamedTuple):

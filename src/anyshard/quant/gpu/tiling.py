@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from anyshard.quant.format import HALF_BLOCK, WIDE_BITS, QuantFormat
+from anyshard.spec.quant_format import HALF_BLOCK, WIDE_BITS, QuantFormat
 
 _FEW_ROWS = 64
 _PROGRAMS_EACH = 3  # on one multiprocessor

@@ -9,10 +9,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from anyshard.quant import format
-from anyshard.quant.format import QuantFormat
+from anyshard.spec import quant_format as sizes
+from anyshard.spec.quant_format import QuantFormat
 
-PANEL, BLOCK, WIDE_BITS = map(tl.constexpr, (format.PANEL, format.BLOCK, format.WIDE_BITS))
+PANEL, BLOCK, WIDE_BITS = map(tl.constexpr, (sizes.PANEL, sizes.BLOCK, sizes.WIDE_BITS))
 
 
 def format_arguments(quant_format: QuantFormat) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def format_arguments(quant_format: QuantFormat) -> dict[str, Any]:
         "group_blocks": quant_format.group_blocks,
         "BITS": quant_format.bits,
         "ZERO": None if quant_format.zero_point else quant_format.shared_zero,
-        "HALF_GROUPS": quant_format.group_size == format.HALF_BLOCK,
+        "HALF_GROUPS": quant_format.group_size == sizes.HALF_BLOCK,
     }
 
 

@@ -1,6 +1,6 @@
 """How each op may be sharded, and the solver that picks a way. Only kernels communicate, through `Peers`."""
 
-from anyshard.tensor.rules import ops  # noqa: F401  (registers the rules)
+from anyshard.tensor.rules import ops  # registers the rules
 from anyshard.tensor.rules.arithmetic import flat_indices, widened
 from anyshard.tensor.rules.call import (
     Arguments,
@@ -18,35 +18,3 @@ from anyshard.tensor.rules.registry import add_user_rule, has_user_rule, is_elem
 from anyshard.tensor.rules.selecting import as_indices, piece_starts, put, put_box, starts_and_owners, take, take_box
 from anyshard.tensor.rules.sharding import Decomposition, Remap, Sharding
 from anyshard.tensor.rules.solver import solve
-
-__all__ = [
-    "Arguments",
-    "Call",
-    "Decomposition",
-    "LocalKernel",
-    "Operand",
-    "Remap",
-    "Sharding",
-    "Slot",
-    "add_user_rule",
-    "as_indices",
-    "dense_strides",
-    "flat_indices",
-    "has_user_rule",
-    "identity",
-    "is_elementwise",
-    "is_expanded",
-    "is_placeholder",
-    "memory_order",
-    "piece_starts",
-    "put",
-    "put_box",
-    "replaced",
-    "sharding_function_of",
-    "slots",
-    "solve",
-    "starts_and_owners",
-    "take",
-    "take_box",
-    "widened",
-]

@@ -1,7 +1,6 @@
 """A GGUF file in the place of a model's folder."""
 
 import copy
-import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,33 +9,26 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.convert.formats.gguf.architectures import ARCHITECTURES, config_of
-from anyshard.convert.formats.gguf.file_header import Header
+from anyshard.convert.formats.gguf.gguf_header import Header
 from anyshard.convert.formats.gguf.metadata import Settings
 from anyshard.convert.formats.gguf.split_files import read_parts
 from anyshard.convert.formats.gguf.vocabulary import Vocabulary
 from anyshard.convert.formats.json_files import blaming, check_counts
-from anyshard.store.gguf_names import choose_file
+from anyshard.store.model_files import GgufFiles
 
 
 class GgufModel(ModelFolder):
     """No other file beside it counts."""
 
-    def __init__(self, name: str, place: ModelFolder, wanted: str | None) -> None:
-        """`wanted` is a type or a file of the folder or repository `place`. Without it, `name` is a path."""
-        self.name, self.is_local, self._place, self._wanted = name, place.is_local, place, wanted
+    def __init__(self, gguf: GgufFiles) -> None:
+        self.name, self.is_local, self._gguf = gguf.name, gguf.place.is_local, gguf
 
     def find(self, filename: str) -> Path | None:
         return None
 
     @cached_property
-    def _filename(self) -> str:
-        if self._wanted is None:
-            return os.path.basename(self.name)
-        return choose_file(self._place.list_files(), self._wanted, self._place.name)
-
-    @cached_property
     def header(self) -> Header:
-        return read_parts(self._filename, self._place.find)
+        return read_parts(self._gguf.filename, self._gguf.place.find)
 
     @cached_property
     def architecture(self) -> str:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from anyshard.convert.formats.foreign.method import read_all
-from anyshard.convert.formats.gguf.file_header import Header
+from anyshard.convert.formats.gguf.gguf_header import Header
 from anyshard.convert.formats.gguf.tensor_reader import TensorReader
 from anyshard.convert.formats.lazy_tensor import LazyTensor
 

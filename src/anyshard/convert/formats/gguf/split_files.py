@@ -5,8 +5,8 @@ from pathlib import Path
 
 from gguf.gguf_reader import READER_SUPPORTED_VERSIONS
 
-from anyshard.checkpoint.header import CheckpointError
-from anyshard.convert.formats.gguf.file_header import Header, read_header
+from anyshard.convert.formats.gguf.gguf_header import Header, read_header
+from anyshard.store.file_header import CheckpointError
 from anyshard.store.gguf_names import MAGIC, part_names
 
 

@@ -15,7 +15,7 @@ from anyshard.checkpoint.readers import file_identity, read_at
 from anyshard.convert.formats.foreign.codes import Codes
 from anyshard.convert.formats.foreign.matrix import ForeignMatrix
 from anyshard.convert.formats.gguf.block_types import BLOCK_TYPES, FLOAT_TYPES, codes_of
-from anyshard.convert.formats.gguf.file_header import GgufTensor
+from anyshard.convert.formats.gguf.gguf_header import GgufTensor
 from anyshard.convert.formats.lazy_tensor import LazyTensor
 from anyshard.layout import Box
 from anyshard.tensor import take_box

@@ -1,8 +1,8 @@
 """One file for each source of weights. One that reads folders sets `SOURCE` to its class: see `protocol.py`."""
 
 from anyshard.convert.formats.folder import ModelFolder
-from anyshard.convert.formats.sources.protocol import FolderSource, WeightInfo, WeightSource
 from anyshard.convert.formats.sources.safetensors import SafetensorsSource
+from anyshard.convert.formats.sources.weight_source import FolderSource, WeightInfo, WeightSource
 from anyshard.models.discovery import collect
 
 __all__ = ["FolderSource", "SafetensorsSource", "WeightInfo", "WeightSource", "find_source"]

@@ -13,7 +13,7 @@ from anyshard._sizes import size_text
 from anyshard.convert.formats.foreign.channels import Addresses, JoinedMatrix, Stored
 from anyshard.convert.formats.foreign.matrix import ForeignMatrix
 from anyshard.convert.formats.lazy_tensor import LazyTensor
-from anyshard.convert.formats.sources.protocol import FolderSource, WeightInfo
+from anyshard.convert.formats.sources.weight_source import FolderSource, WeightInfo
 from anyshard.layout import Box, Ranges
 from anyshard.models.matrices import Matrix, free_tables, matrices_to_quantize
 from anyshard.quant import BLOCK, PackedWeight, QuantFormat

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from transformers import PreTrainedModel
 
-from anyshard.checkpoint.header import CheckpointError
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.convert.formats.foreign.awq import Awq
 from anyshard.convert.formats.foreign.channels import Stored
@@ -19,9 +18,9 @@ from anyshard.convert.formats.foreign.mxfp4 import Mxfp4
 from anyshard.convert.formats.lazy_tensor import LazyTensor
 from anyshard.convert.formats.sources.foreign import FLOAT_LAYER_FORMAT, ForeignSource
 from anyshard.convert.formats.sources.safetensors import SafetensorsSource
-from anyshard.models.matrices import all_matrices, matrices_to_quantize
-from anyshard.models.widths import output_layers
+from anyshard.models.matrices import all_matrices, matrices_to_quantize, output_layers
 from anyshard.quant import QuantFormat
+from anyshard.store.file_header import CheckpointError
 
 _METHODS: dict[str, type[Method]] = {
     "awq": Awq,

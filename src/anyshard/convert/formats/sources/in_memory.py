@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from anyshard.convert.formats.sources.protocol import WeightInfo, WeightSource
+from anyshard.convert.formats.sources.weight_source import WeightInfo, WeightSource
 from anyshard.layout import Box
 from anyshard.tensor import take_box
 

@@ -12,12 +12,11 @@ import xxhash
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from anyshard.checkpoint.header import CheckpointError, parsing
 from anyshard.checkpoint.readers import FileReader
-from anyshard.convert.formats.folder import QUANTIZED_INDEX, ModelFolder
+from anyshard.convert.formats.folder import ModelFolder
 from anyshard.convert.formats.json_files import read_json
-from anyshard.convert.formats.sources.protocol import WeightInfo
 from anyshard.convert.formats.sources.safetensors import SafetensorsSource
+from anyshard.convert.formats.sources.weight_source import WeightInfo
 from anyshard.layout import Ranges, total, whole
 from anyshard.models.matrices import Matrix, all_matrices, all_tables
 from anyshard.quant import (
@@ -30,6 +29,8 @@ from anyshard.quant import (
     to_panels,
     to_rows,
 )
+from anyshard.store.file_header import CheckpointError, parsing
+from anyshard.store.model_files import QUANTIZED_INDEX
 
 VERSION = 3
 _LAYER_FIELDS = ("bits", "group_size", "zero_point", "rotated", "permuted")
@@ -56,7 +57,7 @@ def _digest_of(path: Path) -> str:
 class QuantizedFolderSource(SafetensorsSource):
     def __init__(self, folder: ModelFolder) -> None:
         super().__init__(folder)
-        (path,) = folder.find_listed([QUANTIZED_INDEX])
+        (path,) = folder.files.find_listed([QUANTIZED_INDEX])
         index = read_json(path)
         with parsing(str(path), "content"):
             if index["version"] > VERSION:
@@ -87,7 +88,7 @@ class QuantizedFolderSource(SafetensorsSource):
         return super().expected_formats(model) | self._formats
 
     def files(self) -> list[Path]:
-        return self.folder.find_listed(self._listed)
+        return self.folder.files.find_listed(self._listed)
 
     def changed_settings(self) -> list[str]:
         """The files beside the weights, such as the config, that are not as they were written."""

@@ -8,15 +8,15 @@ from pathlib import Path
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from anyshard.checkpoint.header import parsing
 from anyshard.checkpoint.readers import FileReader
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.convert.formats.json_files import read_json
 from anyshard.convert.formats.lazy_tensor import LazyTensor
 from anyshard.convert.formats.multimodal import text_weights
 from anyshard.convert.formats.renaming import convert_weights
-from anyshard.convert.formats.sources.protocol import FolderSource, WeightInfo
+from anyshard.convert.formats.sources.weight_source import FolderSource, WeightInfo
 from anyshard.layout import Box
+from anyshard.store.file_header import parsing
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
@@ -35,16 +35,16 @@ class SafetensorsSource(FolderSource):
         index = read_json(path)
         with parsing(str(path), "content"):
             names = sorted({str(name) for name in index["weight_map"].values()})
-        return self.folder.find_listed(names)
+        return self.folder.files.find_listed(names)
 
     def _single_file_or_index(self) -> Path:
         folder = self.folder
         if named := folder.raw_config.get("transformers_weights"):
-            return folder.find_listed([str(named)])[0]
+            return folder.files.find_listed([str(named)])[0]
         path = folder.find(SINGLE_FILE) or folder.find(INDEX_FILE)
         if path is None:
             cause = ""
-            if any(name.endswith((".bin", ".pt", ".pth")) and "model" in name for name in folder.list_files()):
+            if any(name.endswith((".bin", ".pt", ".pth")) and "model" in name for name in folder.files.list_files()):
                 cause = ". Its weights are pickles, which can run code: load it in transformers, and save it again"
             raise FileNotFoundError(f"{folder.name} has no {SINGLE_FILE} and no {INDEX_FILE}{cause}")
         return path

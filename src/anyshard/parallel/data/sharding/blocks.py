@@ -79,7 +79,7 @@ class Block:
             _torch.alias_as(GatheredWeight, piece.view(member.shape)) for member, piece in zip(self.members, pieces)
         )
 
-    def as_the_module_had_it(self, position: int, gathered: Tensor) -> Tensor:
+    def restore_tp_sharding(self, position: int, gathered: Tensor) -> Tensor:
         """A parameter of a split layer is still sharded along the model's axis."""
         member = self.members[position]
         if not member.is_split:

@@ -158,7 +158,7 @@ class ShardedParameters:
             gathered.tensors[is_tracked] = (
                 self._track(index, gathered.flat) if is_tracked else block.views_of(gathered.flat)
             )
-        return block.as_the_module_had_it(position, gathered.tensors[is_tracked][position])
+        return block.restore_tp_sharding(position, gathered.tensors[is_tracked][position])
 
     def _gather(self, index: int) -> _Gathered:
         gathered = _Gathered(

@@ -1,6 +1,6 @@
 """The rules, grouped by kind of op. Importing a module registers its ops."""
 
-from anyshard.tensor.rules.ops import (  # noqa: F401
+from anyshard.tensor.rules.ops import (
     along,
     arranging,
     counting,

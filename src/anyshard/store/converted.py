@@ -1,0 +1,109 @@
+"""A converted model: its spec, its tokenizer and its packed weights. docs/formats.md describes the folder."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from anyshard.spec.components import Data
+from anyshard.spec.model_spec import SPEC_VERSION, ModelSpec, TextModel
+from anyshard.spec.widths import DEFAULT_GROUP_SIZE, Widths
+from anyshard.store.file_header import CheckpointError
+from anyshard.store.mapped import WeightFile
+from anyshard.store.model_files import QUANTIZED_INDEX, ModelFiles
+
+SPEC_FILE, TOKENIZER_FILE = "anyshard-spec.json", "anyshard-tokenizer.json"
+# A file with one of these endings may change what transformers makes of a folder.
+_SETTINGS_SUFFIXES = (".json", ".jinja", ".model", ".txt")
+
+
+class Manifest(Data, frozen=True, kw_only=True):
+    """The content of `SPEC_FILE`."""
+
+    version: int
+    text: TextModel
+    model: ModelSpec
+
+
+class Converted(NamedTuple):
+    manifest: Manifest
+    tokenizer_json: str | None
+    files: list[WeightFile]
+
+    @property
+    def text(self) -> TextModel:
+        return self.manifest.text
+
+    @property
+    def digest(self) -> str:
+        """The same for two models only if they compute the same."""
+        return xxhash.xxh3_128_hexdigest(
+            msgspec.json.encode([self.manifest.model, [each.digest for each in self.files]])
+        )
+
+
+class _Index(msgspec.Struct):
+    """What is needed here of a quantized folder's index."""
+
+    bits: int
+    group_size: int | None
+    files: list[str]
+    digests: dict[str, str]
+
+
+def open_converted(find: Callable[[str], Path | None], widths: Widths | None = None) -> Converted | None:
+    """Opens the folder whose files `find` gives, and checks all but the weights' bytes.
+
+    It gives None unless the folder has a spec that holds as it stands, for these widths. Conversion then takes the
+    folder as a source like any other, and names what is wrong with it.
+    """
+    try:
+        index = msgspec.json.decode(_read(find, QUANTIZED_INDEX), type=_Index)
+        if SPEC_FILE not in index.digests or any(Path(name).is_absolute() or ".." in name for name in index.digests):
+            return None
+        settings = {name: _read(find, name) for name in index.digests if name not in index.files}
+        manifest = msgspec.json.decode(settings[SPEC_FILE], type=Manifest)
+        files = [
+            WeightFile(str(path := _path(find, name)), os.open(path, os.O_RDONLY))
+            for name in index.files
+            if name in index.digests
+        ]
+    except (FileNotFoundError, KeyError, CheckpointError, msgspec.DecodeError):
+        return None
+    digests = {name: xxhash.xxh3_64_hexdigest(data) for name, data in settings.items()}
+    digests |= {name: file.digest for name, file in zip(index.files, files)}
+    if manifest.version != SPEC_VERSION or digests != index.digests or (widths and not _are_stored(widths, index)):
+        return None
+    return Converted(manifest, settings[TOKENIZER_FILE].decode() if TOKENIZER_FILE in settings else None, files)
+
+
+def _path(find: Callable[[str], Path | None], name: str) -> Path:
+    if (path := find(name)) is None:
+        raise FileNotFoundError(name)
+    return path
+
+
+def _read(find: Callable[[str], Path | None], name: str) -> bytes:
+    return _path(find, name).read_bytes()
+
+
+def _are_stored(widths: Widths, index: _Index) -> bool:
+    has_same_groups = widths.group_size in (DEFAULT_GROUP_SIZE, index.group_size)
+    return widths.bits in (None, index.bits) and has_same_groups and not widths.layer_bits and widths.size is None
+
+
+def open_quantized_folder(folder: ModelFiles, widths: Widths) -> Converted | None:
+    """A folder from `anyshard quantize`, unless a setting such as a chat template has been added to it since."""
+    found: set[str] = set()
+
+    def find(name: str) -> Path | None:
+        found.add(name)
+        return folder.find(name)
+
+    converted = open_converted(find, widths)
+    if converted and any(name.endswith(_SETTINGS_SUFFIXES) and name not in found for name in folder.list_files()):
+        return None
+    return converted
