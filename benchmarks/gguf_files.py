@@ -3,9 +3,6 @@
 python -m benchmarks.gguf_files [Q4_0] [Q4_K_M] [Q8_0]
 """
 
-import json
-import statistics
-import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -26,15 +23,6 @@ from benchmarks.timing import print_table
 TYPES = ("Q4_0", "Q4_K_M", "Q8_0")
 CASE = Case(1, 256, 3, 8)
 TOKENS = 1024  # of prose, and as many of code
-_FIRST_TOKEN = """
-import json, sys, time
-start = time.perf_counter()
-from anyshard import LLM
-imported = time.perf_counter()
-with LLM(sys.argv[1]) as llm:
-    llm.chat([{"role": "user", "content": "What is the capital of France?"}], max_new_tokens=1)
-    print(json.dumps([time.perf_counter() - imported, time.perf_counter() - start]))
-"""
 
 
 def file_of(file_type: str) -> Path:
@@ -45,13 +33,6 @@ def file_of(file_type: str) -> Path:
             write_gguf(MODELS["1.7B"], floats, gguf.GGMLQuantizationType.F16)
         quantize_gguf(floats, path, file_type)
     return path
-
-
-def first_token(path: Path) -> dict[str, str]:
-    command = [sys.executable, "-c", _FIRST_TOKEN, str(path)]
-    runs = [json.loads(subprocess.check_output(command, timeout=300)) for _ in range(5)]
-    loading, in_all = map(statistics.median, zip(*runs))
-    return {"First token, after the imports": f"{loading:.1f} s", "First token, with the imports": f"{in_all:.1f} s"}
 
 
 @torch.no_grad()
@@ -90,6 +71,6 @@ if __name__ == "__main__":
     torch.set_num_threads(2)
     columns = {}
     for name in sys.argv[1:] or TYPES:
-        columns[name] = first_token(file_of(name)) | agreement(file_of(name)) | speeds(file_of(name))
+        columns[name] = agreement(file_of(name)) | speeds(file_of(name))
         print(columns[name], file=sys.stderr)
     print_table(["", *columns], [[row, *(each[row] for each in columns.values())] for row in columns[name]])

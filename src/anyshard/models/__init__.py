@@ -1,1 +1,1 @@
-"""Models, split over ranks and optionally quantized. This file imports nothing, as transformers takes seconds."""
+"""What a transformers model consists of: its skeleton, matrices, experts and family, and its spec if it is native."""

@@ -8,7 +8,7 @@ from anyshard.planning.workload import Workload
 
 
 class Stage(NamedTuple):
-    """Ranks that split some consecutive layers by tensors."""
+    """Ranks that run some consecutive layers tensor parallel."""
 
     ranks: list[int]
     shares: list[float]  # one for each of them

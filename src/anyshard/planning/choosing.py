@@ -34,7 +34,7 @@ class Planner:
         return self.sizes.workload(self.request.cache_bits)
 
     def splits(self, hosts: int) -> list[str]:
-        """Those to choose from. Within one host, gathers cost too little for a split by layers to win."""
+        """Those to choose from. Within one host, gathers cost too little for a pipeline to win."""
         if self.request.split == "tensor" or (self.request.split == "auto" and hosts == 1):
             return ["tensor"]
         try:

@@ -70,7 +70,7 @@ def _mean_seconds(work: Callable[[], object], duration: float) -> float:
 def _measure_link(
     pair: RankGroup, workload: Workload, weights: TrialWeights, speeds: list[RankSpeed], hosts: int
 ) -> Link:
-    """Rehearses decoding by tensors. So the latency includes waiting for a host that other programs hold up."""
+    """Rehearses tensor-parallel decoding. So the latency includes waiting for a host that other programs hold up."""
     own_part = speeds[pair.rank].read / sum(speed.read for speed in speeds) * 2 / hosts
     compute = weights.product(rows=1, most_bytes=own_part * workload.layer.bytes_read(1) / 4).run
     gather = _gatherer(pair, _SMALL_FLOATS)

@@ -1,4 +1,4 @@
-"""A converted model: its spec, its tokenizer and its packed weights. docs/formats.md describes the folder."""
+"""A converted model: its spec, its tokenizer and its packed weights. docs/checkpoint-format.md describes the folder."""
 
 import os
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""A model's files: finding them, reading weights from them, and writing them."""
+"""Reads a model's config, tokenizer and weights from any format."""
