@@ -1,5 +1,7 @@
 """Requests and their tokens outlive the ranks that run them."""
 
+import subprocess
+import sys
 from queue import SimpleQueue
 
 import pytest
@@ -39,3 +41,15 @@ def test_answers_go_on_with_the_same_bits_after_a_rank_is_lost(variant):
     engine.serve(second.start(second.backends()), commands, report)
     with ash.LLM(variant("llama"), bits=4) as llm:
         assert [answers[0], answers[1]] == llm.generate(prompts, **OPTIONS)
+
+
+@pytest.mark.parametrize("bits", [4, None])
+def test_a_program_that_never_closes_its_ranks_exits(bits, variant):
+    program = f"""
+import sys, anyshard
+llm = anyshard.LLM(sys.argv[1], ranks=2, bits={bits})
+stream = llm.stream([5, 6, 7], max_new_tokens=90, ignore_eos=True)
+print(len(llm.generate([[5, 6]], 3, ignore_eos=True)[0].tokens))
+"""
+    done = subprocess.run([sys.executable, "-c", program, variant("llama")], capture_output=True, timeout=120)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"3\n", b"")

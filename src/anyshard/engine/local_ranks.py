@@ -2,10 +2,9 @@
 
 import os
 import signal
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
@@ -15,6 +14,7 @@ from anyshard.backends.protocol import Backend
 from anyshard.engine.executor import Executor
 from anyshard.engine.ranks import follow, lead
 from anyshard.engine.settings import Settings
+from anyshard.system.background import in_background
 from anyshard.system.numa import pinned
 from anyshard.system.process_pool import ProcessPool
 from anyshard.system.resources import allowed_cores, usable_threads, within_quota
@@ -27,17 +27,16 @@ class RankProcesses:
     """Runs a function on each rank of a pool, and ends them all once one fails."""
 
     def __init__(self, pool: ProcessPool, fn: Callable[..., None], *args: Any) -> None:
-        self.pool, self._ended, self._is_dismissed = pool, Future[Exception | None](), False
-        threading.Thread(target=self._run, args=(fn, *args), name="anyshard ranks", daemon=True).start()
+        self.pool, self._is_dismissed = pool, False
+        self._ended = in_background(lambda: self._run(fn, *args))
 
-    def _run(self, fn: Callable[..., None], *args: Any) -> None:
+    def _run(self, fn: Callable[..., None], *args: Any) -> Exception | None:
         try:
             with self.pool:
                 self.pool.run(_ignoring_sigterm, fn, *args)
         except Exception as error:
-            self._ended.set_result(None if self._is_dismissed else error)
-        else:
-            self._ended.set_result(None)
+            return None if self._is_dismissed else error
+        return None
 
     def on_loss(self, callback: Callable[[str], object]) -> None:
         self._ended.add_done_callback(lambda ended: ended.result() and callback(str(ended.result())))

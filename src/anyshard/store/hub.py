@@ -1,9 +1,9 @@
 """Fetches a model's files from the Hugging Face hub, or from its cache while the hub does not answer."""
 
 import warnings
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import validate_repo_id
 
 from anyshard.store.gguf_names import files_in
+from anyshard.system.background import in_background
 
 _FIRST_FILE = "config.json"
 _PATIENCE_SECONDS = 5
@@ -121,9 +122,8 @@ class HubRepository:
         """Starts the request of `is_offline`, so that the caller can do other work while the hub answers."""
         cached = None if is_offline_mode() else try_to_load_from_cache(self.name, _FIRST_FILE, revision=self.revision)
         if isinstance(cached, str) and not self._request:
-            url, thread = hf_hub_url(self.name, _FIRST_FILE, revision=self.revision), ThreadPoolExecutor(1)
-            self._request = Path(cached), thread.submit(get_hf_file_metadata, url, timeout=_PATIENCE_SECONDS)
-            thread.shutdown(wait=False)
+            url = hf_hub_url(self.name, _FIRST_FILE, revision=self.revision)
+            self._request = Path(cached), in_background(partial(get_hf_file_metadata, url, timeout=_PATIENCE_SECONDS))
 
     @cached_property
     def is_offline(self) -> bool:

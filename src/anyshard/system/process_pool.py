@@ -8,11 +8,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
+from anyshard.system.background import in_background
 from anyshard.system.environment import loopback_environment
 from anyshard.system.numa import pinned
 from anyshard.system.resources import divide_threads, usable_threads
@@ -69,10 +71,11 @@ class ProcessPool(ExitStack):
         self._descriptors = descriptors
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._connections: dict[int, Connection] = {}
+        self._running: dict[Future[bytes | None], int] = {}
         self.threads = divide_threads(usable_threads(), [len(own) for own in cores] if cores else [1] * ranks)
         try:
             self._start(range(first_rank, ranks), cores)
-            self._callers = self.enter_context(ThreadPoolExecutor(ranks))
+            self.callback(lambda: wait(self._running))  # before their connections close
         except BaseException:
             self.close()
             raise
@@ -132,7 +135,7 @@ class ProcessPool(ExitStack):
         """
         watchdog = _Watchdog(self._processes, timeout)
         job = self._dumps((fn, args))
-        running = {self._callers.submit(self._call, rank, job): rank for rank in self._processes}
+        self._running = running = {in_background(partial(self._call, rank, job)): rank for rank in self._processes}
         results: dict[int, Result] = {}
         while running:
             done = wait(running, watchdog.seconds_to_next_check(), FIRST_COMPLETED).done
