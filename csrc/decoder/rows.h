@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 
 #include "checks.h"
 #include "kernels/kernel_set.h"
+#include "scratch.h"
 
 namespace anyshard {
 
@@ -14,20 +14,18 @@ class Matrix {
  public:
   // The values are then undefined, unless the matrix has only lost rows.
   void resize(int64_t count, int64_t width) {
-    if (const int64_t size = checked_product({count, width}); size > capacity_ || !values_) {
-      values_.reset(new Value[size]);
-      capacity_ = size;
-    }
+    const int64_t bytes = checked_product({count, width, sizeof(Value)});
+    if (!values_ || bytes > values_.get_deleter().bytes) values_ = take_scratch(bytes);
     count_ = count, width_ = width;
   }
 
   int64_t count() const { return count_; }
   int64_t width() const { return width_; }
-  Value* operator[](int64_t row) const { return values_.get() + row * width_; }
+  Value* operator[](int64_t row) const { return static_cast<Value*>(values_.get()) + row * width_; }
 
  private:
-  std::unique_ptr<Value[]> values_;
-  int64_t count_ = 0, width_ = 0, capacity_ = 0;
+  ScratchMemory values_;
+  int64_t count_ = 0, width_ = 0;
 };
 
 using Rows = Matrix<float>;

@@ -15,6 +15,7 @@ class Step : StepContext {
       : StepContext(kernel_set, model, batch, all_gather) {}
 
   void run(float* out) {
+    free_stale_scratch();
     model.tokens ? embed() : read_residual(batch.embeddings, batch.rows());
     run_blocks();
     model.is_whole() ? finish(out) : write(residual_, out);
