@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import anyshard as ash
 from anyshard.distributed import context_of
-from anyshard.system import environment, resources, worker
+from anyshard.distributed.launch import _load_job, dumps
+from anyshard.system import environment, resources
 from tests.ranks import on, spare_mesh
 
 
@@ -121,11 +122,11 @@ def test_too_many_ranks_are_refused_before_any_starts():
 def test_a_gpu_tensor_in_a_job_goes_to_the_ranks_own_gpu(monkeypatch):
     """With no GPU, a CPU tensor is saved as if it were on the first one."""
     with mock.patch("torch.serialization.location_tag", lambda _: "cuda:0"):
-        job = worker.dumps(torch.ones(2))
+        job = dumps(torch.ones(2))
     monkeypatch.setenv("LOCAL_RANK", "3")
     with (
         mock.patch.object(torch.cuda, "device_count", lambda: 4),
         mock.patch.object(torch.UntypedStorage, "cuda", autospec=True, side_effect=lambda self, _: self) as move,
     ):
-        assert worker._load_job(job).tolist() == [1, 1]
+        assert _load_job(job).tolist() == [1, 1]
     assert move.call_args.args[1:] == (3,)

@@ -9,7 +9,7 @@ from anyshard.chat.prompts import PromptEncoder
 from anyshard.server.bodies import ChatBody
 from anyshard.server.chat_completions import encode_body
 from anyshard.server.tools import tools_of
-from anyshard.spec.model_spec import GenerationRules, TextModel
+from anyshard.spec.model_spec import GenerationRules, TextMetadata
 from tests.server.servers import TEMPLATE, byte_tokenizer
 from tests.tiny import own_tokenizer
 
@@ -27,7 +27,7 @@ TEMPLATES = {
 
 
 def encoder_for(tokenizer):
-    text = TextModel(vocabulary=400, context_length=10**4, rules=GenerationRules(), tokenizer=None)
+    text = TextMetadata(vocabulary=400, context_length=10**4, rules=GenerationRules(), tokenizer=None)
     return PromptEncoder("a model", text, own_tokenizer(tokenizer))
 
 

@@ -1,6 +1,7 @@
 """A model is converted once, and no fault of the cache changes an answer or keeps a model from loading."""
 
 import errno
+import gc
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,10 @@ import psutil
 import pytest
 
 import anyshard as ash
+from anyshard.convert.formats.opening import find_model, folder_of
 from anyshard.convert.writing import FolderWriter
+from anyshard.quality.quantizing import write_quantized
+from anyshard.spec.widths import Widths
 from anyshard.store import conversion_cache
 from anyshard.store.conversion_cache import list_entries
 from tests.ranks import started_ranks
@@ -63,6 +67,21 @@ def test_a_source_that_has_changed_replaces_its_entry(folder, tmp_path):
     assert len(list_entries()) == 1 and before != after == answer(shutil.copytree(folder, tmp_path / "copy"))
 
 
+def test_a_source_that_is_swapped_before_it_is_read_is_not_kept_under_the_first_ones_key(folder, tmp_path):
+    other, link = shutil.copytree(folder, tmp_path / "other"), tmp_path / "link"
+    tiny_model(seed=1).save_pretrained(other)
+    link.symlink_to(folder)
+
+    def swap_first(source):
+        link.unlink()
+        link.symlink_to(other)
+        return folder_of(source)
+
+    with mock.patch("anyshard.convert.converting.folder_of", swap_first), pytest.warns(match="files changed"):
+        swapped = answer(link)
+    assert answer(folder) != swapped == answer(other)
+
+
 def test_callers_that_come_together_share_one_conversion(folder, conversions):
     with ThreadPoolExecutor(3) as callers:
         first, *others = callers.map(answer, [folder] * 3)
@@ -96,7 +115,7 @@ def test_a_stopped_conversion_leaves_nothing(folder, cache):
 def test_the_entry_that_was_used_longest_ago_makes_room(folder, monkeypatch):
     for bits in 4, 5, 4:
         answer(folder, bits)
-    monkeypatch.setenv("ANYSHARD_CACHE_LIMIT", str(sum(each.nbytes for each in list_entries())))
+    monkeypatch.setenv("ANYSHARD_CACHE_LIMIT", f"{sum(each.nbytes for each in list_entries())}B")
     answer(folder, 3)
     assert [each.label.rpartition(", ")[2] for each in list_entries()] == ["4 to 6 bits", "3 to 5 bits"]
 
@@ -142,3 +161,35 @@ def test_a_mapped_file_that_changes_is_an_error(change, ranks, folder, cache):
         for _ in range(2):
             with pytest.raises(RuntimeError, match="quantized-00000.safetensors changed"):
                 llm.generate("other", 2)
+
+
+def test_a_limit_with_no_unit_is_refused_and_deletes_nothing(folder, monkeypatch):
+    answer(folder)
+    monkeypatch.setenv("ANYSHARD_CACHE_LIMIT", "50")
+    with pytest.raises(ValueError, match="needs a unit"):
+        answer(folder, 5)
+    assert len(list_entries()) == 1
+
+
+@pytest.mark.parametrize(
+    "name, is_setting", [("LICENSE.txt", False), ("evals/config.json", False), ("added_tokens.json", True)]
+)
+def test_a_quantized_folder_is_converted_again_only_for_a_new_setting(name, is_setting, folder, tmp_path):
+    write_quantized(find_model(folder), Widths(4), quantized := tmp_path / "quantized")
+    (quantized / name).parent.mkdir(exist_ok=True)
+    (quantized / name).write_text("{}")
+    assert answer(quantized).tokens and len(list_entries()) == is_setting
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_closing_lets_go_of_the_weights(ranks, folder, cache):
+    answer(folder)
+    gc.collect()
+    gc.disable()
+    try:
+        with ash.LLM(folder, ranks, bits=4) as llm:
+            llm.generate("hello", 2)
+        held = [each.path for each in (*psutil.Process().open_files(), *psutil.Process().memory_maps())]
+    finally:
+        gc.enable()
+    assert str(weights_in(cache)) not in held

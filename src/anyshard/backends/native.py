@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -24,11 +25,9 @@ class NativeBackend:
     name = "native"
 
     def __init__(self, converted: Converted) -> None:
-        self.text, self._spec, self._files = converted.manifest.text, converted.manifest.model, converted.files
+        self.text, self._spec, self._files = converted.spec_file.text, converted.spec_file.model, converted.files
         self.descriptors = [file.descriptor for file in self._files]
-
-    def sizes(self) -> SpecSizes:
-        return SpecSizes(self._spec)
+        self.sizes = partial(SpecSizes, self._spec)  # a client keeps this, and a method would keep the files open
 
     @contextmanager
     def open(self, world: RankGroup, progress: Progress) -> Iterator[tuple[SpecSizes, Callable[[RankSetup], Runner]]]:

@@ -10,7 +10,7 @@ import numpy as np
 from anyshard._progress import Progress
 from anyshard.planning.arrangement import Stage
 from anyshard.planning.sizes import ModelSizes
-from anyshard.spec.model_spec import TextModel
+from anyshard.spec.model_spec import TextMetadata
 from anyshard.transport.groups import RankGroup
 
 
@@ -67,7 +67,7 @@ class Backend(Protocol):
     """A model that is ready to be loaded. It can be pickled for processes that inherit its `descriptors`."""
 
     name: str
-    text: TextModel
+    text: TextMetadata
     descriptors: list[int]
 
     def sizes(self) -> ModelSizes: ...

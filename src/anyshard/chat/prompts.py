@@ -8,7 +8,7 @@ from typing import Any
 from anyshard.chat.messages import checked_messages
 from anyshard.chat.template import ChatTemplate
 from anyshard.chat.tokenizer import Tokenizer
-from anyshard.spec.model_spec import TextModel
+from anyshard.spec.model_spec import TextMetadata
 
 Messages = Sequence[Mapping[str, Any]]
 _FIRST_SAMPLE_LENGTH = 1 << 16  # characters of a long text, by which it is first judged
@@ -33,7 +33,7 @@ def is_conversation(value: object) -> bool:
 class PromptEncoder:
     """Makes and checks prompts. It needs no weights, so it can refuse one before they load. Any thread may use it."""
 
-    def __init__(self, name: str, text: TextModel, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, name: str, text: TextMetadata, tokenizer: Tokenizer | None) -> None:
         self._name, self._context_length, self._vocabulary = name, text.context_length, text.vocabulary
         self.tokenizer, self.rules = tokenizer, text.rules
 

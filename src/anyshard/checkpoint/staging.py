@@ -3,19 +3,15 @@
 import fcntl
 import os
 import shutil
-import time
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from anyshard.checkpoint.paths import Place, Url
 from anyshard.store.model_files import refuse_url
-from anyshard.system.environment import timeout_seconds
+from anyshard.system.locks import wait_for_lock
 
 STAGING_NAME = ".anyshard-partial"
-_POLL_SECONDS = 0.02
-_WARN_AFTER_SECONDS = 5
 
 
 @contextmanager
@@ -26,27 +22,9 @@ def locked(directory: Place, *, shared: bool = False) -> Iterator[bool]:
         return
     descriptor = os.open(directory, os.O_RDONLY)
     try:
-        yield _lock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, directory)
+        yield wait_for_lock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, directory)
     finally:
         os.close(descriptor)
-
-
-def _lock(descriptor: int, mode: int, directory: Path) -> bool:
-    # Give up before the other ranks give up on this one, so that they learn the cause.
-    deadline = time.monotonic() + 0.9 * timeout_seconds()
-    polls = 0
-    while time.monotonic() < deadline:
-        try:
-            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
-            time.sleep(_POLL_SECONDS)
-        except OSError:
-            return False
-        if polls == _WARN_AFTER_SECONDS // _POLL_SECONDS:
-            warnings.warn(f"waiting for another job to finish with {directory}", stacklevel=1)
-        polls += 1
-    raise TimeoutError(f"another job has not finished with {directory}")
 
 
 @contextmanager

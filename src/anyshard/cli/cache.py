@@ -14,10 +14,10 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete them. Runn
     """List the converted models in the cache. ANYSHARD_CACHE names its folder, and ANYSHARD_CACHE_LIMIT its size."""
     from anyshard.store.conversion_cache import cache_folder, cache_limit, list_entries, remove_unfinished
 
+    remove_unfinished()
     out, entries = display.console(), list_entries()
     models = f"{len(entries)} model(s), {size_text(sum(each.nbytes for each in entries))}"
     if clear:
-        remove_unfinished()
         for entry in entries:
             shutil.rmtree(entry.path)
         out.print(f"deleted {models}, from {cache_folder()}")

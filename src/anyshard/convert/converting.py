@@ -20,9 +20,9 @@ from anyshard.models.describing import native_spec
 from anyshard.models.inventory import warn_of_floats
 from anyshard.models.language_model import require_causal
 from anyshard.spec.model_spec import SPEC_VERSION
-from anyshard.spec.widths import Widths, describe_widths
+from anyshard.spec.widths import DEFAULT_GROUP_SIZE, Widths, describe_widths
 from anyshard.store.conversion_cache import CacheSlot, cache_folder, cache_limit
-from anyshard.store.converted import Converted, Manifest
+from anyshard.store.converted import Converted, SpecFile
 from anyshard.store.mapped import WeightFile
 from anyshard.store.model_files import Source
 from anyshard.transport.groups import RankGroup
@@ -56,17 +56,20 @@ class Unconverted:
             if context:  # torch's `pow` may round RoPE's frequencies otherwise on another CPU
                 for buffer in model.buffers():
                     context.broadcast(buffer)
-            manifest = Manifest(version=SPEC_VERSION, text=self.text, model=native_spec(model, opened.formats))
+            spec_file = SpecFile(version=SPEC_VERSION, text=self.text, model=native_spec(model, opened.formats))
             if not opened.stored_format:  # there, what stays in floats was settled when the files were written
                 warn_of_floats(model, opened.formats, stacklevel=1)
             with world.shared_errors(), slot.locked() if context else nullcontext():
-                return slot.find() or self._write(slot, opened, manifest, progress)
+                return slot.find() or self._write(slot, opened, spec_file, progress)
 
-    def _write(self, slot: CacheSlot, opened: Opened, manifest: Manifest, progress: Progress) -> Converted:
+    def _write(self, slot: CacheSlot, opened: Opened, spec_file: SpecFile, progress: Progress) -> Converted:
         writer, problem = FolderWriter(opened, progress), "its entry was removed at once"
+        groups = (
+            "" if self.widths.group_size == DEFAULT_GROUP_SIZE else f" in groups of {self.widths.group_size or 'a row'}"
+        )
         try:
-            with slot.writing(writer.nbytes, describe_widths(opened.formats)) as folder:
-                writer.write_folder(folder, self.widths, self.tokenizer, manifest)
+            with slot.writing(writer.nbytes, describe_widths(opened.formats) + groups) as folder:
+                writer.write_folder(folder, self.widths, self.tokenizer, spec_file)
             if converted := slot.find():
                 return converted
         except OSError as error:  # one that comes from the source is raised again below
@@ -79,7 +82,7 @@ class Unconverted:
             warnings.warn(
                 f"the next start will be as slow, as {cache_folder()} cannot keep the model: {problem}", stacklevel=1
             )
-        return Converted(manifest, self.tokenizer_json, in_memory)
+        return Converted(spec_file, self.tokenizer_json, in_memory)
 
 
 def _file_in_memory() -> BinaryIO:

@@ -7,7 +7,7 @@ import msgspec
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.convert.formats.json_files import blaming
 from anyshard.models.language_model import context_length, vocabulary_size
-from anyshard.spec.model_spec import GenerationRules, TextModel, TokenizerSettings
+from anyshard.spec.model_spec import GenerationRules, TextMetadata, TokenizerSettings
 
 # transformers has none for Granite 3, whose calls are a JSON list that follows one token. 3.1 spells out a tag.
 _GRANITE_CALLS = "<|tool_call|>"
@@ -25,17 +25,17 @@ _GRANITE = {
 }
 
 
-def text_model(folder: ModelFolder, config: Any, tokenizer: Any) -> TextModel:
+def text_model(folder: ModelFolder, config: Any, tokenizer: Any) -> TextMetadata:
     """The tokenizer may be None."""
     generation_config = folder.generation_config()
     with blaming(f"{folder.name}'s generation config or tokenizer"):
-        described = TextModel(
+        described = TextMetadata(
             vocabulary=vocabulary_size(config),
             context_length=context_length(config),
             rules=_rules(generation_config, tokenizer),
             tokenizer=None if tokenizer is None else tokenizer_settings(tokenizer, config),
         )
-        return msgspec.convert(msgspec.to_builtins(described), TextModel)  # which checks the types of the values
+        return msgspec.convert(msgspec.to_builtins(described), TextMetadata)  # which checks the types of the values
 
 
 def _rules(config: Any, tokenizer: Any) -> GenerationRules:

@@ -23,7 +23,7 @@ from anyshard.layout import Shape
 from anyshard.quant import PackedWeight, stored_scales_shape
 from anyshard.spec.quant_format import PANEL, QuantFormat
 from anyshard.spec.widths import DEFAULT_BITS, Widths
-from anyshard.store.converted import SPEC_FILE, TOKENIZER_FILE, Manifest
+from anyshard.store.converted import SPEC_FILE, TOKENIZER_FILE, SpecFile
 from anyshard.store.file_header import encode_header
 from anyshard.store.integrity import Checksums
 
@@ -105,8 +105,8 @@ class FolderWriter:
             _write_file(descriptors.setdefault(name, create(name)), planned, checklist)
         return descriptors
 
-    def write_folder(self, path: Path, widths: Widths, tokenizer: Any, manifest: Manifest | None) -> None:
-        """`tokenizer` is transformers', or None. A model that is not native has no manifest."""
+    def write_folder(self, path: Path, widths: Widths, tokenizer: Any, spec_file: SpecFile | None) -> None:
+        """`tokenizer` is transformers', or None. A model that is not native has no spec file."""
         with ExitStack() as files:
             names = list(self.write_weights(lambda name: files.enter_context(open(path / name, "xb")).fileno()))
         model: Any = self._opened.skeleton
@@ -114,9 +114,9 @@ class FolderWriter:
         model.generation_config.to_json_file(path / "generation_config.json")
         if tokenizer is not None:
             tokenizer.save_pretrained(path)
-        if manifest:
-            (path / SPEC_FILE).write_bytes(msgspec.json.encode(manifest))
-        if manifest and (text := tokenizer_json(tokenizer)):
+        if spec_file:
+            (path / SPEC_FILE).write_bytes(msgspec.json.encode(spec_file))
+        if spec_file and (text := tokenizer_json(tokenizer)):
             (path / TOKENIZER_FILE).write_text(text, encoding="utf-8")
         formats = self._opened.formats
         bits = widths.bits or mode([each.bits for each in formats.values()] or [DEFAULT_BITS])

@@ -93,10 +93,14 @@ def _run_job(folder: str, job: bytes) -> Any:
         rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         join_locally(dist.FileStore(os.path.join(folder, "store"), world), rank, world)
         dist.all_reduce(torch.zeros(1))  # no rank may leave while another is still connecting
-    fn, args = torch.load(io.BytesIO(job), _to_own_gpu, weights_only=False)
+    fn, args = _load_job(job)
     result = fn(*args)
     wait_for_all()
     return result
+
+
+def _load_job(job: bytes) -> Any:
+    return torch.load(io.BytesIO(job), _to_own_gpu, weights_only=False)
 
 
 def _to_own_gpu(storage: Any, location: str) -> Any:

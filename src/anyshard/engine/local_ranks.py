@@ -2,6 +2,7 @@
 
 import os
 import signal
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
@@ -35,6 +36,7 @@ class RankProcesses:
             with self.pool:
                 self.pool.run(_ignoring_sigterm, fn, *args)
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the weights' files, in a cycle
             return None if self._is_dismissed else error
         return None
 

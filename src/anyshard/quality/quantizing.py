@@ -37,7 +37,7 @@ from anyshard.quant import QuantFormat
 from anyshard.spec.components import Unsupported
 from anyshard.spec.model_spec import SPEC_VERSION
 from anyshard.spec.widths import DEFAULT_BITS, Calibration, Widths
-from anyshard.store.converted import Manifest
+from anyshard.store.converted import SpecFile
 from anyshard.store.model_files import QUANTIZED_INDEX, refuse_url
 
 _WRITER_BITS = 4  # with fewer, a model does not write well enough
@@ -83,13 +83,13 @@ def write_quantized(
         workspace.remove()
 
 
-def _manifest(folder: ModelFolder, opened: Opened, tokenizer: Any) -> Manifest | None:
+def _manifest(folder: ModelFolder, opened: Opened, tokenizer: Any) -> SpecFile | None:
     """For a model that is native when it is loaded in float32, as it is by default."""
     try:
         spec = native_spec(build_twin(opened.skeleton, torch.float32), opened.formats)
     except Unsupported:
         return None
-    return Manifest(version=SPEC_VERSION, text=text_model(folder, opened.skeleton.config, tokenizer), model=spec)
+    return SpecFile(version=SPEC_VERSION, text=text_model(folder, opened.skeleton.config, tokenizer), model=spec)
 
 
 def _describe(folder: ModelFolder, weights: WeightReader, widths: Widths, calibration: Calibration) -> dict[str, Any]:

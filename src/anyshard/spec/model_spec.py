@@ -71,7 +71,7 @@ class TokenizerSettings(Data, frozen=True, kw_only=True):
     is_in_python: bool  # then it has no tokenizer.json, and only transformers can run it
 
 
-class TextModel(Data, frozen=True, kw_only=True):
+class TextMetadata(Data, frozen=True, kw_only=True):
     """What is known of a causal language model before its weights are read, whichever back end runs it."""
 
     vocabulary: int

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from errno import ENOSPC
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import msgspec
 import xxhash
@@ -26,6 +26,7 @@ from anyshard.store.converted import Converted, open_converted
 from anyshard.store.file_header import CheckpointError
 from anyshard.store.mapped import WeightFile
 from anyshard.store.model_files import Source
+from anyshard.system.locks import wait_for_lock
 from anyshard.system.resources import boot_id
 
 # Raise it when conversion would write other bytes for the same source and options.
@@ -43,7 +44,10 @@ def cache_folder() -> Path:
 
 
 def cache_limit() -> int:
-    return parse_size(os.environ.get("ANYSHARD_CACHE_LIMIT") or _DEFAULT_LIMIT, "ANYSHARD_CACHE_LIMIT")
+    text = os.environ.get("ANYSHARD_CACHE_LIMIT") or _DEFAULT_LIMIT
+    if (limit := parse_size(text, "ANYSHARD_CACHE_LIMIT")) and text.strip()[-1] in "0123456789.":
+        raise ValueError(f"ANYSHARD_CACHE_LIMIT needs a unit, as in 50GB: {text!r} would be that many bytes")
+    return limit
 
 
 class Entry(NamedTuple):
@@ -56,7 +60,7 @@ class Entry(NamedTuple):
 def list_entries() -> list[Entry]:
     """The one that was used longest ago comes first."""
     entries = []
-    for path in cache_folder().glob("*-*"):
+    for path in cache_folder().iterdir() if cache_folder().is_dir() else ():
         with suppress(OSError):  # another process may be deleting it
             if _ENTRY.fullmatch(path.name):
                 label = os.fsdecode(b"".join(each.read_bytes() for each in path.glob(_LABEL_FILE)))
@@ -69,27 +73,27 @@ def remove_unfinished() -> None:
     """Removes what killed conversions have left."""
     for path in cache_folder().glob(".*.partial*"):
         if found := _UNFINISHED.fullmatch(path.name):
-            with suppress(OSError), _locked(found[1], fcntl.LOCK_NB):
+            with suppress(OSError), _lock_file(found[1]) as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(path)
 
 
-@contextmanager
-def _locked(name: str, flags: int = 0) -> Iterator[None]:
+def _lock_file(name: str) -> TextIO:
     cache_folder().mkdir(parents=True, exist_ok=True)
-    with open(cache_folder() / f".{name}.lock", "a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | flags)
-        yield
+    return open(cache_folder() / f".{name}.lock", "a")
 
 
 class CacheSlot:
     """The place of one source with one set of options. It holds one version of the source at a time."""
 
     def __init__(self, source: Source, widths: Widths, dtype: str) -> None:
-        parts = list(filter(None, source))
-        options = [widths, dtype, SPEC_VERSION, _CONVERTER_VERSION]
-        self._name = _hash([[each.location() for each in parts], options])
-        self.path = cache_folder() / f"{self._name}-{_hash([each.version() for each in parts])}"
-        self._label = " + ".join(each.location() for each in parts)
+        self._parts, self._options = list(filter(None, source)), [widths, dtype, SPEC_VERSION, _CONVERTER_VERSION]
+        self.path, self._label = cache_folder() / self._key(), " + ".join(each.location() for each in self._parts)
+        self._name = self.path.name.partition("-")[0]
+
+    def _key(self) -> str:
+        locations, versions = zip(*((each.location(), each.version()) for each in self._parts))
+        return f"{_hash([locations, self._options])}-{_hash(versions)}"
 
     def find(self) -> Converted | None:
         """It removes an entry that is damaged."""
@@ -113,7 +117,7 @@ class CacheSlot:
         """Waits for any process that is converting the same. Without locks, both would do the work."""
         with ExitStack() as stack:
             with suppress(OSError):
-                stack.enter_context(_locked(self._name))
+                wait_for_lock(stack.enter_context(_lock_file(self._name)).fileno(), fcntl.LOCK_EX, self._label)
             yield
 
     @contextmanager
@@ -126,6 +130,8 @@ class CacheSlot:
         staging = Path(tempfile.mkdtemp(prefix=f".{self._name}.partial", dir=cache_folder()))  # for its owner alone
         try:
             yield staging
+            if self._key() != self.path.name:  # the entry could hold one model under another's key
+                raise OSError("its files changed as it was converted")
             (staging / _LABEL_FILE).write_bytes(os.fsencode(f"{self._label}, {widths_text}"))
             staging.rename(self.path)
         finally:

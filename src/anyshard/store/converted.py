@@ -1,6 +1,7 @@
 """A converted model: its spec, its tokenizer and its packed weights. docs/checkpoint-format.md describes the folder."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -9,39 +10,39 @@ import msgspec
 import xxhash
 
 from anyshard.spec.components import Data
-from anyshard.spec.model_spec import SPEC_VERSION, ModelSpec, TextModel
+from anyshard.spec.model_spec import SPEC_VERSION, ModelSpec, TextMetadata
 from anyshard.spec.widths import DEFAULT_GROUP_SIZE, Widths
 from anyshard.store.file_header import CheckpointError
 from anyshard.store.mapped import WeightFile
 from anyshard.store.model_files import QUANTIZED_INDEX, ModelFiles
 
 SPEC_FILE, TOKENIZER_FILE = "anyshard-spec.json", "anyshard-tokenizer.json"
-# A file with one of these endings may change what transformers makes of a folder.
-_SETTINGS_SUFFIXES = (".json", ".jinja", ".model", ".txt")
+# A file of such a name may change what transformers makes of a folder.
+_SETTINGS = re.compile(r"[^/]*(config|token|template|vocab|merges|tekken)[^/]*\.(json|txt)|.*\.(jinja|model)")
 
 
-class Manifest(Data, frozen=True, kw_only=True):
+class SpecFile(Data, frozen=True, kw_only=True):
     """The content of `SPEC_FILE`."""
 
     version: int
-    text: TextModel
+    text: TextMetadata
     model: ModelSpec
 
 
 class Converted(NamedTuple):
-    manifest: Manifest
+    spec_file: SpecFile
     tokenizer_json: str | None
     files: list[WeightFile]
 
     @property
-    def text(self) -> TextModel:
-        return self.manifest.text
+    def text(self) -> TextMetadata:
+        return self.spec_file.text
 
     @property
     def digest(self) -> str:
         """The same for two models only if they compute the same."""
         return xxhash.xxh3_128_hexdigest(
-            msgspec.json.encode([self.manifest.model, [each.digest for each in self.files]])
+            msgspec.json.encode([self.spec_file.model, [each.digest for each in self.files]])
         )
 
 
@@ -65,7 +66,7 @@ def open_converted(find: Callable[[str], Path | None], widths: Widths | None = N
         if SPEC_FILE not in index.digests or any(Path(name).is_absolute() or ".." in name for name in index.digests):
             return None
         settings = {name: _read(find, name) for name in index.digests if name not in index.files}
-        manifest = msgspec.json.decode(settings[SPEC_FILE], type=Manifest)
+        spec_file = msgspec.json.decode(settings[SPEC_FILE], type=SpecFile)
         files = [
             WeightFile(str(path := _path(find, name)), os.open(path, os.O_RDONLY))
             for name in index.files
@@ -75,9 +76,9 @@ def open_converted(find: Callable[[str], Path | None], widths: Widths | None = N
         return None
     digests = {name: xxhash.xxh3_64_hexdigest(data) for name, data in settings.items()}
     digests |= {name: file.digest for name, file in zip(index.files, files)}
-    if manifest.version != SPEC_VERSION or digests != index.digests or (widths and not _are_stored(widths, index)):
+    if spec_file.version != SPEC_VERSION or digests != index.digests or (widths and not _are_stored(widths, index)):
         return None
-    return Converted(manifest, settings[TOKENIZER_FILE].decode() if TOKENIZER_FILE in settings else None, files)
+    return Converted(spec_file, settings[TOKENIZER_FILE].decode() if TOKENIZER_FILE in settings else None, files)
 
 
 def _path(find: Callable[[str], Path | None], name: str) -> Path:
@@ -104,6 +105,6 @@ def open_quantized_folder(folder: ModelFiles, widths: Widths) -> Converted | Non
         return folder.find(name)
 
     converted = open_converted(find, widths)
-    if converted and any(name.endswith(_SETTINGS_SUFFIXES) and name not in found for name in folder.list_files()):
+    if converted and any(_SETTINGS.fullmatch(name) and name not in found for name in folder.list_files()):
         return None
     return converted
