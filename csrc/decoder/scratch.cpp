@@ -1,5 +1,7 @@
 #include "scratch.h"
 
+#include <sys/mman.h>
+
 #include <array>
 #include <new>
 #include <utility>
@@ -10,14 +12,29 @@ namespace {
 constexpr std::align_val_t kAlignment{64};
 constexpr int64_t kMostKeptBytes = 32 << 20;
 
+// So that a prefill's memory does go back to the system once it is stale.
+constexpr int64_t kLeastMappedBytes = 1 << 20;
+
+void* allocate(int64_t bytes) {
+  if (bytes < kLeastMappedBytes) return ::operator new(bytes, kAlignment);
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw std::bad_alloc();
+  return memory;
+}
+
 struct Free {
-  void operator()(void* memory) const { ::operator delete(memory, kAlignment); }
+  int64_t bytes;
+  void operator()(void* memory) const {
+    if (bytes < kLeastMappedBytes) return ::operator delete(memory, kAlignment);
+    munmap(memory, bytes);
+  }
 };
 
 struct Spare {
   std::unique_ptr<void, Free> memory;
-  int64_t bytes = 0;
   bool is_stale = false;
+
+  int64_t bytes() const { return memory.get_deleter().bytes; }
 };
 
 thread_local std::array<Spare, 32> spares;
@@ -25,7 +42,7 @@ thread_local std::array<Spare, 32> spares;
 }  // namespace
 
 void KeepScratch::operator()(void* memory) const noexcept {
-  Spare kept{std::unique_ptr<void, Free>(memory), bytes};
+  Spare kept{std::unique_ptr<void, Free>(memory, {bytes})};
   for (Spare& spare : spares) {
     if (!spare.memory && bytes <= kMostKeptBytes) return std::swap(spare, kept);
   }
@@ -35,11 +52,11 @@ ScratchMemory take_scratch(int64_t bytes) {
   Spare* best = nullptr;
   for (Spare& spare : spares) {
     // With no upper bound, decoding would hold on to a prefill's memory.
-    const bool fits = spare.memory && bytes <= spare.bytes && spare.bytes / 2 <= bytes;
-    if (fits && (!best || spare.bytes < best->bytes)) best = &spare;
+    const bool fits = spare.memory && bytes <= spare.bytes() && spare.bytes() / 2 <= bytes;
+    if (fits && (!best || spare.bytes() < best->bytes())) best = &spare;
   }
-  if (best) return {best->memory.release(), {best->bytes}};
-  return {::operator new(bytes, kAlignment), {bytes}};
+  if (best) return {best->memory.release(), {best->bytes()}};
+  return {allocate(bytes), {bytes}};
 }
 
 void free_stale_scratch() {
