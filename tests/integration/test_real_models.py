@@ -51,13 +51,14 @@ def test_pythia_matches_in_float64(on_ranks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3, 4])  # the README's command, which is always run, has 2
-def test_the_main_job(ranks):
+def test_the_main_job(ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYSHARD_CACHE", str(tmp_path))
     arguments = ["generate", SMALL, "--ranks", str(ranks), "--bits", "8", "--prompt", "What is the capital of France?"]
     done = subprocess.run([sys.executable, "-m", "anyshard", *arguments], capture_output=True, text=True, timeout=250)
     assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n"), done.stderr
     assert all(
         done.stderr.count(part) == 1
-        for part in ("loading: 100%", " hold" if ranks == 1 else "KV heads", "kernel:", "answer:")
+        for part in ("converting: 100%", " hold" if ranks == 1 else "KV heads", "kernel:", "answer:")
     )
 
 
