@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from anyshard.chat.tokenizer import Tokenizer as EngineTokenizer
-from anyshard.convert.text_model import tokenizer_json, tokenizer_settings
+from anyshard.convert.text_metadata import tokenizer_json, tokenizer_settings
 
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},

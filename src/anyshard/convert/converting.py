@@ -13,7 +13,7 @@ from anyshard._progress import Progress
 from anyshard.convert.formats.opening import folder_of, skeleton_of
 from anyshard.convert.memory_check import require_memory
 from anyshard.convert.opened_model import Opened, open_model, outline_of
-from anyshard.convert.text_model import text_model, tokenizer_json
+from anyshard.convert.text_metadata import text_metadata, tokenizer_json
 from anyshard.convert.writing import FolderWriter
 from anyshard.distributed.mesh_group import context_behind
 from anyshard.models.describing import native_spec
@@ -36,7 +36,7 @@ class Unconverted:
         require_causal(config := self.folder.config(), self.folder.name)
         self.tokenizer: Any = self.folder.tokenizer() if self.folder.has_tokenizer() else None
         self.tokenizer_json = tokenizer_json(self.tokenizer)
-        self.text = text_model(self.folder, config, self.tokenizer)
+        self.text = text_metadata(self.folder, config, self.tokenizer)
         with torch.inference_mode(False):
             self.outline = outline_of(self.folder, skeleton_of(self.folder, dtype), widths)
 

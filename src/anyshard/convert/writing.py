@@ -18,7 +18,7 @@ from anyshard.checkpoint.structure import flat_structure
 from anyshard.convert.formats.reader import slabs
 from anyshard.convert.formats.sources.quantized_folder import write_index
 from anyshard.convert.opened_model import Opened
-from anyshard.convert.text_model import tokenizer_json
+from anyshard.convert.text_metadata import tokenizer_json
 from anyshard.layout import Shape
 from anyshard.quant import PackedWeight, stored_scales_shape
 from anyshard.spec.quant_format import PANEL, QuantFormat

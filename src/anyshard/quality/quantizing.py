@@ -26,7 +26,7 @@ from anyshard.convert.formats.reader import Recipe, WeightReader
 from anyshard.convert.formats.sources import find_source
 from anyshard.convert.formats.sources.quantized_folder import QuantizedFolderSource
 from anyshard.convert.opened_model import Opened, open_model
-from anyshard.convert.text_model import text_model
+from anyshard.convert.text_metadata import text_metadata
 from anyshard.convert.writing import FolderWriter
 from anyshard.hf.pretrained import load_model
 from anyshard.models.describing import native_spec
@@ -78,18 +78,18 @@ def write_quantized(
             opened = opened._replace(matrices=matrices_to_quantize(model), recipes=recipes)
             writer = FolderWriter(opened, progress, workspace.load_weight)
         warn_of_floats(model, opened.formats, stacklevel=1)
-        writer.write_folder(staging, widths, tokenizer, _manifest(folder, opened, tokenizer))
+        writer.write_folder(staging, widths, tokenizer, _spec_file(folder, opened, tokenizer))
     if workspace:
         workspace.remove()
 
 
-def _manifest(folder: ModelFolder, opened: Opened, tokenizer: Any) -> SpecFile | None:
+def _spec_file(folder: ModelFolder, opened: Opened, tokenizer: Any) -> SpecFile | None:
     """For a model that is native when it is loaded in float32, as it is by default."""
     try:
         spec = native_spec(build_twin(opened.skeleton, torch.float32), opened.formats)
     except Unsupported:
         return None
-    return SpecFile(version=SPEC_VERSION, text=text_model(folder, opened.skeleton.config, tokenizer), model=spec)
+    return SpecFile(version=SPEC_VERSION, text=text_metadata(folder, opened.skeleton.config, tokenizer), model=spec)
 
 
 def _describe(folder: ModelFolder, weights: WeightReader, widths: Widths, calibration: Calibration) -> dict[str, Any]:

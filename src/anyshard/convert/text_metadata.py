@@ -25,7 +25,7 @@ _GRANITE = {
 }
 
 
-def text_model(folder: ModelFolder, config: Any, tokenizer: Any) -> TextMetadata:
+def text_metadata(folder: ModelFolder, config: Any, tokenizer: Any) -> TextMetadata:
     """The tokenizer may be None."""
     generation_config = folder.generation_config()
     with blaming(f"{folder.name}'s generation config or tokenizer"):
