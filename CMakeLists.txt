@@ -49,7 +49,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx_vnni -mavx2 -mavxvnni -mfma -mf16c)
   add_isa(avx512_vnni -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(neon_dot -march=armv8.2-a+dotprod)
+  # GCC moves loads far ahead, until the register tile spills.
+  set(in_order $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_isa(neon_dot -march=armv8.2-a+dotprod ${in_order})
+  add_isa(neon_i8mm -march=armv8.2-a+dotprod+i8mm ${in_order})
 endif()
 
 if(ANYSHARD_MODULE)
@@ -66,7 +69,8 @@ if(ANYSHARD_MODULE)
 endif()
 
 if(ANYSHARD_CHECKS)
-  add_executable(check_kernels tests/native/check_kernels.cpp tests/native/decoder_digest.cpp)
+  add_executable(check_kernels tests/native/check_kernels.cpp tests/native/check_forms.cpp
+                               tests/native/decoder_digest.cpp)
   target_link_libraries(check_kernels PRIVATE core)
   if(ANYSHARD_EMULATED_KERNELS)
     target_sources(core PRIVATE tests/native/emulated_kernels.cpp)

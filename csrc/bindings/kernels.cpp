@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <optional>
 
@@ -12,6 +13,19 @@ namespace anyshard {
 namespace {
 
 using namespace nb::literals;
+
+// With factors, a zero point stands for a minimum.
+Format format_of(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks, bool zero_point,
+                 bool has_half_groups, bool has_factors, bool is_wide, bool is_trellis, std::optional<int> level_bits,
+                 const std::vector<uint8_t>& table) {
+  const Grid plain = zero_point ? Grid::kZeroPoint : Grid::kScale;
+  const Form form{.bits = bits,
+                  .grid = has_factors ? (zero_point ? Grid::kMinimums : Grid::kFactors) : plain,
+                  .span = is_wide ? Span::kWideGroup : (has_half_groups ? Span::kHalfBlock : Span::kBlock),
+                  .levels = is_trellis ? Levels::kTrellis : (table.empty() ? Levels::kCodes : Levels::kTable),
+                  .level_bits = level_bits.value_or(bits)};
+  return make_format(n, k, lead, form, group_blocks, table);
+}
 
 void multiply(const KernelSet& kernel_set, const Format& format, nb::handle x_tensor, nb::handle codes_tensor,
               nb::handle scales_tensor, nb::handle bias_tensor, nb::handle out_tensor, nb::handle column_scales_tensor,
@@ -101,16 +115,18 @@ void rotate(const KernelSet& kernel_set, const Format& format, nb::handle weight
   const Buffer weights(weights_tensor, "the weight"),
       column_scales(column_scales_tensor, "the tensor of column scales");
   const int64_t panels = ceil_div(format.n, kPanel), columns = column_scale_count(format);
-  const Rotation rotation{.blocks = format.blocks,
+  const Rotation rotation{.format = format,
                           .weights = weights.writable_floats(checked_product({panels, columns, kPanel})),
                           .column_scales = column_scales.elements<uint16_t>(DType::kInt16, columns)};
   const Unlocked unlocked;
-  kernel_set.rotate(rotation, panels);
+  kernel_set.rotate(rotation);
 }
 
 void require_encodable(const Format& format) {
-  require(format.bits <= 8 && !format.has_half_groups,
-          "half groups and wide codes can only be packed from given codes");
+  require(
+      format.bits <= 8 && format.span != Span::kHalfBlock && !has_factors(format) && format.levels != Levels::kTable,
+      "half groups, factors, tables and long codes can only be packed from given codes");
+  require(!is_wide(format) || format.k == format.blocks * kBlock, "wide groups must be filled before they are encoded");
 }
 
 template <void (KernelSet::*Step)(const Encoding&) const>
@@ -118,6 +134,7 @@ void encoding_step(const KernelSet& kernel_set, const Format& format, nb::handle
                    nb::handle scales_tensor, nb::handle codes_tensor) {
   require(format.lead == 0, "only a weight with no lead can be quantized");
   require_encodable(format);
+  require(Step == &KernelSet::fit || format.levels == Levels::kCodes, "a trellis gets its codes with its scales");
   const Buffer weights(weights_tensor, "the weight");
   const Buffer scales(scales_tensor, "the tensor of scales"), codes(codes_tensor, "the tensor of codes");
   const int64_t count = scale_count(format);
@@ -153,6 +170,9 @@ void decode(const KernelSet& kernel_set, const Format& format, nb::handle codes_
   require(shape[1] >= ceil_div(format.n, kPanel) * kPanel, "the output's rows must hold whole panels");
   const int64_t blocks = shape[0] / kBlock;
   require(0 <= first_block && first_block <= format.blocks - blocks, "the weight does not have those blocks");
+  require(first_block % rotated_blocks(format) == 0 &&
+              (blocks % rotated_blocks(format) == 0 || first_block + blocks == format.blocks),
+          "the blocks must not cut a wide group");
   const Decoding decoding{.weight = packed.weight(format),
                           .first_block = first_block,
                           .blocks = blocks,
@@ -164,12 +184,13 @@ void decode(const KernelSet& kernel_set, const Format& format, nb::handle codes_
 
 void feed_back(const KernelSet& kernel_set, const Format& format, nb::handle weights_tensor, nb::handle targets_tensor,
                nb::handle shares_tensor, nb::handle costs_tensor, uint8_t trials, nb::handle rounded_tensor,
-               nb::handle scales_tensor) {
-  require(format.k > 0 && !format.zero_point, "error feedback needs a group with columns, and with no zero point");
+               nb::handle codes_tensor, nb::handle scales_tensor) {
+  require(group_count(format) == 1 && has_shared_zero(format), "error feedback needs one group, with no zero point");
   require_encodable(format);
   const Buffer weights(weights_tensor, "the weight"), targets(targets_tensor, "the tensor of targets");
   const Buffer shares(shares_tensor, "the tensor of shares"), costs(costs_tensor, "the tensor of costs");
   const Buffer rounded(rounded_tensor, "the output"), scales(scales_tensor, "the tensor of scales");
+  const Buffer codes(codes_tensor, "the tensor of codes");
   const int64_t channels = ceil_div(format.n, kPanel) * kPanel, count = checked_product({channels, format.k});
   const Feedback feedback{.format = format,
                           .weights = weights.floats(count),
@@ -178,6 +199,7 @@ void feed_back(const KernelSet& kernel_set, const Format& format, nb::handle wei
                           .costs = costs.floats(format.k),
                           .trials = trials,
                           .rounded = rounded.writable_floats(count),
+                          .codes = codes.writable_elements<uint32_t>(DType::kInt32, count),
                           .scales = scales.writable_floats(channels)};
   const Unlocked unlocked;
   kernel_set.feed_back(feedback);
@@ -201,8 +223,9 @@ nb::dict load_kernel_sets(const std::optional<std::string>& libtorch_path) {
 
 void bind_kernels(nb::module_& m) {
   nb::class_<Format>(m, "Format")
-      .def(nb::new_(&make_format), nb::kw_only(), "n"_a, "k"_a, "lead"_a, "bits"_a, "group_blocks"_a, "zero_point"_a,
-           "has_half_groups"_a = false);
+      .def(nb::new_(&format_of), nb::kw_only(), "n"_a, "k"_a, "lead"_a, "bits"_a, "group_blocks"_a, "zero_point"_a,
+           "has_half_groups"_a = false, "has_factors"_a = false, "is_wide"_a = false, "is_trellis"_a = false,
+           "level_bits"_a = nb::none(), "table"_a = std::vector<uint8_t>());
 
   nb::class_<KernelSet>(m, "KernelSet")
       .def("with_threads", &KernelSet::with_threads, "count"_a)
@@ -213,7 +236,7 @@ void bind_kernels(nb::module_& m) {
       .def("multiply_wide", multiply_wide, "x"_a, "weight"_a, "is_bfloat16"_a, "out"_a)
       .def("rotate", rotate, "format"_a, "weights"_a, "column_scales"_a)
       .def("feed_back", feed_back, "format"_a, nb::kw_only(), "weights"_a, "targets"_a, "shares"_a, "costs"_a,
-           "trials"_a, "rounded"_a, "scales"_a)
+           "trials"_a, "rounded"_a, "codes"_a, "scales"_a)
       .def("pack", pack, "format"_a, "quads"_a, "codes"_a)
       .def("decode", decode, "format"_a, "codes"_a, "scales"_a, "first_block"_a, "out"_a)
       .def("fit", encoding_step<&KernelSet::fit>, "format"_a, "weights"_a, "scales"_a, "codes"_a)

@@ -19,7 +19,7 @@ struct Embedding {
 
   // Throws unless the table has this rank's rows.
   void check(int64_t rank, int64_t ranks, int64_t width) const;
-  void read_row(int64_t own_row, int64_t width, float* out) const;
+  void read_row(const Kernels& kernels, int64_t own_row, int64_t width, float* out) const;
 };
 
 }  // namespace anyshard

@@ -1,11 +1,9 @@
 #include "layers.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "checks.h"
-#include "sums.h"
 
 namespace anyshard {
 
@@ -13,17 +11,6 @@ int64_t total_of(const Counts& counts) { return start_of(counts, std::ssize(coun
 
 int64_t start_of(const Counts& counts, int64_t rank) {
   return std::accumulate(counts.begin(), counts.begin() + rank, int64_t{0});
-}
-
-void Norm::apply(const float* x, float* out) const {
-  const int64_t width = weight.size();
-  const float mean = subtracts_mean ? sum_of(width, [&](int64_t i) { return x[i]; }) / width : 0;
-  const float variance = sum_of(width, [&](int64_t i) { return (x[i] - mean) * (x[i] - mean); }) / width;
-  const float inverse = 1 / std::sqrt(variance + epsilon);
-  const float offset = weight_offset;  // a local, which the compiler knows that `out` cannot overlap
-  for (int64_t i = 0; i < width; ++i) out[i] = (x[i] - mean) * inverse * (offset + weight[i]);
-  if (!bias) return;
-  for (int64_t i = 0; i < width; ++i) out[i] += bias[i];
 }
 
 void Linear::add_bias(float* row, int64_t index) const {

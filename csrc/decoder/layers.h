@@ -19,17 +19,6 @@ int64_t total_of(const Counts& counts);
 // The index of a rank's first feature.
 int64_t start_of(const Counts& counts, int64_t rank);
 
-// RMS norm, or layer norm if it subtracts the mean.
-struct Norm {
-  std::span<const float> weight;
-  const float* bias;  // as long as the weight, or null
-  float epsilon;
-  float weight_offset;  // is added to the weight
-  bool subtracts_mean;
-
-  void apply(const float* x, float* out) const;
-};
-
 // This rank's output channels of a linear layer, or of each in a stack of experts.
 struct Linear {
   PackedWeight weight;  // of a stack, the first

@@ -63,8 +63,9 @@ class Step : StepContext {
     const int64_t rank = counts.size() == 1 ? 0 : model.rank, width = residual_.width();
     const int64_t first = start_of(counts, rank), first_id = start_of(table.rows, rank);
     update.resize(counts[rank], width);
-    for_each_row(kernel_set, update,
-                 [&](int64_t i) { table.read_row(ids[order[first + i]] - first_id, width, update[i]); });
+    for_each_row(kernel_set, update, [&](int64_t i) {
+      table.read_row(*kernel_set.kernels, ids[order[first + i]] - first_id, width, update[i]);
+    });
     gatherer.gather_rows(update, counts);
     for_each_row(kernel_set, update, [&](int64_t i) {
       std::transform(update[i], update[i + 1], residual_[order[i]], residual_[order[i]], std::plus());
@@ -75,13 +76,13 @@ class Step : StepContext {
   void run_blocks() {
     const int64_t cache_layers = batch.cache->layers();
     if (model.has_last_layer && cache_layers == 0) keep_output_rows();
+    if (!model.blocks.empty()) normalize(model.blocks.front().norm);
     for (const ResidualBlock& each : model.blocks) {
       const bool has_state = each.block->state().has_value();
       outputs_only = model.has_last_layer && has_state && cache_layer + 1 == cache_layers;
-      normalize(each.norm);
       each.block->run(*this);
       if (outputs_only) keep_output_rows();
-      add_update(each.post_norm, each.scale);
+      add_update(each, &each == &model.blocks.back() ? nullptr : &(&each + 1)->norm);
       cache_layer += has_state;
     }
   }
@@ -100,16 +101,19 @@ class Step : StepContext {
 
   void normalize(const Norm& norm) {
     normed.resize(residual_.count(), residual_.width());
-    for_each_row(kernel_set, normed, [&](int64_t row) { norm.apply(residual_[row], normed[row]); });
+    for_each_row(kernel_set, normed,
+                 [&](int64_t row) { kernel_set.kernels->normalize(norm, residual_[row], normed[row]); });
   }
 
-  // residual += scale * norm(update), of which each rank has computed some columns
-  void add_update(const std::optional<Norm>& norm, float scale) {
+  // residual += scale * post_norm(update), of which each rank has computed some columns. While a row is in the cache,
+  // it is normalized for the next block too.
+  void add_update(const ResidualBlock& block, const Norm* next_norm) {
     gatherer.gather_columns(update, model.hidden);
-    for_each_row(kernel_set, residual_, [&, scale](int64_t row) {
-      float *sum = residual_[row], *addend = update[row];
-      if (norm) norm->apply(addend, addend);
-      for (int64_t i = 0; i < residual_.width(); ++i) sum[i] += scale * addend[i];
+    normed.resize(residual_.count(), residual_.width());
+    for_each_row(kernel_set, residual_, [&, &kernels = *kernel_set.kernels](int64_t row) {
+      if (block.post_norm) kernels.normalize(*block.post_norm, update[row], update[row]);
+      kernels.add_scaled(update[row], block.scale, residual_[row], residual_.width());
+      if (next_norm) kernels.normalize(*next_norm, residual_[row], normed[row]);
     });
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <tuple>
 
 #include "checks.h"
 
@@ -13,7 +14,7 @@
 
 namespace anyshard {
 
-extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot, kNeonI8mm;
 
 namespace {
 
@@ -23,10 +24,12 @@ bool has_avx_vnni() {
   unsigned a, b, c, d;
   return __builtin_cpu_supports("avx2") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
 }
-#elif defined(ANYSHARD_HAS_NEON_DOT) && defined(__linux__)
-bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
-#elif defined(ANYSHARD_HAS_NEON_DOT)
-bool has_dot_product() { return true; }  // every Arm Mac has it
+#elif defined(__aarch64__) && defined(__linux__)
+[[maybe_unused]] bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+[[maybe_unused]] bool has_i8mm() { return getauxval(AT_HWCAP2) & HWCAP2_I8MM; }
+#elif defined(__aarch64__)
+[[maybe_unused]] bool has_dot_product() { return true; }  // every Arm Mac has it
+[[maybe_unused]] bool has_i8mm() { return false; }        // Apple's first lacks it
 #endif
 
 // The index of the matmul that a task belongs to.
@@ -34,32 +37,52 @@ int64_t owner_of(int64_t task, const std::vector<int64_t>& first_tasks) {
   return std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
 }
 
+// Whether a product's rounded activations are those of the one before it, as for the queries, keys and values.
+bool shares_activations(const Matmul& a, const Matmul& b) {
+  const PackedWeight &v = a.weight, &w = b.weight;
+  const Format &f = v.format, &g = w.format;
+  const auto rounding = [](const Format& each) {
+    return std::tuple(each.k, each.lead, each.span, has_shared_zero(each) ? each.level_bits : 0);
+  };
+  const auto rows = [](const Matmul& p) { return std::tuple(p.x, p.x_rows, p.m, p.is_bfloat16, p.tiling.tile_rows); };
+  if (rows(a) != rows(b) || rounding(f) != rounding(g) || v.column_order != w.column_order) return false;
+  if (!v.column_scales || !w.column_scales) return v.column_scales == w.column_scales;
+  return std::equal(v.column_scales, v.column_scales + column_scale_count(f), w.column_scales);
+}
+
 // Short rows make short tasks, so a thread claims more of them at a time.
 int64_t tile_batch(int64_t blocks) { return ceil_div(256, blocks + 1); }
-int64_t strip_batch(const Matmul& p, int64_t tasks_per_band) {
-  const int64_t panels = ceil_div(p.weight.format.n, kPanel * (tasks_per_band + 1));
+int64_t strip_batch(const Matmul& p) {
+  const int64_t panels = ceil_div(p.weight.format.n, kPanel * (p.tiling.tasks_per_band + 1));
   return ceil_div(128, p.weight.format.blocks * panels * least(p.m, 8) + 1);
 }
 
 }  // namespace
 
-Format make_format(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks, bool zero_point,
-                   bool has_half_groups) {
+Format make_format(int64_t n, int64_t k, int64_t lead, const Form& form, int64_t group_blocks,
+                   std::span<const uint8_t> table) {
   require(is_size(n) && is_size(k) && is_size(lead), "a weight's size is negative or too large");
-  require((1 <= bits && bits <= 8) || (bits == kWideBits && !zero_point),
-          "bits must be from 1 to 8, or 10 with no zero point");
-  const bool suits_half_groups = group_blocks == 1 && (zero_point ? bits == 2 : bits == 3 || bits == 6);
-  require(!has_half_groups || suits_half_groups, "half groups need 3 or 6 bits, or 2 bits and zero points");
+  const int index = static_cast<int>(std::ranges::find(kForms, form) - kForms);
+  require(index < kFormCount, "no kernel is built for this number of bits with these scales and levels");
   require(group_blocks >= 1, "a group needs at least one block");
-  const int64_t blocks = ceil_div(lead + k, kBlock);
+  const int64_t own_blocks = has_factors(form) ? kFactorBlocks : is_wide(form) ? kWideBlocks : 1;
+  require(group_blocks == own_blocks || (own_blocks == 1 && form.span == Span::kBlock),
+          "these scales and levels need groups of another size");
+  require(!is_wide(form) || lead == 0, "wide groups cannot be divided");
+  require(std::ssize(table) == (form.levels == Levels::kCodes ? 0 : 1 << form.bits), "each code needs one level");
+  require(std::ranges::all_of(table, [&](int level) { return level >> form.level_bits == 0; }), "a level is too large");
+
+  const int64_t unit = is_wide(form) ? kWideBlocks / 2 : 1, blocks = ceil_div(lead + k, unit * kBlock) * unit;
   // Every group that is longer than the row means the same, and a very long one could overflow.
-  return {n, k, lead, blocks, least(group_blocks, blocks + 1), bits, zero_point, has_half_groups};
+  Format format{form, index, n, k, lead, blocks, least(group_blocks, blocks + kFactorBlocks), {}};
+  std::ranges::copy(table, format.table);
+  return format;
 }
 
 int64_t code_count(const Format& f) { return checked_product({ceil_div(f.n, kPanel), f.blocks, f.bits, kPanel}); }
 
 int64_t scale_count(const Format& f) {
-  return checked_product({ceil_div(f.n, kPanel), group_count(f), group_stride(f.zero_point)});
+  return checked_product({ceil_div(f.n, kPanel), group_count(f), group_stride(f)});
 }
 
 int64_t column_scale_count(const Format& f) { return f.blocks * kBlock; }
@@ -67,7 +90,7 @@ int64_t column_scale_count(const Format& f) { return f.blocks * kBlock; }
 PackedWeight skip_panels(PackedWeight weight, int64_t panels) {
   const Format& f = weight.format;
   weight.codes += panels * f.blocks * f.bits * kPanel;
-  weight.scales += panels * group_count(f) * group_stride(f.zero_point);
+  weight.scales += panels * group_count(f) * group_stride(f);
   return weight;
 }
 
@@ -109,27 +132,28 @@ void KernelSet::multiply(std::span<Matmul> matmuls) const {
   std::vector<int64_t> first_tile{0}, first_strip{0};
   first_tile.reserve(matmuls.size() + 1);
   first_strip.reserve(matmuls.size() + 1);
+  std::vector<int64_t> first_block(matmuls.size());  // of its activations
   int64_t all_blocks = 0;
-  for (const Matmul& each : matmuls) {
-    first_tile.push_back(first_tile.back() + ceil_div(each.m, kernels->tile_rows));
-    first_strip.push_back(first_strip.back() + ceil_div(each.m, kernels->band_rows) * kernels->tasks_per_band(each));
-    all_blocks += checked_product({each.m, each.weight.format.blocks});
+  for (size_t i = 0; i < matmuls.size(); ++i) {
+    Matmul& each = matmuls[i];
+    each.tiling = kernels->tiling_of(each);
+    const bool is_rounded = i > 0 && shares_activations(matmuls[i - 1], each);
+    first_tile.push_back(first_tile.back() + (is_rounded ? 0 : ceil_div(each.m, each.tiling.tile_rows)));
+    first_strip.push_back(first_strip.back() + ceil_div(each.m, each.tiling.band_rows) * each.tiling.tasks_per_band);
+    first_block[i] = is_rounded ? first_block[i - 1] : all_blocks;
+    if (!is_rounded) all_blocks += checked_product({each.m, each.weight.format.blocks});
   }
   if (first_strip.back() == 0) return;
 
   const std::unique_ptr<ActivationBlock[]> workspace(new ActivationBlock[all_blocks]);
-  ActivationBlock* unused = workspace.get();
-  for (Matmul& each : matmuls) {
-    each.activations = unused;
-    unused += each.m * each.weight.format.blocks;
-  }
+  for (size_t i = 0; i < matmuls.size(); ++i) matmuls[i].activations = workspace.get() + first_block[i];
   const int64_t blocks = matmuls.front().weight.format.blocks;
   run(first_tile.back(), tile_batch(blocks), [&](int64_t task) {
     const int64_t index = owner_of(task, first_tile);
     kernels->quantize_tile(matmuls[index], task - first_tile[index]);
   });
-  run(first_strip.back(), strip_batch(matmuls.front(), kernels->tasks_per_band(matmuls.front())), [&](int64_t task) {
-    const int64_t index = owner_of(task, first_strip), strips = kernels->tasks_per_band(matmuls[index]);
+  run(first_strip.back(), strip_batch(matmuls.front()), [&](int64_t task) {
+    const int64_t index = owner_of(task, first_strip), strips = matmuls[index].tiling.tasks_per_band;
     const int64_t own_task = task - first_strip[index];
     kernels->multiply(matmuls[index], own_task / strips, own_task % strips);
   });
@@ -146,8 +170,8 @@ void KernelSet::multiply_wide(const WideProduct& p) const {
   run(p.n, batch, [&](int64_t channel) { kernels->multiply_wide(p, channel); });
 }
 
-void KernelSet::rotate(const Rotation& r, int64_t panels) const {
-  run(panels, 1, [&](int64_t i) { kernels->rotate_panel(r, i); });
+void KernelSet::rotate(const Rotation& r) const {
+  run(ceil_div(r.format.n, kPanel), 1, [&](int64_t i) { kernels->rotate_panel(r, i); });
 }
 
 void KernelSet::fit(const Encoding& e) const {
@@ -163,7 +187,7 @@ void KernelSet::pack(const Packing& p) const {
 }
 
 void KernelSet::decode(const Decoding& d) const {
-  run(d.blocks, 1, [&](int64_t i) { kernels->decode_block(d, i); });
+  run(ceil_div(d.weight.format.n, kPanel), 1, [&](int64_t i) { kernels->decode_panel(d, i); });
 }
 
 void KernelSet::feed_back(const Feedback& p) const {
@@ -182,6 +206,9 @@ std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
 #endif
 #if defined(ANYSHARD_HAS_AVX2)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.emplace_back("avx2", &kAvx2);
+#endif
+#if defined(ANYSHARD_HAS_NEON_I8MM)
+  if (has_i8mm()) found.emplace_back("neon_i8mm", &kNeonI8mm);
 #endif
 #if defined(ANYSHARD_HAS_NEON_DOT)
   if (has_dot_product()) found.emplace_back("neon_dot", &kNeonDot);

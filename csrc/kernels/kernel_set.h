@@ -43,8 +43,8 @@ void run_tasks(ParallelFor parallel_for, int64_t count, int64_t batch, const Tas
 }
 
 // Throws unless the kernels can work with these sizes.
-Format make_format(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks, bool zero_point,
-                   bool has_half_groups = false);
+Format make_format(int64_t n, int64_t k, int64_t lead, const Form& form, int64_t group_blocks,
+                   std::span<const uint8_t> table = {});
 
 // The numbers of elements in a packed weight's arrays.
 int64_t code_count(const Format& format);
@@ -92,10 +92,10 @@ struct KernelSet {
   void multiply(Matmul matmul) const { multiply(std::span<Matmul>(&matmul, 1)); }
   void multiply_grouped(const GroupedMatmul& product) const;
   void multiply_wide(const WideProduct& product) const;
-  void rotate(const Rotation& rotation, int64_t panels) const;
-  // Chooses the scales.
+  void rotate(const Rotation& rotation) const;
+  // Chooses the scales, and the codes of a trellis.
   void fit(const Encoding& encoding) const;
-  // Chooses the codes for the given scales.
+  // Chooses the uniform codes for the given scales.
   void encode(const Encoding& encoding) const;
   void pack(const Packing& packing) const;
   void decode(const Decoding& decoding) const;

@@ -1,10 +1,17 @@
 // What each instruction set provides: a table of kernels, and the structs that describe their work.
 #pragma once
 
+#include <span>
+
 #include "attention/format.h"
 #include "matmul/format.h"
 
 namespace anyshard {
+
+// How an instruction set divides a product.
+struct Tiling {
+  int64_t tile_rows, band_rows, tasks_per_band;
+};
 
 // out[m][n] = x[m][k] * weight^T + bias
 struct Matmul {
@@ -17,6 +24,7 @@ struct Matmul {
   int64_t out_stride;
   ActivationBlock* activations = nullptr;  // m * blocks of workspace, laid out [row tile][block][row]
   const int64_t* x_rows = nullptr;         // which row of x each of the m is, if they are not the first m
+  Tiling tiling = {};
 };
 
 // out[m][n] = x[m][k] * weight[n][k]^T, for a few rows
@@ -43,14 +51,14 @@ struct Packing {
   uint32_t* codes;
 };
 
-// weights = weights / column scales * H / 32, in place: the values whose codes a rotated weight stores.
+// weights = weights / column scales * H / its size, in place: the values whose codes a rotated weight stores.
 struct Rotation {
-  int64_t blocks;
+  Format format;
   float* weights;  // [panel][32 * blocks][16]
   const uint16_t* column_scales;
 };
 
-// Some blocks of a weight's stored values, to be written as floats.
+// Some blocks of a weight's stored values, to be written as floats. They do not cut a wide group.
 struct Decoding {
   PackedWeight weight;
   int64_t first_block, blocks;
@@ -58,7 +66,8 @@ struct Decoding {
   int64_t out_stride;
 };
 
-// One group of columns, to be rounded with error feedback. Its format has the group's width as k.
+// One group of columns, to be rounded with error feedback. Its format has the group's width as k. A trellis has its
+// columns in the order of its sequence.
 struct Feedback {
   Format format;
   const float* weights;  // [panel][k][16]
@@ -67,6 +76,7 @@ struct Feedback {
   const float* costs;    // [k]: the weight of each column's squared error
   int trials;            // how many larger scales to try, and how many smaller
   float* rounded;        // [panel][k][16]
+  uint32_t* codes;       // the same, each in a word of its own
   float* scales;         // [panel][16], which are exact in fp16
 };
 
@@ -114,23 +124,37 @@ struct Activation {
   float limit = 0;
 };
 
+// RMS norm, or layer norm if it subtracts the mean.
+struct Norm {
+  std::span<const float> weight;
+  const float* bias;  // as long as the weight, or null
+  float epsilon;
+  float weight_offset;  // is added to the weight
+  bool subtracts_mean;
+};
+
 // Each function does one independent piece of work. None checks its arguments, allocates or starts a thread.
 struct Kernels {
-  int tile_rows;
-  int band_rows;
-  int64_t (*tasks_per_band)(const Matmul&);
+  Tiling (*tiling_of)(const Matmul&);
   void (*quantize_tile)(const Matmul&, int64_t tile);
   void (*multiply)(const Matmul&, int64_t band, int64_t task);
   void (*rotate_panel)(const Rotation&, int64_t panel);
+  // A trellis gets its codes with its scales, and so has no second step.
   void (*fit_panel)(const Encoding&, int64_t panel);
   void (*encode_panel)(const Encoding&, int64_t panel);
   void (*pack_panel)(const Packing&, int64_t panel);
-  void (*decode_block)(const Decoding&, int64_t block);
+  void (*decode_panel)(const Decoding&, int64_t panel);
+  // The k floats that one channel stands for. The weight has no lead, and is not permuted.
+  void (*dequantize_channel)(const PackedWeight&, int64_t channel, float* out);
   void (*feed_back_panel)(const Feedback&, int64_t panel);
   void (*attend)(const Attention&, int64_t span);
   void (*merge)(const PartialAttention& into, const PartialAttention& next, int64_t width);
   // out = activation(x) * factors. Null factors count as ones.
   void (*activate)(const Activation&, const float* x, const float* factors, float* out, int64_t count);
+  // `out` may be `x`.
+  void (*normalize)(const Norm&, const float* x, float* out);
+  // sums += scale * x
+  void (*add_scaled)(const float* x, float scale, float* sums, int64_t count);
   // x = cap * tanh(x / cap)
   void (*soft_cap)(float* x, int64_t count, float cap);
   // out = e^((x - shift) * factor)

@@ -10,6 +10,10 @@
 #define ANYSHARD_INLINE __attribute__((always_inline))
 #endif
 
+// For loops of a known length: the first keeps their small arrays in registers, and the second keeps the code short.
+#define ANYSHARD_UNROLL _Pragma("GCC unroll 16")
+#define ANYSHARD_LOOP _Pragma("GCC unroll 1")
+
 namespace anyshard {
 namespace {
 
@@ -38,26 +42,33 @@ ANYSHARD_INLINE inline Floats to_floats(Ints x) { return __builtin_convertvector
 ANYSHARD_INLINE inline Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
 ANYSHARD_INLINE inline Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
-// Combines each lane with the one half a vector away, until one is left.
-template <class Combine>
-ANYSHARD_INLINE inline float fold(Floats v, const Combine& combine) {
-  using Four = float __attribute__((vector_size(16)));
+using FourFloats = float __attribute__((vector_size(16)));
+using FourWords = uint32_t __attribute__((vector_size(16)));
+
+constexpr auto kAdd = [](auto a, auto b) ANYSHARD_INLINE { return a + b; };
+constexpr auto kLarger = [](auto a, auto b) ANYSHARD_INLINE { return a > b ? a : b; };
+
+// Combines each lane with the one half a vector away, until four are left.
+template <class Four, class Vector, class Combine>
+ANYSHARD_INLINE inline Four fold_to(Vector v, const Combine& combine) {
   Four parts[kLanes / 4];
   store(parts, v);
   for (int half = kLanes / 8; half > 0; half /= 2) {
     for (int i = 0; i < half; ++i) parts[i] = combine(parts[i], parts[i + half]);
   }
-  const Four two = combine(parts[0], Four{parts[0][2], parts[0][3], parts[0][0], parts[0][1]});
-  return combine(two, Four{two[1], two[0], two[3], two[2]})[0];
+  return parts[0];
 }
 
-ANYSHARD_INLINE inline float lane_sum(Floats v) {
-  return fold(v, [](auto a, auto b) ANYSHARD_INLINE { return a + b; });
+// The same, until one is left.
+template <class Combine>
+ANYSHARD_INLINE inline float fold(Floats v, const Combine& combine) {
+  const FourFloats four = fold_to<FourFloats>(v, combine);
+  const FourFloats two = combine(four, FourFloats{four[2], four[3], four[0], four[1]});
+  return combine(two, FourFloats{two[1], two[0], two[3], two[2]})[0];
 }
 
-ANYSHARD_INLINE inline float lane_max(Floats v) {
-  return fold(v, [](auto a, auto b) ANYSHARD_INLINE { return a > b ? a : b; });
-}
+ANYSHARD_INLINE inline float lane_sum(Floats v) { return fold(v, kAdd); }
+ANYSHARD_INLINE inline float lane_max(Floats v) { return fold(v, kLarger); }
 
 // Adds up an array in 16 running sums, whatever the vectors' width, so that all CPUs get the same bits.
 struct OrderedSum {
@@ -67,12 +78,14 @@ struct OrderedSum {
   // Takes the vector with this index in the array.
   ANYSHARD_INLINE void add(int index, Floats v) { sums[index % kVectors] += v; }
 
-  ANYSHARD_INLINE float result() {
+  // Either of these ends the sum.
+  ANYSHARD_INLINE Floats lanes() {
     for (int half = kVectors / 2; half > 0; half /= 2) {
       for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
     }
-    return lane_sum(sums[0]);
+    return sums[0];
   }
+  ANYSHARD_INLINE float result() { return lane_sum(lanes()); }
 };
 
 constexpr int kPrefetchBytes = 4096;

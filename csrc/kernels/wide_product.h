@@ -6,11 +6,9 @@
 namespace anyshard {
 namespace {
 
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-
 template <bool IsBfloat16>
 ANYSHARD_INLINE inline Floats widened(const uint16_t* from) {
-  if constexpr (IsBfloat16) return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
+  if constexpr (IsBfloat16) return (Floats)(widen_shorts(from) << 16);
   return load_halves(from);
 }
 

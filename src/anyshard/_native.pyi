@@ -22,6 +22,11 @@ class Format:
         group_blocks: int,
         zero_point: bool,
         has_half_groups: bool = False,
+        has_factors: bool = False,
+        is_wide: bool = False,
+        is_trellis: bool = False,
+        level_bits: int | None = None,
+        table: Sequence[int] = (),
     ) -> None: ...
 
 class KernelSet:
@@ -65,6 +70,7 @@ class KernelSet:
         costs: _Array,
         trials: int,
         rounded: _Array,
+        codes: _Array,
         scales: _Array,
     ) -> None: ...
 

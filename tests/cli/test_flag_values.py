@@ -38,7 +38,7 @@ def test_any_text(text, field):
         shares = flags.parse_shares(text, None)
         assert are_usable(shares) and any(shares)
     with any_error_names("--layer-bits", "layer_bits"):
-        assert set(flags.parse_widths(4, None, [f"*={text}"], None).layer_bits.values()) <= set(range(1, 9))
+        assert set(flags.parse_widths(4, None, [f"*={text}"], None, None).layer_bits.values()) <= set(range(1, 9))
     with any_error_names("--host"):
         assert are_usable(described_hosts.parse_host(f"{field}={text}"))
     with any_error_names("--latency"):

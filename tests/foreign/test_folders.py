@@ -235,6 +235,13 @@ def test_what_cannot_be_read_is_named(name, settings, change, message, tmp_path)
         ash.from_pretrained(rewrite_folder(name, tmp_path / "copy", settings, *[change] * bool(change)))
 
 
+def test_a_widened_type_warns_once_with_the_new_size(tmp_path):
+    with pytest.warns(UserWarning) as caught:
+        ash.from_pretrained(rewrite_folder("fp8", tmp_path / "copy"))
+    (message,) = [str(each.message) for each in caught if "FP8 weights" in str(each.message)]
+    assert "48.4 kB in memory, and 37.9 kB in its files" in message
+
+
 @on(2)
 def test_a_version_3_folder_loads():
     expected = ash.load(DATA / "quantized-folder-v3-weights.safetensors")

@@ -141,13 +141,6 @@ def test_pixtral_takes_digits_one_by_one(tmp_path):
     assert len(find_model(GGUF_DATA / "llama3.gguf").tokenizer().tokenize("123")) < 3
 
 
-def test_a_widened_type_warns_once_with_the_new_size(tmp_path):
-    with pytest.warns(UserWarning) as caught:
-        ash.from_pretrained(rewrite_gguf("qwen3", tmp_path / "model.gguf", [Type.MXFP4]))
-    (message,) = [str(each.message) for each in caught]
-    assert "MXFP4 weights" in message and "13.4 kB in memory, and 10.3 kB in its files" in message
-
-
 def test_a_float_file_can_be_quantized():
     model = ash.from_pretrained(GGUF_DATA / "granitemoe.gguf", bits=8)
     assert usual_error(logits_of(model, IDS)[0, -1], ash.load(GGUF_DATA / "granitemoe.safetensors")["logits"]) < 0.05

@@ -14,9 +14,11 @@ from anyshard.convert.formats.gguf.gguf_header import read_header
 from anyshard.convert.formats.gguf.tensor_reader import TensorReader
 from anyshard.quant import linear_from_packed
 from tests.foreign.samples import GGUF_DATA
+from tests.quant.layers import relative_error
 
 STORED = {each.name: np.array(each.data) for each in gguf.GGUFReader(GGUF_DATA / "types.gguf").tensors}
 EXACT = (Type.Q4_0, Type.Q5_0, Type.Q8_0, Type.IQ4_NL, Type.MXFP4, Type.TQ1_0, Type.TQ2_0)
+EXACT += (Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_XS, Type.IQ3_S)
 
 
 def loaded(codes):
@@ -32,6 +34,23 @@ def share_of_own_error(kind, found):
 def test_the_weights_are_the_files(kind):
     share = share_of_own_error(kind, loaded(codes_of(kind, torch.from_numpy(STORED[kind.name]))))
     assert share == 0 if kind in EXACT else share < 0.1
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES, ids=lambda kind: kind.name)
+def test_the_product_is_that_of_the_files_weights(kind):
+    codes, x = codes_of(kind, torch.from_numpy(STORED[kind.name])), torch.randn(9, STORED["F32"].shape[1])
+    layer = linear_from_packed(codes.packed(range(x.shape[1])))
+    assert relative_error(layer(x), x @ torch.from_numpy(gguf.dequantize(STORED[kind.name], kind)).T) < 0.01
+    assert torch.cat([layer(row[None]) for row in x]).equal(layer(x))
+
+
+@pytest.mark.parametrize(
+    "kind", [each for each in BLOCK_TYPES if each.name[-1] == "K" or each.name[:3] in ("IQ2", "IQ3", "IQ4")]
+)
+def test_a_type_keeps_about_its_size(kind):
+    weights, nbytes = gguf.GGML_QUANT_SIZES[kind]
+    growth = BLOCK_TYPES[kind].format.sized(16, weights).nbytes / (16 * nbytes)
+    assert growth < (1.61 if kind.name[:3] in ("IQ2", "IQ3") else 1.05)
 
 
 @pytest.mark.parametrize("pair", ["Q4_0 Q8_0", "Q4_K Q5_0", "Q3_K Q6_K", "Q2_K Q3_K", "Q5_K Q6_K", "IQ2_S Q4_K"])

@@ -197,8 +197,30 @@ def regression(folder, resume=None, **arguments):
     return figures(trainer), trained(trainer.model)
 
 
-def test_a_version_1_checkpoint_is_resumed(on_ranks, tmp_path):
-    assert_all_close(on_ranks(2, regression, tmp_path, DATA / "trainer-checkpoint-v1"), regression(None))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_is_resumed(version, on_ranks, tmp_path):
+    assert_all_close(on_ranks(2, regression, tmp_path, DATA / f"trainer-checkpoint-v{version}"), regression(None))
+
+
+def qlora(folder, resume, steps, **settings):
+    model = adapted(ash.from_pretrained(folder / "base", bits=4, **settings))
+    arguments = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "no", "lr_scheduler_type": "constant"}
+    trainer = trainer_for(ash.Trainer, model, folder / "run", 3, max_steps=steps, **arguments)
+    trainer.train(resume)
+    return logits(model)
+
+
+@on(1)
+def test_qlora_resumes_on_the_base_weights_that_it_began_with(tmp_path):
+    tiny_model(heads=2, kv_heads=1, width=32, intermediate_size=128).save_pretrained(tmp_path / "base")
+    expected = qlora(tmp_path, None, 6, group_size=32)
+    first = tmp_path / "run" / "checkpoint-2"
+    state = ash.load_sharded(first)
+    del state["group_size"]  # as version 1 was written, when that was the default
+    ash.save_sharded(state | {"version": 1}, first)
+    qlora(tmp_path, first, 4)
+    assert qlora(tmp_path, tmp_path / "run" / "checkpoint-4", 6).equal(expected)
+    assert not qlora(tmp_path, None, 6).equal(expected)
 
 
 def test_a_model_that_takes_no_count_of_labels(on_ranks, tmp_path):

@@ -43,7 +43,7 @@ def test_the_streamed_pass_measures_what_the_model_in_memory_does(model_type, tm
     monkeypatch.setattr(streaming, "LARGE_TABLE", 1)  # so that each layer's other weights come and go too
     dense = random_model(model_type)
     dense.save_pretrained(tmp_path)
-    loaded = ash.from_pretrained(tmp_path, bits=4)
+    loaded = ash.from_pretrained(tmp_path, bits=4, group_size=32)
     ids = sample_ids(ModelFolder(tmp_path), dense)[None, : window_length(dense.config, 256)]
     expected = column_scales_of(ash.quantize(dense, 4, example_inputs=ids))
     assert expected

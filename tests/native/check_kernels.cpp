@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "check_forms.h"
 #include "decoder/cache.h"
 #include "decoder_digest.h"
 #include "kernels/kernel_set.h"
@@ -31,31 +32,19 @@ double from_half(uint16_t half) {
   return std::ldexp(1024 + (half & 1023), (half >> 10 & 31) - 25) * (half >> 15 ? -1 : 1);
 }
 
-int code_at(const Format& f, const std::vector<uint32_t>& codes, int64_t channel, int64_t column) {
-  const uint32_t* words =
-      &codes[((channel / kPanel) * f.blocks + column / kBlock) * f.bits * kPanel + channel % kPanel];
-  const int quad = column % kBlock / 4;
-  int code = 0;
-  const int part_bits = f.bits == kWideBits ? f.bits / 2 : f.bits;
-  for (int below = 0; below < f.bits;) {
-    for (int width = 8; width > 0; below += part_bits & width, width /= 2) {
-      if (!(part_bits & width)) continue;
-      const uint32_t word = words[(below + quad % width) * kPanel];
-      code |= (word >> (column % 4 * 8 + quad / width * width) & ((1 << width) - 1)) << below;
-    }
-  }
-  return code;
+Format plain_format(int64_t n, int64_t k, int64_t lead, int bits, int64_t group_blocks, bool zero_point) {
+  return make_format(n, k, lead, {bits, zero_point ? Grid::kZeroPoint : Grid::kScale}, group_blocks);
 }
 
 int64_t grid_at(const Format& f, int64_t channel, int64_t column) {
-  const int64_t group = f.has_half_groups ? column / 16 : column / kBlock / f.group_blocks;
-  return (channel / kPanel * group_count(f) + group) * group_stride(f.zero_point) + channel % kPanel;
+  const int64_t group = f.span == Span::kHalfBlock ? column / 16 : column / kBlock / f.group_blocks;
+  return (channel / kPanel * group_count(f) + group) * group_stride(f) + channel % kPanel;
 }
 
 bool product_is_right(const KernelSet& kernel_set, const Format& f, int64_t m, std::mt19937& random) {
   const int64_t panels = ceil_div(f.n, kPanel), k = f.k, lead = f.lead;
   std::vector<uint32_t> codes(panels * f.blocks * f.bits * kPanel);
-  std::vector<uint16_t> scales(panels * group_count(f) * group_stride(f.zero_point));
+  std::vector<uint16_t> scales(panels * group_count(f) * group_stride(f));
   std::vector<float> x(m * k), bias(f.n), out(m * f.n);
   std::normal_distribution<float> normal;
   for (auto& word : codes) word = random();
@@ -80,9 +69,10 @@ bool product_is_right(const KernelSet& kernel_set, const Format& f, int64_t m, s
       for (int i = 0; i < kBlock; ++i) step = std::fmax(step, std::abs(input(block * kBlock + i)) / 127);
       for (int64_t column = block * kBlock; step > 0 && column < (block + 1) * kBlock; ++column) {
         const uint16_t* grid = &scales[grid_at(f, channel, column)];
-        const double scale = from_half(grid[0]), zero = f.zero_point ? from_half(grid[kPanel]) : shared_zero(f.bits);
+        const double scale = from_half(grid[0]),
+                     zero = !has_shared_zero(f) ? from_half(grid[kPanel]) : shared_zero(f.bits);
         const double term = std::nearbyint(input(column) / step) * scale * step;
-        const int code = code_at(f, codes, channel, column);
+        const int code = code_at(f, codes.data(), channel, column);
         expected += term * (code - zero);
         reach += std::abs(term) * (code + std::abs(zero));
       }
@@ -116,7 +106,7 @@ bool rotation_is_right(const KernelSet& kernel_set, const Format& f, int64_t m, 
     for (int i = 0; i < kBlock; ++i)
       block[i] += x[at] * column_scale(column_scales[column]) * hadamard_entry(column, i);
   }
-  const Format plain = make_format(f.n, columns, 0, f.bits, f.group_blocks, f.zero_point);
+  const Format plain = make_format(f.n, columns, 0, f, f.group_blocks);
   kernel_set.multiply(
       Matmul{{f, codes.data(), scales.data(), column_scales.data()}, nullptr, false, x.data(), m, out.data(), f.n});
   kernel_set.multiply(
@@ -131,7 +121,7 @@ bool rotation_is_right(const KernelSet& kernel_set, const Format& f, int64_t m, 
           weights[at] / column_scale(column_scales[column]) * hadamard_entry(column, i) / kBlock;
     }
   }
-  kernel_set.rotate({f.blocks, weights.data(), column_scales.data()}, panels);
+  kernel_set.rotate({f, weights.data(), column_scales.data()});
   return out == expected && weights == rotated_weights;
 }
 
@@ -140,12 +130,13 @@ bool feedback_is_right(const KernelSet& kernel_set, int64_t n, int bits, std::mt
   const int64_t k = kBlock, channels = ceil_div(n, kPanel) * kPanel;
   std::vector<float> weights(channels * k), targets(weights), rounded(weights), shares(k * k), costs(k, 1),
       scales(channels);
+  std::vector<uint32_t> codes(channels * k);
   std::normal_distribution<float> normal;
   for (auto* each : {&weights, &targets, &shares}) {
     for (auto& value : *each) value = normal(random) / 8;
   }
-  kernel_set.feed_back({make_format(n, k, 0, bits, 1, false), weights.data(), targets.data(), shares.data(),
-                        costs.data(), 1, rounded.data(), scales.data()});
+  kernel_set.feed_back({make_format(n, k, 0, {bits}, 1), weights.data(), targets.data(), shares.data(), costs.data(), 1,
+                        rounded.data(), codes.data(), scales.data()});
   for (int64_t at = 0; at < channels * k; ++at) {
     const int64_t column = at / kPanel % k;
     double target = targets[at];
@@ -155,7 +146,7 @@ bool feedback_is_right(const KernelSet& kernel_set, int64_t n, int bits, std::mt
     const double scale = scales[at / (k * kPanel) * kPanel + at % kPanel],
                  code = rounded[at] / scale + shared_zero(bits);
     const double exact = std::clamp<double>(target / scale + shared_zero(bits), 0, (1 << bits) - 1);
-    if (code != std::nearbyint(code) || !(std::abs(code - exact) < 0.501)) return false;
+    if (code != codes[at] || !(std::abs(code - exact) < 0.501)) return false;
   }
   return true;
 }
@@ -196,9 +187,9 @@ bool grouped_product_is_right(const KernelSet& kernel_set, const Format& f, int6
 
 // Each weight must get the code nearest to it on the fitted grid.
 bool encoding_is_right(const KernelSet& kernel_set, Format f, std::mt19937& random) {
-  f = make_format(f.n, f.k, 0, f.bits, f.group_blocks, f.zero_point);
+  f = make_format(f.n, f.k, 0, f, f.group_blocks);
   const int64_t panels = ceil_div(f.n, kPanel), k = f.k;
-  std::vector<float> weights(panels * k * kPanel), scales(panels * group_count(f) * group_stride(f.zero_point));
+  std::vector<float> weights(panels * k * kPanel), scales(panels * group_count(f) * group_stride(f));
   std::vector<uint32_t> codes(panels * f.blocks * f.bits * kPanel);
   std::normal_distribution<float> normal;
   for (auto& weight : weights) weight = normal(random);
@@ -209,8 +200,8 @@ bool encoding_is_right(const KernelSet& kernel_set, Format f, std::mt19937& rand
     const int64_t channel = at / k, column = at % k;
     const float* grid = &scales[grid_at(f, channel, column)];
     const float weight = weights[(channel / kPanel * k + column) * kPanel + channel % kPanel];
-    const float exact = weight / grid[0] + (f.zero_point ? grid[kPanel] : shared_zero(f.bits));
-    if (code_at(f, codes, channel, column) != std::nearbyint(std::fmin(std::fmax(exact, 0), (1 << f.bits) - 1)))
+    const float exact = weight / grid[0] + (!has_shared_zero(f) ? grid[kPanel] : shared_zero(f.bits));
+    if (code_at(f, codes.data(), channel, column) != std::nearbyint(std::fmin(std::fmax(exact, 0), (1 << f.bits) - 1)))
       return false;
   }
   return true;
@@ -222,16 +213,18 @@ bool packing_is_right(const KernelSet& kernel_set, const Format& f, std::mt19937
   for (auto& quad : quads) quad = random() & ((1u << f.bits) - 1) * 0x01010101u;
   kernel_set.pack({f, quads.data(), codes.data()});
   for (int64_t at = 0; at < f.n * columns; ++at) {
-    if (code_at(f, codes, at / columns, at % columns) != static_cast<uint8_t>(quads[at / 4] >> at % 4 * 8))
+    if (code_at(f, codes.data(), at / columns, at % columns) != static_cast<uint8_t>(quads[at / 4] >> at % 4 * 8))
       return false;
   }
   return true;
 }
 
-// The forms that only other tools' files have.
+// The forms that only other tools' files have, and that ranks may divide by their inputs.
 Format foreign_format(const Format& f, int choice) {
-  const int bits = std::array{2, 3, 6, kWideBits}[choice];
-  return make_format(f.n, f.k, f.lead, bits, 1, bits == 2, bits != kWideBits);
+  const int bits = std::array{2, 3, 6, kLongBits}[choice];
+  const Form form{bits, bits == 2 ? Grid::kZeroPoint : Grid::kScale,
+                  bits == kLongBits ? Span::kBlock : Span::kHalfBlock};
+  return make_format(f.n, f.k, f.lead, form, 1);
 }
 
 bool wide_product_is_right(const KernelSet& kernel_set, int64_t m, int64_t n, int64_t k, std::mt19937& random) {
@@ -337,7 +330,7 @@ extern const Kernels kEmulated;
 }
 #endif
 
-// Prints the name of each kernel set that is right, with a digest of a decoder's results on it.
+// Prints the name of each kernel set that is right, with a digest of its results.
 int main() {
   auto all_kernels = supported_kernels();
 #if defined(ANYSHARD_EMULATED_KERNELS)
@@ -351,7 +344,7 @@ int main() {
       const int64_t m = one_of({0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 11, 17, 98}), lead = one_of({0, 0, 5, 40});
       const int64_t k = one_of({0, 1, 32, 33, 100, m < 10 ? 1100 : 70}),
                     n = one_of({0, 1, 16, 17, 33, m < 10 ? 70 : 5});
-      const Format f = make_format(n, k, lead, trial % 8 + 1, one_of({1, 2, 3, 100}), trial / 8 % 2 == 1);
+      const Format f = plain_format(n, k, lead, trial % 8 + 1, one_of({1, 2, 3, 100}), trial / 8 % 2 == 1);
       if (!product_is_right(kernel_set, f, m, random) || !encoding_is_right(kernel_set, f, random) ||
           !rotation_is_right(kernel_set, f, m % 9, random) || !feedback_is_right(kernel_set, n % 20, f.bits, random) ||
           !grouped_product_is_right(kernel_set, f, m, random) ||
@@ -371,6 +364,8 @@ int main() {
       std::printf("%s gives other bits on more threads, or in smaller steps\n", name.c_str());
       return 1;
     }
-    std::printf("%s %llx\n", name.c_str(), static_cast<unsigned long long>(digest));
+    const uint64_t of_forms = check_forms(kernel_set);
+    if (of_forms == 0) return 1;
+    std::printf("%s %llx\n", name.c_str(), static_cast<unsigned long long>(digest ^ of_forms));
   }
 }

@@ -25,7 +25,7 @@ class Weights {
   Norm norm(int64_t width) { return {floats(width), floats(width).data(), 1e-5f, 0.5f, true}; }
 
   Linear linear(int64_t n, int64_t k, int bits, int64_t stacked = 1) {
-    const Format f = make_format(n, k, 0, bits, 1, false);
+    const Format f = make_format(n, k, 0, {bits}, 1);
     for (uint32_t& word : codes_.emplace_back(stacked * code_count(f))) word = random_();
     const uint16_t* scales = halves(stacked * scale_count(f), (10 - bits) << 10, 1024);
     const uint16_t* column_scales = halves(stacked * column_scale_count(f), 126 << 7, 256);

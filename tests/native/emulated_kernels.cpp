@@ -6,6 +6,7 @@ namespace anyshard {
 namespace {
 
 constexpr int kTileRows = 6, kTileVectors = 2;
+constexpr int kWideTileRows = 6, kWideTileVectors = 4;
 constexpr int kStreams = 1;
 constexpr int kSumLimit = INT32_MAX, kDotBits = 8;
 
@@ -30,6 +31,31 @@ Ints widen_bytes(const int8_t* from) {
   for (int i = 0; i < 2 * kLanes; ++i) wide[i] = from[i];
   return load<Ints>(wide);
 }
+
+Words widen_shorts(const uint16_t* from) {
+  Words wide;
+  for (int i = 0; i < kLanes; ++i) wide[i] = from[i];
+  return wide;
+}
+
+void store_bytes(int8_t* to, const Words (&block)[kBlock / kLanes]) {
+  for (int i = 0; i < kBlock; ++i) to[i] = static_cast<int8_t>(block[i / kLanes][i % kLanes]);
+}
+
+Words load_table(const uint8_t* from) {
+  Words table{};
+  __builtin_memcpy(&table, from, 16);
+  return table;
+}
+
+__attribute__((noinline)) Words look_up(Words table, Words indices) {
+  uint8_t entries[sizeof table], bytes[sizeof indices];
+  store(entries, table), store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = entries[byte % 16];
+  return load<Words>(bytes);
+}
+
+Words opaque(Words value) { return value; }
 
 __attribute__((noinline)) Floats multiply_add(Floats a, Floats b, Floats c) {
   for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);

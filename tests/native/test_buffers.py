@@ -86,6 +86,7 @@ def test_whatever_is_written_must_be_writable():
     codes, scales, column_scales = packed(32, 16).values()
     weights, grid, index = floats(32, 16), floats(16), np.zeros(1, np.int64)
     feedback = {"weights": weights, "targets": weights, "shares": floats(32, 32), "costs": floats(32), "trials": 1}
+    feedback |= {"rounded": weights.copy(), "codes": np.zeros(32 * 16, np.int32), "scales": grid.copy()}
     uses = [
         (floats(3, 19), lambda out: multiply(floats(3, 70), out)),
         (grid, lambda out: KERNELS.multiply_grouped(form, floats(1, 32), codes, scales, index, index, out)),
@@ -95,8 +96,10 @@ def test_whatever_is_written_must_be_writable():
         (codes, lambda out: KERNELS.pack(form, np.zeros(128, np.int32), out)),
         (grid, lambda out: KERNELS.fit(form, weights, out, codes.copy())),
         (codes, lambda out: KERNELS.encode(form, weights, read_only(grid), out)),
-        (weights, lambda out: KERNELS.feed_back(form, **feedback, rounded=out, scales=grid.copy())),
-        (grid, lambda out: KERNELS.feed_back(form, **feedback, rounded=weights.copy(), scales=out)),
+        *(
+            (feedback[name], lambda out, name=name: KERNELS.feed_back(form, **feedback | {name: out}))
+            for name in ("rounded", "codes", "scales")
+        ),
         (floats(2, HIDDEN), lambda out: step(inputs=read_only(floats(3, HIDDEN)), out=out)),
         (
             floats(HIDDEN),

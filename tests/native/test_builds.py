@@ -58,7 +58,7 @@ def test_the_widest_vectors_give_the_same_bits():
 @pytest.mark.build("other")
 def test_on_the_other_architecture():
     theirs = digests("other", NEWER_CPU)
-    assert list(theirs) == ["neon_dot" if OTHER == "aarch64" else "avx2", "portable"]
+    assert list(theirs) == [*(["neon_i8mm", "neon_dot"] if OTHER == "aarch64" else ["avx2"]), "portable"]
     assert_same_bits(theirs | digests("sanitized"))
     assert list(digests("other", OLDER_CPU)) == ["portable"]
 

@@ -76,6 +76,23 @@ def test_a_form_with_no_kernel_is_refused(changes):
         _native.Format(**SIZES | changes)
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"lead": 32}, "cannot be divided"),
+        ({"group_blocks": 2}, "another size"),
+        ({"table": [0] * 15}, "one level"),
+        ({"table": [0] * 64}, "one level"),
+        ({"table": [64] * 16}, "too large"),
+    ],
+)
+def test_a_trellis_is_checked(changes, message):
+    trellis = {"group_blocks": 4, "is_wide": True, "is_trellis": True, "level_bits": 6, "table": [0] * 16}
+    _native.Format(**SIZES | trellis)
+    with pytest.raises(ValueError, match=message):
+        _native.Format(**SIZES | trellis | changes)
+
+
 @pytest.mark.parametrize("step", ["fit", "encode"])
 def test_quantizing_checks_every_tensor(step, layer):
     tensors = {"weights": torch.randn(2, 70, 16), "scales": torch.ones(2, 3, 1, 16), "codes": layer.codes}
@@ -88,7 +105,11 @@ def test_rotating_and_error_feedback_check_every_tensor(layer):
     refuses_each_spoiled_tensor(partial(kernel_set().rotate, native), tensors)
     tensors = {name: torch.randn(2, 70, 16) for name in ("weights", "targets", "rounded")}
     tensors |= {"shares": torch.eye(70), "costs": torch.ones(70), "scales": torch.zeros(2, 16)}
-    refuses_each_spoiled_tensor(partial(kernel_set().feed_back, native, trials=2), tensors)
+    tensors["codes"], one_group = (
+        torch.zeros(2, 70, 16, dtype=torch.int32),
+        _native.Format(**SIZES | {"group_blocks": 3}),
+    )
+    refuses_each_spoiled_tensor(partial(kernel_set().feed_back, one_group, trials=2), tensors)
 
 
 @pytest.mark.parametrize("field", ["n", "k", "lead", "bits", "group_blocks"])

@@ -175,7 +175,7 @@ void BatchAttention::run(const AttentionBlock& attention, const Rows& qkv, Rows&
 }
 
 void BatchAttention::prepare_head(int64_t row, const std::optional<Norm>& norm, float* head) const {
-  if (norm) norm->apply(head, head);
+  if (norm) kernel_set_.kernels->normalize(*norm, head, head);
   if (const auto index = attention_->rope) step_.rope_tables[*index].rotate(row, head);
 }
 

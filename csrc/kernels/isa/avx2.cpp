@@ -1,13 +1,11 @@
 // AVX2: byte products are summed in pairs into int16, which bounds how many fit before widening.
-#include <immintrin.h>
-
-#define ANYSHARD_LANES 8
-#include "kernels/vectors.h"
+#include "avx.h"
 
 namespace anyshard {
 namespace {
 
 constexpr int kTileRows = 4, kTileVectors = 2;
+constexpr int kWideTileRows = 4, kWideTileVectors = 2;
 constexpr int kStreams = 3;
 constexpr int kSumLimit = INT16_MAX, kDotBits = 7;
 
@@ -24,12 +22,6 @@ ANYSHARD_INLINE inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
   asm("" : "+x"(total));
   return (Ints)total;
 }
-
-ANYSHARD_INLINE inline Ints widen_bytes(const int8_t* from) { return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
-
-ANYSHARD_INLINE inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-
-ANYSHARD_INLINE inline Floats load_halves(const uint16_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 }  // namespace
 }  // namespace anyshard

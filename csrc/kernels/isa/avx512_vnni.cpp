@@ -8,11 +8,14 @@ namespace anyshard {
 namespace {
 
 constexpr int kTileRows = 6, kTileVectors = 2;
+constexpr int kWideTileRows = 6, kWideTileVectors = 4;
 constexpr int kStreams = 1;
 constexpr int kSumLimit = INT32_MAX, kDotBits = 8;
 
 ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)quad);
+  // With the intrinsic, GCC copies each sum to another register and back.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(quad));
+  return sum;
 }
 
 ANYSHARD_INLINE inline Ints widen(Ints sum) { return sum; }
@@ -22,6 +25,24 @@ ANYSHARD_INLINE inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
 }
 
 ANYSHARD_INLINE inline Ints widen_bytes(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(from)); }
+
+ANYSHARD_INLINE inline Words widen_shorts(const uint16_t* from) {
+  return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from));
+}
+
+ANYSHARD_INLINE inline void store_bytes(int8_t* to, const Words (&block)[2]) {
+  for (int v = 0; v < 2; ++v) store(to + v * kLanes, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)block[v]));
+}
+
+ANYSHARD_INLINE inline Words load_table(const uint8_t* from) {
+  return (Words)_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(from));
+}
+
+ANYSHARD_INLINE inline Words look_up(Words table, Words indices) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
+
+ANYSHARD_INLINE inline Words opaque(Words value) { return value; }
 
 ANYSHARD_INLINE inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 

@@ -1,50 +1,72 @@
-// Turns codes back into floats, for the gradient of a layer's input.
+// Turns codes back into floats: for the gradient of a layer's input, and for the rows of an embedding.
 #pragma once
 
-#include "kernels/vectors.h"
+#include "activations.h"
 #include "multiply.h"
 
 namespace anyshard {
 namespace {
 
-// The codes of a vector of channels in each of a block's columns.
-template <int Bits>
-void unpack_block(const uint32_t* words, Ints (&columns)[kBlock]) {
-  unroll<kQuads>([&](auto quad) ANYSHARD_INLINE {
-    const Words bytes = join_planes<Bits, quad>(words);
-    for (int i = 0; i < 4; ++i) columns[4 * quad + i] = (Ints)((bytes >> (8 * i)) & 0xff);
-  });
-}
-
-void unpack_block(int bits, const uint32_t* words, Ints (&columns)[kBlock]) {
-  if (bits != kWideBits) {
-    specialize<8>(bits, [&](auto width) { unpack_block<width>(words, columns); });
-    return;
+// The stored values of a vector of channels, in up to kWideBlocks blocks.
+class DecodedBlocks {
+ public:
+  DecodedBlocks(const PackedWeight& weight, int64_t first_channel, int64_t begin, int64_t end) : f_(weight.format) {
+    form_kernels(f_).unpack_vector(f_, channels_at(weight, first_channel), begin, end, 1, levels_, scales_);
   }
-  constexpr int part_bits = kWideBits / 2;
-  Ints high[kBlock];
-  unpack_block<part_bits>(words, columns);
-  unpack_block<part_bits>(words + part_bits * kPanel, high);
-  for (int i = 0; i < kBlock; ++i) columns[i] |= high[i] << part_bits;
+
+  // Calls take(column, values) for each column of one of the blocks.
+  template <class Take>
+  ANYSHARD_INLINE void read(int64_t block, const Take& take) const {
+    const int parts = parts_of(f_), shift = part_bits(f_);
+    const Words* quads = levels_ + block * parts * kQuads;
+    for (int q = 0; q < kQuads; ++q) {
+      const Scales& scales = scales_[is_wide(f_) ? 0 : (block * kQuads + q) * spans_in_block(f_) / kQuads];
+      const Floats zero =
+          f_.grid == Grid::kZeroPoint ? scales.second : splat(has_shared_zero(f_) ? shared_zero(f_.level_bits) : 0);
+      const Floats minimum = f_.grid == Grid::kMinimums ? scales.second : Floats{};
+      const Words low = quads[q], high = parts == 2 ? quads[kQuads + q] : Words{};
+      for (int i = 0; i < 4; ++i) {
+        const Words level = (low >> 8 * i & 0xff) | (high >> 8 * i & 0xff) << shift;
+        take(4 * q + i, (to_floats((Ints)level) - zero) * scales.scale - minimum);
+      }
+    }
+  }
+
+ private:
+  const Format& f_;
+  Words levels_[kWideBlocks * 2 * kQuads];
+  Scales scales_[kWideBlocks * 2];
+};
+
+void decode_panel(const Decoding& d, int64_t panel) {
+  for (int64_t first = 0; first < d.blocks; first += kWideBlocks) {
+    const int64_t count = least(kWideBlocks, d.blocks - first), begin = d.first_block + first;
+    for (int64_t channel = panel * kPanel; channel < (panel + 1) * kPanel; channel += kLanes) {
+      const DecodedBlocks decoded(d.weight, channel, begin, begin + count);
+      for (int64_t block = 0; block < count; ++block) {
+        float* out = d.out + (first + block) * kBlock * d.out_stride + channel;
+        decoded.read(block,
+                     [out, stride = d.out_stride](int column, Floats values) { store(out + column * stride, values); });
+      }
+    }
+  }
 }
 
-void decode_block(const Decoding& d, int64_t index) {
-  const Format& f = d.weight.format;
-  const int64_t block = d.first_block + index, panels = ceil_div(f.n, kPanel);
-  constexpr int half = kBlock / 2;
-  const int64_t groups[] = {group_of(f, block * kBlock), group_of(f, block * kBlock + half)};
-  for (int64_t channel = 0; channel < panels * kPanel; channel += kLanes) {
-    const int64_t panel = channel / kPanel, lane = channel % kPanel;
-    Ints columns[kBlock];
-    unpack_block(f.bits, d.weight.codes + (panel * f.blocks + block) * f.bits * kPanel + lane, columns);
-    for (int part = 0; part < 2; ++part) {
-      const uint16_t* grid =
-          d.weight.scales + (panel * group_count(f) + groups[part]) * group_stride(f.zero_point) + lane;
-      const Floats scale = load_halves(grid);
-      const Floats zero = f.zero_point ? load_halves(grid + kPanel) : splat(shared_zero(f.bits));
-      for (int i = part * half; i < (part + 1) * half; ++i) {
-        store(d.out + (index * kBlock + i) * d.out_stride + channel, (to_floats(columns[i]) - zero) * scale);
-      }
+void dequantize_channel(const PackedWeight& weight, int64_t channel, float* out) {
+  const Format& f = weight.format;
+  const int lane = channel % kLanes;
+  for (int64_t first = 0; first < f.blocks; first += kWideBlocks) {
+    const int64_t count = least(kWideBlocks, f.blocks - first), columns = least(count * kBlock, f.k - first * kBlock);
+    const DecodedBlocks decoded(weight, channel - lane, first, first + count);
+    Floats values[kWideBlocks][kBlockVectors];
+    float* own = reinterpret_cast<float*>(values);
+    for (int64_t block = 0; block < count; ++block) {
+      decoded.read(block, [&](int column, Floats all) { own[block * kBlock + column] = all[lane]; });
+      if (weight.column_scales) rotate_along(values[block]);
+    }
+    if (is_wide(f)) rotate_blocks(own, count, kBlockVectors);
+    for (int64_t i = 0, column = first * kBlock; i < columns; ++i, ++column) {
+      out[column] = weight.column_scales ? own[i] * from_bfloat16(weight.column_scales[column]) : own[i];
     }
   }
 }

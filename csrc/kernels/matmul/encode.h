@@ -5,21 +5,42 @@
 #include "bfloat16.h"
 #include "kernels/vectors.h"
 #include "rotation.h"
+#include "trellis.h"
 
 namespace anyshard {
 namespace {
 
 void rotate_panel(const Rotation& r, int64_t panel) {
-  for (int64_t block = 0; block < r.blocks; ++block) {
-    const uint16_t* column_scales = r.column_scales + block * kBlock;
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
-      float* weights = r.weights + (panel * r.blocks + block) * kBlock * kPanel + lane;
-      Floats values[kBlock];
-      for (int i = 0; i < kBlock; ++i) {
-        values[i] = load<Floats>(weights + i * kPanel) / (kBlock * from_bfloat16(column_scales[i]));
+  const Format& f = r.format;
+  for (int64_t first = 0; first < f.blocks; first += rotated_blocks(f)) {
+    const int64_t blocks = least(rotated_blocks(f), f.blocks - first);
+    float* group = r.weights + (panel * f.blocks + first) * kBlock * kPanel;
+    for (int64_t block = 0; block < blocks; ++block) {
+      const uint16_t* column_scales = r.column_scales + (first + block) * kBlock;
+      for (int lane = 0; lane < kPanel; lane += kLanes) {
+        float* weights = group + block * kBlock * kPanel + lane;
+        Floats values[kBlock];
+        for (int i = 0; i < kBlock; ++i) {
+          const float divisor = static_cast<float>(blocks * kBlock) * from_bfloat16(column_scales[i]);
+          values[i] = load<Floats>(weights + i * kPanel) / divisor;
+        }
+        rotate_across(values);
+        for (int i = 0; i < kBlock; ++i) store(weights + i * kPanel, values[i]);
       }
-      rotate_across(values);
-      for (int i = 0; i < kBlock; ++i) store(weights + i * kPanel, values[i]);
+    }
+    rotate_blocks(group, blocks, kBlock * kPanel / kLanes);
+  }
+}
+
+// Takes a byte for each code of a block.
+ANYSHARD_INLINE inline void store_planes(const Words (&quads)[kQuads], int bits, uint32_t* out) {
+  for (int width = 8, below = 0; width > 0; below += bits & width, width /= 2) {
+    for (int word = 0; word < (bits & width); ++word) {
+      Words fields{};
+      for (int q = word; q < kQuads; q += width) {
+        fields |= ((quads[q] >> below) & (((1u << width) - 1) * 0x01010101u)) << (q - word);
+      }
+      store(out + (below + word) * kPanel, fields);
     }
   }
 }
@@ -29,7 +50,7 @@ constexpr int kTrials = 5;
 // With zero points, it then moves the best grid this many times.
 constexpr int kRefinements = 4;
 
-struct Grid {
+struct UniformGrid {
   Floats scale, zero;
 };
 
@@ -45,7 +66,7 @@ class GridSearch {
     }
   }
 
-  Grid with_shared_zero() {
+  UniformGrid with_shared_zero() {
     // A shared zero point leaves one more level below it than above. The scale's sign gives that level
     // to the weight of largest magnitude.
     const Floats span = -low_ > high_ ? -low_ : -high_, zero = splat(shared_zero(bits_));
@@ -57,7 +78,7 @@ class GridSearch {
   }
 
   // It starts from the best grid with a shared zero, so it can be no worse.
-  Grid with_zero_point() {
+  UniformGrid with_zero_point() {
     with_shared_zero();
     for (int trial = -kTrials; trial <= kTrials; ++trial) {
       const Floats inverse = (top() + stretch(trial)) / (high_ - low_);
@@ -103,35 +124,44 @@ class GridSearch {
   int64_t count_;
   int bits_;
   Floats low_{}, high_{}, sum_{};
-  Grid best_{};
+  UniformGrid best_{};
   Floats best_gain_{};  // by how much the best grid's squared error is below the weights' sum of squares
 };
 
-void fit_panel(const Encoding& e, int64_t panel) {
+void fit_trellis_panel(const Encoding& e, int64_t panel) {
   const Format& f = e.format;
-  const int64_t width = f.group_blocks * kBlock;
-  for (int64_t group = 0; group < group_count(f); ++group) {
-    float* out = e.scales + (panel * group_count(f) + group) * group_stride(f.zero_point);
+  Trellis trellis(f);
+  for (int64_t first = 0; first < f.blocks; first += kWideBlocks) {
+    const int count = static_cast<int>(least(kWideBlocks, f.blocks - first)) * kBlock, quads = count / 4;
     for (int lane = 0; lane < kPanel; lane += kLanes) {
-      const float* weights = e.weights + (panel * f.k + group * width) * kPanel + lane;
-      const int64_t count = least(width, f.k - group * width);
-      GridSearch search(weights, count, f.bits);
-      const Grid grid = f.zero_point ? search.with_zero_point() : search.with_shared_zero();
-      store(out + lane, grid.scale);
-      if (f.zero_point) store(out + kPanel + lane, grid.zero);
+      const float* group = e.weights + (panel * f.k + first * kBlock) * kPanel + lane;
+      Floats weights[kWideColumns];
+      for (int i = 0; i < count; ++i) weights[i % 4 * quads + i / 4] = load<Floats>(group + i * kPanel);
+      Words codes[kWideColumns];
+      store(e.scales + (panel * group_count(f) + first / kWideBlocks) * kPanel + lane,
+            trellis.fit(weights, count, codes));
+      for (int64_t block = 0; block < count / kBlock; ++block) {
+        Words bytes[kQuads] = {};
+        for (int i = 0; i < kBlock; ++i) bytes[i / 4] |= codes[i % 4 * quads + block * kQuads + i / 4] << i % 4 * 8;
+        store_planes(bytes, f.bits, e.codes + (panel * f.blocks + first + block) * f.bits * kPanel + lane);
+      }
     }
   }
 }
 
-// Takes a byte for each code of a block.
-ANYSHARD_INLINE inline void store_planes(const Words (&quads)[kQuads], int bits, uint32_t* out) {
-  for (int width = 8, below = 0; width > 0; below += bits & width, width /= 2) {
-    for (int word = 0; word < (bits & width); ++word) {
-      Words fields{};
-      for (int q = word; q < kQuads; q += width) {
-        fields |= ((quads[q] >> below) & (((1u << width) - 1) * 0x01010101u)) << (q - word);
-      }
-      store(out + (below + word) * kPanel, fields);
+void fit_panel(const Encoding& e, int64_t panel) {
+  const Format& f = e.format;
+  if (f.levels == Levels::kTrellis) return fit_trellis_panel(e, panel);
+  const int64_t width = f.group_blocks * kBlock;
+  for (int64_t group = 0; group < group_count(f); ++group) {
+    float* out = e.scales + (panel * group_count(f) + group) * group_stride(f);
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      const float* weights = e.weights + (panel * f.k + group * width) * kPanel + lane;
+      const int64_t count = least(width, f.k - group * width);
+      GridSearch search(weights, count, f.bits);
+      const UniformGrid grid = has_shared_zero(f) ? search.with_shared_zero() : search.with_zero_point();
+      store(out + lane, grid.scale);
+      if (!has_shared_zero(f)) store(out + kPanel + lane, grid.zero);
     }
   }
 }
@@ -141,10 +171,10 @@ void encode_panel(const Encoding& e, int64_t panel) {
   const Format& f = e.format;
   const Floats top = splat(static_cast<float>((1 << f.bits) - 1));
   for (int64_t block = 0; block < f.blocks; ++block) {
-    const float* grid = e.scales + (panel * group_count(f) + block / f.group_blocks) * group_stride(f.zero_point);
+    const float* grid = e.scales + (panel * group_count(f) + block / f.group_blocks) * group_stride(f);
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       const Floats scale = load<Floats>(grid + lane);
-      const Floats zero = f.zero_point ? load<Floats>(grid + kPanel + lane) : splat(shared_zero(f.bits));
+      const Floats zero = has_shared_zero(f) ? splat(shared_zero(f.bits)) : load<Floats>(grid + kPanel + lane);
       Words quads[kQuads] = {};
       for (int64_t i = 0; i < least(kBlock, f.k - block * kBlock); ++i) {
         const Floats w = load<Floats>(e.weights + (panel * f.k + block * kBlock + i) * kPanel + lane);

@@ -1,309 +1,239 @@
-// The integer matrix product. For each row and channel, over the blocks in order:
+// Divides the integer matrix product into tasks, and a task into register tiles.
 //
-//   sum += weight scale * (activation scale * dot(weight codes, activation codes) + zero * offset)
-//
-// The order is the same in every tile, so a row's result does not depend on the rows beside it.
+// A few rows wait on memory, and read the weight where it is stored. Their task takes one strip of channels from each
+// of kStreams parts of the weight. With more rows, a task is a band of rows times a strip, which it unpacks a chunk at
+// a time.
 #pragma once
 
+#include <utility>
+
 #include "bfloat16.h"
-#include "kernels/vectors.h"
+#include "tile.h"
 
 namespace anyshard {
 namespace {
 
-// A task is a band of rows times a strip of channels. It takes the columns a chunk at a time.
-constexpr int kStrip = kTileVectors * kLanes;
-constexpr int kBandRows = 16 * kTileRows;
-constexpr int kChunkBytes = 16384;  // unpacked, a chunk fills half of a small L1 cache
-constexpr int kPanelVectors = kPanel / kLanes;
-// Few rows wait on memory. Their task takes one strip from each of kStreams parts of the weight, block by block.
-constexpr int kStreamBytes = kStreams == 1 ? kPrefetchBytes : 1024;  // how far ahead each is fetched
+constexpr int kStreamRows = kTileRows;
+constexpr int kBandTiles = ceil_div(128, kWideTileRows);
+static_assert(kWideTileRows >= kTileRows && kWideTileVectors >= kTileVectors);
 
-// Where a strip's vectors start. They may lie in different panels.
+// A tile that needs one set of sums, and not two, has room for more.
+constexpr bool has_wide_tile(const Form& f) { return is_wide(f) && (kHasShortSums ? is_bounded(f) : parts_of(f) == 1); }
+constexpr int tile_rows(const Form& f) { return has_wide_tile(f) ? kWideTileRows : kTileRows; }
+constexpr int tile_vectors(const Form& f) { return has_wide_tile(f) ? kWideTileVectors : kTileVectors; }
+constexpr int chunk_blocks(const Form& f) { return Chunk::kVectors / (parts_of(f) * kQuads * tile_vectors(f)); }
+
+// Many forms have the same arithmetic once they are unpacked, and so share their tiles.
+constexpr Form unpacked_form(const Form& f) {
+  const int shortest = kHasShortSums ? (is_wide(f) ? kTrellisLevelBits : 4) : kDotBits;
+  return {f.level_bits < shortest ? shortest : f.level_bits, f.grid == Grid::kFactors ? Grid::kScale : f.grid, f.span};
+}
+
 struct Strip {
-  const uint32_t* codes[kTileVectors];
-  const uint16_t* scales[kTileVectors];
+  Channels panels[kWideTileVectors / kPanelVectors];
 };
 
-// What the kernel must know of a format as it is compiled.
-template <int Bits, bool ZeroPoint, bool HalfGroups = false>
-struct Form {
-  static constexpr int kBits = Bits;
-  static constexpr bool kZeroPoint = ZeroPoint;
-  static constexpr int kGroupsInBlock = HalfGroups ? 2 : 1;
-  // A code that is too wide for `dot` goes in as its low bits and its high bits.
-  static constexpr int kParts = Bits > kDotBits ? 2 : 1;
-  static constexpr int kPartBits = Bits / kParts;
-  // Unpacked codes of up to 4 bits have the same arithmetic, and so have all that a wide `dot` takes whole.
-  static constexpr int kUnpackedBits = kSumLimit == INT32_MAX && kParts == 1 ? kDotBits : Bits < 4 ? 4 : Bits;
-  using Unpacked = Form<kUnpackedBits, ZeroPoint, HalfGroups>;
-};
-
-// One byte for each code of a quad, from the planes of a block.
-template <int Bits, int Quad>
-ANYSHARD_INLINE inline Words join_planes(const uint32_t* words) {
-  Words codes{};
-  unroll<4>([&](auto plane) ANYSHARD_INLINE {
-    constexpr int width = 8 >> plane;
-    if constexpr (Bits & width) {
-      constexpr int below = Bits & ~(2 * width - 1), at = Quad / width * width;
-      constexpr uint32_t mask = (((1u << width) - 1) << below) * 0x01010101u;
-      const Words word = load<Words>(words + (below + Quad % width) * kPanel);
-      if constexpr (at >= below) {
-        codes |= (word >> (at - below)) & mask;
-      } else {
-        codes |= (word << (below - at)) & mask;
-      }
-    }
-  });
-  return codes;
-}
-
-// Weights read where they are stored: best when few rows use them.
-template <int Bits>
-struct Packed {
-  const Strip& strip;
-
-  template <int Quad, int Part>
-  ANYSHARD_INLINE Words quad(int64_t block, int vector) const {
-    const uint32_t* words = strip.codes[vector] + block * Bits * kPanel;
-    if constexpr (Bits == kWideBits) {
-      return join_planes<Bits / 2, Quad>(words + Part * Bits / 2 * kPanel);
-    } else if constexpr (Bits > kDotBits) {
-      return (join_planes<Bits, Quad>(words) >> (4 * Part)) & 0x0f0f0f0f;
-    } else {
-      return join_planes<Bits, Quad>(words);
-    }
-  }
-
-  ANYSHARD_INLINE void fetch_ahead(int64_t block, int vectors) const {
-    for (int v = 0; v < vectors; v += kPanelVectors) {
-      unroll<Bits>([&](auto line)
-                       ANYSHARD_INLINE { prefetch(strip.codes[v] + (block * Bits + line) * kPanel, kStreamBytes); });
-    }
-  }
-};
-
-// One chunk of weights with a byte for each part of each code: unpacked once, and used by a whole band.
-template <int Parts>
-struct Chunk {
-  static constexpr int kBlocks = kChunkBytes / (Parts * kStrip * kBlock);
-  int64_t first;
-  Words codes[kBlocks][Parts][kQuads][kTileVectors];
-  // While the band's first rows run, they fetch the next chunk. Otherwise its memory would be read with no work to do.
-  const Strip* next_chunk_of = nullptr;
-  int64_t block_bytes, chunk_bytes;
-
-  template <int Bits>
-  void fill(const Packed<Bits>& packed, int64_t begin, int64_t end) {
-    first = begin;
-    block_bytes = Bits * kPanel * sizeof(uint32_t);
-    chunk_bytes = (end - begin) * block_bytes;
-    for (int64_t block = begin; block < end; ++block) {
-      unroll<Parts * kQuads>([&](auto i) ANYSHARD_INLINE {
-        constexpr int part = i / kQuads, q = i % kQuads;
-        for (int v = 0; v < kTileVectors; ++v)
-          codes[block - begin][part][q][v] = packed.template quad<q, part>(block, v);
-      });
-    }
-  }
-
-  template <int Quad, int Part>
-  ANYSHARD_INLINE Words quad(int64_t block, int vector) const {
-    return codes[block - first][Part][Quad][vector];
-  }
-
-  ANYSHARD_INLINE void fetch_ahead(int64_t block, int vectors) const {
-    for (int v = 0; next_chunk_of && v < vectors; v += kPanelVectors) {
-      for (int64_t line = 0; line < block_bytes; line += 64) {
-        prefetch(next_chunk_of->codes[v], block * block_bytes + chunk_bytes + line);
-      }
-    }
-  }
-};
-
-// The exact dot products of a block, or of one half of it. A narrow sum is widened before it can overflow.
-template <class F, int Half, int Rows, int Vectors, class Weights>
-ANYSHARD_INLINE inline void dot_block(const Weights& weights, int64_t block, const ActivationBlock* x,
-                                      Ints (&dots)[Rows][Vectors]) {
-  constexpr int quads = kQuads / F::kGroupsInBlock;
-  constexpr int run = least(quads, kSumLimit / (2 * 127 << F::kPartBits));
-  unroll<F::kParts * quads / run>([&](auto pass) ANYSHARD_INLINE {
-    constexpr int first = Half * quads + pass * run % quads, part = pass * run / quads, shift = part * F::kPartBits;
-    Ints sums[Rows][Vectors] = {};
-    unroll<run>([&](auto i) ANYSHARD_INLINE {
-      Words codes[Vectors];
-      unroll<Vectors>([&](auto v) ANYSHARD_INLINE { codes[v] = weights.template quad<first + i, part>(block, v); });
-      unroll<Rows>([&](auto r) ANYSHARD_INLINE {
-        const Ints quad = Ints{} + load<int32_t>(x[r].codes + 4 * (first + i));
-        unroll<Vectors>([&](auto v) ANYSHARD_INLINE { sums[r][v] = dot(sums[r][v], codes[v], quad); });
-      });
-    });
-    unroll<Rows>([&](auto r) ANYSHARD_INLINE {
-      unroll<Vectors>([&](auto v) ANYSHARD_INLINE { dots[r][v] += widen(sums[r][v]) * (1 << shift); });
-    });
-  });
-}
-
-// Adds one block of one register tile to `totals`.
-template <class F, int Rows, int Vectors, class Weights>
-ANYSHARD_INLINE inline void add_block(const Weights& weights, const Strip& strip, int64_t block, int64_t group,
-                                      const ActivationBlock* rows, Floats* __restrict totals) {
-  weights.fetch_ahead(block, Vectors);
-  unroll<F::kGroupsInBlock>([&](auto half) ANYSHARD_INLINE {
-    Ints dots[Rows][Vectors] = {};
-    dot_block<F, half>(weights, block, rows, dots);
-    unroll<Vectors>([&](auto v) ANYSHARD_INLINE {
-      const uint16_t* grid = strip.scales[v] + (group * F::kGroupsInBlock + half) * group_stride(F::kZeroPoint);
-      if constexpr (v * kLanes % kPanel == 0) prefetch(grid, kStreamBytes / 4);
-      const Floats scale = load_halves(grid);
-      unroll<Rows>([&](auto r) ANYSHARD_INLINE {
-        Floats offset = splat(rows[r].offsets[half]);
-        if constexpr (F::kZeroPoint) offset *= load_halves(grid + kPanel);
-        const Floats product = multiply_add(to_floats(dots[r][v]), splat(rows[r].scale), offset);
-        Floats& total = totals[r * kTileVectors + v];
-        total = multiply_add(product, scale, total);
-      });
-    });
-  });
-}
-
-// Adds blocks [begin, end) of one register tile to `totals`.
-template <class F, int Rows, int Vectors, class Weights>
-__attribute__((noinline)) void add_tile(const Weights& weights, const Strip& strip, int64_t group_blocks,
-                                        const ActivationBlock* x, int64_t begin, int64_t end,
-                                        Floats* __restrict totals) {
-  int64_t group = begin / group_blocks, group_end = (group + 1) * group_blocks;
-  for (int64_t block = begin; block < end; ++block) {
-    add_block<F, Rows, Vectors>(weights, strip, block, group, x + block * Rows, totals);
-    if (block + 1 == group_end) {
-      ++group;
-      group_end += group_blocks;
-    }
-  }
-}
-
-using Totals = Floats[kTileVectors];  // of one row
-
-// Adds all blocks of a register tile in each of several strips, whose totals follow each other.
-template <class F, int Rows>
-__attribute__((noinline)) void add_streams(const Format& f, const Strip* strips, int count, const ActivationBlock* x,
-                                           Totals* __restrict totals) {
-  for (int64_t block = 0, group = 0, group_end = f.group_blocks; block < f.blocks; ++block) {
-    // Unrolled, so that each stream has load instructions of its own. With shared ones, Zen 5 reads half as fast.
-    unroll<kStreams>([&](auto s) ANYSHARD_INLINE {
-      if (kStreams == 1 || s < count) {
-        add_block<F, Rows, kTileVectors>(Packed<F::kBits>{strips[s]}, strips[s], block, group, x + block * Rows,
-                                         totals[s * Rows]);
-      }
-    });
-    if (block + 1 == group_end) {
-      ++group;
-      group_end += f.group_blocks;
-    }
-  }
-}
-
-template <class F>
-void add_few_rows(const Format& f, const Strip* strips, int count, const ActivationBlock* x, int64_t rows,
-                  Totals* totals) {
-  if (kStreams > 1 || rows > 1) {
-    return specialize<kTileRows>(rows,
-                                 [&](auto known_rows) { add_streams<F, known_rows>(f, strips, count, x, totals); });
-  }
-  // A CPU that is served best by one sequential stream gets a panel at a time.
-  for (int v = 0; v < kTileVectors; v += kPanelVectors) {
-    Strip panel;
-    for (int i = 0; i < kPanelVectors; ++i) {
-      panel.codes[i] = strips->codes[v + i];
-      panel.scales[i] = strips->scales[v + i];
-    }
-    add_tile<F, 1, kPanelVectors>(Packed<F::kBits>{panel}, panel, f.group_blocks, x, 0, f.blocks, *totals + v);
-  }
-}
-
-template <class F>
-void add_band(const Format& f, const Strip* strips, int count, const ActivationBlock* x, int64_t rows, Totals* totals) {
-  if (rows <= kTileRows) return add_few_rows<F>(f, strips, count, x, rows, totals);
-  Chunk<F::kParts> chunk;
-  for (int64_t begin = 0; begin < f.blocks; begin += chunk.kBlocks) {
-    const int64_t end = least(begin + chunk.kBlocks, f.blocks);
-    chunk.fill(Packed<F::kBits>{*strips}, begin, end);
-    for (int64_t row = 0; row < rows; row += kTileRows) {
-      chunk.next_chunk_of = row == 0 ? strips : nullptr;
-      specialize<kTileRows>(least(kTileRows, rows - row), [&](auto known_rows) {
-        add_tile<typename F::Unpacked, known_rows, kTileVectors>(chunk, *strips, f.group_blocks, x + row * f.blocks,
-                                                                 begin, end, totals[row]);
-      });
-    }
-  }
-}
-
-// Half groups and wide codes are built only in the forms that `make_format` lets pass.
-auto band_kernel(const Format& f) {
-  if (f.bits == kWideBits) return add_band<Form<kWideBits, false>>;
-  if (f.has_half_groups && f.bits == 2) return add_band<Form<2, true, true>>;
-  if (f.has_half_groups) return f.bits == 3 ? add_band<Form<3, false, true>> : add_band<Form<6, false, true>>;
-  auto kernel = add_band<Form<1, false>>;
-  specialize<8>(f.bits,
-                [&](auto bits) { kernel = f.zero_point ? add_band<Form<bits, true>> : add_band<Form<bits, false>>; });
-  return kernel;
-}
-
-Strip strip_at(const PackedWeight& weight, int64_t first_channel) {
-  const Format& f = weight.format;
-  Strip strip;
-  for (int v = 0; v < kTileVectors; ++v) {
-    // A vector past the last channel repeats the first one, and its result is dropped.
-    const int64_t channel = first_channel + (first_channel + v * kLanes < f.n ? v * kLanes : 0);
-    const int64_t panel = channel / kPanel, lane = channel % kPanel;
-    strip.codes[v] = weight.codes + panel * f.blocks * f.bits * kPanel + lane;
-    strip.scales[v] = weight.scales + panel * group_count(f) * group_stride(f.zero_point) + lane;
+// A panel past the last channel repeats the first one, and its result is dropped.
+Strip strip_at(const PackedWeight& weight, int64_t first_channel, int vectors) {
+  Strip strip{};
+  for (int i = 0; i < vectors / kPanelVectors; ++i) {
+    const int64_t channel = first_channel + i * kPanel;
+    strip.panels[i] = channels_at(weight, channel < weight.format.n ? channel : first_channel);
   }
   return strip;
 }
 
-void start_totals(const Matmul& p, int64_t first_channel, int64_t rows, Totals* totals) {
-  float bias[kStrip] = {};
-  const int64_t channels = least(kStrip, p.weight.format.n - first_channel);
-  if (p.bias) __builtin_memcpy(bias, p.bias + first_channel, channels * sizeof(float));
-  for (int64_t row = 0; row < rows; ++row) __builtin_memcpy(totals[row], bias, sizeof bias);
-}
-
-void store_totals(const Matmul& p, int64_t first_row, int64_t first_channel, int64_t rows, const Totals* totals) {
-  const int64_t channels = least(kStrip, p.weight.format.n - first_channel);
-  for (int64_t row = 0; row < rows; ++row) {
-    const int64_t at = (first_row + row) * p.out_stride + first_channel;
-    if (p.is_bfloat16) {
-      float values[kStrip];
-      __builtin_memcpy(values, totals[row], sizeof values);
-      for (int64_t i = 0; i < channels; ++i) static_cast<uint16_t*>(p.out)[at + i] = to_bfloat16(values[i]);
-    } else if (float* out = static_cast<float*>(p.out) + at; channels == kStrip) {
-      __builtin_memcpy(out, totals[row], sizeof totals[row]);  // a constant size is inlined
-    } else {
-      __builtin_memcpy(out, totals[row], channels * sizeof(float));
+// Adds all blocks of several strips, whose totals follow each other.
+template <Form F, int Rows>
+void add_streams(const Format& f, const Strip* strips, int count, const ActivationBlock* x, Floats* __restrict totals) {
+  // A CPU that is served best by one sequential stream gets a panel at a time.
+  constexpr int vectors = kStreams == 1 && Rows == 1 ? kPanelVectors : kTileVectors;
+  const Table table(f);
+  const int64_t blocks = f.blocks, group_blocks = f.group_blocks;
+  for (int v = 0; v < kTileVectors; v += vectors) {
+    for (int64_t block = 0, group = 0, group_end = group_blocks; block < blocks; block += rotated_blocks(F)) {
+      if (block == group_end) ++group, group_end += group_blocks;
+      const auto add = [&](int s) ANYSHARD_INLINE {
+        Packed<F, vectors> weights(table, strips[s].panels + v / kPanelVectors);
+        Tile<F, Rows, vectors, kTileVectors, RowSums<Rows, vectors>>::add(weights, block, blocks, group, x,
+                                                                          totals + s * Rows * kTileVectors + v);
+      };
+      if constexpr (Rows == 1 || kStreams == 1) {
+        // Each stream has load instructions of its own. With shared ones, Zen 5 reads half as fast.
+        ANYSHARD_UNROLL
+        for (int s = 0; s < kStreams; ++s) {
+          if (s == 0 || s < count) add(s);
+        }
+      } else {
+        ANYSHARD_LOOP
+        for (int s = 0; s < count; ++s) add(s);
+      }
     }
   }
 }
 
-int64_t tasks_per_band(const Matmul& p) {
-  return ceil_div(p.weight.format.n, p.m <= kTileRows ? kStreams * kStrip : kStrip);
+// The stored bytes of the next chunk. They are fetched bit by bit as the tiles run, or there would be no work to do
+// while memory is read.
+struct NextChunk {
+  const char* first;
+  int64_t panel_bytes;  // from one of the strip's panels to the next
+  int64_t bytes;        // of each panel
+  int64_t step;         // how many to fetch at a time
+  int64_t fetched = 0;
+
+  template <int Panels>
+  ANYSHARD_INLINE void fetch() {
+    for (const int64_t end = least(fetched + step, bytes); fetched < end; fetched += 64) {
+      for (int i = 0; i < Panels; ++i) prefetch_far(first, i * panel_bytes + fetched);
+    }
+  }
+};
+
+template <Form F, int Rows>
+void add_chunk(const Chunk& chunk, int64_t blocks, const ActivationBlock* x, NextChunk& next_chunk,
+               Floats* __restrict totals) {
+  constexpr int vectors = tile_vectors(F);
+  Unpacked<F, vectors> weights{chunk};
+  NextChunk next = next_chunk;
+  for (int64_t block = 0; block < blocks; block += rotated_blocks(F)) {
+    if (block % kWideBlocks == 0) next.fetch<vectors / kPanelVectors>();
+    // No registers are left for these totals, and the compiler would copy them to the stack.
+    if constexpr (is_wide(F)) asm("" : "+r"(totals));
+    Tile<F, Rows, vectors, vectors, ChunkSums<Rows, vectors>>::add(weights, block, blocks, 0, x, totals);
+  }
+  next_chunk.fetched = next.fetched;
+}
+
+// What is compiled for one form. The arrays have an entry for each number of rows.
+struct FormKernels {
+  decltype(&unpack<kForms[0]>) unpack_vector;
+  decltype(&add_streams<kForms[0], 1>) streams[kStreamRows];
+  decltype(&add_chunk<kForms[0], 1>) tiles[kWideTileRows];
+};
+
+template <Form F, int... Few, int... Many>
+constexpr FormKernels kernels_of(std::integer_sequence<int, Few...>, std::integer_sequence<int, Many...>) {
+  return {unpack<F>, {add_streams<F, Few + 1>...}, {add_chunk<unpacked_form(F), Many + 1>...}};
+}
+
+template <int... Index>
+const FormKernels& form_kernels(int index, std::integer_sequence<int, Index...>) {
+  static constexpr FormKernels all[] = {kernels_of<kForms[Index]>(
+      std::make_integer_sequence<int, kStreamRows>{}, std::make_integer_sequence<int, tile_rows(kForms[Index])>{})...};
+  return all[index];
+}
+
+const FormKernels& form_kernels(const Format& f) {
+  return form_kernels(f.form_index, std::make_integer_sequence<int, kFormCount>{});
+}
+
+Tiling tiling_of(const Matmul& p) {
+  const Format& f = p.weight.format;
+  if (p.m <= kStreamRows) return {kStreamRows, kStreamRows, ceil_div(f.n, kStreams * kTileVectors * kLanes)};
+  // As even as can be, so that the last tile or band is not a small one.
+  const int64_t rows = ceil_div(p.m, ceil_div(p.m, tile_rows(f))), tiles = ceil_div(p.m, rows);
+  return {rows, rows * ceil_div(tiles, ceil_div(tiles, kBandTiles)), ceil_div(f.n, tile_vectors(f) * kLanes)};
+}
+
+// The totals of a strip's channels, as [row][vector].
+template <int Vectors>
+struct Totals {
+  const Matmul& p;
+  int64_t first_channel;
+
+  ANYSHARD_INLINE int64_t channels() const { return least(Vectors * kLanes, p.weight.format.n - first_channel); }
+
+  ANYSHARD_INLINE void start(int64_t rows, Floats* totals) const {
+    Floats bias[Vectors] = {};
+    if (p.bias) __builtin_memcpy(bias, p.bias + first_channel, channels() * sizeof(float));
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int v = 0; v < Vectors; ++v) totals[row * Vectors + v] = bias[v];
+    }
+  }
+
+  ANYSHARD_INLINE void finish(int64_t first_row, int64_t rows, const Floats* totals) const {
+    const int64_t count = channels();
+    for (int64_t row = 0; row < rows; ++row, totals += Vectors) {
+      const int64_t at = (first_row + row) * p.out_stride + first_channel;
+      if (p.is_bfloat16) {
+        const float* sums = reinterpret_cast<const float*>(totals);
+        for (int64_t i = 0; i < count; ++i) static_cast<uint16_t*>(p.out)[at + i] = to_bfloat16(sums[i]);
+      } else if (float* out = static_cast<float*>(p.out) + at; count == Vectors * kLanes) {
+        for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, totals[v]);
+      } else {
+        __builtin_memcpy(out, totals, count * sizeof(float));
+      }
+    }
+  }
+};
+
+void multiply_few_rows(const Matmul& p, int64_t task) {
+  const Format& f = p.weight.format;
+  const auto strip_of = [&](int s) {
+    return Totals<kTileVectors>{p, (task + s * p.tiling.tasks_per_band) * kTileVectors * kLanes};
+  };
+  Strip strips[kStreams];
+  Floats totals[kStreams * kStreamRows * kTileVectors];
+  int count = 0;
+  do {
+    strips[count] = strip_at(p.weight, strip_of(count).first_channel, kTileVectors);
+    strip_of(count).start(p.m, totals + count * p.m * kTileVectors);
+  } while (++count < kStreams && strip_of(count).first_channel < f.n);
+  form_kernels(f).streams[p.m - 1](f, strips, count, p.activations, totals);
+  for (int s = 0; s < count; ++s) strip_of(s).finish(0, p.m, totals + s * p.m * kTileVectors);
+}
+
+void fill_chunk(const Format& f, const Strip& strip, int64_t begin, int64_t end, Chunk& chunk) {
+  const int vectors = tile_vectors(f);
+  for (int v = 0; v < vectors; ++v) {
+    const auto [codes, scales] = strip.panels[v / kPanelVectors];
+    const int lane = v % kPanelVectors * kLanes;
+    form_kernels(f).unpack_vector(f, {codes + lane, scales + lane}, begin, end, vectors, chunk.levels + v,
+                                  chunk.scales + v);
+  }
+  for (int64_t at = 0; at < (end - begin) * parts_of(f) * kQuads * vectors; at += 2 * vectors) {
+    for (int v = 0; v < vectors; ++v) arrange_quads(chunk.levels[at + v], chunk.levels[at + vectors + v]);
+  }
+}
+
+// After a strip's last chunk, this thread is likely to take the next strip.
+NextChunk chunk_after(const Format& f, const Strip& strip, int64_t begin, int64_t end, int64_t tiles) {
+  const int64_t block_bytes = f.bits * kPanel * sizeof(uint32_t), panel_bytes = f.blocks * block_bytes;
+  const int64_t offset = end < f.blocks ? end * block_bytes : tile_vectors(f) / kPanelVectors * panel_bytes;
+  const int64_t bytes = least(chunk_blocks(f), end < f.blocks ? f.blocks - end : f.blocks) * block_bytes;
+  return {reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(strip.panels[0].codes) + offset), panel_bytes,
+          bytes, bytes ? ceil_div(bytes, tiles * ceil_div(end - begin, kWideBlocks)) : 0};
+}
+
+template <int Vectors>
+void multiply_band(const Matmul& p, int64_t band, int64_t task) {
+  const Format& f = p.weight.format;
+  const int64_t first_row = band * p.tiling.band_rows, rows = least(p.tiling.band_rows, p.m - first_row);
+  const Totals<Vectors> output{p, task * Vectors * kLanes};
+  const Strip strip = strip_at(p.weight, output.first_channel, Vectors);
+  const FormKernels& kernels = form_kernels(f);
+  Floats totals[kBandTiles * kWideTileRows * Vectors];
+  Chunk chunk;
+  int64_t begin = 0;
+  do {
+    const int64_t end = least(begin + chunk_blocks(f), f.blocks);
+    fill_chunk(f, strip, begin, end, chunk);
+    NextChunk next = chunk_after(f, strip, begin, end, ceil_div(rows, p.tiling.tile_rows));
+    for (int64_t row = 0; row < rows; row += p.tiling.tile_rows) {
+      const int64_t count = least(p.tiling.tile_rows, rows - row);
+      const ActivationBlock* x = p.activations + (first_row + row) * f.blocks + begin * count;
+      if (begin == 0) output.start(count, totals + row * Vectors);
+      kernels.tiles[count - 1](chunk, end - begin, x, next, totals + row * Vectors);
+      // Now, so that the next tile runs while these stores miss the cache.
+      if (end == f.blocks) output.finish(first_row + row, count, totals + row * Vectors);
+    }
+    begin = end;
+  } while (begin < f.blocks);
 }
 
 void multiply(const Matmul& p, int64_t band, int64_t task) {
-  const Format& f = p.weight.format;
-  const int64_t first_row = band * kBandRows, rows = least(kBandRows, p.m - first_row);
-  const int64_t stride = tasks_per_band(p) * kStrip;  // in channels, from one of the task's strips to the next
-  Strip strips[kStreams] = {};
-  Totals totals[kBandRows];
-  int count = 0;
-  for (int64_t channel = task * kStrip; count < kStreams && channel < f.n; channel += stride, ++count) {
-    strips[count] = strip_at(p.weight, channel);
-    start_totals(p, channel, rows, totals + count * rows);
-  }
-  const ActivationBlock* x = p.activations + first_row * f.blocks;
-  band_kernel(f)(f, strips, count, x, rows, totals);
-  for (int s = 0; s < count; ++s) store_totals(p, first_row, task * kStrip + s * stride, rows, totals + s * rows);
+  if (p.m <= kStreamRows) return multiply_few_rows(p, task);
+  (has_wide_tile(p.weight.format) ? multiply_band<kWideTileVectors> : multiply_band<kTileVectors>)(p, band, task);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
-// The Hadamard transform of a block, which spreads an outlier over all 32 columns. Its matrix H has entries of 1
-// and -1, and H * H is 32 times the identity. Every CPU adds in the same order, and so gets the same bits.
+// The Hadamard transform of a block or of a wide group, which spreads an outlier over all its columns. Its matrix H has
+// entries of 1 and -1, and H * H is their number times the identity. Every CPU adds in the same order, and so gets the
+// same bits.
 #pragma once
 
 #include <utility>
@@ -25,9 +26,7 @@ ANYSHARD_INLINE inline void rotate_across(Floats (&values)[Count]) {
 // One stage within a vector: lanes that are `Stride` apart become their sum and their difference.
 template <int Stride, int... Lane>
 ANYSHARD_INLINE inline Floats butterfly(Floats v, std::integer_sequence<int, Lane...>) {
-  const Words signs = {(Lane & Stride ? 0x80000000u : 0u)...};
-  const Floats partners = {v[Lane ^ Stride]...};
-  return partners + (Floats)((Words)v ^ signs);
+  return multiply_add(v, Floats{(Lane & Stride ? -1.0f : 1.0f)...}, Floats{v[Lane ^ Stride]...});
 }
 
 constexpr int kBlockVectors = kBlock / kLanes;
@@ -38,6 +37,22 @@ ANYSHARD_INLINE inline void rotate_along(Floats (&values)[kBlockVectors]) {
     for (Floats& v : values) v = butterfly<1 << stage>(v, std::make_integer_sequence<int, kLanes>{});
   });
   rotate_across(values);
+}
+
+// The last stages for a wide group, whose blocks have each been transformed. A block is `vectors` long.
+template <int Blocks>
+ANYSHARD_INLINE inline void rotate_blocks(float* group, int vectors) {
+  for (int v = 0; v < vectors; ++v) {
+    Floats values[Blocks];
+    for (int i = 0; i < Blocks; ++i) values[i] = load<Floats>(group + (i * vectors + v) * kLanes);
+    rotate_across(values);
+    for (int i = 0; i < Blocks; ++i) store(group + (i * vectors + v) * kLanes, values[i]);
+  }
+}
+
+ANYSHARD_INLINE inline void rotate_blocks(float* group, int64_t blocks, int vectors) {
+  if (blocks == kWideBlocks) rotate_blocks<kWideBlocks>(group, vectors);
+  if (blocks == kWideBlocks / 2) rotate_blocks<kWideBlocks / 2>(group, vectors);
 }
 
 }  // namespace

@@ -26,6 +26,7 @@ def evaluate(
     bits: flags.Bits = None,
     layer_bits: flags.LayerBits = None,
     size: flags.Size = None,
+    method: flags.Method = None,
     group_size: flags.GroupSize = None,
     tokens: Annotated[int, typer.Option(min=2, help="How much of the text to read, from its start.")] = 4096,
     context: Annotated[int, typer.Option(min=2, help="The tokens that the model reads at a time.")] = 512,
@@ -34,7 +35,7 @@ def evaluate(
     adapter: flags.Adapter = None,
 ) -> None:
     """Measure a model's perplexity and size, and how far it is from a float model."""
-    widths, log = flags.parse_widths(bits, group_size, layer_bits, size), display.console(stderr=True)
+    widths, log = flags.parse_widths(bits, group_size, layer_bits, size, method), display.console(stderr=True)
     content = None if text is None else read_text_file(text)
     startup.set_threads(usable_threads())
     from anyshard.convert.formats.opening import find_model

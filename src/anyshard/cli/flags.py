@@ -10,12 +10,10 @@ import typer
 
 from anyshard._sizes import parse_size
 from anyshard.engine.options import Options
-from anyshard.spec.quant_format import QuantFormat
-from anyshard.spec.widths import DEFAULT_GROUP_SIZE, Widths
+from anyshard.spec import widths
+from anyshard.spec.widths import AUTO, Widths, check_method
 
 MAX_RANKS = 1024
-# For the same bytes, longer groups and wider codes lose less than groups of 32.
-_GROUP_SIZE_FOR_A_SIZE = 64
 
 Model = Annotated[
     str,
@@ -39,7 +37,10 @@ Size = Annotated[
     typer.Option(metavar="700MB", help="In place of --bits: the widths that lose least, with weights of this size."),
 ]
 GroupSize = Annotated[
-    int | None, typer.Option(help="Weights that share a scale, a multiple of 32.  [default: 32, or 64 with --size]")
+    int | None, typer.Option(help="In place of the default format: uniform codes in groups of this multiple of 32.")
+]
+Method = Annotated[
+    str | None, typer.Option(metavar="trellis|uniform", help="How to quantize.  [default: whichever loses less]")
 ]
 Ranks = Annotated[
     str | None,
@@ -110,7 +111,9 @@ def sampling_flags(default_length: int) -> Callable[..., Options]:
     return build
 
 
-def parse_widths(bits: int | None, group_size: int | None, layer_bits: list[str] | None, size: str | None) -> Widths:
+def parse_widths(
+    bits: int | None, group_size: int | None, layer_bits: list[str] | None, size: str | None, method: str | None
+) -> Widths:
     if bits is not None and size is not None:
         raise ValueError("give --bits or --size, not both: --size chooses the bits")
     by_pattern: dict[str, int] = {}
@@ -121,10 +124,9 @@ def parse_widths(bits: int | None, group_size: int | None, layer_bits: list[str]
                 f"--layer-bits takes a pattern and a width from 1 to 8, such as '*.down_proj=6', not {entry!r}"
             )
         by_pattern.setdefault(pattern, int(width))
-    if group_size is None:
-        group_size = DEFAULT_GROUP_SIZE if size is None else _GROUP_SIZE_FOR_A_SIZE
-    QuantFormat.unsized(8, group_size)
-    return Widths(bits, group_size, by_pattern, None if size is None else parse_size(size, "--size"))
+    groups: widths.GroupSize = AUTO if group_size is None else group_size
+    check_method(method, bits, groups)
+    return Widths(bits, groups, by_pattern, None if size is None else parse_size(size, "--size"), method)
 
 
 def parse_adapter(given: list[str] | None) -> str | None:

@@ -21,6 +21,7 @@ def quantize(
     ] = None,
     layer_bits: flags.LayerBits = None,
     size: flags.Size = None,
+    method: flags.Method = None,
     group_size: flags.GroupSize = None,
     calibrate: Annotated[
         bool, typer.Option("--calibrate", help="Lose less, and take minutes. If it is stopped, run it again to resume.")
@@ -38,7 +39,7 @@ def quantize(
 
     Weights that another tool quantized are kept as they are.
     """
-    widths = flags.parse_widths(bits, group_size, layer_bits, size)
+    widths = flags.parse_widths(bits, group_size, layer_bits, size, method)
     adapter_name = flags.parse_adapter(adapter)
     if output.suffix.lower() in (".gguf", ".safetensors"):
         raise ValueError(f"--output is a folder in anyshard's own format, and cannot be a {output.suffix} file")

@@ -20,7 +20,7 @@ from anyshard.models.describing import native_spec
 from anyshard.models.inventory import warn_of_floats
 from anyshard.models.language_model import require_causal
 from anyshard.spec.model_spec import SPEC_VERSION
-from anyshard.spec.widths import DEFAULT_GROUP_SIZE, Widths, describe_widths
+from anyshard.spec.widths import AUTO, Widths, describe_widths
 from anyshard.store.conversion_cache import CacheSlot, cache_folder, cache_limit
 from anyshard.store.converted import Converted, SpecFile
 from anyshard.store.mapped import WeightFile
@@ -64,11 +64,10 @@ class Unconverted:
 
     def _write(self, slot: CacheSlot, opened: Opened, spec_file: SpecFile, progress: Progress) -> Converted:
         writer, problem = FolderWriter(opened, progress), "its entry was removed at once"
-        groups = (
-            "" if self.widths.group_size == DEFAULT_GROUP_SIZE else f" in groups of {self.widths.group_size or 'a row'}"
-        )
+        label = [describe_widths(opened.formats), self.widths.method]
+        label += [] if self.widths.group_size == AUTO else [f"in groups of {self.widths.group_size or 'a row'}"]
         try:
-            with slot.writing(writer.nbytes, describe_widths(opened.formats) + groups) as folder:
+            with slot.writing(writer.nbytes, " ".join(filter(None, label))) as folder:
                 writer.write_folder(folder, self.widths, self.tokenizer, spec_file)
             if converted := slot.find():
                 return converted

@@ -20,7 +20,7 @@ from anyshard.convert.formats.sources.quantized_folder import write_index
 from anyshard.convert.opened_model import Opened
 from anyshard.convert.text_metadata import tokenizer_json
 from anyshard.layout import Shape
-from anyshard.quant import PackedWeight, stored_scales_shape
+from anyshard.quant import PackedWeight, stored_scales_dtype, stored_scales_shape
 from anyshard.spec.quant_format import PANEL, QuantFormat
 from anyshard.spec.widths import DEFAULT_BITS, Widths
 from anyshard.store.converted import SPEC_FILE, TOKENIZER_FILE, SpecFile
@@ -70,7 +70,10 @@ class FolderWriter:
     def _matrix(self, name: str) -> _Planned:
         matrix, recipe = self._opened.matrices[name], self._opened.recipes[name]
         sized = recipe.format.sized(matrix.outputs, matrix.inputs)
-        tensors = {"codes": (torch.int32, sized.codes_shape), "scales": (torch.float16, stored_scales_shape(sized))}
+        tensors = {
+            "codes": (torch.int32, sized.codes_shape),
+            "scales": (stored_scales_dtype(sized), stored_scales_shape(sized)),
+        }
         if sized.rotated:
             tensors["column_scales"] = torch.bfloat16, sized.column_scales_shape
         if sized.permuted:
@@ -120,7 +123,9 @@ class FolderWriter:
             (path / TOKENIZER_FILE).write_text(text, encoding="utf-8")
         formats = self._opened.formats
         bits = widths.bits or mode([each.bits for each in formats.values()] or [DEFAULT_BITS])
-        write_index(path, self._opened.stored_format or QuantFormat.unsized(bits, widths.group_size), formats, names)
+        of_that_width = [each for each in formats.values() if each.bits == bits]
+        usual = self._opened.stored_format or mode(of_that_width or [widths.format_at(bits)])
+        write_index(path, usual, formats, names)
 
 
 def _write_file(descriptor: int, planned: Mapping[str, _Planned], checklist: Checklist) -> None:

@@ -12,7 +12,7 @@ from anyshard.engine.loading import Loader
 from anyshard.engine.options import Options
 from anyshard.engine.settings import DEFAULT_CACHE_BYTES, Settings
 from anyshard.layout import check_shares
-from anyshard.spec.widths import Widths
+from anyshard.spec.widths import GroupSize, Widths
 from anyshard.system.numa import one_for_each_node
 from anyshard.system.process_pool import check_local_ranks
 
@@ -35,7 +35,8 @@ class LLM:
         bits: int | None = None,
         split: str = "auto",
         *,
-        group_size: int | None = 32,
+        group_size: GroupSize = "auto",
+        method: str | None = None,
         layer_bits: Mapping[str, int] | None = None,
         dtype: "torch.dtype | str | None" = None,
         revision: str | None = None,
@@ -62,7 +63,7 @@ class LLM:
             split=split,
             cores=cores,
             is_pinned=cores is not None,
-            widths=Widths(bits, group_size, {} if layer_bits is None else layer_bits),
+            widths=Widths(bits, group_size, {} if layer_bits is None else layer_bits, method=method),
             dtype=str(dtype or "float32").removeprefix("torch."),
             cache_bytes=cache_bytes,
             cache_bits=cache_bits,

@@ -26,24 +26,26 @@ from anyshard.hf.passes.reading import read_data_shards, read_quantized_layers, 
 from anyshard.hf.passes.replacing import replace_layers
 from anyshard.hf.passes.splitting import split_layers
 from anyshard.hf.pipeline.stages import StageCut, keep_stage
+from anyshard.hf.requantizing import Part, remember_origin
 from anyshard.hf.tp_plan import ModelPlan, make_plan, plan_for_formats
 from anyshard.layout import check_shares
 from anyshard.models.inventory import warn_of_floats
 from anyshard.models.matrices import all_matrices, all_tables
 from anyshard.models.skeleton import mark_as_initialized
 from anyshard.parallel.tensor import Calls
-from anyshard.quant import QuantFormat
-from anyshard.spec.widths import Widths
+from anyshard.quant import PackedModule, QuantFormat
+from anyshard.spec.widths import GroupSize, Widths
 
 
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     mesh: DeviceMesh | None = None,
     bits: int | None = None,
-    group_size: int | None = 32,
+    group_size: GroupSize = "auto",
     shares: Sequence[float] | None = None,
     dtype: torch.dtype | str | None = None,
     *,
+    method: str | None = None,
     attn_implementation: str | None = None,
     revision: str | None = None,
     layer_bits: Mapping[str, int] | None = None,
@@ -57,6 +59,7 @@ def from_pretrained(
     checkpoint's with "auto". A model that is stored quantized keeps its widths, and needs no `bits`.
     A GGUF file on the hub is named as `repository:Q4_K_M`.
     The output layer gets two more bits. `layer_bits` sets widths by name, as in `{"*.down_proj": 6}`.
+    `method` is "trellis" or "uniform". Without it or `group_size`, a layer gets what loses less for its bytes.
     `revision` is a branch, a tag or a commit of a model on the hub.
     `adapter` is one of peft's, in a folder or on the hub, which is merged into the weights.
     With `data_mesh`, a rank reads only its share of the parameters, for `DataParallel(model, data_mesh, shard=True)`.
@@ -64,7 +67,7 @@ def from_pretrained(
     """
     context = None if mesh is None else single_axis_context(mesh, "a model is split")
     with context.shared_errors() if context else nullcontext():
-        widths = Widths(bits, group_size, {} if layer_bits is None else layer_bits)
+        widths = Widths(bits, group_size, {} if layer_bits is None else layer_bits, method=method)
     find_folder = partial(find_model, name_or_path, revision, adapter)
     data = _data_axis(data_mesh, data_shares, context)
     with data.context.reporting_failure() if data else nullcontext():
@@ -96,6 +99,7 @@ class Loaded(NamedTuple):
     model: PreTrainedModel
     formats: dict[str, QuantFormat]  # of the matrices that are quantized
     stored_bytes: int  # of all ranks' weights, as a quantized folder would hold them
+    parts: dict[str, Part]  # this rank's, of those matrices
 
 
 def load_model(
@@ -121,7 +125,10 @@ def load_model(
             model = skeleton_of(folder, dtype, attn_implementation)
     options: dict[str, Any] = {"data_context": data.context, "in_memory": "none"} if data else {}
     with open_model(folder, model, widths, context, shares, progress, recipes=recipes, **options) as opened:
-        return read_model(opened, context, shares, progress, data=data)
+        loaded = read_model(opened, context, shares, progress, data=data)
+    if widths.quantizes and widths.chooses_method and not opened.stored_format:
+        remember_origin(model, find_folder, widths, loaded.parts, context)
+    return loaded
 
 
 def read_model(
@@ -144,12 +151,18 @@ def read_model(
         # Read this rank's weights: those to quantize, those to split, and the rest.
         weights.report_progress(model, progress, "loading")
         quantized: dict[str, nn.Module] = {}
+        parts: dict[str, Part] = {}
         if recipes:
             matrices = restore_read_weights(model, weights, matrices, recipes, context)
             own_formats = {name: formats[name] for name in matrices}
             if context:
                 plan = plan_for_formats(plan, model, shares, own_formats, context.device.type == "cpu")
             quantized = read_quantized_layers(model, weights, matrices, plan, recipes, context)
+            for name, matrix in matrices.items():
+                if isinstance(layer := quantized[name], PackedModule):
+                    parts[name] = Part(
+                        layer, plan.part_of(name, matrix.outputs, matrix.inputs, context.rank if context else 0)
+                    )
             if not stored_format:  # there, what stays in floats was settled when the files were written
                 warn_of_floats(model, own_formats, stacklevel=4)
             count_packed_parameters(model, matrices)
@@ -174,4 +187,4 @@ def read_model(
         adapt_to_quantization(model)
     if data:
         adapt_to_sharding(model)
-    return Loaded(model, formats, size)
+    return Loaded(model, formats, size, parts)

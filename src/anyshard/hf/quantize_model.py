@@ -29,7 +29,7 @@ from anyshard.quant import (
     quantize_weights,
     tie,
 )
-from anyshard.spec.widths import bits_by_pattern, check_layer_bits
+from anyshard.spec.widths import GroupSize, bits_by_pattern, check_layer_bits, check_method, format_for
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,9 +40,10 @@ _READS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 def quantize(
     model: Model,
     bits: int = 4,
-    group_size: int | None = 32,
+    group_size: GroupSize = "auto",
     zero_point: bool = False,
     *,
+    method: str | None = None,
     filter: Callable[[str, nn.Module], bool] | None = None,
     layer_bits: Mapping[str, int] | None = None,
     example_inputs: Any = None,
@@ -53,16 +54,19 @@ def quantize(
     `layer_bits` gives other widths by name, as in `{"*.down_proj": 8}`; the first pattern that fits counts. A tied
     embedding stays tied. A warning names what has to stay in floats. After an error the model is unchanged.
 
+    `method="trellis"` loses less for its bytes than the default groups of 32, and reads prompts faster. It has 2 to 5
+    bits, and `"uniform"` has the same wide groups at any width.
+
     With `example_inputs` it loses less, as the inputs that are large get more precision. They are a tensor, a tuple
     of arguments or a dict of keyword arguments to call the model with, or a list or another iterable of those.
     """
     layer_bits = layer_bits or {}
     check_layer_bits(layer_bits)
-    QuantFormat.unsized(bits, group_size, zero_point)
+    check_method(method, bits, group_size, zero_point)
     modules, matrices = dict(model.named_modules(remove_duplicate=False)), all_matrices(model, every_name=True)
     chosen = _choose_layers(model, modules, matrices, filter)
     widths = dict.fromkeys(chosen, bits) | bits_by_pattern(chosen, layer_bits)
-    asked = {name: QuantFormat.unsized(width, group_size, bool(zero_point)) for name, width in widths.items()}
+    asked = {name: format_for(method, width, group_size, bool(zero_point)) for name, width in widths.items()}
     fixed = _fixed_layers(model)
     skipped = [name for name in chosen if name not in matrices or _needs_floats(modules, name, fixed)]
     formats = {name: asked[name] for name in chosen if name not in skipped}

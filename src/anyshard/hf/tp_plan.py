@@ -84,13 +84,15 @@ def plan_for_formats(
 ) -> ModelPlan:
     """Changes a plan so that the row layers which need all their inputs get them.
 
-    Those are the permuted ones, and those of the native decoder, which never sums across ranks.
+    Those are the ones whose format says so, and those of the native decoder, which never sums across ranks.
     """
     can_be_native = is_on_cpu and getattr(model, "dtype", None) is torch.float32
     prefixes = tuple(f"{name}." for name, module in model.named_modules() if can_be_native and architecture_of(module))
     outputs = {each.row_layer: linear_shape(model.get_submodule(each.row_layer))[0] for each in plan.sublayers}
     outputs |= {join(name, spec.down.name): spec.down.outputs for name, (spec, _) in plan.experts.items()}
-    chosen = [name for name in outputs if name in formats and (formats[name].permuted or name.startswith(prefixes))]
+    chosen = [
+        name for name in outputs if name in formats and (formats[name].needs_all_inputs or name.startswith(prefixes))
+    ]
     return replace(plan, row_outputs={name: split_between_blocks(outputs[name], shares) for name in chosen})
 
 

@@ -24,6 +24,7 @@ from anyshard.integrations.parameter_lora import Original
 from anyshard.models.moe_forward import ExpertsForward
 from anyshard.parallel.tensor import StatePlaceholder, defer_state_dict_errors, is_split, sees_own_features
 from anyshard.quant import (
+    SCHEME_KEY,
     PackedWeight,
     QuantizedEmbedding,
     QuantizedLinear,
@@ -147,7 +148,7 @@ def _look_on_the_hub(original: Original, _: object, args: Any, kwargs: Any) -> b
 def _is_packed(key: str, state: dict[str, Any]) -> bool:
     """Other libraries' quantized layers have `scales` too, but not beside int32 `codes`."""
     layer, _, field = key.rpartition(".")
-    if layer.endswith(".base_layer") and field in PackedWeight._fields:
+    if layer.endswith(".base_layer") and (field in PackedWeight._fields or field.startswith(SCHEME_KEY)):
         return getattr(state.get(f"{layer}.codes"), "dtype", None) is torch.int32
     return isinstance(state[key], StatePlaceholder)
 

@@ -107,4 +107,4 @@ def requested_formats(widths: Widths, model: nn.Module, matrices: Mapping[str, M
     assert widths.bits is not None
     wider = dict.fromkeys(output_layers(model, matrices), min(8, widths.bits + _OUTPUT_EXTRA_BITS))
     chosen = dict.fromkeys(matrices, widths.bits) | wider | named_bits(widths, model, matrices)
-    return {name: widths.format_at(bits) for name, bits in chosen.items()}
+    return {name: widths.format_at(bits, matrices[name].inputs) for name, bits in chosen.items()}

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -30,8 +29,8 @@ class TrialWeights:
         if isinstance(self._format, FloatFormat):
             self._panel_bytes = PANEL * _INPUTS * self._format.itemsize
         else:
-            self._format = replace(self._format, rotated=False, permuted=False)
-            self._panel_bytes = self._format.sized(PANEL, _INPUTS).nbytes
+            panel = self._format.sized(PANEL, _INPUTS)
+            self._panel_bytes = 4 * math.prod(panel.codes_shape) + 2 * math.prod(panel.scales_shape)
         model_bytes = workload.layers * workload.layer.bytes_read(1)
         own_bytes = max(1, min(_MOST_HOST_BYTES, model_bytes, free_memory / 2) / ranks_on_host)
         self._panels = math.ceil(min(own_bytes, _MOST_MATRIX_BYTES) / self._panel_bytes)

@@ -12,8 +12,9 @@ from anyshard._buffers import check_storage
 from anyshard._kernels import kernel_set
 from anyshard.quant.format import PackedWeight
 from anyshard.quant.packing import to_panels, unpack
-from anyshard.quant.rotation import as_floats, hadamard
-from anyshard.spec.quant_format import BLOCK, HALF_BLOCK, PANEL, QuantFormat, native_format
+from anyshard.quant.rotation import as_floats, by_rotation, hadamard
+from anyshard.spec.quant_format import BLOCK, PANEL, QuantFormat, native_format
+from anyshard.spec.schemes import TRELLIS, UNIFORM
 
 # Weights are converted this many at a time, so that the float copy stays in cache.
 _WEIGHTS_AT_A_TIME = 1 << 19
@@ -36,7 +37,9 @@ def merged_format(quant_format: QuantFormat) -> QuantFormat:
 
     An adapter's changes are smaller than the steps of a few bits, so rounding to those again would lose most of them.
     """
-    return replace(quant_format, bits=8, group_size=BLOCK, zero_point=False, permuted=False)
+    if quant_format.is_wide:
+        return replace(quant_format, bits=8, scheme=UNIFORM)
+    return replace(quant_format, bits=8, group_size=BLOCK, zero_point=False, permuted=False, scheme=None)
 
 
 def requantize(weight: PackedWeight, values: Tensor) -> PackedWeight:
@@ -60,14 +63,15 @@ def _encode_rows(rows: Tensor, out: PackedWeight) -> None:
     if not fitted.sum().isfinite():
         largest = float(rows.abs().max())
         raise ValueError(f"a weight of {largest:.3g} is too large for fp16 scales at {quant_format.bits} bits")
-    kernel_set().encode(native_format(quant_format), panels, fitted, out.codes)
+    if quant_format.scheme != TRELLIS:  # whose codes came with its scales
+        kernel_set().encode(native_format(quant_format), panels, fitted, out.codes)
 
 
 def to_stored_panels(
     rows: Tensor, quant_format: QuantFormat, column_scales: Tensor | None
 ) -> tuple[Tensor, QuantFormat]:
     """The float32 values that the codes should stand for, as (panels, columns, 16), and the format of those."""
-    if column_scales is not None and (spare := -quant_format.k % BLOCK):  # rotating fills the last block
+    if column_scales is not None and (spare := column_scales.numel() - quant_format.k):  # rotating fills the padding
         rows, quant_format = functional.pad(rows, (0, spare)), quant_format.sized(len(rows), quant_format.k + spare)
     panels = to_panels(rows, torch.float32)
     if not all(math.isfinite(end) for end in panels.aminmax()):
@@ -78,19 +82,55 @@ def to_stored_panels(
 
 
 def stored_values(words: Tensor, scales: Tensor, quant_format: QuantFormat) -> Tensor:
-    """`scale * (code - zero point)` for some channels' rows of words and scales, as (channels, blocks, 32)."""
-    grid, codes = scales.view(torch.float16).float(), unpack(words).float()
-    if quant_format.group_blocks > 1:
+    """The values of some channels' rows of words and scales, before any rotation, as (channels, blocks, 32)."""
+    levels, span = _levels(unpack(words), quant_format).float(), min(BLOCK, quant_format.span)
+    by_span = levels.view(len(levels), quant_format.blocks * BLOCK // span, span)
+    grid = scales[..., : quant_format.float_fields].view(torch.float16).float()
+    if quant_format.has_factors:
+        grid = (grid[:, :, None] * _factors(scales, quant_format)).flatten(1, 2)[:, : by_span.shape[1]]
+    elif quant_format.group_blocks > 1:
         grid = grid[:, torch.arange(quant_format.blocks, device=grid.device) // quant_format.group_blocks]
-    by_group = codes.view(*grid.shape[:2], HALF_BLOCK) if quant_format.group_size == HALF_BLOCK else codes
+    if quant_format.has_factors and quant_format.zero_point:
+        return by_span.mul_(grid[..., :1]).sub_(grid[..., 1:]).view(levels.shape)
     zero = grid[..., 1:] if quant_format.zero_point else quant_format.shared_zero
-    return by_group.sub_(zero).mul_(grid[..., :1]).view(codes.shape)
+    return by_span.sub_(zero).mul_(grid[..., :1]).view(levels.shape)
+
+
+def _factors(scales: Tensor, quant_format: QuantFormat) -> Tensor:
+    """Those of each group's floats in each of its spans, as (channels, groups, spans, floats)."""
+    fields = scales[..., quant_format.float_fields :].contiguous()
+    factors = fields.view(torch.uint8 if quant_format.zero_point else torch.int8)
+    if quant_format.factor_bits == 4:
+        return torch.stack([factors & 15, factors >> 4], -1)
+    return factors.unflatten(-1, (-1, quant_format.float_fields))
+
+
+def _levels(codes: Tensor, quant_format: QuantFormat) -> Tensor:
+    if not quant_format.table:
+        return codes
+    table = torch.tensor(quant_format.table, dtype=torch.uint8, device=codes.device)
+
+    def along_trellis(group: Tensor) -> Tensor:
+        sequence = functional.pad(to_sequence(group), (2, 0))
+        entries = sequence[..., 2:] ^ (sequence[..., :-2] & 15)
+        return from_sequence(table[entries.int()] ^ (sequence[..., 1:-1] & 1) * (2**quant_format.level_bits - 1))
+
+    return by_rotation(along_trellis, codes, quant_format) if quant_format.scheme == TRELLIS else table[codes.int()]
+
+
+def to_sequence(group: Tensor) -> Tensor:
+    """Puts a group's columns in the order of a trellis: the first of each quad, then the second, and so on."""
+    return group.unflatten(-1, (group.shape[-1] // 4, 4)).mT.flatten(-2)
+
+
+def from_sequence(sequence: Tensor) -> Tensor:
+    return sequence.unflatten(-1, (4, sequence.shape[-1] // 4)).mT.flatten(-2)
 
 
 def to_columns(blocks: Tensor, weight: PackedWeight, rotate: Callable[[Tensor], Tensor] = hadamard) -> Tensor:
     """Turns (..., blocks, 32) stored values into (..., k) values of the weight's own columns."""
     if weight.column_scales is not None:
-        blocks = rotate(blocks) * as_floats(weight.column_scales)
+        blocks = by_rotation(rotate, blocks, weight.format) * as_floats(weight.column_scales)
     columns = blocks.flatten(-2).narrow(-1, weight.format.lead, weight.format.k)
     return columns if weight.column_order is None else columns[..., weight.column_order.argsort()]
 
@@ -99,4 +139,17 @@ def to_stored_inputs(x: Tensor, quant_format: QuantFormat, column_scales: Tensor
     """Turns (..., k) inputs, in the stored order, into the (..., blocks, 32) floats that meet the stored values."""
     spare = quant_format.blocks * BLOCK - quant_format.lead - quant_format.k
     blocks = functional.pad(x.float(), (quant_format.lead, spare)).unflatten(-1, (quant_format.blocks, BLOCK))
-    return blocks if column_scales is None else hadamard(blocks * as_floats(column_scales))
+    return blocks if column_scales is None else by_rotation(hadamard, blocks * as_floats(column_scales), quant_format)
+
+
+def round_inputs(blocks: Tensor, quant_format: QuantFormat) -> Tensor:
+    """Rounds such floats as the kernels do."""
+
+    def rounded(values: Tensor) -> Tensor:
+        step = values.abs().amax(-1, keepdim=True) / 127
+        if quant_format.is_wide and quant_format.level_bits <= 6:  # see `is_bounded` in csrc/kernels/matmul/format.h
+            sums = values.abs().unflatten(-1, (values.shape[-1] // 64, 16, 2, 2)).sum((-3, -1))
+            step = step.maximum(sums.flatten(-2).amax(-1, keepdim=True) / (32767 // quant_format.shared_zero - 17))
+        return (values / step.where(step != 0, 1)).round() * step
+
+    return by_rotation(rounded, blocks, quant_format)

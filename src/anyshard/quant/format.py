@@ -15,7 +15,7 @@ class PackedWeight(NamedTuple):
 
     format: QuantFormat
     codes: Tensor  # int32
-    scales: Tensor  # int16, which holds the bits of float16
+    scales: Tensor  # int16, which holds the bits of float16, and of any factors
     column_scales: Tensor | None = None  # int16, which holds the bits of bfloat16, if it is rotated
     column_order: Tensor | None = None  # int32, if it is permuted
 
@@ -67,7 +67,7 @@ class PackedWeight(NamedTuple):
         order = self.column_order
         if order is not None and (order.sort().values != torch.arange(self.format.k, device=order.device)).any():
             raise ValueError("the packed column order is damaged: it does not name each input once")
-        named = {"scales": self.scales.view(torch.float16)}
+        named = {"scales": self.scales[..., : self.format.float_fields, :].view(torch.float16)}
         if self.column_scales is not None:
             named["column scales"] = self.column_scales.view(torch.bfloat16)
         for name, values in named.items():

@@ -15,10 +15,12 @@ from anyshard.quant.format import PackedWeight
 from anyshard.quant.kinds import is_transposed
 from anyshard.quant.packed_module import PackedModule, packed_weight, set_packed_weight
 from anyshard.spec.quant_format import PANEL, QuantFormat
+from anyshard.spec.schemes import UNIFORM
+from anyshard.spec.widths import GroupSize, check_method, format_for
 
 
 class QuantizedLinear(PackedModule):
-    """A linear layer with 1 to 8 bit weights, which rounds its input to int8 in blocks of 32.
+    """A linear layer with 1 to 8 bit weights, which rounds its input to int8.
 
     `from_linear` makes one from a float layer. The constructor makes a zero weight, to load a state dict into.
     """
@@ -32,23 +34,31 @@ class QuantizedLinear(PackedModule):
         bias: bool = True,
         *,
         bits: int = 4,
-        group_size: int | None = 32,
+        group_size: GroupSize = "auto",
         zero_point: bool = False,
+        method: str | None = None,
     ) -> None:
         super().__init__()
-        quant_format = QuantFormat.unsized(bits, group_size, bool(zero_point)).sized(out_features, in_features)
+        quant_format = _format_of(bits, group_size, zero_point, method).sized(out_features, in_features)
         codes = torch.zeros(quant_format.codes_shape, dtype=torch.int32)
         scales = torch.zeros(quant_format.scales_shape, dtype=torch.int16)
-        set_packed_weight(self, PackedWeight(quant_format, codes, scales))
+        column_scales = scales.new_zeros(quant_format.column_scales_shape) if quant_format.rotated else None
+        set_packed_weight(self, PackedWeight(quant_format, codes, scales, column_scales))
         self.bias: Tensor | None
         self.register_parameter("bias", nn.Parameter(torch.zeros(out_features)) if bias else None)
 
     @classmethod
     def from_linear(
-        cls, linear: nn.Linear, bits: int = 4, group_size: int | None = 32, zero_point: bool = False
+        cls,
+        linear: nn.Linear,
+        bits: int = 4,
+        group_size: GroupSize = "auto",
+        zero_point: bool = False,
+        *,
+        method: str | None = None,
     ) -> "QuantizedLinear":
         """Quantizes an `nn.Linear` or transformers' `Conv1D`, which is left as it was."""
-        return quantize_linear(linear, QuantFormat.unsized(bits, group_size, bool(zero_point)), kind=cls)
+        return quantize_linear(linear, _format_of(bits, group_size, zero_point, method), kind=cls)
 
     @property
     def in_features(self) -> int:
@@ -69,6 +79,11 @@ class QuantizedLinear(PackedModule):
     @property
     def zero_point(self) -> bool:
         return self._format.zero_point
+
+    @property
+    def method(self) -> str:
+        """Either "trellis" or "uniform", or the GGUF type that it holds as it was stored."""
+        return self._format.scheme or UNIFORM
 
     @property
     def weight(self) -> object:
@@ -95,7 +110,12 @@ class QuantizedLinear(PackedModule):
         names = ("in_features", "out_features", "bits", "group_size", "zero_point")
         settings = [*(f"{name}={getattr(self, name)}" for name in names), f"bias={self.bias is not None}"]
         settings += [f"{name}=True" for name in ("rotated", "permuted") if getattr(self._format, name)]
-        return ", ".join(settings)
+        return ", ".join(settings + [f"method={self.method}"] * bool(self._format.scheme))
+
+
+def _format_of(bits: int, group_size: GroupSize, zero_point: bool, method: str | None) -> QuantFormat:
+    check_method(method, bits, group_size, zero_point)
+    return format_for(method, bits, group_size, bool(zero_point))
 
 
 def quantize_linear(

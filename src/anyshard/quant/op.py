@@ -1,7 +1,6 @@
 """The low-bit product, and its registration as `torch.ops.anyshard.linear`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -11,12 +10,13 @@ from torch import Tensor
 from anyshard import _torch
 from anyshard._buffers import check_storage
 from anyshard._kernels import kernel_set
-from anyshard.quant.codec import stored_values, to_columns, to_stored_inputs
-from anyshard.quant.devices import triton_kernels
+from anyshard.quant.codec import round_inputs, stored_values, to_columns, to_stored_inputs
+from anyshard.quant.devices import triton_kernels_for
 from anyshard.quant.format import PackedWeight
 from anyshard.quant.packing import to_rows
 from anyshard.quant.rotation import hadamard_by_product
 from anyshard.spec.quant_format import BLOCK, PANEL, QuantFormat, count_panels, native_format
+from anyshard.spec.schemes import WIDE_GROUP
 
 # The most weights that are held as floats at a time.
 _SLAB_WEIGHTS = 1 << 21
@@ -56,7 +56,7 @@ def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if not (x.is_cpu and codes.is_cpu and scales.is_cpu and (bias is None or bias.is_cpu)):
         check_devices(x, codes, scales, column_scales, column_order, bias)
         weight.check()
-        kernels = triton_kernels(x.device)
+        kernels = triton_kernels_for(x.device, quant_format)
         return kernels.multiply(x, weight, bias) if kernels and n and x.numel() else multiply_in_torch(x, weight, bias)
     bias = None if bias is None else as_dense(bias, torch.float32)
     has_kernel_dtype = dtype is torch.float32 or dtype is torch.bfloat16
@@ -81,9 +81,7 @@ def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def multiply_in_torch(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     """Multiplies on a device with no kernel. It rounds activations as the kernels do, and dequantizes the weight."""
     ordered = x if weight.column_order is None else x[..., weight.column_order]
-    blocks = to_stored_inputs(ordered, weight.format, weight.column_scales)
-    step = blocks.abs().amax(-1, keepdim=True) / 127
-    rounded = (blocks / step.where(step != 0, 1)).round() * step
+    rounded = round_inputs(to_stored_inputs(ordered, weight.format, weight.column_scales), weight.format)
     out = torch.cat([rounded.flatten(-2) @ _stored(slab).flatten(1).T for slab in _channel_slabs(weight)], -1)
     return (out if bias is None else out + bias).to(x.dtype)
 
@@ -125,7 +123,7 @@ def input_gradient(grad: Tensor, weight: PackedWeight) -> Tensor:
 
 
 def _input_gradient(grad: Tensor, weight: PackedWeight) -> Tensor:
-    if (kernels := triton_kernels(grad.device)) and grad.numel() and weight.format.k:
+    if (kernels := triton_kernels_for(grad.device, weight.format)) and grad.numel() and weight.format.k:
         check_devices(grad, *weight[1:])
         weight.check()
         unrotated = weight._replace(column_scales=None)
@@ -151,7 +149,7 @@ def _times_stored(grad: Tensor, weight: PackedWeight) -> Tensor:
     rows, columns = grad.reshape(grad.shape[:-1].numel(), quant_format.n), quant_format.blocks * BLOCK
     by_column = rows.new_empty(columns, len(rows))  # the product is a sixth faster this way round
     stride = (count_panels(quant_format.n) + 1) * PANEL  # one more, as a power of two would crowd few cache sets
-    slab_blocks = max(1, _SLAB_WEIGHTS // (stride * BLOCK))
+    slab_blocks = max(1, _SLAB_WEIGHTS // (stride * WIDE_GROUP)) * WIDE_GROUP // BLOCK
     buffer = rows.new_empty(min(slab_blocks * BLOCK, columns), stride)
     for first_block in range(0, quant_format.blocks, slab_blocks):
         part = by_column[first_block * BLOCK : (first_block + slab_blocks) * BLOCK]
@@ -173,13 +171,15 @@ def op_arguments(weight: PackedWeight) -> tuple[Any, ...]:
         each.lead,
         weight.column_scales,
         weight.column_order,
+        each.scheme,
     )
 
 
 def weight_from(codes: Tensor, scales: Tensor, *arguments: Any) -> PackedWeight:
     """The inverse of `op_arguments`."""
-    *settings, column_scales, column_order = arguments
-    quant_format = replace(QuantFormat(*settings), rotated=column_scales is not None, permuted=column_order is not None)
+    *settings, column_scales, column_order, scheme = arguments
+    settings += column_scales is not None, column_order is not None, scheme
+    quant_format = QuantFormat(*settings)
     return PackedWeight(quant_format, codes, scales, column_scales, column_order)
 
 
@@ -187,10 +187,12 @@ def weight_from(codes: Tensor, scales: Tensor, *arguments: Any) -> PackedWeight:
 def linear(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None,
     n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int,
-    column_scales: Tensor | None = None, column_order: Tensor | None = None,
+    column_scales: Tensor | None = None, column_order: Tensor | None = None, scheme: str | None = None,
 ) -> Tensor:  # fmt: skip
     return multiply(
-        x, weight_from(codes, scales, n, k, bits, group_size, zero_point, lead, column_scales, column_order), bias
+        x,
+        weight_from(codes, scales, n, k, bits, group_size, zero_point, lead, column_scales, column_order, scheme),
+        bias,
     )
 
 
@@ -204,12 +206,14 @@ def _linear_shape(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None,
 def linear_backward(
     grad: Tensor, codes: Tensor, scales: Tensor,
     n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int,
-    column_scales: Tensor | None, column_order: Tensor | None,
+    column_scales: Tensor | None, column_order: Tensor | None, scheme: str | None = None,
 ) -> Tensor:  # fmt: skip
     """An op of its own, or a compiler would trace the decoding of the whole weight."""
-    weight = weight_from(codes, scales, n, k, bits, group_size, zero_point, lead, column_scales, column_order)
+    weight = weight_from(codes, scales, n, k, bits, group_size, zero_point, lead, column_scales, column_order, scheme)
     found = _input_gradient(grad, weight)
-    return found.clone(memory_format=torch.contiguous_format) if lead or k % BLOCK else found.contiguous()
+    return (
+        found.clone(memory_format=torch.contiguous_format) if k != weight.format.blocks * BLOCK else found.contiguous()
+    )
 
 
 @linear_backward.register_fake

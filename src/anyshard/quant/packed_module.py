@@ -1,7 +1,7 @@
 """What all quantized layers share: their tensors, and their state dict."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -9,9 +9,12 @@ from torch import Tensor, nn
 
 from anyshard import _torch
 from anyshard.quant.format import PackedWeight
-from anyshard.spec.quant_format import QuantFormat
+from anyshard.spec.quant_format import BLOCK, HALF_BLOCK, QuantFormat
+from anyshard.spec.schemes import SCHEMES
 
-_STATE_VERSION = 3
+_STATE_VERSION = 4
+# An empty tensor whose name goes on with the scheme's. So a state says what its codes mean, even with no metadata.
+SCHEME_KEY = "scheme_"
 # The buffers are integers, so that `.half()` and the like leave them alone. The state dict has their true dtypes.
 _STATE_DTYPES = {
     "codes": torch.int32,
@@ -22,13 +25,18 @@ _STATE_DTYPES = {
 
 
 def stored_scales_shape(quant_format: QuantFormat) -> tuple[int, ...]:
-    """A rotated or permuted weight's scales are stored with one more dim.
+    """The scales of a rotated or permuted weight are stored with one more dim, and those of a scheme with two.
 
-    A loader that fills only the keys of a plain layer then raises, and does not take such codes for plain ones.
+    A loader that fills only the keys of another kind of layer then raises, and does not mistake the codes.
     """
     panels, groups, *rest = quant_format.scales_shape
-    is_plain = not quant_format.rotated and not quant_format.permuted
-    return quant_format.scales_shape if is_plain else (panels, groups, 1, *rest)
+    extra = 2 if quant_format.scheme else int(quant_format.rotated or quant_format.permuted)
+    return (panels, groups, *[1] * extra, *rest)
+
+
+def stored_scales_dtype(quant_format: QuantFormat) -> torch.dtype:
+    """Factors are no floats, and could look like NaN."""
+    return torch.int16 if quant_format.has_factors else torch.float16
 
 
 class PackedModule(nn.Module):
@@ -62,9 +70,8 @@ class PackedModule(nn.Module):
         if not kwargs.get("keep_vars"):  # tracers ask for the buffers themselves
             for name, tensor in self._packed_weight().named_tensors.items():
                 state[prefix + name] = tensor.view(_STATE_DTYPES[name])
-            state[prefix + "scales"] = state[prefix + "scales"].view(
-                self._stack_shape + stored_scales_shape(self._format)
-            )
+            scales = self.scales.view(stored_scales_dtype(self._format))
+            state[prefix + "scales"] = scales.view(self._stack_shape + stored_scales_shape(self._format))
         metadata = _torch.state_metadata(state)
         if metadata is not None:  # padding hides some differences from the tensors' shapes
             metadata[prefix[:-1]]["format"] = asdict(self._format)
@@ -73,12 +80,13 @@ class PackedModule(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
-        """The layer becomes rotated, permuted or plain to match the state."""
+        """The layer takes the state's scheme, and becomes rotated, permuted or plain to match it."""
         if local_metadata.get("version", _STATE_VERSION) > _STATE_VERSION:
             raise ValueError(f"{prefix}codes was saved by a newer anyshard")
         given = {name: state_dict[prefix + name] for name in _STATE_DTYPES if prefix + name in state_dict}
         if given:
-            saved = self._checked_weight(given, prefix, local_metadata.get("format"))
+            scheme = next((name for name in SCHEMES if prefix + SCHEME_KEY + name in state_dict), None)
+            saved = self._checked_weight(given, scheme, prefix, local_metadata.get("format"))
             if saved.format != self._format:
                 self._make_room_for(saved)
             state_dict = state_dict | {prefix + name: tensor for name, tensor in saved.named_tensors.items()}
@@ -93,28 +101,54 @@ class PackedModule(nn.Module):
                 tensors[name] = own[name] if fits else self.codes.new_empty(tensor.shape, dtype=tensor.dtype)
         replace_packed_weight(self, PackedWeight(saved.format, **tensors))
 
-    def _checked_weight(self, given: dict[str, Tensor], prefix: str, stated: dict[str, Any] | None) -> PackedWeight:
+    def _checked_weight(
+        self, given: dict[str, Tensor], scheme: str | None, prefix: str, stated: dict[str, Any] | None
+    ) -> PackedWeight:
         """The weight in a state dict, whose metadata may state its format."""
         if not {"codes", "scales"} <= given.keys():
             raise ValueError(f"{prefix}codes and {prefix}scales can only be loaded together")
-        quant_format = replace(self._format, rotated="column_scales" in given, permuted="column_order" in given)
-        if given["scales"].shape == self._stack_shape + stored_scales_shape(replace(quant_format, rotated=True)):
-            if not quant_format.rotated and not quant_format.permuted:
-                missing = "column_order" if (stated or asdict(self._format)).get("permuted") else "column_scales"
-                raise ValueError(f"{prefix}codes was saved with {prefix}{missing}, which is missing")
-            given = given | {"scales": given["scales"].squeeze(-3)}
-        if self._takes_any_width and given["codes"].ndim == self.codes.ndim:
-            quant_format = replace(quant_format, bits=given["codes"].shape[-2])
-        own = asdict(quant_format)
-        saved = own if stated is None else {"rotated": False, "permuted": False} | stated  # older versions lack these
+        has_columns, extra_dims = len(given) > 2, given["scales"].ndim - self.scales.ndim
+        missing = None
+        if extra_dims == 2 and not scheme:
+            missing = SCHEME_KEY + ((stated or asdict(self._format)).get("scheme") or "*")
+        elif extra_dims == 1 and not has_columns:
+            missing = "column_order" if (stated or asdict(self._format)).get("permuted") else "column_scales"
+        if missing:
+            raise ValueError(f"{prefix}codes was saved with {prefix}{missing}, which is missing")
+        if extra_dims > 0:
+            given = given | {"scales": given["scales"].flatten(-2 - extra_dims, -2)}
+        own = asdict(self._format)
+        own.update(rotated="column_scales" in given, permuted="column_order" in given)
+        if given["codes"].ndim == given["scales"].ndim == self.codes.ndim:
+            own |= self._settings_to_adopt(given, scheme, stated)
+        # Older versions lack the last three fields.
+        saved = own if stated is None else {"rotated": False, "permuted": False, "scheme": None} | stated
         if saved != own:
             raise ValueError(
                 f"{prefix}codes was saved from a layer of {_described(saved)}, and this one has {_described(own)}"
             )
+        quant_format = QuantFormat(**own)
         weight = PackedWeight(quant_format, **{name: _as_buffer(name, tensor) for name, tensor in given.items()})
         weight.check(self._stack_shape)
         weight.check_values()
         return weight
+
+    def _settings_to_adopt(
+        self, given: dict[str, Tensor], scheme: str | None, stated: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        """A scheme comes with its groups. The width is the layer's own, unless a GGUF type has decided it."""
+        own, (blocks, bits), (groups, fields) = self._format, given["codes"].shape[-3:-1], given["scales"].shape[-3:-1]
+        settings: dict[str, Any] = {"bits": bits} if self._takes_any_width else {}
+        if scheme == own.scheme:
+            return settings
+        if scheme:
+            saved = QuantFormat.of_scheme(scheme)
+            settings |= {"bits": bits} if not saved.is_wide or (own.scheme and not own.is_wide) else {}
+            return settings | {"scheme": scheme, "group_size": saved.group_size, "zero_point": saved.zero_point}
+        # Without metadata, the shapes tell only groups of up to a block for certain.
+        group_size = stated.get("group_size") if stated else HALF_BLOCK if groups == 2 * blocks > 0 else BLOCK
+        settings |= {} if own.is_wide else {"bits": bits}
+        return settings | {"scheme": None, "group_size": group_size, "zero_point": fields == 2}
 
 
 def _as_buffer(name: str, tensor: Tensor) -> Tensor:
@@ -148,15 +182,18 @@ def replace_packed_weight(module: PackedModule, weight: PackedWeight) -> None:
 
 def set_packed_weight(module: PackedModule, weight: PackedWeight) -> None:
     """Makes the module share this weight's memory."""
+    if old := getattr(module, "_format", weight.format).scheme:
+        module._buffers.pop(SCHEME_KEY + old, None)
     module._format = weight.format
     for name in _STATE_DTYPES:
         module.register_buffer(name, getattr(weight, name))
+    if weight.format.scheme:
+        module.register_buffer(SCHEME_KEY + weight.format.scheme, weight.scales.new_empty(0))
 
 
 def _described(quant_format: dict[str, Any]) -> str:
-    return "{k} inputs, {n} outputs, bits={bits}, group_size={group_size}, zero_point={zero_point}".format(
-        **quant_format
-    )
+    text = "{k} inputs, {n} outputs, bits={bits}, group_size={group_size}, zero_point={zero_point}"
+    return (text + ", method={scheme}" * bool(quant_format["scheme"])).format(**quant_format)
 
 
 def has_quantized_weights(model: nn.Module) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyshard._kernels import kernel_set
 from anyshard.quant import op
-from anyshard.quant.devices import triton_kernels
+from anyshard.quant.devices import triton_kernels_for
 from anyshard.quant.format import PackedWeight
 from anyshard.quant.packed_module import PackedModule, set_packed_weight
 from anyshard.spec.quant_format import native_format
@@ -63,7 +63,7 @@ def _multiply_on_device(x: Tensor, weights: PackedWeight, rows: Tensor, experts:
     weights.check((len(weights.codes),))
     if rows.ndim != 1 or rows.shape != experts.shape:
         raise ValueError(f"each row needs one expert, but their lists have the shapes {rows.shape} and {experts.shape}")
-    if (kernels := triton_kernels(x.device)) and len(rows) and x.numel() and weights.codes.numel():
+    if (kernels := triton_kernels_for(x.device, weights.format)) and len(rows) and x.numel() and weights.codes.numel():
         return kernels.multiply_grouped(x, weights, rows, experts)
     out = x.new_empty(len(rows), weights.format.n, dtype=torch.float32)
     for expert, own in _groups(experts).items():
@@ -82,9 +82,11 @@ def _groups(experts: Tensor) -> dict[int, Tensor]:
 def grouped_linear(
     x: Tensor, codes: Tensor, scales: Tensor, rows: Tensor, experts: Tensor,
     n: int, k: int, bits: int, group_size: int | None, zero_point: bool, lead: int,
-    column_scales: Tensor | None = None, column_order: Tensor | None = None,
+    column_scales: Tensor | None = None, column_order: Tensor | None = None, scheme: str | None = None,
 ) -> Tensor:  # fmt: skip
-    weights = op.weight_from(codes, scales, n, k, bits, group_size, zero_point, lead, column_scales, column_order)
+    weights = op.weight_from(
+        codes, scales, n, k, bits, group_size, zero_point, lead, column_scales, column_order, scheme
+    )
     return _multiply(x, weights, rows, experts)
 
 

@@ -1,12 +1,38 @@
-"""How many bits each matrix of a model gets."""
+"""How many bits each matrix of a model gets, and in which format."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from typing import Final, Literal
 
-from anyshard.spec.quant_format import QuantFormat
+from anyshard.spec.quant_format import BLOCK, PANEL, QuantFormat
+from anyshard.spec.schemes import SCHEMES, TRELLIS, UNIFORM, WIDE_GROUP
 
-DEFAULT_BITS, DEFAULT_GROUP_SIZE = 4, 32
+DEFAULT_BITS = 4
+AUTO: Final = "auto"
+
+GroupSize = int | Literal["auto"] | None  # None for one group in each channel
+
+
+def check_method(method: str | None, bits: int | None, group_size: GroupSize, zero_point: bool = False) -> None:
+    """Raises unless these settings go together."""
+    if method not in (None, TRELLIS, UNIFORM):
+        raise ValueError(f'method must be "{TRELLIS}", "{UNIFORM}" or None, not {method!r}')
+    QuantFormat.unsized(8 if bits is None else bits, BLOCK if group_size == AUTO else group_size)
+    widths = SCHEMES[TRELLIS].tables
+    if method == TRELLIS and bits not in (None, *widths):
+        raise ValueError(f'trellis codes have {min(widths)} to {max(widths)} bits: for {bits}, use "uniform"')
+    if method == TRELLIS and (zero_point or group_size not in (AUTO, WIDE_GROUP)):
+        raise ValueError(f"trellis codes have groups of {WIDE_GROUP} and no zero points: leave those settings out")
+
+
+def format_for(method: str | None, bits: int, group_size: GroupSize, zero_point: bool = False) -> QuantFormat:
+    """An unsized format. A method gives wide groups, with uniform codes at the widths that have no trellis."""
+    if method == TRELLIS or (method and group_size == AUTO and not zero_point):
+        for name in (method, UNIFORM):
+            if bits in SCHEMES[name].tables:
+                return QuantFormat.of_scheme(name, bits)
+    return QuantFormat.unsized(bits, BLOCK if group_size == AUTO else group_size, zero_point)
 
 
 @dataclass(frozen=True)
@@ -14,23 +40,47 @@ class Widths:
     """What a caller asks of quantizing. With neither `bits` nor `size`, the weights stay as they are stored."""
 
     bits: int | None = None
-    group_size: int | None = DEFAULT_GROUP_SIZE
+    group_size: GroupSize = AUTO
     layer_bits: Mapping[str, int] = field(default_factory=dict)
     size: int | None = None  # the most bytes that all weights may take, in place of `bits`
+    method: str | None = None
 
     def __post_init__(self) -> None:
         if self.bits is not None and self.size is not None:
             raise ValueError("give bits or a size, not both: a size chooses the bits")
         check_layer_bits(self.layer_bits)
-        if self.quantizes:
-            QuantFormat.unsized(8 if self.bits is None else self.bits, self.group_size)
+        if self.quantizes or self.method is not None:
+            check_method(self.method, self.bits, self.group_size)
 
     @property
     def quantizes(self) -> bool:
         return self.bits is not None or self.size is not None
 
-    def format_at(self, bits: int) -> QuantFormat:
-        return replace(QuantFormat.unsized(bits, self.group_size), rotated=True)
+    @property
+    def chooses_method(self) -> bool:
+        return self.method is None and self.group_size == AUTO
+
+    def format_at(self, bits: int, inputs: int = WIDE_GROUP) -> QuantFormat:
+        """That of a matrix of this many columns. A few lose more bytes to a wide group's padding than they save."""
+        asked = replace(format_for(self.method, bits, self.group_size), rotated=True)
+        if not self.chooses_method:
+            return asked
+        return min(
+            format_for(TRELLIS, bits, AUTO),
+            asked,
+            key=lambda each: (each.sized(PANEL, inputs).nbytes, not each.rotated),
+        )
+
+    def unrotated(self, quant_format: QuantFormat) -> QuantFormat:
+        """What takes this format's place for weights that lie on a grid already. Under a size, it is no larger."""
+        group_size = BLOCK if quant_format.is_wide and self.size is None else quant_format.group_size
+        return QuantFormat.unsized(quant_format.bits, group_size)
+
+    def accepts(self, stored: QuantFormat) -> bool:
+        """Whether a model that is mostly stored in this format is what was asked for, but for `layer_bits`."""
+        has_groups = self.group_size in (AUTO, stored.group_size) or (self.group_size == BLOCK and not stored.is_wide)
+        has_method = self.method in (None, TRELLIS if stored.scheme == TRELLIS else UNIFORM)
+        return self.bits in (None, stored.bits) and self.size is None and has_groups and has_method
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from anyshard.system.locks import wait_for_lock
 from anyshard.system.resources import boot_id
 
 # Raise it when conversion would write other bytes for the same source and options.
-_CONVERTER_VERSION = 1
+_CONVERTER_VERSION = 2
 _DEFAULT_LIMIT = "50GB"
 _SPARE_BYTES = 500 * 10**6  # that are left free on the disk
 _LABEL_FILE, _VERIFIED_FILE, _MOST_VERIFIED = ".label", ".anyshard-verified", 1000

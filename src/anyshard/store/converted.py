@@ -11,10 +11,11 @@ import xxhash
 
 from anyshard.spec.components import Data
 from anyshard.spec.model_spec import SPEC_VERSION, ModelSpec, TextMetadata
-from anyshard.spec.widths import DEFAULT_GROUP_SIZE, Widths
+from anyshard.spec.quant_format import QuantFormat
+from anyshard.spec.widths import Widths
 from anyshard.store.file_header import CheckpointError
 from anyshard.store.mapped import WeightFile
-from anyshard.store.model_files import QUANTIZED_INDEX, ModelFiles
+from anyshard.store.model_files import QUANTIZED_INDEX, QUANTIZED_VERSION, ModelFiles
 
 SPEC_FILE, TOKENIZER_FILE = "anyshard-spec.json", "anyshard-tokenizer.json"
 # A file of such a name may change what transformers makes of a folder.
@@ -49,10 +50,13 @@ class Converted(NamedTuple):
 class _Index(msgspec.Struct):
     """What is needed here of a quantized folder's index."""
 
+    version: int
     bits: int
     group_size: int | None
     files: list[str]
     digests: dict[str, str]
+    zero_point: bool = False
+    scheme: str | None = None
 
 
 def open_converted(find: Callable[[str], Path | None], widths: Widths | None = None) -> Converted | None:
@@ -63,7 +67,12 @@ def open_converted(find: Callable[[str], Path | None], widths: Widths | None = N
     """
     try:
         index = msgspec.json.decode(_read(find, QUANTIZED_INDEX), type=_Index)
-        if SPEC_FILE not in index.digests or any(Path(name).is_absolute() or ".." in name for name in index.digests):
+        if index.version > QUANTIZED_VERSION or SPEC_FILE not in index.digests:
+            return None
+        stored = QuantFormat.as_listed(index.bits, index.group_size, index.zero_point, index.scheme)
+        if (widths and (widths.layer_bits or not widths.accepts(stored))) or any(
+            Path(name).is_absolute() or ".." in name for name in index.digests
+        ):
             return None
         settings = {name: _read(find, name) for name in index.digests if name not in index.files}
         spec_file = msgspec.json.decode(settings[SPEC_FILE], type=SpecFile)
@@ -72,11 +81,11 @@ def open_converted(find: Callable[[str], Path | None], widths: Widths | None = N
             for name in index.files
             if name in index.digests
         ]
-    except (FileNotFoundError, KeyError, CheckpointError, msgspec.DecodeError):
+    except (FileNotFoundError, KeyError, ValueError, CheckpointError, msgspec.DecodeError):
         return None
     digests = {name: xxhash.xxh3_64_hexdigest(data) for name, data in settings.items()}
     digests |= {name: file.digest for name, file in zip(index.files, files)}
-    if spec_file.version != SPEC_VERSION or digests != index.digests or (widths and not _are_stored(widths, index)):
+    if spec_file.version != SPEC_VERSION or digests != index.digests:
         return None
     return Converted(spec_file, settings[TOKENIZER_FILE].decode() if TOKENIZER_FILE in settings else None, files)
 
@@ -89,11 +98,6 @@ def _path(find: Callable[[str], Path | None], name: str) -> Path:
 
 def _read(find: Callable[[str], Path | None], name: str) -> bytes:
     return _path(find, name).read_bytes()
-
-
-def _are_stored(widths: Widths, index: _Index) -> bool:
-    has_same_groups = widths.group_size in (DEFAULT_GROUP_SIZE, index.group_size)
-    return widths.bits in (None, index.bits) and has_same_groups and not widths.layer_bits and widths.size is None
 
 
 def open_quantized_folder(folder: ModelFiles, widths: Widths) -> Converted | None:

@@ -29,6 +29,7 @@ def refuse_url_unless_local(path: str | os.PathLike[str]) -> None:
 
 # Not a name that transformers knows, or it would load such a folder with random linear layers.
 QUANTIZED_INDEX = "anyshard.json"
+QUANTIZED_VERSION = 4
 
 
 class ModelFiles:

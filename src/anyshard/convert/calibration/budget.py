@@ -1,27 +1,36 @@
 """Chooses the widths that lose least within a number of bytes.
 
 Rounding adds noise to a layer's outputs, and the KL divergence that follows is, to second order, that noise's
-variance times the Fisher information of those outputs. Each further bit takes three quarters of it away.
+variance times the Fisher information of those outputs. Each further bit takes about three quarters of it away.
 """
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from anyshard._progress import Progress
+from anyshard._torch import has_own_forward
+from anyshard.convert.calibration.intercepting import forward_replaced
 from anyshard.convert.calibration.streaming import StreamedModel
 from anyshard.models.language_model import window_length
 from anyshard.models.matrices import Matrix
+from anyshard.models.survey import numbered_layer_of
 from anyshard.quant import QuantFormat, as_floats
+from anyshard.spec.schemes import TRELLIS
+from anyshard.spec.widths import Widths
 
 LEAST_BITS = 2  # below it, the errors are too large for the estimate to hold
 _MOST_BITS = 8
-_WINDOW_TOKENS = 128  # the backward pass holds every layer's activations for this many
+# On Gaussian weights, each method's squared error is about this many times the least that its width allows.
+_TRELLIS_EXCESS, _UNIFORM_EXCESS = 1.45, 2.4
+_WINDOW_TOKENS = 128
 
 
 def measure_sensitivities(
@@ -37,7 +46,7 @@ def measure_sensitivities(
     def channel_squares(name: str, expert: int | None) -> Tensor:
         """A channel's rounding errors are in proportion to its scaled weights."""
         scales = scales_of(name, expert)
-        return torch.cat([(slab / scales).square().mean(1) for slab in streamed.slabs(name, expert)])
+        return torch.cat([slab.square_() @ scales**-2 for slab in streamed.float_slabs(name, expert)]) / len(scales)
 
     def product(name: str, expert: int | None, x: Tensor) -> Tensor:
         row_squares = (x.detach() * scales_of(name, expert)).square().sum(-1)
@@ -52,8 +61,8 @@ def measure_sensitivities(
     generator = torch.Generator().manual_seed(0)
     windows = sample.split(window_length(streamed.model.config, _WINDOW_TOKENS))
     for done, ids in enumerate(windows, 1):
-        with torch.enable_grad():
-            logits = streamed.logits(ids[None], product)[0]
+        with torch.enable_grad(), streamed.intercepted(product), _recomputing(streamed):
+            logits = streamed.forward(ids[None])[0]
             # With labels that the model itself draws, the squared gradients estimate the Fisher information.
             labels = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator).flatten()
             functional.cross_entropy(logits, labels, reduction="sum").backward()
@@ -61,26 +70,49 @@ def measure_sensitivities(
     return found
 
 
+@contextmanager
+def _recomputing(streamed: StreamedModel) -> Iterator[None]:
+    """Within it, the backward pass runs each layer again, and so holds the activations of one at a time."""
+    with ExitStack() as stack:
+        for name in set(filter(None, map(numbered_layer_of, streamed.matrices))) - streamed.matrices.keys():
+            layer = streamed.model.get_submodule(name)
+            if not has_own_forward(layer) and layer not in streamed.layers_with_weights:
+                stack.enter_context(forward_replaced(layer, partial(checkpoint, layer.forward, use_reentrant=False)))
+        yield
+
+
 def spend(
-    spare: int, matrices: Mapping[str, Matrix], first_users: Mapping[str, str], losses: Mapping[str, float]
+    spare: int,
+    matrices: Mapping[str, Matrix],
+    first_users: Mapping[str, str],
+    losses: Mapping[str, float],
+    widths: Widths,
 ) -> dict[str, int]:
     """Starts each weight at the least width, and adds the bit that gains most for its bytes while any still fits."""
     weight_losses: defaultdict[str, float] = defaultdict(float)  # tied matrices count as one
     for name in matrices:
         weight_losses[first_users[name]] += losses[name]
-    costs = {name: _bytes_of_a_bit(matrices[name]) for name in weight_losses}
     bits = dict.fromkeys(weight_losses, LEAST_BITS)
-    queue = [(-loss / max(1, costs[name]), name) for name, loss in weight_losses.items()]
-    heapq.heapify(queue)
+
+    def next_bit(name: str) -> tuple[float, str, int]:
+        """Minus its gain for each byte, the name, and its bytes."""
+        matrix = matrices[name]
+        now, then = (widths.format_at(bits[name] + more, matrix.inputs) for more in (0, 1))
+        sizes = [each.sized(matrix.outputs, matrix.inputs).nbytes for each in (now, then)]
+        cost = (matrix.experts or 1) * (sizes[1] - sizes[0])
+        return weight_losses[name] * (_noise(then) - _noise(now)) / max(1, cost), name, cost
+
+    queue = sorted(map(next_bit, weight_losses))
     while queue:
-        priority, name = heapq.heappop(queue)
-        if bits[name] < _MOST_BITS and costs[name] <= spare:
+        _, name, cost = heapq.heappop(queue)
+        if cost <= spare:
             bits[name] += 1
-            spare -= costs[name]
-            heapq.heappush(queue, (priority / 4, name))
+            spare -= cost
+            if bits[name] < _MOST_BITS:
+                heapq.heappush(queue, next_bit(name))
     return {name: bits[first_users[name]] for name in matrices}
 
 
-def _bytes_of_a_bit(matrix: Matrix) -> int:
-    one, two = (QuantFormat.unsized(bits, None).sized(matrix.outputs, matrix.inputs).nbytes for bits in (1, 2))
-    return (matrix.experts or 1) * (two - one)
+def _noise(quant_format: QuantFormat) -> float:
+    """The squared error of rounding, over that of the weights."""
+    return (_TRELLIS_EXCESS if quant_format.scheme == TRELLIS else _UNIFORM_EXCESS) / 4**quant_format.bits

@@ -4,21 +4,31 @@ The result is the same to the bit on any number of threads: torch runs each op o
 shared out in pieces whose sizes are fixed.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from anyshard._buffers import fingerprint
 from anyshard._progress import Checklist, Progress
 from anyshard.convert.calibration.statistics import InputStatistics
 from anyshard.convert.calibration.streaming import StreamedModel
 from anyshard.convert.formats.reader import Recipe
 from anyshard.convert.threads import one_thread_each
 from anyshard.models.language_model import window_length
-from anyshard.quant import QuantFormat, choose_column_scales, column_squares, is_better_unrotated, sample_rows
+from anyshard.quant import (
+    QuantFormat,
+    choose_column_scales,
+    column_scales_in,
+    column_squares,
+    is_better_unrotated,
+    sample_rows,
+    shared_column_scales,
+)
+from anyshard.spec.widths import Widths
 
 _TOKENS = 256
 _PIECE_ROWS = 128
@@ -34,6 +44,7 @@ class Measurements:
     def __init__(self, streamed: StreamedModel, sample: Tensor, progress: Progress) -> None:
         self._streamed = streamed
         self._input_squares: dict[str, Tensor] = {}
+        self._weight_squares: dict[str, Tensor] = {}  # of the matrices that are no stacks, and that the text reaches
         self.column_scales: dict[str, Tensor] = {}  # with one entry for each expert, or one in all
         ids = sample[None, : window_length(streamed.model.config, _TOKENS)]
         costs = {f"run {name}": _RUN_COST * each.size for name, each in streamed.matrices.items()}
@@ -47,7 +58,7 @@ class Measurements:
                 checklist.tick(f"scale {name}")
 
     def _choose_scales(self, name: str, input_squares: Tensor | None, pool: Executor) -> None:
-        matrix, scales = self._streamed.matrices[name], []
+        matrix, scales, was_reached = self._streamed.matrices[name], [], input_squares is not None
         if input_squares is None:  # as for cross-attention, which text alone never reaches
             input_squares = torch.ones(matrix.experts or 1, matrix.inputs)
         for expert, inputs in zip(matrix.expert_indices, input_squares):
@@ -57,17 +68,34 @@ class Measurements:
             if not sums.isfinite().all():
                 raise ValueError(f"{name}: cannot quantize a weight that holds NaN or infinity, or is too large")
             scales.append(choose_column_scales(inputs, sums / max(1, matrix.outputs)))
+            if was_reached and expert is None and matrix.size:
+                self._weight_squares[name] = sums / matrix.outputs
         self._input_squares[name], self.column_scales[name] = input_squares[0], torch.stack(scales)
 
-    def recipes(self, formats: Mapping[str, QuantFormat]) -> dict[str, Recipe]:
+    def recipes(self, formats: Mapping[str, QuantFormat], widths: Widths) -> dict[str, Recipe]:
         with one_thread_each():
-            return {name: self._recipe(name, quant_format) for name, quant_format in formats.items()}
+            scales = self.column_scales | self._shared_scales([name for name, each in formats.items() if each.is_wide])
+            return {
+                name: self._recipe(name, each, widths.unrotated(each), scales[name]) for name, each in formats.items()
+            }
 
-    def _recipe(self, name: str, quant_format: QuantFormat) -> Recipe:
-        matrix, scales = self._streamed.matrices[name], self.column_scales[name]
+    def _shared_scales(self, names: list[str]) -> dict[str, Tensor]:
+        """For matrices that read one input, as is plain from its squares."""
+        readers: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
+        for name in filter(self._weight_squares.__contains__, names):
+            readers[fingerprint([self._input_squares[name]])][name] = self._weight_squares[name]
+        return {
+            name: scales[None]
+            for group in readers.values()
+            for name, scales in shared_column_scales(self._input_squares[next(iter(group))], group).items()
+        }
+
+    def _recipe(self, name: str, quant_format: QuantFormat, unrotated: QuantFormat, scales: Tensor) -> Recipe:
+        matrix = self._streamed.matrices[name]
+        scales = column_scales_in(quant_format.sized(0, matrix.inputs), scales)
         rows = self._streamed.rows(name, matrix.expert_indices[0], sample_rows(matrix.outputs))
-        if not matrix.size or is_better_unrotated(rows, quant_format, scales[0], self._input_squares[name]):
-            return Recipe(replace(quant_format, rotated=False))
+        if not matrix.size or is_better_unrotated(rows, quant_format, unrotated, scales[0], self._input_squares[name]):
+            return Recipe(unrotated)
         return Recipe(quant_format, scales[0] if matrix.experts is None else scales)
 
 

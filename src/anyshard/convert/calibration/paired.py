@@ -7,18 +7,27 @@ float model, and can make up for some of the error that the matrices before it h
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from anyshard._buffers import fingerprint
 from anyshard._progress import Checklist, Progress
 from anyshard.convert.calibration.streaming import StreamedModel
 from anyshard.convert.calibration.workspace import Workspace
 from anyshard.convert.formats.reader import Recipe
 from anyshard.models.experts import experts_spec
 from anyshard.models.survey import Survey, parent_of
-from anyshard.quant import PANEL, ErrorFeedback, PackedWeight, choose_column_scales, column_squares, linear_from_packed
+from anyshard.quant import (
+    PANEL,
+    ErrorFeedback,
+    PackedWeight,
+    choose_column_scales,
+    column_scales_in,
+    column_squares,
+    linear_from_packed,
+)
 
 _LEAST_ROWS = 32  # with fewer, a matrix keeps its default recipe
 _SLAB_VALUES = 1 << 24  # of the weights that are quantized at a time, and of their outputs
@@ -62,6 +71,7 @@ class _PairedRun:
         survey = Survey(skeleton)
         self._tied = {name for name in survey.linears if len(survey.names_of_weight(name)) > 1}
         costs = {name: each.size for name, each in matrices.items() if name not in self._tied}
+        self._column_scales: dict[int, Tensor] = {}  # by their default ones, which matrices with one input may share
         self._checklist = Checklist(progress, "calibrating", costs)
 
     def product(self, name: str, expert: int | None, x: Tensor) -> Tensor:
@@ -93,27 +103,34 @@ class _PairedRun:
 
     def _packed(self, name: str, expert: int | None, inputs: Tensor, expected: Tensor | None) -> PackedWeight:
         """The quantized weight. `expected` has the float model's outputs for these inputs, where they are known."""
-        if stored := self._workspace.load_weight(name, expert):
-            return stored
-        recipe = self._recipes[name]
-        if name in self._tied or not recipe.format.rotated or len(inputs) < _LEAST_ROWS:
-            return self._streamed.packed(name, expert, recipe)
-        packed = self._quantize(name, expert, inputs, expected)
-        self._workspace.save_weight(name, expert, packed)
+        recipe, packed = self._recipes[name], self._workspace.load_weight(name, expert)
+        if packed is None:
+            if name in self._tied or not recipe.format.rotated or len(inputs) < _LEAST_ROWS:
+                return self._streamed.packed(name, expert, recipe)
+            packed = self._quantize(name, expert, inputs, expected)
+            self._workspace.save_weight(name, expert, packed)
+        if expert is None and packed.column_scales is not None:
+            self._column_scales[self._default_scales(name)] = packed.column_scales
         return packed
+
+    def _default_scales(self, name: str) -> int:
+        return fingerprint([cast(Tensor, self._recipes[name].column_scales)])
 
     def _quantize(self, name: str, expert: int | None, inputs: Tensor, expected: Tensor | None) -> PackedWeight:
         matrix, settings = self._streamed.matrices[name], self._recipes[name].format
         input_squares = column_squares(inputs) / len(inputs)
         if not input_squares.isfinite().all():
             raise ValueError(f"the input of {name} holds NaN or infinity on the calibration text")
-        weight_squares = torch.stack([*map(column_squares, self._streamed.slabs(name, expert))]).sum(0) / matrix.outputs
-        column_scales = choose_column_scales(input_squares, weight_squares)
-        feedback, parts = ErrorFeedback(inputs, column_scales), []
+        quant_format = settings.sized(matrix.outputs, matrix.inputs)
+        column_scales = self._column_scales.get(self._default_scales(name)) if expert is None else None
+        if column_scales is None:
+            sums = torch.stack([*map(column_squares, self._streamed.slabs(name, expert))]).sum(0)
+            column_scales = column_scales_in(quant_format, choose_column_scales(input_squares, sums / matrix.outputs))
+        feedback, parts = ErrorFeedback(inputs, column_scales, settings), []
         step = PANEL * max(1, _SLAB_VALUES // (PANEL * max(inputs.shape)))
         for start in range(0, matrix.outputs, step):
             weight = self._streamed.rows(name, expert, range(start, min(start + step, matrix.outputs))).float()
             missing = None if expected is None else expected[:, start : start + step] - inputs @ weight.T
-            parts.append(feedback.encode(weight, missing, settings))
+            parts.append(feedback.encode(weight, missing))
         codes, scales = torch.cat([each.codes for each in parts]), torch.cat([each.scales for each in parts])
-        return PackedWeight(settings.sized(matrix.outputs, matrix.inputs), codes, scales, column_scales)
+        return PackedWeight(quant_format, codes, scales, column_scales)

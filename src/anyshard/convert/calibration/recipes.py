@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def choose_recipes(
         formats = requested_formats(widths, model, matrices)
     else:
         named = named_bits(widths, model, matrices)
-        formats = {name: widths.format_at(named.get(name, LEAST_BITS)) for name in matrices}
+        formats = {name: widths.format_at(named.get(name, LEAST_BITS), each.inputs) for name, each in matrices.items()}
         least = stored_bytes(model, weights, formats)
         if least > widths.size:
             raise ValueError(f"{folder.name} takes at least {least:,} bytes, which is more than {widths.size:,}")
@@ -52,9 +52,9 @@ def choose_recipes(
     if widths.size is not None:
         losses = measure_sensitivities(streamed, measurements.column_scales, sample, progress)
         free = {name: matrix for name, matrix in matrices.items() if name not in named}
-        chosen = spend(widths.size - least, free, first_users(model, matrices), losses)
-        formats |= {name: widths.format_at(bits) for name, bits in chosen.items()}
-    return measurements.recipes(formats)
+        chosen = spend(widths.size - least, free, first_users(model, matrices), losses, widths)
+        formats |= {name: widths.format_at(bits, matrices[name].inputs) for name, bits in chosen.items()}
+    return measurements.recipes(formats, widths)
 
 
 def stored_bytes(model: PreTrainedModel, weights: WeightReader, formats: Mapping[str, QuantFormat]) -> int:
@@ -90,13 +90,11 @@ def first_ranks_recipes(
         while is_working:
             context.broadcast(is_working)
 
-    settings = context.all_gather_json(
-        {name: (each.format.bits, each.format.rotated) for name, each in recipes.items()}
-    )
+    settings = context.all_gather_json({name: asdict(each.format) for name, each in recipes.items()})
     matrices = matrices_to_quantize(model)
-    for name, (bits, rotated) in settings[0].items():
-        quant_format, column_scales = replace(widths.format_at(bits), rotated=rotated), None
-        if rotated:
+    for name, fields in settings[0].items():
+        quant_format, column_scales = QuantFormat(**fields), None
+        if quant_format.rotated:
             shape = matrices[name].stack_shape + quant_format.sized(0, matrices[name].inputs).column_scales_shape
             own = recipes[name].column_scales if name in recipes else None
             column_scales = _broadcast(context, torch.empty(shape, dtype=torch.int16) if own is None else own)

@@ -27,6 +27,8 @@ class StreamedModel:
     def __init__(self, skeleton: PreTrainedModel, weights: WeightReader) -> None:
         self.skeleton, self._weights = skeleton, weights
         self.model = build_twin(skeleton, torch.float32).requires_grad_(False)
+        self._floats = torch.empty(0, dtype=torch.float32)
+        self.layers_with_weights: set[nn.Module] = set()  # which hold a large one only while they are called
         self.matrices = matrices_to_quantize(skeleton)
         self._output_layers = output_layers(skeleton, self.matrices)
         self._embeddings = Survey(skeleton).embeddings
@@ -49,16 +51,27 @@ class StreamedModel:
         assign(self.model, name, stand_in)
         layer.register_forward_pre_hook(read)
         layer.register_forward_hook(lambda *_: assign(self.model, name, stand_in), always_call=True)
+        self.layers_with_weights.add(layer)
 
     def logits(self, ids: Tensor, product: Product | None = None) -> Tensor:
         """Runs the model on a batch of ids. `product` takes the place of `multiply`."""
+        with self.intercepted(product or self.multiply):
+            return self.forward(ids)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """The same, within `intercepted`."""
+        return self.model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+
+    @contextmanager
+    def intercepted(self, product: Product) -> Iterator[None]:
+        """Within it, the model's modules read their weights from the files."""
         with ExitStack() as stack:
             stack.enter_context(_undisturbed())
-            stack.enter_context(products_through(product or self.multiply, self.model, self.matrices))
+            stack.enter_context(products_through(product, self.model, self.matrices))
             for name in self._embeddings:
                 embedding = self.model.get_submodule(name)
                 stack.enter_context(forward_replaced(embedding, partial(self._look_up, name, embedding)))
-            return self.model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+            yield
 
     def run_to_output_layer(self, ids: Tensor, product: Product, finish: Callable[[str, Tensor], None]) -> None:
         """Gives `finish` the output layer's name and input, and spares the logits, which can be very large."""
@@ -79,6 +92,18 @@ class StreamedModel:
         for start in range(0, max(1, matrix.outputs), step):
             yield self.rows(name, expert, range(start, min(start + step, matrix.outputs)))
 
+    def float_slabs(self, name: str, expert: int | None) -> Iterator[Tensor]:
+        """The same in float32. Each lasts until the next is read.
+
+        New memory for each would lie between the activations that autograd keeps, and the heap would grow by gigabytes.
+        """
+        for slab in self.slabs(name, expert):
+            if slab.dtype is not torch.float32:
+                if len(self._floats) < slab.numel():
+                    self._floats = torch.empty(slab.numel(), dtype=torch.float32)
+                slab = self._floats[: slab.numel()].view(slab.shape).copy_(slab)
+            yield slab
+
     def rows(self, name: str, expert: int | None, rows: range) -> Tensor:
         matrix = self.matrices[name]
         wanted = [(rows.start, rows.stop)] if rows.step == 1 else [(row, row + 1) for row in rows]
@@ -89,7 +114,7 @@ class StreamedModel:
 
     def multiply(self, name: str, expert: int | None, x: Tensor) -> Tensor:
         """The float product. Its backward pass reads the weight again."""
-        return _StreamedProduct.apply(x, partial(self.slabs, name, expert))
+        return _StreamedProduct.apply(x, partial(self.float_slabs, name, expert))
 
     def _look_up(self, name: str, embedding: Any, input: Tensor) -> Tensor:
         ids, places = input.unique(return_inverse=True)
@@ -109,13 +134,13 @@ class _StreamedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, slabs: Callable[[], Iterable[Tensor]]) -> Tensor:
         ctx.slabs = slabs
-        return torch.cat([functional.linear(x, slab.float()) for slab in slabs()], dim=-1)
+        return torch.cat([functional.linear(x, slab) for slab in slabs()], dim=-1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, None]:
         grad_x, start = torch.zeros(()), 0
         for slab in ctx.slabs():
-            grad_x = grad_x + grads[0].narrow(-1, start, len(slab)) @ slab.float()
+            grad_x = grad_x + grads[0].narrow(-1, start, len(slab)) @ slab
             start += len(slab)
         return grad_x, None
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from anyshard.spec.quant_format import HALF_BLOCK, WIDE_BITS, QuantFormat
+from anyshard.spec.quant_format import HALF_BLOCK, LONG_BITS, QuantFormat
 
 _FEW_ROWS = 64
 _PROGRAMS_EACH = 3  # on one multiprocessor
@@ -49,6 +49,6 @@ def choose_tiling(quant_format: QuantFormat, rows: int, gpu: Gpu) -> Tiling:
 
 def _shared_bytes(tile: Tiling, quant_format: QuantFormat) -> int:
     """A bound. For each block of a stage, a row takes 64 bytes, and a channel its codes, scales and zero points."""
-    loads = {8: 2, WIDE_BITS: 4}.get(quant_format.bits, quant_format.bits.bit_count())  # of 4 words, however narrow
+    loads = {8: 2, LONG_BITS: 4}.get(quant_format.bits, quant_format.bits.bit_count())  # of 4 words, however narrow
     grid = 2 * (1 + quant_format.zero_point) * (1 + (quant_format.group_size == HALF_BLOCK))
     return tile.stages * tile.blocks * (64 * tile.rows + (16 * loads + grid) * tile.channels)

@@ -12,7 +12,7 @@ import triton.language as tl
 from anyshard.spec import quant_format as sizes
 from anyshard.spec.quant_format import QuantFormat
 
-PANEL, BLOCK, WIDE_BITS = map(tl.constexpr, (sizes.PANEL, sizes.BLOCK, sizes.WIDE_BITS))
+PANEL, BLOCK, LONG_BITS = map(tl.constexpr, (sizes.PANEL, sizes.BLOCK, sizes.LONG_BITS))
 
 
 def format_arguments(quant_format: QuantFormat) -> dict[str, Any]:
@@ -70,9 +70,9 @@ def _load_raised(
     BITS: tl.constexpr, BLOCKS: tl.constexpr, HALF: tl.constexpr, ODD: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """1024 more than the codes of the even or the odd columns of half a block, as pairs of float16."""
-    LOW: tl.constexpr = BITS // 2 if BITS == WIDE_BITS else BITS
+    LOW: tl.constexpr = BITS // 2 if BITS == LONG_BITS else BITS
     pairs = _load_bytes(words, blocks_left, BITS, BLOCKS, HALF, 0, LOW) >> 8 * ODD & 0x00FF00FF
-    if BITS == WIDE_BITS:
+    if BITS == LONG_BITS:
         pairs |= (_load_bytes(words, blocks_left, BITS, BLOCKS, HALF, LOW, LOW) >> 8 * ODD & 0x00FF00FF) << LOW
     # Setting the bits of 1024 is far faster than converting. The compiler cannot tell that this is a constant, so
     # it stays in a register, and one instruction both masks and sets.

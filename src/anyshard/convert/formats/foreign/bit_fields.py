@@ -1,12 +1,8 @@
 """Takes apart codes that are stored several to a byte or a word."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-from anyshard._buffers import memory_of
 
 _WORD_BITS = 32
 
@@ -32,10 +28,3 @@ def word_fields(words: Tensor, bits: int, count: int) -> Tensor:
 
 def count_words(codes: int, bits: int) -> int:
     return -(-codes * bits // _WORD_BITS)
-
-
-def look_up(levels: Sequence[int], fields: Tensor) -> Tensor:
-    """Replaces each field by the byte at its place in `levels`."""
-    table = bytes(levels).ljust(256, b"\0")
-    translated = bytearray(memory_of(fields.contiguous())).translate(table)  # far quicker than indexing
-    return torch.frombuffer(translated, dtype=torch.uint8).view(fields.shape)

@@ -1,47 +1,51 @@
 """Codes with their scales, between another tool's file and the packed form."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from anyshard.quant import BLOCK, HALF_BLOCK, WIDE_BITS, PackedWeight, QuantFormat, pack
+from anyshard.quant import BLOCK, HALF_BLOCK, LONG_BITS, PackedWeight, QuantFormat, dequantize, pack
 
 # It holds any quantized values to well within their own error.
-WIDE_FORMAT = QuantFormat(0, 0, WIDE_BITS, BLOCK, zero_point=False)
+LONG_FORMAT = QuantFormat(0, 0, LONG_BITS, BLOCK, zero_point=False)
 
 
 class Codes(NamedTuple):
-    """Some rows of the weight `scale * (code - zero point)`."""
+    """Some rows of the weight `scale * (code - zero point)`, or of the one that the format's scheme describes."""
 
     format: QuantFormat  # unsized
     codes: Tensor  # (rows, columns)
     scales: Tensor  # float32 (rows, groups)
     zero_points: Tensor | None = None  # the same, if the format has any
+    factors: Tensor | None = None  # bytes, as `pack` takes them
 
     def take(self, rows: Tensor) -> "Codes":
-        zero_points = None if self.zero_points is None else self.zero_points.index_select(0, rows)
-        return Codes(self.format, self.codes.index_select(0, rows), self.scales.index_select(0, rows), zero_points)
+        tensors: list[Any] = [each if each is None else each.index_select(0, rows) for each in self[1:]]
+        return Codes(self.format, *tensors)
 
     def packed(self, columns: range) -> PackedWeight:
-        """Some whole groups of columns."""
+        """Some whole groups of columns. With factors, all of them."""
         groups = slice(columns.start // self._group_width, -(-columns.stop // self._group_width))
         codes, scales = self.codes[:, columns.start : columns.stop], self.scales[:, groups]
         zero_points = None if self.zero_points is None else self.zero_points[:, groups]
-        return pack(codes, scales, zero_points, bits=self.format.bits, group_size=self.format.group_size)
+        bits, group_size, scheme = self.format.bits, self.format.group_size, self.format.scheme
+        return pack(codes, scales, zero_points, bits=bits, group_size=group_size, scheme=scheme, factors=self.factors)
 
     def values(self) -> Tensor:
         columns, width = self.codes.shape[1], self._group_width
+        if self.format.scheme:
+            return dequantize(self.packed(range(columns)))
         return (self.codes - per_column(self._zeros(), width, columns)) * per_column(self.scales, width, columns)
 
     def widened(self, wider: QuantFormat) -> "Codes":
         """The same weight in a format that `common_format` chose."""
         if wider == self.format:
             return self
-        if wider == WIDE_FORMAT:
-            return rounded(self.values(), WIDE_BITS)
+        if wider == LONG_FORMAT:
+            return rounded(self.values(), LONG_BITS)
         if wider.zero_point:
             return Codes(wider, self.codes, self.scales, self._zeros())
         return Codes(wider, self.codes + int(wider.shared_zero - self.format.shared_zero), self.scales)
@@ -62,9 +66,10 @@ def join_rows(parts: Sequence[Codes]) -> Codes:
     first = parts[0]
     if len(parts) == 1:
         return first
-    codes, scales = torch.cat([each.codes for each in parts]), torch.cat([each.scales for each in parts])
-    zero_points = [each.zero_points for each in parts if each.zero_points is not None]
-    return Codes(first.format, codes, scales, torch.cat(zero_points) if zero_points else None)
+    tensors: list[Any] = [
+        each[0] if each[0] is None else torch.cat(each) for each in zip(*(part[1:] for part in parts))
+    ]
+    return Codes(first.format, *tensors)
 
 
 def common_format(formats: set[QuantFormat]) -> QuantFormat:
@@ -72,11 +77,11 @@ def common_format(formats: set[QuantFormat]) -> QuantFormat:
     first, *others = formats
     if not others:
         return first
-    if any(each.group_size != first.group_size or each.bits in (1, WIDE_BITS) for each in formats):
-        return WIDE_FORMAT
+    if any(each.group_size != first.group_size or each.bits in (1, LONG_BITS) or each.scheme for each in formats):
+        return LONG_FORMAT
     bits, zero_point = max(each.bits for each in formats), any(each.zero_point for each in formats)
     if first.group_size == HALF_BLOCK and zero_point:
-        return WIDE_FORMAT
+        return LONG_FORMAT
     return QuantFormat(0, 0, bits, first.group_size, zero_point)
 
 

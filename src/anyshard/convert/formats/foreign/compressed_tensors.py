@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyshard.convert.formats.foreign.bit_fields import count_words, word_fields
-from anyshard.convert.formats.foreign.codes import WIDE_FORMAT, Codes
+from anyshard.convert.formats.foreign.codes import LONG_FORMAT, Codes
 from anyshard.convert.formats.foreign.fp8 import FP8_DTYPES, drop_activation_scales, fp8_matrix, tile_of
 from anyshard.convert.formats.foreign.matrix import ForeignMatrix, column_order_of, integer_codes, integer_format
 from anyshard.convert.formats.foreign.method import (
@@ -62,7 +62,7 @@ class CompressedTensors(Method):
 
     def usual_format(self) -> QuantFormat:
         first = self._schemes[0]
-        return WIDE_FORMAT if first.is_float else integer_format(first.bits, first.group_size, not first.is_symmetric)
+        return LONG_FORMAT if first.is_float else integer_format(first.bits, first.group_size, not first.is_symmetric)
 
     def take_matrices(self, tensors: StoredTensors) -> dict[str, ForeignMatrix]:
         matrices = {f"{layer}.weight": self._take(tensors, layer) for layer in tensors.layers_with(".weight_scale")}

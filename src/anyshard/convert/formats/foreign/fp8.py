@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from anyshard.convert.formats.foreign.codes import WIDE_FORMAT, Codes, per_column, rounded
+from anyshard.convert.formats.foreign.codes import LONG_FORMAT, Codes, per_column, rounded
 from anyshard.convert.formats.foreign.matrix import ForeignMatrix
 from anyshard.convert.formats.foreign.method import (
     FLOATS,
@@ -33,7 +33,7 @@ class Fp8(Method):
         self._divides = semantics == "inverse"
 
     def usual_format(self) -> QuantFormat:
-        return WIDE_FORMAT
+        return LONG_FORMAT
 
     def take_matrices(self, tensors: StoredTensors) -> dict[str, ForeignMatrix]:
         matrices = {}
@@ -67,9 +67,9 @@ def fp8_matrix(
     def read(rows: range) -> Codes:
         by_row = read_all(scales).view(grid).float()[torch.arange(rows.start, rows.stop) // height]
         factors = per_column(1 / by_row if divides else by_row, width, inputs)
-        return rounded(read_rows(values, rows).float() * factors, WIDE_FORMAT.bits)
+        return rounded(read_rows(values, rows).float() * factors, LONG_FORMAT.bits)
 
-    return ForeignMatrix("FP8", (outputs, inputs), bytes_of(values, scales), WIDE_FORMAT, read)
+    return ForeignMatrix("FP8", (outputs, inputs), bytes_of(values, scales), LONG_FORMAT, read)
 
 
 def drop_activation_scales(tensors: StoredTensors) -> None:

@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from anyshard.convert.formats.foreign.codes import WIDE_FORMAT, Codes, per_column, rounded
+from anyshard.convert.formats.foreign.codes import LONG_FORMAT, Codes, per_column, rounded
 from anyshard.convert.formats.lazy_tensor import LazyTensor
 from anyshard.layout import Box, Shape
 from anyshard.quant import BLOCK, HALF_BLOCK, QuantFormat
@@ -57,7 +57,7 @@ def integer_format(bits: int, group_size: int | None, zero_point: bool) -> Quant
     """The format for integer codes with whole zero points. It holds them exactly, unless it is the wide one."""
     if group_size is None or group_size % BLOCK == 0:
         return QuantFormat.unsized(bits, group_size, zero_point)
-    return _HALF_BLOCK_FORMAT if group_size == HALF_BLOCK and bits < _HALF_BLOCK_FORMAT.bits else WIDE_FORMAT
+    return _HALF_BLOCK_FORMAT if group_size == HALF_BLOCK and bits < _HALF_BLOCK_FORMAT.bits else LONG_FORMAT
 
 
 def integer_codes(
@@ -76,7 +76,7 @@ def integer_codes(
     columns = codes.shape[1]
     zeros = 2 ** (bits - 1) if zero_points is None else per_column(zero_points.short(), group_size, columns)
     signed = codes.short() - zeros
-    if quant_format == WIDE_FORMAT:
+    if quant_format == LONG_FORMAT:
         return rounded(signed * per_column(scales, group_size, columns), quant_format.bits)
     return Codes(quant_format, signed + int(quant_format.shared_zero), scales)
 

@@ -6,23 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard.convert.formats.foreign.bit_fields import byte_fields, look_up
+from anyshard.convert.formats.foreign.bit_fields import byte_fields
 from anyshard.convert.formats.foreign.codes import Codes
 from anyshard.convert.formats.foreign.matrix import ForeignMatrix
 from anyshard.convert.formats.foreign.method import Method, StoredTensors, bytes_of, read_all
 from anyshard.convert.formats.lazy_tensor import LazyTensor
 from anyshard.quant import BLOCK, QuantFormat
 
-# Doubled, the values are whole numbers from -12 to 12, which take 5 bits.
-MXFP4_FORMAT = QuantFormat.unsized(5, BLOCK)
-_DOUBLED_MAGNITUDES = (0, 1, 2, 3, 4, 6, 8, 12)
+MXFP4_FORMAT = QuantFormat.of_scheme("mxfp4")  # whose levels are twice the values
 _EXPONENT_BIAS = 127
 
 
 def mxfp4_codes(fields: Tensor, exponents: Tensor) -> Codes:
     """Takes each row's 4-bit floats, and the exponent of each of its blocks."""
-    levels = [16 + sign * magnitude for sign in (1, -1) for magnitude in _DOUBLED_MAGNITUDES]
-    return Codes(MXFP4_FORMAT, look_up(levels, fields), (exponents.float() - _EXPONENT_BIAS - 1).exp2())
+    return Codes(MXFP4_FORMAT, fields, (exponents.float() - _EXPONENT_BIAS - 1).exp2())
 
 
 class Mxfp4(Method):

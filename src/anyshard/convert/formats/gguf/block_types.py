@@ -2,24 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import torch
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
-from gguf.quants import IQ4_NL
 from torch import Tensor
 
-from anyshard.convert.formats.foreign.bit_fields import byte_fields, look_up
+from anyshard.convert.formats.foreign.bit_fields import byte_fields
 from anyshard.convert.formats.foreign.codes import Codes, rounded
 from anyshard.convert.formats.foreign.mxfp4 import MXFP4_FORMAT, mxfp4_codes
-from anyshard.quant import BLOCK, HALF_BLOCK, QuantFormat, is_finite
+from anyshard.quant import BLOCK, QuantFormat, is_finite
 
 FLOAT_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16, Type.F64: torch.float64}
 
-# The codes, the scales and any zero points of (blocks, bytes) data, with a row for each block.
-Parts = tuple[Tensor, Tensor, Tensor | None]
+# The codes, the scales, and any zero points and factors of (blocks, bytes) data, with a row for each block.
+Parts = tuple[Tensor | None, ...]
 
 
 class BlockType(NamedTuple):
@@ -30,10 +29,9 @@ class BlockType(NamedTuple):
 def codes_of(kind: Type, data: Tensor) -> Codes:
     """Takes the bytes of some rows."""
     quant_format, parts = BLOCK_TYPES[kind]
-    codes, scales, zero_points = parts(data.view(-1, GGML_QUANT_SIZES[kind][1]))
-    by_row = len(data), -1
-    zero_points = None if zero_points is None else zero_points.reshape(by_row)
-    return Codes(quant_format, codes.reshape(by_row), scales.reshape(by_row), zero_points)
+    found = parts(data.view(-1, GGML_QUANT_SIZES[kind][1]))
+    by_row: list[Any] = [each if each is None else each.reshape(len(data), -1) for each in found]
+    return Codes(quant_format, *by_row)
 
 
 def _half(field: Tensor) -> Tensor:
@@ -82,14 +80,14 @@ def _q8_0(blocks: Tensor) -> Parts:
 
 def _q2_k(blocks: Tensor) -> Parts:
     factors, codes, scale, offset = blocks.split([16, 64, 2, 2], dim=1)
-    return _with_minimums(byte_fields(codes, 2, run=32), _half(scale) * (factors & 15), -_half(offset) * (factors >> 4))
+    return byte_fields(codes, 2, run=32), _half(scale), _half(offset), factors
 
 
 def _q3_k(blocks: Tensor) -> Parts:
     high, low, low_factors, high_factors, scale = blocks.split([32, 64, 8, 4, 2], dim=1)
     codes = byte_fields(low, 2, run=32) | byte_fields(high, 1, run=32) << 2
     factors = byte_fields(low_factors, 4, run=8) | byte_fields(high_factors, 2, run=4) << 4
-    return codes, _half(scale) * (factors.float() - 32), None
+    return codes, _half(scale), None, factors - 32
 
 
 def _with_k_grid(codes: Tensor, grid: Tensor) -> Parts:
@@ -101,7 +99,7 @@ def _with_k_grid(codes: Tensor, grid: Tensor) -> Parts:
         torch.stack([first & 0x3F3F3F3F, low & 0x0F0F0F0F | first >> 2 & 0x30303030], dim=1).view(torch.uint8)
         for first, low in zip(firsts, (nibbles, nibbles >> 4))
     )
-    return _with_minimums(codes, _half(scale) * of_scale, -_half(offset) * of_offset)
+    return codes, _half(scale), _half(offset), torch.stack([of_scale, of_offset], dim=-1)
 
 
 def _q4_k(blocks: Tensor) -> Parts:
@@ -117,22 +115,13 @@ def _q5_k(blocks: Tensor) -> Parts:
 def _q6_k(blocks: Tensor) -> Parts:
     low, high, factors, scale = blocks.split([128, 64, 16, 2], dim=1)
     codes = byte_fields(low, 4, run=64) | byte_fields(high, 2, run=32) << 4
-    return codes, _half(scale) * factors.view(torch.int8), None
-
-
-def _iq4_levels(fields: Tensor) -> Tensor:
-    return look_up([128 + level for level in IQ4_NL.kvalues], byte_fields(fields, 4, run=16))
-
-
-def _iq4_nl(blocks: Tensor) -> Parts:
-    scale, fields = blocks.split([2, 16], dim=1)
-    return _iq4_levels(fields), _half(scale), None
+    return codes, _half(scale), None, factors
 
 
 def _iq4_xs(blocks: Tensor) -> Parts:
     scale, high_factors, low_factors, fields = blocks.split([2, 2, 4, 128], dim=1)
     factors = byte_fields(low_factors, 4) | byte_fields(high_factors, 2) << 4
-    return _iq4_levels(fields), _half(scale) * (factors.float() - 32), None
+    return byte_fields(fields, 4, run=16), _half(scale), None, factors - 32
 
 
 def _mxfp4(blocks: Tensor) -> Parts:
@@ -140,39 +129,85 @@ def _mxfp4(blocks: Tensor) -> Parts:
     return mxfp4_codes(byte_fields(fields, 4, run=16), exponent)[1:]
 
 
-def _rounded_again(kind: Type, bits: int, blocks: Tensor) -> Parts:
-    return rounded(torch.from_numpy(gguf.dequantize(blocks.numpy(), kind)), bits)[1:]
+def _ternary(kind: Type, blocks: Tensor) -> Parts:
+    return rounded(torch.from_numpy(gguf.dequantize(blocks.numpy(), kind)), 2)[1:]
 
 
-def _format(bits: int, group_size: int = BLOCK, zero_point: bool = False) -> QuantFormat:
-    return QuantFormat(0, 0, bits, group_size, zero_point)
+def _plain(bits: int, parts: Callable[[Tensor], Parts], zero_point: bool = False) -> BlockType:
+    return BlockType(QuantFormat(0, 0, bits, BLOCK, zero_point), parts)
 
 
-# These go through floats. Ternary ones stay exact, and the others get enough bits to add little to their own error.
-_BITS_THROUGH_FLOATS = {
-    Type.TQ1_0: 2,
-    Type.TQ2_0: 2,
-    Type.IQ1_S: 6,
-    Type.IQ1_M: 7,
-    Type.IQ2_XXS: 6,
-    Type.IQ2_XS: 6,
-    Type.IQ2_S: 6,
-    Type.IQ3_XXS: 7,
-    Type.IQ3_S: 7,
-}
+def _in_scheme(name: str, parts: Callable[[Tensor], Parts]) -> BlockType:
+    return BlockType(QuantFormat.of_scheme(name), parts)
+
+
+def _of_lattice(kind: Type, name: str, grid: Callable[[Tensor], tuple[Tensor, Tensor]]) -> BlockType:
+    """The gguf package knows these types' codebooks. Its values, over their scales, are the scheme's levels.
+
+    `grid` gives each block's scale, and an `n` for each span, whose factor is `2 * n + 1`.
+    """
+    quant_format = QuantFormat.of_scheme(name)
+    code_of = torch.zeros(2**quant_format.level_bits, dtype=torch.uint8, device="cpu")
+    code_of[list(quant_format.table)] = torch.arange(len(quant_format.table), dtype=torch.uint8, device="cpu")
+
+    def parts(blocks: Tensor) -> Parts:
+        scale, halves = grid(blocks)
+        factors = (2 * halves + 1).byte()
+        values = torch.from_numpy(gguf.dequantize(blocks.numpy(), kind)).unflatten(1, (factors.shape[1], -1))
+        levels = values.div_((scale * factors)[..., None]).nan_to_num_(0).add_(quant_format.shared_zero).round_()
+        return code_of[levels.int()], scale, None, factors
+
+    return BlockType(quant_format, parts)
+
+
+def _iq1_s_grid(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    return _half(blocks[:, :2]) / 8, blocks[:, 35::2] >> 4 & 7
+
+
+def _iq1_m_grid(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Each of its last 4 words has 4 fields of 3 bits, and then 4 bits of the scale."""
+    words = blocks[:, 48:].contiguous().view(torch.int16).int()
+    scale = ((words >> 12 & 15) << torch.arange(0, 16, 4)).sum(1, keepdim=True).short()
+    return _half(scale) / 8, (words[..., None] >> torch.arange(0, 12, 3) & 7).flatten(1)
+
+
+def _iq2_xxs_grid(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    return _half(blocks[:, :2]) / 8, blocks[:, 9::8] >> 4
+
+
+def _iq2_grid(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    return _half(blocks[:, :2]) / 8, byte_fields(blocks[:, -8:], 4)
+
+
+def _iq3_xxs_grid(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    return _half(blocks[:, :2]) / 2, blocks[:, 69::4] >> 4
+
+
+def _iq3_s_grid(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    return _half(blocks[:, :2]), byte_fields(blocks[:, -4:], 4)
+
 
 BLOCK_TYPES = {
-    Type.Q4_0: BlockType(_format(4), _q4_0),
-    Type.Q4_1: BlockType(_format(4, zero_point=True), _q4_1),
-    Type.Q5_0: BlockType(_format(5), _q5_0),
-    Type.Q5_1: BlockType(_format(5, zero_point=True), _q5_1),
-    Type.Q8_0: BlockType(_format(8), _q8_0),
-    Type.Q2_K: BlockType(_format(2, HALF_BLOCK, zero_point=True), _q2_k),
-    Type.Q3_K: BlockType(_format(3, HALF_BLOCK), _q3_k),
-    Type.Q4_K: BlockType(_format(4, zero_point=True), _q4_k),
-    Type.Q5_K: BlockType(_format(5, zero_point=True), _q5_k),
-    Type.Q6_K: BlockType(_format(6, HALF_BLOCK), _q6_k),
-    Type.IQ4_NL: BlockType(_format(8), _iq4_nl),
-    Type.IQ4_XS: BlockType(_format(8), _iq4_xs),
+    Type.Q4_0: _plain(4, _q4_0),
+    Type.Q4_1: _plain(4, _q4_1, zero_point=True),
+    Type.Q5_0: _plain(5, _q5_0),
+    Type.Q5_1: _plain(5, _q5_1, zero_point=True),
+    Type.Q8_0: _plain(8, _q8_0),
+    Type.TQ1_0: _plain(2, partial(_ternary, Type.TQ1_0)),
+    Type.TQ2_0: _plain(2, partial(_ternary, Type.TQ2_0)),
+    Type.Q2_K: _in_scheme("q2_k", _q2_k),
+    Type.Q3_K: _in_scheme("q3_k", _q3_k),
+    Type.Q4_K: _in_scheme("q4_k", _q4_k),
+    Type.Q5_K: _in_scheme("q5_k", _q5_k),
+    Type.Q6_K: _in_scheme("q6_k", _q6_k),
+    Type.IQ1_S: _of_lattice(Type.IQ1_S, "iq1_s", _iq1_s_grid),
+    Type.IQ1_M: _of_lattice(Type.IQ1_M, "iq1_m", _iq1_m_grid),
+    Type.IQ2_XXS: _of_lattice(Type.IQ2_XXS, "iq2_xxs", _iq2_xxs_grid),
+    Type.IQ2_XS: _of_lattice(Type.IQ2_XS, "iq2_xs", _iq2_grid),
+    Type.IQ2_S: _of_lattice(Type.IQ2_S, "iq2_xs", _iq2_grid),
+    Type.IQ3_XXS: _of_lattice(Type.IQ3_XXS, "iq3_xxs", _iq3_xxs_grid),
+    Type.IQ3_S: _of_lattice(Type.IQ3_S, "iq3_s", _iq3_s_grid),
+    Type.IQ4_NL: _in_scheme("iq4_nl", _q4_0),
+    Type.IQ4_XS: _in_scheme("iq4_xs", _iq4_xs),
     Type.MXFP4: BlockType(MXFP4_FORMAT, _mxfp4),
-} | {kind: BlockType(_format(bits), partial(_rounded_again, kind, bits)) for kind, bits in _BITS_THROUGH_FLOATS.items()}
+}

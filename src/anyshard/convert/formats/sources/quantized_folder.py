@@ -25,22 +25,22 @@ from anyshard.quant import (
     PackedWeight,
     QuantFormat,
     count_panels,
+    stored_scales_dtype,
     stored_scales_shape,
     to_panels,
     to_rows,
 )
 from anyshard.store.file_header import CheckpointError, parsing
-from anyshard.store.model_files import QUANTIZED_INDEX
+from anyshard.store.model_files import QUANTIZED_INDEX, QUANTIZED_VERSION
 
-VERSION = 3
-_LAYER_FIELDS = ("bits", "group_size", "zero_point", "rotated", "permuted")
+_LAYER_FIELDS = ("bits", "group_size", "zero_point", "rotated", "permuted", "scheme")
 
 
 def write_index(folder: Path, quant_format: QuantFormat, formats: Mapping[str, QuantFormat], files: list[str]) -> None:
     """`formats` are those of each matrix, and `files` hold the weights. The index has a digest of every other file."""
     digests = {str(path.relative_to(folder)): _digest_of(path) for path in sorted(folder.rglob("*")) if path.is_file()}
-    index = {"version": VERSION} | {
-        field: getattr(quant_format, field) for field in ("bits", "group_size", "zero_point")
+    index = {"version": QUANTIZED_VERSION} | {
+        field: getattr(quant_format, field) for field in ("bits", "group_size", "zero_point", "scheme")
     }
     layers = {name: {field: getattr(each, field) for field in _LAYER_FIELDS} for name, each in formats.items()}
     index |= {"layers": layers, "files": files, "digests": digests}
@@ -60,10 +60,12 @@ class QuantizedFolderSource(SafetensorsSource):
         (path,) = folder.files.find_listed([QUANTIZED_INDEX])
         index = read_json(path)
         with parsing(str(path), "content"):
-            if index["version"] > VERSION:
+            if index["version"] > QUANTIZED_VERSION:
                 raise CheckpointError(f"{folder.name} was written by a newer anyshard: upgrade it")
             # Version 1 has one format for all, and in version 2 layers differ only in their bits and rotation.
-            self._format = QuantFormat(0, 0, index["bits"], index["group_size"], index.get("zero_point", False))
+            self._format = QuantFormat.as_listed(
+                index["bits"], index["group_size"], index.get("zero_point", False), index.get("scheme")
+            )
             self._formats = {
                 name: replace(self._format, **{field: layer[field] for field in _LAYER_FIELDS if field in layer})
                 for name, layer in index.get("layers", {}).items()
@@ -131,7 +133,10 @@ class QuantizedFolderSource(SafetensorsSource):
             layer_format = self.format_of(name).sized(matrix.outputs, matrix.inputs)
             stack_shape = matrix.stack_shape
             self._require(f"{name}.codes", WeightInfo(stack_shape + layer_format.codes_shape, torch.int32))
-            self._require(f"{name}.scales", WeightInfo(stack_shape + stored_scales_shape(layer_format), torch.float16))
+            self._require(
+                f"{name}.scales",
+                WeightInfo(stack_shape + stored_scales_shape(layer_format), stored_scales_dtype(layer_format)),
+            )
             del weights[f"{name}.codes"], weights[f"{name}.scales"]
             if layer_format.rotated:
                 expected = WeightInfo(stack_shape + layer_format.column_scales_shape, torch.bfloat16)
@@ -177,7 +182,7 @@ class QuantizedFolderSource(SafetensorsSource):
         first_block = columns.start // BLOCK
         first_group = columns.start // out.format.group_width
         self._read_channels(f"{layer}.codes", expert, rows, first_block, out.codes)
-        scales = out.scales.view(torch.float16).view(stored_scales_shape(out.format))
+        scales = out.scales.view(stored_scales_dtype(out.format)).view(stored_scales_shape(out.format))
         self._read_channels(f"{layer}.scales", expert, rows, first_group, scales)
 
     def _read_channels(self, name: str, expert: int | None, rows: Ranges, first: int, out: Tensor) -> None:

@@ -13,7 +13,7 @@ from anyshard.convert.formats.folder import ModelFolder
 from anyshard.layout import Box, Ranges, Shape
 from anyshard.models.matrices import Matrix, all_matrices, matrices_to_quantize
 from anyshard.quant import PackedWeight, QuantFormat
-from anyshard.spec.widths import DEFAULT_GROUP_SIZE, Widths, bits_by_pattern
+from anyshard.spec.widths import Widths, bits_by_pattern
 
 
 class WeightInfo(NamedTuple):
@@ -121,10 +121,10 @@ class FolderSource(WeightSource, ABC):
             if widths.layer_bits and not widths.quantizes:
                 raise ValueError("widths by layer need bits for the other layers")
             return
-        has_same_groups = widths.group_size in (DEFAULT_GROUP_SIZE, stored.group_size)
-        if widths.bits not in (None, stored.bits) or widths.size is not None or not has_same_groups:
+        if not widths.accepts(stored):
+            kind = " ".join(filter(None, [f"{stored.bits}-bit", stored.scheme]))
             raise ValueError(
-                f"{name} mostly holds {stored.bits}-bit weights in groups of {stored.group_size} once it is loaded, "
+                f"{name} mostly holds {kind} weights in groups of {stored.group_size} once it is loaded, "
                 "and keeps its widths: ask for no others, or start from the float model"
             )
         formats = self.expected_formats(model) if widths.layer_bits else {}
