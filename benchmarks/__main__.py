@@ -15,6 +15,7 @@ from benchmarks import hosts, page, plots, quality
 
 NAMES = (
     "generate",
+    "methods",
     "engine",
     "speculation",
     "cache",
@@ -42,7 +43,7 @@ MODULES |= {f"hosts-{case}": f"benchmarks.hosts {case}" for case in hosts.CASES}
 # Last, so that a run without the other tools' folders has done all else before it stops.
 MODULES["foreign_types"] = "benchmarks.foreign_types"
 # These depend so much on the instruction set that the page keeps a table for each.
-PER_KERNEL = ("generate", "gguf_files", "linear")
+PER_KERNEL = ("generate", "methods", "gguf_files", "linear")
 
 
 def machine() -> str:

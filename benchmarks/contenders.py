@@ -11,6 +11,7 @@ import anyshard as ash
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.quality.quantizing import write_quantized
 from anyshard.spec.widths import Widths
+from anyshard.store.model_files import QUANTIZED_VERSION
 
 MODELS = {
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
@@ -75,8 +76,8 @@ class Rates(NamedTuple):
 
 
 def quantized_folder(model: str) -> Path:
-    if not (folder := CONVERTED / model).exists():
-        write_quantized(ModelFolder(MODELS[model]), Widths(4, 32), folder)
+    if not (folder := CONVERTED / f"{model}-v{QUANTIZED_VERSION}").exists():
+        write_quantized(ModelFolder(MODELS[model]), Widths(4), folder)
     return folder
 
 

@@ -36,7 +36,7 @@ def random_folder() -> Path:
             parameter.data.copy_(values[: parameter.numel()].view_as(parameter) if parameter.ndim > 1 else 1)
         with tempfile.TemporaryDirectory() as floats:
             model.save_pretrained(floats)
-            write_quantized(ModelFolder(floats), Widths(4, 32), folder)
+            write_quantized(ModelFolder(floats), Widths(4), folder)
     return folder
 
 

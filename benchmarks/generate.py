@@ -24,7 +24,8 @@ OPENVINO_SETTINGS = {"1.7B": [{}], "135M": [{}, {"KV_CACHE_PRECISION": "f16"}], 
 
 def compare(model: str) -> list[list[str]]:
     path = gguf_file(model)
-    peers: dict[str, list[Contender]] = {"llama.cpp": [LlamaCpp(path, flash) for flash in (False, True)]}
+    ways = [LlamaCpp(path, flash, repacks=repacks) for flash in (False, True) for repacks in (False, True)]
+    peers: dict[str, list[Contender]] = {"llama.cpp": ways}
     if settings := OPENVINO_SETTINGS[model]:
         peers["OpenVINO"] = [OpenVino(path, each) for each in settings]
     rows = []

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gguf
 import llama_cpp
@@ -133,8 +134,11 @@ class LlamaCpp:
 
     _BATCH = 2048
 
-    def __init__(self, path: Path, flash_attention: bool, threads: int = 2) -> None:
-        self._owner = Llama(str(path), verbose=False, n_ctx=32)
+    def __init__(self, path: Path, flash_attention: bool, threads: int = 2, repacks: bool = True) -> None:
+        defaults = llama_cpp.llama_model_default_params()
+        defaults.use_extra_bufts = repacks  # for which `Llama` has no argument
+        with mock.patch.object(llama_cpp.llama_cpp, "llama_model_default_params", lambda: defaults):
+            self._owner = Llama(str(path), verbose=False, n_ctx=32)
         self._flash_attention, self._threads, self._context = flash_attention, threads, None
         self._batch = llama_cpp.llama_batch_init(self._BATCH, 0, 1)
 
