@@ -32,10 +32,37 @@ bool has_avx_vnni() {
 [[maybe_unused]] bool has_i8mm() { return false; }        // Apple's first lacks it
 #endif
 
-// The index of the matmul that a task belongs to.
-int64_t owner_of(int64_t task, const std::vector<int64_t>& first_tasks) {
-  return std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
-}
+// One round of tasks, in which each band of each matmul has some.
+class BandTasks {
+ public:
+  struct Task {
+    const Matmul& matmul;
+    int64_t band, index;
+  };
+
+  explicit BandTasks(int64_t matmuls) { bands_.reserve(matmuls); }
+
+  void add(const Matmul& matmul, int64_t band, int64_t tasks) {
+    bands_.push_back({&matmul, band, count_});
+    count_ += tasks;
+  }
+
+  int64_t count() const { return count_; }
+
+  Task operator[](int64_t task) const {
+    const Band& band = std::ranges::upper_bound(bands_, task, {}, &Band::first_task)[-1];
+    return {*band.matmul, band.index, task - band.first_task};
+  }
+
+ private:
+  struct Band {
+    const Matmul* matmul;
+    int64_t index, first_task;
+  };
+
+  std::vector<Band> bands_;
+  int64_t count_ = 0;
+};
 
 // Whether a product's rounded activations are those of the one before it, as for the queries, keys and values.
 bool shares_activations(const Matmul& a, const Matmul& b) {
@@ -128,34 +155,39 @@ void KernelSet::with_team(int64_t threads, const std::function<void(const Kernel
 }
 
 void KernelSet::multiply(std::span<Matmul> matmuls) const {
-  // Each matmul's first task, and after the last the number of tasks.
-  std::vector<int64_t> first_tile{0}, first_strip{0};
-  first_tile.reserve(matmuls.size() + 1);
-  first_strip.reserve(matmuls.size() + 1);
-  std::vector<int64_t> first_block(matmuls.size());  // of its activations
-  int64_t all_blocks = 0;
+  std::vector<int64_t> first_block(matmuls.size());  // of each one's activations
+  std::vector<bool> rounds(matmuls.size());
+  int64_t all_blocks = 0, bands = 0;
   for (size_t i = 0; i < matmuls.size(); ++i) {
     Matmul& each = matmuls[i];
     each.tiling = kernels->tiling_of(each);
-    const bool is_rounded = i > 0 && shares_activations(matmuls[i - 1], each);
-    first_tile.push_back(first_tile.back() + (is_rounded ? 0 : ceil_div(each.m, each.tiling.tile_rows)));
-    first_strip.push_back(first_strip.back() + ceil_div(each.m, each.tiling.band_rows) * each.tiling.tasks_per_band);
-    first_block[i] = is_rounded ? first_block[i - 1] : all_blocks;
-    if (!is_rounded) all_blocks += checked_product({each.m, each.weight.format.blocks});
+    bands = std::max(bands, ceil_div(each.m, each.tiling.band_rows));
+    rounds[i] = i == 0 || !shares_activations(matmuls[i - 1], each);
+    first_block[i] = rounds[i] ? all_blocks : first_block[i - 1];
+    if (rounds[i]) all_blocks += checked_product({each.m, each.weight.format.blocks});
   }
-  if (first_strip.back() == 0) return;
+  // Band by band. A thread then has the rows that it had in the rounds before and after, which are in its own cache.
+  BandTasks tiles(matmuls.size()), strips(matmuls.size());
+  for (int64_t band = 0; band < bands; ++band) {
+    for (size_t i = 0; i < matmuls.size(); ++i) {
+      const Tiling& tiling = matmuls[i].tiling;
+      if (const int64_t rows = least(tiling.band_rows, matmuls[i].m - band * tiling.band_rows); rows > 0) {
+        if (rounds[i]) tiles.add(matmuls[i], band, ceil_div(rows, tiling.tile_rows));
+        strips.add(matmuls[i], band, tiling.tasks_per_band);
+      }
+    }
+  }
+  if (strips.count() == 0) return;
 
   const std::unique_ptr<ActivationBlock[]> workspace(new ActivationBlock[all_blocks]);
   for (size_t i = 0; i < matmuls.size(); ++i) matmuls[i].activations = workspace.get() + first_block[i];
-  const int64_t blocks = matmuls.front().weight.format.blocks;
-  run(first_tile.back(), tile_batch(blocks), [&](int64_t task) {
-    const int64_t index = owner_of(task, first_tile);
-    kernels->quantize_tile(matmuls[index], task - first_tile[index]);
+  run(tiles.count(), tile_batch(matmuls.front().weight.format.blocks), [&](int64_t task) {
+    const auto [matmul, band, tile] = tiles[task];
+    kernels->quantize_tile(matmul, band * (matmul.tiling.band_rows / matmul.tiling.tile_rows) + tile);
   });
-  run(first_strip.back(), strip_batch(matmuls.front()), [&](int64_t task) {
-    const int64_t index = owner_of(task, first_strip), strips = matmuls[index].tiling.tasks_per_band;
-    const int64_t own_task = task - first_strip[index];
-    kernels->multiply(matmuls[index], own_task / strips, own_task % strips);
+  run(strips.count(), strip_batch(matmuls.front()), [&](int64_t task) {
+    const auto [matmul, band, strip] = strips[task];
+    kernels->multiply(matmul, band, strip);
   });
 }
 

@@ -144,10 +144,10 @@ struct Totals {
   ANYSHARD_INLINE int64_t channels() const { return least(Vectors * kLanes, p.weight.format.n - first_channel); }
 
   ANYSHARD_INLINE void start(int64_t rows, Floats* totals) const {
-    Floats bias[Vectors] = {};
-    if (p.bias) __builtin_memcpy(bias, p.bias + first_channel, channels() * sizeof(float));
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int v = 0; v < Vectors; ++v) totals[row * Vectors + v] = bias[v];
+    for (int64_t row = 0; row < rows; ++row, totals += Vectors) {
+      for (int v = 0; v < Vectors; ++v) totals[v] = Floats{};
+      if (p.bias) __builtin_memcpy(totals, p.bias + first_channel, channels() * sizeof(float));
+      asm("" : "+r"(totals));  // or the loop becomes a call to memset
     }
   }
 
