@@ -202,8 +202,11 @@ def test_a_stored_checkpoint_is_resumed(version, on_ranks, tmp_path):
     assert_all_close(on_ranks(2, regression, tmp_path, DATA / f"trainer-checkpoint-v{version}"), regression(None))
 
 
-def qlora(folder, resume, steps, **settings):
-    model = adapted(ash.from_pretrained(folder / "base", bits=4, **settings))
+def qlora(folder, resume, steps, state=None, **settings):
+    model = ash.from_pretrained(folder / "base", bits=4, **settings)
+    if state:
+        model.load_state_dict(state)
+    model = adapted(model)
     arguments = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "no", "lr_scheduler_type": "constant"}
     trainer = trainer_for(ash.Trainer, model, folder / "run", 3, max_steps=steps, **arguments)
     trainer.train(resume)
@@ -216,11 +219,19 @@ def test_qlora_resumes_on_the_base_weights_that_it_began_with(tmp_path):
     expected = qlora(tmp_path, None, 6, group_size=32)
     first = tmp_path / "run" / "checkpoint-2"
     state = ash.load_sharded(first)
-    del state["group_size"]  # as version 1 was written, when that was the default
+    del state["quantizing"]  # as version 1 was written, when groups of 32 were the default
     ash.save_sharded(state | {"version": 1}, first)
     qlora(tmp_path, first, 4)
     assert qlora(tmp_path, tmp_path / "run" / "checkpoint-4", 6).equal(expected)
-    assert not qlora(tmp_path, None, 6).equal(expected)
+    with pytest.warns(UserWarning, match="other base weights"):
+        qlora(tmp_path, first, 3, method="trellis")
+
+    tiny_model(heads=2, kv_heads=1, width=32, intermediate_size=128, seed=1).save_pretrained(tmp_path / "tuned")
+    state = ash.from_pretrained(tmp_path / "tuned", bits=4, group_size=32).state_dict()
+    assert qlora(tmp_path, first, 3, state).equal(qlora(tmp_path, first, 3, state, group_size=32))
+
+    uniform = qlora(tmp_path, None, 3, method="uniform")
+    assert qlora(tmp_path, first, 3).equal(uniform) and not qlora(tmp_path, None, 3).equal(uniform)
 
 
 def test_a_model_that_takes_no_count_of_labels(on_ranks, tmp_path):

@@ -38,18 +38,24 @@ def logits(model):
         ({"bits": 4}, {("trellis", 4, 128), ("uniform", 6, 128)}),
         ({"bits": 2, "method": "trellis"}, {("trellis", 2, 128), ("trellis", 4, 128)}),
         ({"bits": 4, "method": "uniform"}, {("uniform", 4, 128), ("uniform", 6, 128)}),
-        ({"bits": 4, "group_size": 32}, {("uniform", 4, 32), ("uniform", 6, 32)}),
-        ({"bits": 8, "group_size": None}, {("uniform", 8, None)}),
-        ({"bits": 1}, {("uniform", 1, 32), ("trellis", 3, 128)}),
+        ({"bits": 4, "group_size": 32}, {(None, 4, 32), (None, 6, 32)}),
+        ({"bits": 8, "group_size": None}, {(None, 8, None)}),
+        ({"bits": 8, "group_size": 128, "method": "uniform"}, {("uniform", 8, 128)}),
+        ({"bits": 1}, {(None, 1, 32), ("trellis", 3, 128)}),
     ],
 )
 def test_the_settings_choose_the_format(folder, settings, expected):
     assert formats_of(ash.from_pretrained(folder, **settings)) == expected
 
 
+def test_a_method_needs_bits(folder):
+    with pytest.raises(ValueError, match="needs bits"):
+        ash.from_pretrained(folder, method="trellis")
+
+
 def test_a_layer_that_padding_would_make_larger_keeps_groups_of_32(tmp_path):
     tiny_model(heads=3, kv_heads=1, width=32, intermediate_size=96).save_pretrained(tmp_path)
-    assert formats_of(ash.from_pretrained(tmp_path, bits=4)) == {("uniform", 4, 32), ("uniform", 6, 32)}
+    assert formats_of(ash.from_pretrained(tmp_path, bits=4)) == {(None, 4, 32), (None, 6, 32)}
     assert ("trellis", 4, 128) in formats_of(ash.from_pretrained(tmp_path, bits=4, method="trellis"))
 
 
@@ -90,7 +96,7 @@ def test_a_folder_keeps_its_method(folder, tmp_path):
     assert logits(ash.from_pretrained(tmp_path / "out")).equal(
         logits(ash.from_pretrained(folder, bits=4, method="uniform"))
     )
-    for settings in ({"method": "trellis"}, {"group_size": 32}):
+    for settings in ({"method": "trellis"}, {"group_size": 32}, {"group_size": 128}):
         for load in (ash.from_pretrained, ash.LLM):
             with pytest.raises(ValueError, match="4-bit uniform weights in groups of 128"):
                 load(tmp_path / "out", **settings)

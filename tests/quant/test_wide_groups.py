@@ -172,7 +172,7 @@ def test_settings_that_do_not_go_together(settings, message):
 def test_widths_with_no_trellis_get_uniform_codes():
     model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(3)))
     ash.quantize(model, 3, method="trellis", layer_bits={"1": 8, "2": 1}, example_inputs=torch.randn(9, 128))
-    assert [(each.method, each.group_size) for each in model] == [("trellis", 128), ("uniform", 128), ("uniform", 32)]
+    assert [(each.method, each.group_size) for each in model] == [("trellis", 128), ("uniform", 128), (None, 32)]
 
 
 def test_it_compiles_in_one_graph():
@@ -203,13 +203,16 @@ def test_a_layer_adopts_the_stored_format(way, tmp_path):
             assert loaded(x).equal(saved(x)) and loaded.state_dict().keys() == saved.state_dict().keys()
 
 
-def test_metadata_gives_any_group_size_and_another_width_is_refused():
+def test_metadata_gives_any_group_size_and_another_width_is_refused(tmp_path):
     layer, saved = wide(200, 20), quantized(nn.Linear(200, 20), group_size=96, zero_point=True)
     with pytest.raises(ValueError, match="bits=3.*bits=4"):
         layer.load_state_dict(wide(200, 20, "uniform", 3).state_dict())
     with pytest.raises(ValueError, match="scheme_trellis, which is missing"):
         layer.load_state_dict({key: each for key, each in layer.state_dict().items() if "scheme" not in key}, False)
-    layer.load_state_dict(saved.state_dict())
+    with pytest.raises(ValueError, match="give the model the group_size"):
+        layer.load_state_dict(dict(saved.state_dict()))
+    ash.save(nn.Sequential(saved), tmp_path / "model")
+    ash.load(tmp_path / "model", into=nn.Sequential(layer))
     assert layer.dequantize().equal(saved.dequantize())
 
 

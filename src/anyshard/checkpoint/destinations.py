@@ -1,7 +1,7 @@
 """Checks that the caller's `into` fits a saved structure, and notes in each leaf where its values go."""
 
 import copy
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from anyshard._torch import has_loading_hooks
+from anyshard._torch import has_loading_hooks, set_state_metadata, state_metadata
 from anyshard.checkpoint.structure import KeyPath, Leaf, identity_of, is_stateful, path_text
 from anyshard.layout import Partial, Shape
 from anyshard.tensor import ShardedTensor, tensors_in
@@ -123,7 +123,12 @@ class DestinationMatcher:
         if not all(isinstance(leaf, Leaf) and leaf.is_tensor for leaf in leaves.values()):
             return False
         stored = {key: self._stored[leaf.name] for key, leaf in leaves.items()}
-        stand_ins = {key: torch.zeros((), dtype=each.dtype).expand(each.shape) for key, each in stored.items()}
+        stand_ins = OrderedDict(
+            {key: torch.zeros((), dtype=each.dtype).expand(each.shape) for key, each in stored.items()}
+        )
+        if isinstance(metadata := state_metadata(saved), Mapping):
+            own = {name: each for name, each in metadata.items() if f"{name}.".startswith(prefix)}
+            set_state_metadata(stand_ins, {str(name)[len(prefix) :]: each for name, each in own.items()})
         try:
             copy.deepcopy(module).load_state_dict(stand_ins)
         except (AttributeError, RuntimeError, TypeError, ValueError):

@@ -40,7 +40,8 @@ GroupSize = Annotated[
     int | None, typer.Option(help="In place of the default format: uniform codes in groups of this multiple of 32.")
 ]
 Method = Annotated[
-    str | None, typer.Option(metavar="trellis|uniform", help="How to quantize.  [default: whichever loses less]")
+    str | None,
+    typer.Option(metavar="trellis|uniform", help="How to quantize.  [default: what loses less for its bytes]"),
 ]
 Ranks = Annotated[
     str | None,

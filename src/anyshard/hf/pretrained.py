@@ -126,7 +126,7 @@ def load_model(
     options: dict[str, Any] = {"data_context": data.context, "in_memory": "none"} if data else {}
     with open_model(folder, model, widths, context, shares, progress, recipes=recipes, **options) as opened:
         loaded = read_model(opened, context, shares, progress, data=data)
-    if widths.quantizes and widths.chooses_method and not opened.stored_format:
+    if widths.quantizes and not recipes and not opened.stored_format:
         remember_origin(model, find_folder, widths, loaded.parts, context)
     return loaded
 

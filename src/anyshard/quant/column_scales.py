@@ -66,7 +66,9 @@ def column_scales_in(quant_format: QuantFormat, column_scales: Tensor) -> Tensor
         return column_scales
     spare = quant_format.blocks - column_scales.shape[-2]
     padded = functional.pad(column_scales.view(torch.bfloat16), (0, 0, 0, spare), value=1.0)
-    is_negative = torch.randint(2, padded.shape[-2:], generator=torch.Generator().manual_seed(0), device="cpu").bool()
+    # A hash of the column, as torch's random numbers may change, and a resumed run must get the weights that it had.
+    mixed = torch.arange(quant_format.blocks * BLOCK, device="cpu") * 0x9E3779B1 % 2**32
+    is_negative = ((mixed ^ mixed >> 15) * 0x2C1B3C6D >> 31 & 1).bool().view(-1, BLOCK)
     return padded.where(~is_negative, -padded).view(torch.int16)
 
 

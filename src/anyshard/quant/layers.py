@@ -15,7 +15,6 @@ from anyshard.quant.format import PackedWeight
 from anyshard.quant.kinds import is_transposed
 from anyshard.quant.packed_module import PackedModule, packed_weight, set_packed_weight
 from anyshard.spec.quant_format import PANEL, QuantFormat
-from anyshard.spec.schemes import UNIFORM
 from anyshard.spec.widths import GroupSize, check_method, format_for
 
 
@@ -81,9 +80,9 @@ class QuantizedLinear(PackedModule):
         return self._format.zero_point
 
     @property
-    def method(self) -> str:
-        """Either "trellis" or "uniform", or the GGUF type that it holds as it was stored."""
-        return self._format.scheme or UNIFORM
+    def method(self) -> str | None:
+        """For wide groups "trellis" or "uniform", or the GGUF type that it holds, or else None."""
+        return self._format.scheme
 
     @property
     def weight(self) -> object:

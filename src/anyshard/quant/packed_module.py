@@ -145,8 +145,12 @@ class PackedModule(nn.Module):
             saved = QuantFormat.of_scheme(scheme)
             settings |= {"bits": bits} if not saved.is_wide or (own.scheme and not own.is_wide) else {}
             return settings | {"scheme": scheme, "group_size": saved.group_size, "zero_point": saved.zero_point}
-        # Without metadata, the shapes tell only groups of up to a block for certain.
-        group_size = stated.get("group_size") if stated else HALF_BLOCK if groups == 2 * blocks > 0 else BLOCK
+        if stated is None and groups not in (blocks, 2 * blocks):
+            raise ValueError(
+                "the state has groups of over 32 columns, and no metadata that says how many: give the model the "
+                "group_size that the state was saved with"
+            )
+        group_size = stated.get("group_size") if stated else HALF_BLOCK if groups > blocks else BLOCK
         settings |= {} if own.is_wide else {"bits": bits}
         return settings | {"scheme": None, "group_size": group_size, "zero_point": fields == 2}
 

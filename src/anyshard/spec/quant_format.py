@@ -63,7 +63,7 @@ class QuantFormat:
     def _check_scheme(self, name: str) -> None:
         if (scheme := SCHEMES.get(name)) is None:
             raise ValueError(f"no weight format is named {name!r}: it may be that of a newer anyshard")
-        expected = scheme.group_size, scheme.has_minimums, 0, scheme.span == WIDE_GROUP, False
+        expected = scheme.group_size, scheme.has_minimums, 0, scheme.is_wide, False
         found = self.group_size, self.zero_point, self.lead, self.rotated, self.permuted
         if self.bits not in scheme.tables or found != expected:
             raise ValueError(f"these settings do not suit their scheme: {self}")
@@ -77,7 +77,7 @@ class QuantFormat:
     @staticmethod
     def as_listed(bits: int, group_size: int | None, zero_point: bool, scheme: str | None) -> "QuantFormat":
         """Unsized, from what a folder's index says. It is rotated only if its scheme must be."""
-        is_wide = scheme in SCHEMES and SCHEMES[scheme].span == WIDE_GROUP
+        is_wide = scheme in SCHEMES and SCHEMES[scheme].is_wide
         return QuantFormat(0, 0, bits, group_size, zero_point, rotated=is_wide, scheme=scheme)
 
     @staticmethod
@@ -98,7 +98,7 @@ class QuantFormat:
     @cached_property
     def is_wide(self) -> bool:
         """Whether each group, and not each block, is rotated and has one scale of activations."""
-        return self.span == WIDE_GROUP
+        return self.scheme is not None and SCHEMES[self.scheme].is_wide
 
     @cached_property
     def has_factors(self) -> bool:

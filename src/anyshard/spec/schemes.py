@@ -18,6 +18,10 @@ class Scheme(NamedTuple):
     span: int  # the columns that one integer sum covers
     has_minimums: bool = False
 
+    @property
+    def is_wide(self) -> bool:
+        return self.span == WIDE_GROUP
+
 
 def _of_factors(bits: int, span: int, has_minimums: bool = False) -> Scheme:
     return Scheme({bits: ()}, None, FACTOR_GROUP, span, has_minimums)
@@ -34,7 +38,8 @@ def _with_signs(*magnitudes: int) -> tuple[int, ...]:
     return (*(-each for each in reversed(magnitudes)), *magnitudes)
 
 
-# Each was fitted to a Gaussian, by moving one level at a time while that lowered the error.
+# Each was fitted to a Gaussian, by moving one level at a time while that lowered the error. The Gaussians'
+# widths are in csrc/kernels/matmul/trellis.h.
 _TRELLIS_TABLES = {
     2: (0, 21, 35, 50),
     3: (0, 15, 22, 28, 33, 38, 44, 54),

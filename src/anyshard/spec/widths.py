@@ -28,7 +28,7 @@ def check_method(method: str | None, bits: int | None, group_size: GroupSize, ze
 
 def format_for(method: str | None, bits: int, group_size: GroupSize, zero_point: bool = False) -> QuantFormat:
     """An unsized format. A method gives wide groups, with uniform codes at the widths that have no trellis."""
-    if method == TRELLIS or (method and group_size == AUTO and not zero_point):
+    if method and group_size in (AUTO, WIDE_GROUP) and not zero_point:
         for name in (method, UNIFORM):
             if bits in SCHEMES[name].tables:
                 return QuantFormat.of_scheme(name, bits)
@@ -65,11 +65,7 @@ class Widths:
         asked = replace(format_for(self.method, bits, self.group_size), rotated=True)
         if not self.chooses_method:
             return asked
-        return min(
-            format_for(TRELLIS, bits, AUTO),
-            asked,
-            key=lambda each: (each.sized(PANEL, inputs).nbytes, not each.rotated),
-        )
+        return min(format_for(TRELLIS, bits, AUTO), asked, key=lambda each: each.sized(PANEL, inputs).nbytes)
 
     def unrotated(self, quant_format: QuantFormat) -> QuantFormat:
         """What takes this format's place for weights that lie on a grid already. Under a size, it is no larger."""
@@ -78,7 +74,9 @@ class Widths:
 
     def accepts(self, stored: QuantFormat) -> bool:
         """Whether a model that is mostly stored in this format is what was asked for, but for `layer_bits`."""
-        has_groups = self.group_size in (AUTO, stored.group_size) or (self.group_size == BLOCK and not stored.is_wide)
+        has_groups = self.group_size in (AUTO, BLOCK, stored.group_size)  # programs pass 32 for any stored model
+        if stored.is_wide:
+            has_groups = self.group_size == AUTO or (self.group_size == WIDE_GROUP and self.method is not None)
         has_method = self.method in (None, TRELLIS if stored.scheme == TRELLIS else UNIFORM)
         return self.bits in (None, stored.bits) and self.size is None and has_groups and has_method
 

@@ -20,14 +20,14 @@ from anyshard.checkpoint.series import begin_checkpoint
 from anyshard.checkpoint.structure import decode
 from anyshard.distributed import MeshContext, world_context
 from anyshard.distributed.generators import generators_of
-from anyshard.hf.requantizing import group_size_of, requantize_in_groups
+from anyshard.hf.requantizing import FormatSettings, restore_settings, settings_of
 from anyshard.integrations.trainer.predictions import gather_objects
 from anyshard.parallel.data import DataParallel, is_data_shard, replica_of
 from anyshard.quant import PackedModule, has_quantized_weights
 from anyshard.tensor import ShardedTensor
 
 _VERSION = 2
-_GROUP_SIZE_IN_VERSION_1 = 32  # the default when those were written, which they do not record
+_LIKELY_IN_VERSION_1 = FormatSettings(32, None)  # the default when those were written, which do not record it
 
 
 class SavingTrainer(transformers.Trainer):
@@ -68,7 +68,8 @@ class SavingTrainer(transformers.Trainer):
                 super()._save_checkpoint(model, trial)
         finally:
             self.args.save_total_limit = limit
-        state = {"version": _VERSION, "model": self._model_state(), "group_size": group_size_of(self.model)}
+        settings = settings_of(self.model)
+        state = {"version": _VERSION, "model": self._model_state(), "quantizing": settings and list(settings)}
         if not self.args.save_only_model:
             state |= self._optimizer_state() | {"generators": _gather_generators(self._context)}
             state["dropout"] = replica_of(self._parallel).dropout.state()
@@ -105,10 +106,10 @@ class SavingTrainer(transformers.Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """The checkpoint lacks a quantized model's weights, so they must be made as they were."""
         self._load(resume_from_checkpoint, {"model": self._model_state()})
-        saved = {"group_size": _GROUP_SIZE_IN_VERSION_1}
-        if "group_size" in _entries_of(resume_from_checkpoint):
-            saved = self._load(resume_from_checkpoint, {"group_size": None})
-        requantize_in_groups(self.model, saved["group_size"])
+        if "quantizing" not in _entries_of(resume_from_checkpoint):
+            restore_settings(self.model, _LIKELY_IN_VERSION_1, is_certain=False)
+        elif saved := self._load(resume_from_checkpoint, {"quantizing": None})["quantizing"]:
+            restore_settings(self.model, FormatSettings(*saved), is_certain=True)
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(str(self.state.best_model_checkpoint))

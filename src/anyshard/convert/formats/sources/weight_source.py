@@ -120,6 +120,8 @@ class FolderSource(WeightSource, ABC):
         if stored is None:
             if widths.layer_bits and not widths.quantizes:
                 raise ValueError("widths by layer need bits for the other layers")
+            if widths.method and not widths.quantizes:
+                raise ValueError(f"{name} is a float model, so the method {widths.method!r} needs bits or a size")
             return
         if not widths.accepts(stored):
             kind = " ".join(filter(None, [f"{stored.bits}-bit", stored.scheme]))
