@@ -32,7 +32,8 @@ class Trellis {
 
   // The scale at which the table suits values of this sum of squares.
   Floats usual_scale(Floats squares, int count) const {
-    const float deviations[] = {16.8f, 12.8f, 10.9f, 9.5f};  // of the Gaussian that each table is fitted to, in levels
+    // In levels, of the Gaussians that the tables in spec/schemes.py are fitted to.
+    const float deviations[] = {16.8f, 12.8f, 10.9f, 9.5f};
     for (int lane = 0; lane < kLanes; ++lane)
       squares[lane] = __builtin_sqrtf(squares[lane] / static_cast<float>(count));
     return squares / deviations[bits_ - 2];
@@ -45,7 +46,8 @@ class Trellis {
     for (int t = 0; t < count; ++t) squares += weights[t] * weights[t], codes[t] = Words{};
     const Floats usual = usual_scale(squares, count);
     Floats best_scale = squares * 0, best_gain{};  // which is NaN if a square was too large
-    for (int trial = 2 - bits_ * 2 + 1; trial < bits_ * 2 - 2; trial += 2) {
+    const int trials = 2 * (bits_ - 1);            // finer levels gain more from each
+    for (int trial = 1 - trials; trial < trials; trial += 2) {
       const Floats inverse = (1 + kTrialStep / 2 * static_cast<float>(trial)) / usual;
       Words own[kWideColumns];
       Floats levels[kWideColumns], products{}, level_squares{};
