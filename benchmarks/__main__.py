@@ -28,6 +28,7 @@ NAMES = (
     "gguf_files",
     "linear",
     "rotation",
+    "equal_bytes",
     "dispatch",
     "sharded_steps",
     "data_parallel",

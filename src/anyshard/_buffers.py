@@ -94,6 +94,12 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | 
     return tensor
 
 
+def release_freed_memory() -> None:
+    """glibc keeps a freed tensor's pages while any later object lives, and seldom reuses them for an aligned one."""
+    if sys.platform == "linux" and hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 def prefault(data: memoryview) -> None:
     """Makes the pages of `data` present without writing to them, where the system can."""
     if sys.platform == "linux" and data:

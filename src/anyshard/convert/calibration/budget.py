@@ -6,15 +6,17 @@ variance times the Fisher information of those outputs. Each further bit takes a
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from anyshard._buffers import release_freed_memory
 from anyshard._progress import Progress
 from anyshard._torch import has_own_forward
 from anyshard.convert.calibration.intercepting import forward_replaced
@@ -77,8 +79,16 @@ def _recomputing(streamed: StreamedModel) -> Iterator[None]:
         for name in set(filter(None, map(numbered_layer_of, streamed.matrices))) - streamed.matrices.keys():
             layer = streamed.model.get_submodule(name)
             if not has_own_forward(layer) and layer not in streamed.layers_with_weights:
-                stack.enter_context(forward_replaced(layer, partial(checkpoint, layer.forward, use_reentrant=False)))
+                stack.enter_context(forward_replaced(layer, partial(_checkpointed, layer.forward)))
         yield
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        release_freed_memory()
+        return forward(*args, **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False, **kwargs)
 
 
 def spend(

@@ -93,10 +93,7 @@ class StreamedModel:
             yield self.rows(name, expert, range(start, min(start + step, matrix.outputs)))
 
     def float_slabs(self, name: str, expert: int | None) -> Iterator[Tensor]:
-        """The same in float32. Each lasts until the next is read.
-
-        New memory for each would lie between the activations that autograd keeps, and the heap would grow by gigabytes.
-        """
+        """The same in float32. Each lasts until the next is read, as they share their memory."""
         for slab in self.slabs(name, expert):
             if slab.dtype is not torch.float32:
                 if len(self._floats) < slab.numel():

@@ -1,0 +1,32 @@
+"""The default format's KL divergence over that of `group_size=128`, which takes the same bytes. Neither has data."""
+
+from functools import partial
+
+import torch
+
+from anyshard.convert.formats.folder import ModelFolder
+from anyshard.hf.pretrained import load_model
+from anyshard.spec.widths import Widths
+from benchmarks.divergence import Judge, logits_of
+from benchmarks.quality import CASES
+from benchmarks.timing import print_table
+
+WIDTHS = (2, 3, 4)
+
+
+def compare(model: str) -> list[str]:
+    judge = Judge(model)
+
+    def divergence(widths: Widths) -> float:
+        loaded = load_model(partial(ModelFolder, model), None, widths, None, None)
+        found = judge.divergences(logits_of(loaded.model))
+        return sum(found.values()) / len(found)
+
+    pairs = [(divergence(Widths(bits)), divergence(Widths(bits, 128))) for bits in WIDTHS]
+    return [f"{own:.3g} / {other:.3g} = {own / other:.2f}" for own, other in pairs]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(2)
+    rows = [[case.model.rpartition("/")[2], *compare(case.model)] for case in CASES.values()]
+    print_table(["KL", *(f"{bits} bits" for bits in WIDTHS)], rows)
