@@ -21,7 +21,7 @@ def interpreted_with_no_gpu(monkeypatch):
     torch.manual_seed(0)
     if DEVICE == "cpu":
         monkeypatch.setattr(gpu.tiling, "gpu_of", lambda _: gpu.tiling.Gpu(8, 8, 99 << 10))
-        monkeypatch.setattr(op, "triton_kernels", lambda _: gpu)
+        monkeypatch.setattr(op, "triton_kernels_for", lambda *_: gpu)
 
 
 def assert_rows_near(found, expected, within=ERROR):
