@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "checks.h"
-#include "sums.h"
+#include "sum_of.h"
 
 namespace anyshard {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "sums.h"
+#include "sum_of.h"
 
 namespace anyshard {
 namespace {

@@ -47,7 +47,7 @@ def test_it_equals_transformers_forward(name, muted_layer, variant):
     The next layer's attention passes that on to all later tokens. With one layer's attention muted nothing does, so
     many tokens must be all but exact, while any other difference in what is computed would show in every token.
     """
-    model, (ids, mask), sizes = load(variant(name)), padded(300), (20, 1, 1, 50, 225, 1, 1, 1)
+    model, (ids, mask), sizes = load(variant(name), group_size=32), padded(300), (20, 1, 1, 50, 225, 1, 1, 1)
     if muted_layer is not None:
         o_projs = [module for key, module in model.named_modules() if key.endswith(("o_proj", "attn.c_proj"))]
         o_projs[muted_layer].scales.zero_()

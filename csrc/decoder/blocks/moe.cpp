@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "decoder/sums.h"
 #include "feed_forward.h"
+#include "sum_of.h"
 
 namespace anyshard {
 namespace {
