@@ -55,7 +55,7 @@ enum class Span { kHalfBlock, kBlock, kWideGroup };
 
 // What the kernels must know of a format as they are compiled.
 struct Form {
-  int bits;
+  int bits = 0;
   Grid grid = Grid::kScale;
   Span span = Span::kBlock;
   Levels levels = Levels::kCodes;
