@@ -55,7 +55,7 @@ def quantize(
     embedding stays tied. A warning names what has to stay in floats. After an error the model is unchanged.
 
     `method="trellis"` loses less for its bytes than the default groups of 32, and reads prompts faster. It has 2 to 5
-    bits, and `"uniform"` has the same wide groups at any width.
+    bits, and `"uniform"` has the same wide groups at 2 to 8.
 
     With `example_inputs` it loses less, as the inputs that are large get more precision. They are a tensor, a tuple
     of arguments or a dict of keyword arguments to call the model with, or a list or another iterable of those.

@@ -18,6 +18,8 @@ from anyshard.spec.schemes import TRELLIS, UNIFORM
 
 # Weights are converted this many at a time, so that the float copy stays in cache.
 _WEIGHTS_AT_A_TIME = 1 << 19
+# As for `is_bounded` in csrc/kernels/matmul/format.h.
+_BOUNDED_LEVEL_BITS, _BOUNDED_COLUMNS = 6, 64
 
 
 def encode(weight: Tensor, out: PackedWeight) -> None:
@@ -147,9 +149,11 @@ def round_inputs(blocks: Tensor, quant_format: QuantFormat) -> Tensor:
 
     def rounded(values: Tensor) -> Tensor:
         step = values.abs().amax(-1, keepdim=True) / 127
-        if quant_format.is_wide and quant_format.level_bits <= 6:  # see `is_bounded` in csrc/kernels/matmul/format.h
-            sums = values.abs().unflatten(-1, (values.shape[-1] // 64, 16, 2, 2)).sum((-3, -1))
-            step = step.maximum(sums.flatten(-2).amax(-1, keepdim=True) / (32767 // quant_format.shared_zero - 17))
+        if quant_format.is_wide and quant_format.level_bits <= _BOUNDED_LEVEL_BITS:
+            runs = values.abs().unflatten(-1, (values.shape[-1] // _BOUNDED_COLUMNS, _BOUNDED_COLUMNS // 4, 2, 2))
+            # Half of a run's columns meet in one int16, and rounding adds up to a half to each.
+            most = torch.iinfo(torch.int16).max // quant_format.shared_zero - _BOUNDED_COLUMNS // 4 - 1
+            step = step.maximum(runs.sum((-3, -1)).flatten(-2).amax(-1, keepdim=True) / most)
         return (values / step.where(step != 0, 1)).round() * step
 
     return by_rotation(rounded, blocks, quant_format)

@@ -88,7 +88,7 @@ def is_better_unrotated(
     rows: Tensor, settings: QuantFormat, unrotated: QuantFormat, column_scales: Tensor, input_squares: Tensor
 ) -> bool:
     """Whether a weight's rows lie on a grid already, as after training for low bits. Rotating would spoil that."""
-    plain = PackedWeight.empty(replace(unrotated.sized(*rows.shape), rotated=False))
+    plain = PackedWeight.empty(unrotated.sized(*rows.shape))
     rotated = PackedWeight.empty(replace(settings.sized(*rows.shape), rotated=True))._replace(
         column_scales=column_scales
     )
@@ -124,9 +124,10 @@ def quantize_weights(weights: Tensor, settings: QuantFormat, input_squares: Tens
         pairs = zip(input_squares, weights)
         chosen = [choose_column_scales(x, column_squares(weight) / max(1, n)) for x, weight in pairs]
         column_scales = column_scales_in(quant_format, torch.stack(chosen))
-        rows = weights[0, sample_rows(n)].cpu()
-        if not settings.is_wide and is_better_unrotated(rows, settings, settings, column_scales[0], input_squares[0]):
-            column_scales = None
+        if not settings.is_wide:
+            rows, unrotated = weights[0, sample_rows(n)].cpu(), replace(settings, rotated=False)
+            if is_better_unrotated(rows, settings, unrotated, column_scales[0], input_squares[0]):
+                column_scales = None
     packed = PackedWeight.empty(replace(quant_format, rotated=column_scales is not None), (experts,))
     packed = packed._replace(column_scales=column_scales)
     for index, weight in enumerate(weights):
