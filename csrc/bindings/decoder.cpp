@@ -56,31 +56,43 @@ std::span<const char> bytes_of(std::span<const float> x) {
 }
 std::span<char> bytes_of(std::span<float> x) { return {reinterpret_cast<char*>(x.data()), x.size_bytes()}; }
 
+// Takes all ranks' floats, end to end.
+void hand_out(const float* all, const Counts& counts, const Receive& receive) {
+  for (int64_t rank = 0; rank < std::ssize(counts); all += counts[rank++])
+    receive(rank, 0, std::span(all, counts[rank]));
+}
+
 // `peers` is a Channel, a Network, or a function that takes a rank's bytes and each rank's count of floats.
 AllGather all_gather_through(nb::handle peers, const std::function<void()>& check_buffers) {
 #if defined(__linux__)
   constexpr const char* kLabel = "a step of the decoder";
   if (nb::isinstance<Channel>(peers)) {
     Channel& channel = nb::cast<Channel&>(peers);
-    return [&channel](std::span<const float> own, const Counts& counts, std::span<float> all) {
+    return [&channel](std::span<const float> own, const Counts& counts, const Receive& receive) {
       std::vector<Route> routes;
       for (const int64_t count : counts) routes.push_back({0, std::ssize(own) * 4, count * 4});
-      channel.all_to_all(kLabel, bytes_of(own), bytes_of(all), routes);
+      channel.all_to_all(kLabel, bytes_of(own), routes, [&](int rank, int64_t offset, std::span<const char> piece) {
+        receive(rank, offset / 4, {reinterpret_cast<const float*>(piece.data()), piece.size() / 4});
+      });
     };
   }
   if (nb::isinstance<Network>(peers)) {
     Network& network = nb::cast<Network&>(peers);
-    return [&network](std::span<const float> own, Counts counts, std::span<float> all) {
-      for (int64_t& count : counts) count *= 4;
-      network.all_gather(kLabel, bytes_of(own), counts, bytes_of(all));
+    return [&network](std::span<const float> own, const Counts& counts, const Receive& receive) {
+      Rows all;
+      all.resize(1, total_of(counts));
+      Counts bytes = counts;
+      for (int64_t& count : bytes) count *= 4;
+      network.all_gather(kLabel, bytes_of(own), bytes, bytes_of(std::span(all[0], all[1])));
+      hand_out(all[0], counts, receive);
     };
   }
 #endif
-  return [peers, check_buffers](std::span<const float> own, const Counts& counts, std::span<float> all) {
+  return [peers, check_buffers](std::span<const float> own, const Counts& counts, const Receive& receive) {
     nb::gil_scoped_acquire gil;
     if (!gil.is_valid()) throw std::runtime_error("Python is shutting down");
     const Buffer gathered(peers(nb::bytearray(own.data(), own.size_bytes()), counts), "the gathered tensor");
-    std::copy_n(gathered.floats(std::ssize(all)), all.size(), all.data());
+    hand_out(gathered.floats(total_of(counts)), counts, receive);
     check_buffers();
   };
 }
@@ -103,9 +115,9 @@ Counts run_unlocked(const Owning<Model>& owning, const Buffer& out, int64_t thre
   Counts sent;
   const AllGather all_gather = all_gather_through(peers, check_buffers);
   const Unlocked unlocked;
-  work([&](std::span<const float> own, const Counts& counts, std::span<float> all) {
+  work([&](std::span<const float> own, const Counts& counts, const Receive& receive) {
     sent.push_back(std::ssize(own));
-    all_gather(own, counts, all);
+    all_gather(own, counts, receive);
   });
   return sent;
 }

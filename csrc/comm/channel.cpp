@@ -15,6 +15,7 @@
 #include <stdexcept>
 #include <string>
 #include <system_error>
+#include <vector>
 
 #include "bfloat16.h"
 #include "checks.h"
@@ -230,13 +231,25 @@ void Channel::all_reduce(const char* label, SumType type, std::span<char> data) 
 
 void Channel::all_to_all(const char* label, std::span<const char> data, std::span<char> result,
                          std::span<const Route> routes) {
+  std::vector<int64_t> starts{0};
+  for (const Route& route : routes) {
+    require(is_size(route.received), "a route has an impossible size");
+    starts.push_back(starts.back() + route.received);
+    require(starts.back() <= std::ssize(result), "a route reaches past its buffer");
+  }
+  all_to_all(label, data, routes, [&](int peer, int64_t offset, std::span<const char> piece) {
+    std::ranges::copy(piece, result.data() + starts[peer] + offset);
+  });
+}
+
+void Channel::all_to_all(const char* label, std::span<const char> data, std::span<const Route> routes,
+                         const Take& take) {
   require(std::ssize(routes) == size_, "all_to_all needs one route for each rank");
-  int64_t total = 0, total_received = 0;
+  int64_t total = 0;
   for (const Route& route : routes) {
     require(is_size(route.start) && is_size(route.sent) && is_size(route.received), "a route has an impossible size");
     total = std::max(total, route.start + route.sent);
-    total_received += route.received;
-    require(total <= std::ssize(data) && total_received <= std::ssize(result), "a route reaches past its buffer");
+    require(total <= std::ssize(data), "a route reaches past its buffer");
   }
   std::copy(routes.begin(), routes.end(), announce(label, total).routes);
 
@@ -251,11 +264,10 @@ void Channel::all_to_all(const char* label, std::span<const char> data, std::spa
         sources[peer] = header(peer).routes[rank_].start;
       }
     }
-    char* place = result.data();
-    for (int peer = 0; peer < size_; place += routes[peer++].received) {
+    for (int peer = 0; peer < size_; ++peer) {
       const int64_t begin = std::max(sources[peer], done);
       const int64_t end = std::min(sources[peer] + routes[peer].received, done + kBufferBytes);
-      if (begin < end) std::copy_n(incoming(peer) + (begin - done), end - begin, place + (begin - sources[peer]));
+      if (begin < end) take(peer, begin - sources[peer], std::span(incoming(peer) + (begin - done), end - begin));
     }
   }
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 
 #include "waiting.h"
@@ -39,6 +40,10 @@ class Channel {
 
   // Takes one route for each rank. What the ranks send is stored end to end in `result`.
   void all_to_all(const char* label, std::span<const char> data, std::span<char> result, std::span<const Route> routes);
+
+  // The same, with no copy of what arrives: `take` gets a peer's bytes a piece at a time, with the piece's offset.
+  using Take = std::function<void(int peer, int64_t offset, std::span<const char> piece)>;
+  void all_to_all(const char* label, std::span<const char> data, std::span<const Route> routes, const Take& take);
 
   // Whether another rank's process has ended, or has closed the channel.
   bool has_ended(int peer) const;

@@ -6,7 +6,7 @@ namespace anyshard {
 
 StepContext::StepContext(const KernelSet& kernel_set, const Model& model, const Batch& batch,
                          const AllGather& all_gather)
-    : kernel_set(kernel_set), model(model), batch(batch), gatherer(kernel_set, all_gather) {
+    : kernel_set(kernel_set), model(model), batch(batch), gatherer(all_gather) {
   for (const Rope& rope : model.ropes) rope_tables.emplace_back(kernel_set, rope, batch.positions);
 }
 

@@ -9,13 +9,14 @@
 
 namespace anyshard {
 
-// Takes this rank's floats and how many each rank has, and stores all of them end to end.
-using AllGather = std::function<void(std::span<const float> own, const Counts& counts, std::span<float> all)>;
+// Takes some of a rank's floats, from its `first` on. They last only for the call.
+using Receive = std::function<void(int64_t rank, int64_t first, std::span<const float> values)>;
+// Takes this rank's floats and how many each rank has, and gives all of them to `receive`, each once.
+using AllGather = std::function<void(std::span<const float> own, const Counts& counts, const Receive& receive)>;
 
 class Gatherer {
  public:
-  Gatherer(const KernelSet& kernel_set, const AllGather& all_gather)
-      : kernel_set_(kernel_set), all_gather_(all_gather) {}
+  explicit Gatherer(const AllGather& all_gather) : all_gather_(all_gather) {}
 
   // Replaces this rank's columns by all ranks'.
   void gather_columns(Rows& rows, const Counts& columns);
@@ -23,9 +24,8 @@ class Gatherer {
   void gather_rows(Rows& rows, const Counts& counts);
 
  private:
-  void receive(const Rows& own, Counts counts, int64_t factor);
+  void exchange(Rows& rows, Counts counts, int64_t factor, const Receive& receive);
 
-  const KernelSet& kernel_set_;
   const AllGather& all_gather_;
   Rows received_;
 };
