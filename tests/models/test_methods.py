@@ -53,6 +53,14 @@ def test_a_method_needs_bits(folder):
         ash.from_pretrained(folder, method="trellis")
 
 
+def test_narrow_layers_take_a_state_in_other_groups_as_the_rest_do(tmp_path):
+    tiny_model(heads=3, kv_heads=1, width=32, intermediate_size=128).save_pretrained(tmp_path)
+    model, saved = (ash.from_pretrained(tmp_path, bits=4, group_size=size) for size in ("auto", 64))
+    assert {(None, 4, 32), ("trellis", 4, 128)} < formats_of(model)
+    model.load_state_dict(saved.state_dict())
+    assert logits(model).equal(logits(saved))
+
+
 def test_a_layer_that_padding_would_make_larger_keeps_groups_of_32(tmp_path):
     tiny_model(heads=3, kv_heads=1, width=32, intermediate_size=96).save_pretrained(tmp_path)
     assert formats_of(ash.from_pretrained(tmp_path, bits=4)) == {(None, 4, 32), (None, 6, 32)}

@@ -139,11 +139,14 @@ class PackedModule(nn.Module):
         """A scheme comes with its groups. The width is the layer's own, unless a GGUF type has decided it."""
         own, (blocks, bits), (groups, fields) = self._format, given["codes"].shape[-3:-1], given["scales"].shape[-3:-1]
         settings: dict[str, Any] = {"bits": bits} if self._takes_any_width else {}
-        if scheme == own.scheme:
+        # By default a model's narrow layers have groups of 32, and must take whatever its others take.
+        takes_groups = not own.scheme and own.group_size == BLOCK and stated is not None
+        if scheme == own.scheme and not takes_groups:
             return settings
+        settings |= {"bits": bits} if own.scheme and not own.is_wide else {}
         if scheme:
             saved = QuantFormat.of_scheme(scheme)
-            settings |= {"bits": bits} if not saved.is_wide or (own.scheme and not own.is_wide) else {}
+            settings |= {} if saved.is_wide else {"bits": bits}
             return settings | {"scheme": scheme, "group_size": saved.group_size, "zero_point": saved.zero_point}
         if stated is None and groups not in (blocks, 2 * blocks):
             raise ValueError(
@@ -151,7 +154,6 @@ class PackedModule(nn.Module):
                 "group_size that the state was saved with"
             )
         group_size = stated.get("group_size") if stated else HALF_BLOCK if groups > blocks else BLOCK
-        settings |= {} if own.is_wide else {"bits": bits}
         return settings | {"scheme": None, "group_size": group_size, "zero_point": fields == 2}
 
 
