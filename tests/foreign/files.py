@@ -17,7 +17,7 @@ from tests.foreign.samples import FOLDERS, GGUF_DATA
 def rewrite_gguf(name, path, types=(), changes=None, extra=None, rounds_only=False, **options):
     """Gives a file's matrices these types in turn. With `rounds_only`, it stores what those stand for, as floats.
 
-    `changes` are to its metadata, and `extra` to its tensors. None removes one.
+    `changes` are to its metadata, and `extra` to its tensors. None removes one, and a pair is its bytes and their type.
     """
     reader, changes, extra = gguf.GGUFReader(GGUF_DATA / f"{name}.gguf"), changes or {}, extra or {}
     metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")} | changes
@@ -27,9 +27,11 @@ def rewrite_gguf(name, path, types=(), changes=None, extra=None, rounds_only=Fal
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     tensors = {each.name: np.array(each.data) for each in reader.tensors} | extra
     for index, (key, values) in enumerate(tensors.items()):
-        if values is not None and types and values.dtype == np.float16:
+        if isinstance(values, np.ndarray) and types and values.dtype == np.float16:
             kind = types[index % len(types)]
-            data = gguf.quantize(values.astype(np.float32), kind)
+            values = gguf.quantize(values.astype(np.float32), kind), kind
+        if isinstance(values, tuple):
+            data, kind = values
             writer.add_tensor(
                 key, gguf.dequantize(data, kind) if rounds_only else data, raw_dtype=Type.F32 if rounds_only else kind
             )

@@ -202,13 +202,13 @@ def test_a_stored_checkpoint_is_resumed(version, on_ranks, tmp_path):
     assert_all_close(on_ranks(2, regression, tmp_path, DATA / f"trainer-checkpoint-v{version}"), regression(None))
 
 
-def qlora(folder, resume, steps, state=None, **settings):
+def qlora(folder, resume, steps, state=None, options=None, **settings):
     model = ash.from_pretrained(folder / "base", bits=4, **settings)
     if state:
         model.load_state_dict(state)
     model = adapted(model)
     arguments = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "no", "lr_scheduler_type": "constant"}
-    trainer = trainer_for(ash.Trainer, model, folder / "run", 3, max_steps=steps, **arguments)
+    trainer = trainer_for(ash.Trainer, model, folder / "run", 3, options, max_steps=steps, **arguments)
     trainer.train(resume)
     return logits(model)
 
@@ -232,6 +232,18 @@ def test_qlora_resumes_on_the_base_weights_that_it_began_with(tmp_path):
 
     uniform = qlora(tmp_path, None, 3, method="uniform")
     assert qlora(tmp_path, first, 3).equal(uniform) and not qlora(tmp_path, None, 3).equal(uniform)
+
+
+@on(2)
+@pytest.mark.parametrize("way", ["split", "sharded"])
+def test_qlora_resumes_on_them_on_several_ranks(way, tmp_path):
+    mesh = ash.init()
+    if mesh.get_rank() == 0:
+        tiny_model(heads=4, kv_heads=2, width=16, intermediate_size=192).save_pretrained(tmp_path / "base")
+    torch.distributed.barrier()
+    spread = {"mesh": mesh, "shares": (1, 2)} if way == "split" else {"options": {"shard": True}}
+    expected = qlora(tmp_path, None, 4, group_size=32, **spread)
+    assert_close(qlora(tmp_path, tmp_path / "run" / "checkpoint-2", 4, **spread), expected)
 
 
 def test_a_model_that_takes_no_count_of_labels(on_ranks, tmp_path):
