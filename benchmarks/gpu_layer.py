@@ -1,4 +1,4 @@
-"""The quantized layer on a GPU, beside bfloat16 and torch's int4: groups of 32, rotated, through the module.
+"""The quantized layer on a GPU, in the default format, beside bfloat16 and torch's int4 in groups of 128.
 
 A turn runs through copies of the layer that together are far larger than the GPU's cache.
 """
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 import anyshard as ash
+from anyshard.spec.widths import Widths
 from benchmarks.timing import interleaved, print_table
 
-GROUP = 32
+GROUP = 128
 # Outputs, inputs and bits.
 LAYERS = [(8192, 8192, 4), (4096, 4096, 4), (14336, 4096, 4), (4096, 14336, 4), (1024, 4096, 4)]
 LAYERS += [(8192, 8192, bits) for bits in (2, 3, 6, 8)]
@@ -23,9 +24,8 @@ Layer = Callable[[Tensor], Tensor]
 
 
 def ours(n: int, k: int, bits: int, count: int) -> list[Layer]:
-    (layer,) = ash.quantize(
-        nn.Sequential(nn.Linear(k, n, False, "cuda")), bits, example_inputs=torch.randn(1, k).cuda()
-    )
+    method = Widths(bits).format_at(bits).scheme
+    layer = ash.QuantizedLinear.from_linear(nn.Linear(k, n, False, "cuda"), bits, method=method)
     return [copy.deepcopy(layer) for _ in range(count)]
 
 

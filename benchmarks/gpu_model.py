@@ -20,7 +20,7 @@ def random_model(bits: int | None) -> Any:
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**SIZES, num_hidden_layers=1), dtype=torch.bfloat16).eval()
     if bits:
-        ash.quantize(model, bits, layer_bits={"lm_head": bits + 2}, example_inputs=random_ids(1, PROMPT))
+        ash.quantize(model, bits, method="trellis", layer_bits={"lm_head": bits + 2})
     for index in range(1, LAYERS):
         model.model.layers.append(copy.deepcopy(model.model.layers[0]))
         model.model.layers[index].self_attn.layer_idx = index

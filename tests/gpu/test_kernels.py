@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from anyshard.quant import gpu, op
+from tests.gpu import interpreting
 from tests.gpu.weights import FORMS, moved, random_weight
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -20,8 +21,7 @@ needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 def interpreted_with_no_gpu(monkeypatch):
     torch.manual_seed(0)
     if DEVICE == "cpu":
-        monkeypatch.setattr(gpu.tiling, "gpu_of", lambda _: gpu.tiling.Gpu(8, 8, 99 << 10))
-        monkeypatch.setattr(op, "triton_kernels_for", lambda *_: gpu)
+        interpreting.interpret(monkeypatch)
 
 
 def assert_rows_near(found, expected, within=ERROR):
@@ -34,20 +34,21 @@ def assert_rows_near(found, expected, within=ERROR):
 def check_product(weight, x, bias=None, within=ERROR):
     expected = x.double() @ op.dequantize(weight).double().T + (0 if bias is None else bias.double())
     arguments = x.to(DEVICE), moved(weight, DEVICE), None if bias is None else bias.to(DEVICE)
-    first, second = gpu.multiply(*arguments), gpu.multiply(*arguments)  # the second skips Triton's look-up
-    assert first.dtype is x.dtype and first.equal(second)
+    first = gpu.multiply(*arguments)
+    assert first.dtype is x.dtype
+    assert DEVICE == "cpu" or first.equal(gpu.multiply(*arguments))  # the second call skips Triton's look-up
     assert_rows_near(first, expected, within)
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
 @pytest.mark.parametrize("rows", [3, pytest.param(300, marks=needs_gpu)])
 def test_every_form(form, rows):
-    check_product(random_weight(70, 300, form, rotated=True), torch.randn(rows, 300))
+    check_product(random_weight(40, 300, form, rotated=True), torch.randn(rows, 300))
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_the_gradient_of_every_form(form):
-    weight, grad = random_weight(70, 150, form, rotated=form[0] % 2 == 0), torch.randn(5, 70)
+    weight, grad = random_weight(40, 150, form, rotated=FORMS.index(form) % 2 == 0), torch.randn(5, 40)
     found = op.input_gradient(grad.to(DEVICE), moved(weight, DEVICE))
     assert_rows_near(found, grad.double() @ op.dequantize(weight).double(), 1e-5)
 
@@ -68,11 +69,18 @@ def test_sizes(rows, n, k):
     check_product(random_weight(n, k), torch.randn(rows, k), torch.randn(n))
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has its own")
+@pytest.mark.parametrize("form", [(4, 32, False), ("trellis", 4)], ids=str)
+def test_hoppers_order_of_columns(form, monkeypatch):
+    monkeypatch.setattr(gpu.tiling, "gpu_of", lambda _: gpu.tiling.Gpu(9, 8, 227 << 10))
+    check_product(random_weight(40, 300, form), torch.randn(2, 300))
+
+
 @needs_gpu
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("form", [(4, 32, False), ("trellis", 4), ("uniform", 8)], ids=str)
 @pytest.mark.parametrize("rows", [1, 16, 50, 100, 700])
-def test_sizes_that_fill_a_gpu(bits, rows):
-    check_product(random_weight(4112, 9216, (bits, 32, False), rotated=True), torch.randn(rows, 9216))
+def test_sizes_that_fill_a_gpu(form, rows):
+    check_product(random_weight(4112, 9216, form, rotated=True), torch.randn(rows, 9216))
 
 
 @pytest.mark.parametrize(
@@ -121,6 +129,20 @@ def test_each_row_is_that_of_its_expert(pairs, is_sorted):
     products = torch.stack([x.double() @ op.dequantize(weights.expert(index)).double().T for index in range(5)])
     found = gpu.multiply_grouped(x.to(DEVICE), moved(weights, DEVICE), rows.to(DEVICE), experts.to(DEVICE))
     assert_rows_near(found, products[experts, rows])
+
+
+def test_a_stack_in_wide_groups():
+    weights, x = random_weight(20, 256, ("trellis", 3), experts=3), torch.randn(2, 256)
+    rows, experts = torch.tensor([[1, 0, 1], [0, 2, 2]])
+    products = torch.stack([x.double() @ op.dequantize(weights.expert(index)).double().T for index in range(3)])
+    found = gpu.multiply_grouped(x.to(DEVICE), moved(weights, DEVICE), rows.to(DEVICE), experts.to(DEVICE))
+    assert_rows_near(found, products[experts, rows])
+
+
+def test_the_largest_sums_of_a_wide_group_fit_in_float16():
+    weight = random_weight(20, 128, ("uniform", 4))
+    weight.column_scales.view(torch.bfloat16).fill_(1)
+    check_product(weight, torch.full((1, 128), 1.99))
 
 
 def test_an_index_out_of_range_gives_nan():

@@ -24,7 +24,7 @@ def seed():
 @pytest.mark.parametrize("has_kernels", [True, False])
 def test_no_pass_holds_the_whole_weight_in_floats(has_kernels, monkeypatch):
     if not has_kernels:
-        monkeypatch.setattr(op, "triton_kernels_for", lambda *_: None)
+        monkeypatch.setattr(op, "triton_kernels", lambda *_: None)
     layer = linear_from_packed(random_weight(32768, 8192, rotated=True)).cuda()
     x, weight = torch.randn(3, 8192, device="cuda", requires_grad=True), layer.dequantize()
     expected, grad = x @ weight.T, torch.randn(3, 32768, device="cuda")

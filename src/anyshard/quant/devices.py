@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from anyshard.spec.quant_format import QuantFormat
-
 
 @functools.cache
 def triton_kernels(device: torch.device) -> Any:
@@ -18,8 +16,3 @@ def triton_kernels(device: torch.device) -> Any:
     from anyshard.quant import gpu
 
     return gpu
-
-
-def triton_kernels_for(device: torch.device, quant_format: QuantFormat) -> Any:
-    """The same, or None for a format that they do not read."""
-    return None if quant_format.scheme else triton_kernels(device)

@@ -11,7 +11,7 @@ from anyshard import _torch
 from anyshard._buffers import check_storage
 from anyshard._kernels import kernel_set
 from anyshard.quant.codec import round_inputs, stored_values, to_columns, to_stored_inputs
-from anyshard.quant.devices import triton_kernels_for
+from anyshard.quant.devices import triton_kernels
 from anyshard.quant.format import PackedWeight
 from anyshard.quant.packing import to_rows
 from anyshard.quant.rotation import hadamard_by_product
@@ -56,7 +56,7 @@ def multiply(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if not (x.is_cpu and codes.is_cpu and scales.is_cpu and (bias is None or bias.is_cpu)):
         check_devices(x, codes, scales, column_scales, column_order, bias)
         weight.check()
-        kernels = triton_kernels_for(x.device, quant_format)
+        kernels = triton_kernels(x.device)
         return kernels.multiply(x, weight, bias) if kernels and n and x.numel() else multiply_in_torch(x, weight, bias)
     bias = None if bias is None else as_dense(bias, torch.float32)
     has_kernel_dtype = dtype is torch.float32 or dtype is torch.bfloat16
@@ -123,7 +123,7 @@ def input_gradient(grad: Tensor, weight: PackedWeight) -> Tensor:
 
 
 def _input_gradient(grad: Tensor, weight: PackedWeight) -> Tensor:
-    if (kernels := triton_kernels_for(grad.device, weight.format)) and grad.numel() and weight.format.k:
+    if (kernels := triton_kernels(grad.device)) and grad.numel() and weight.format.k:
         check_devices(grad, *weight[1:])
         weight.check()
         unrotated = weight._replace(column_scales=None)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyshard._kernels import kernel_set
 from anyshard.quant import op
-from anyshard.quant.devices import triton_kernels_for
+from anyshard.quant.devices import triton_kernels
 from anyshard.quant.format import PackedWeight
 from anyshard.quant.packed_module import PackedModule, set_packed_weight
 from anyshard.spec.quant_format import native_format
@@ -63,7 +63,7 @@ def _multiply_on_device(x: Tensor, weights: PackedWeight, rows: Tensor, experts:
     weights.check((len(weights.codes),))
     if rows.ndim != 1 or rows.shape != experts.shape:
         raise ValueError(f"each row needs one expert, but their lists have the shapes {rows.shape} and {experts.shape}")
-    if (kernels := triton_kernels_for(x.device, weights.format)) and len(rows) and x.numel() and weights.codes.numel():
+    if (kernels := triton_kernels(x.device)) and len(rows) and x.numel() and weights.codes.numel():
         return kernels.multiply_grouped(x, weights, rows, experts)
     out = x.new_empty(len(rows), weights.format.n, dtype=torch.float32)
     for expert, own in _groups(experts).items():

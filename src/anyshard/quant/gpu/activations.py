@@ -3,17 +3,8 @@
 import triton
 import triton.language as tl
 
-from anyshard.quant.gpu.unpacking import BLOCK, column_at
-
-
-@triton.jit
-def hadamard_entry(row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return 1 - 2 * ((0x96696996 >> (row & column).to(tl.uint32)) & 1).to(tl.int32)  # bit i is the parity of i
-
-
-@triton.jit
-def widened(bfloat16_bits: tl.tensor) -> tl.tensor:
-    return (bfloat16_bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+from anyshard.quant.gpu.rotation import rotate, widened
+from anyshard.quant.gpu.unpacking import BLOCK, BLOCKS, COLUMNS, in_tile_order
 
 
 @triton.jit
@@ -21,7 +12,7 @@ def divide_workspace(
     workspace: tl.tensor, rows: tl.tensor, blocks: tl.tensor, tiles: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """The rounded rows, the scale of each, a counter for each tile of the output, and room for partial sums."""
-    row_scales = workspace + rows.to(tl.int64) * blocks * (BLOCK // 2)
+    row_scales = workspace + rows.to(tl.int64) * tl.cdiv(blocks, BLOCKS) * (COLUMNS // 2)
     counters = row_scales + tl.cdiv(rows, 4) * 4
     sums = counters + tl.cdiv(tiles, 4) * 4
     return workspace.to(tl.pointer_type(tl.float16)), row_scales, counters.to(tl.pointer_type(tl.int32)), sums
@@ -29,7 +20,8 @@ def divide_workspace(
 
 def workspace_floats(rows: int, blocks: int, tiles: int, sums: int) -> int:
     """The size of what `divide_workspace` divides."""
-    return rows * blocks * (BLOCK.value // 2) + triton.cdiv(rows, 4) * 4 + triton.cdiv(tiles, 4) * 4 + sums
+    rounded = rows * triton.cdiv(blocks, BLOCKS.value) * (COLUMNS.value // 2)
+    return rounded + triton.cdiv(rows, 4) * 4 + triton.cdiv(tiles, 4) * 4 + sums
 
 
 @triton.jit
@@ -52,9 +44,9 @@ def _load_scaled(
 def round_rows(
     x: tl.tensor, column_scales: tl.tensor, column_order: tl.tensor, sources: tl.tensor, experts: tl.tensor,
     workspace: tl.tensor, x_rows: tl.tensor, rows: tl.tensor, tiles: tl.tensor, expert_count: tl.tensor,
-    k: tl.tensor, lead: tl.tensor, blocks: tl.tensor, BLOCKS: tl.constexpr,
+    k: tl.tensor, lead: tl.tensor, blocks: tl.tensor, FORM: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program scales one row into float16's range, rotates it, and stores it in the order of `column_at`."""
+    """Each program scales one row into float16's range, rotates it, and stores it in the order of a tile's columns."""
     row = tl.program_id(0).to(tl.int64)
     rounded, row_scales, counters, _ = divide_workspace(workspace, rows, blocks, tiles)
     if row == 0:
@@ -71,25 +63,22 @@ def round_rows(
         if column_order is not None:
             column_order += expert * k
     x += source * k
-    place = tl.arange(0, BLOCK)
-    offsets = tl.arange(0, BLOCKS)[:, None] * BLOCK + place[None, :]
+    width = tl.cdiv(blocks, BLOCKS) * COLUMNS
+    offsets = tl.arange(0, GROUPS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
     largest = 0  # magnitudes order as their bits do, and NaN is then the largest
-    for first in range(0, blocks * BLOCK, BLOCKS * BLOCK):
+    for first in range(0, width, GROUPS * COLUMNS):
         values = _load_scaled(x, column_scales, column_order, first + offsets, k, lead)
         largest = tl.maximum(largest, tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF))
-    # A power of two brings it below 1024, so that a sum of 32 still fits.
-    exponent = tl.maximum((largest >> 23) - 9, 1)
+    # A power of two brings it below 256, so that a sum of 128 still fits.
+    exponent = tl.maximum((largest >> 23) - 7, 1)
     scale = (exponent << 23).to(tl.float32, bitcast=True)
     inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
     tl.store(row_scales + row, tl.where(is_valid & (largest < 0x7F800000), scale, float("nan")))
 
-    if column_scales is not None:
-        mixing = hadamard_entry(place[:, None], column_at(place)[None, :]).to(tl.float16)
-    else:
-        mixing = (place[:, None] == column_at(place)[None, :]).to(tl.float16)
-    for first in range(0, blocks * BLOCK, BLOCKS * BLOCK):
+    for first in range(0, width, GROUPS * COLUMNS):
         stored = first + offsets
         values = _load_scaled(x, column_scales, column_order, stored, k, lead) * inverse
-        mixed = tl.dot(values.to(tl.float16), mixing).to(tl.float16)
-        tl.store(rounded + row * blocks * BLOCK + stored, mixed, stored < blocks * BLOCK)
+        if column_scales is not None:
+            values = rotate(values, FORM.is_wide, tl.float16, None)
+        tl.store(rounded + row * width + stored, in_tile_order(values.to(tl.float16), FORM.run), stored < width)

@@ -10,9 +10,9 @@ from torch import Tensor
 from anyshard.quant.format import PackedWeight
 from anyshard.quant.gpu import tiling
 from anyshard.quant.gpu.activations import round_rows, workspace_floats
+from anyshard.quant.gpu.forms import format_arguments
 from anyshard.quant.gpu.launching import Launch, readable
 from anyshard.quant.gpu.matmul import multiply_expert_tiles, multiply_tiles
-from anyshard.quant.gpu.unpacking import format_arguments
 from anyshard.spec.quant_format import QuantFormat
 
 
@@ -55,8 +55,9 @@ def _plan(quant_format: QuantFormat, x_rows: int, rows: int, experts: int, devic
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(quant_format.n, tile.channels)
     splits = 1 if experts else tile.splits
     sizes = {"rows": rows, "tiles": tiles}
-    arguments = sizes | format_arguments(quant_format) | {"num_warps": tile.warps, "num_stages": tile.stages}
-    arguments |= {"ROWS": tile.rows, "CHANNELS": tile.channels, "BLOCKS": tile.blocks}
+    arguments = sizes | format_arguments(quant_format, 2 if gpu.capability == 9 else 4)
+    arguments |= {"num_warps": tile.warps, "num_stages": tile.stages}
+    arguments |= {"ROWS": tile.rows, "CHANNELS": tile.channels}
     if experts:
         runs = min(rows, tile.rows, triton.cdiv(tile.rows * experts, rows) + 1)  # that a tile is likely to have
         product = Launch(multiply_expert_tiles, (tiles, runs), expert_count=experts, **arguments)
@@ -71,7 +72,8 @@ def _plan(quant_format: QuantFormat, x_rows: int, rows: int, experts: int, devic
         k=quant_format.k,
         lead=quant_format.lead,
         blocks=quant_format.blocks,
-        BLOCKS=256,
+        FORM=arguments["FORM"],
+        GROUPS=64,
         num_warps=8,
         num_stages=1,
     )

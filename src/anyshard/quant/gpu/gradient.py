@@ -6,35 +6,28 @@ import triton.language as tl
 from torch import Tensor
 
 from anyshard.quant.format import PackedWeight
-from anyshard.quant.gpu.activations import hadamard_entry, widened
+from anyshard.quant.gpu.forms import format_arguments
 from anyshard.quant.gpu.launching import readable
-from anyshard.quant.gpu.unpacking import BLOCK, column_at, format_arguments, load_tile
+from anyshard.quant.gpu.rotation import rotate, widened
+from anyshard.quant.gpu.unpacking import BLOCK, BLOCKS, COLUMNS, in_channel_order, in_column_order, load_tile, panels_at
 
-_CHANNELS, _BLOCKS = 64, 4
+_CHANNELS = 64
 _SLAB_WEIGHTS = 1 << 25
 
 
 @triton.jit(do_not_specialize=["first_block"])
 def decode_tiles(
     codes: tl.tensor, scales: tl.tensor, column_scales: tl.tensor, out: tl.tensor, first_block: tl.tensor,
-    width: tl.tensor, n: tl.tensor, blocks: tl.tensor, group_blocks: tl.tensor,
-    BITS: tl.constexpr, ZERO: tl.constexpr, HALF_GROUPS: tl.constexpr, CHANNELS: tl.constexpr, BLOCKS: tl.constexpr,
+    width: tl.tensor, n: tl.tensor, blocks: tl.tensor, FORM: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     first_channel, block = tl.program_id(0) * CHANNELS, tl.program_id(1) * BLOCKS
-    values = load_tile(
-        codes, scales, 0, first_channel, first_block + block, n, blocks, group_blocks,
-        BITS, ZERO, HALF_GROUPS, CHANNELS, BLOCKS, tl.float32,
-    )  # fmt: skip
-    column = block * BLOCK + tl.arange(0, BLOCKS * BLOCK)
+    codes, scales = panels_at(codes, scales, 0, first_channel, n, blocks, FORM, CHANNELS)
+    values = load_tile(codes, scales, first_block + block, blocks, FORM, tl.float32)
+    values = in_channel_order(in_column_order(values, FORM.run))
+    column = block * BLOCK + tl.arange(0, COLUMNS)
     if column_scales is not None:
-        place = tl.arange(0, BLOCK)
-        hadamard = hadamard_entry(column_at(place)[:, None], place[None, :]).to(tl.float32)
-        precision: tl.constexpr = "tf32x3" if out.dtype.element_ty == tl.float32 else "tf32"
-        values = tl.dot(values.reshape(CHANNELS * BLOCKS, BLOCK), hadamard, input_precision=precision)
-        factors = widened(tl.load(column_scales + first_block * BLOCK + column, column < width, 0))
-        values = values.reshape(CHANNELS, BLOCKS * BLOCK) * factors[None, :]
-    else:  # undoes `column_at`
-        values = values.reshape(CHANNELS, 2 * BLOCKS, 2, 8).permute(0, 1, 3, 2).reshape(CHANNELS, BLOCKS * BLOCK)
+        values = rotate(values, FORM.is_wide, tl.float32, "tf32x3" if out.dtype.element_ty == tl.float32 else "tf32")
+        values *= widened(tl.load(column_scales + first_block * BLOCK + column, column < width, 0))[None, :]
     channel = first_channel + tl.arange(0, CHANNELS)[:, None]
     tl.store(out + channel.to(tl.int64) * width + column[None, :], values, (channel < n) & (column < width)[None, :])
 
@@ -44,14 +37,13 @@ def times_weight(grad: Tensor, weight: PackedWeight) -> Tensor:
     quant_format, rows = weight.format, grad.reshape(-1, weight.format.n)
     tensors = [readable(each) for each in (weight.codes, weight.scales, weight.column_scales)]
     out = rows.new_empty(len(rows), quant_format.blocks * BLOCK.value)
-    slab_blocks = max(1, _SLAB_WEIGHTS // (quant_format.n * _BLOCKS * BLOCK.value)) * _BLOCKS
+    slab_blocks = max(1, _SLAB_WEIGHTS // (quant_format.n * COLUMNS.value)) * BLOCKS.value
     for index, part in enumerate(out.split(slab_blocks * BLOCK.value, 1)):
         width = part.shape[1]
         slab = rows.new_empty(quant_format.n, width)
         with torch.cuda.device_of(slab):
-            decode_tiles[triton.cdiv(quant_format.n, _CHANNELS), triton.cdiv(width, _BLOCKS * BLOCK.value)](
-                *tensors, slab, index * slab_blocks, width, **format_arguments(quant_format),
-                CHANNELS=_CHANNELS, BLOCKS=_BLOCKS,
-            )  # fmt: skip
+            decode_tiles[triton.cdiv(quant_format.n, _CHANNELS), triton.cdiv(width, COLUMNS.value)](
+                *tensors, slab, index * slab_blocks, width, **format_arguments(quant_format), CHANNELS=_CHANNELS
+            )
         torch.mm(rows, slab, out=part)
     return out.view(*grad.shape[:-1], -1)

@@ -7,28 +7,21 @@ import triton
 import triton.language as tl
 
 from anyshard.quant.gpu.activations import divide_workspace
-from anyshard.quant.gpu.unpacking import BLOCK, load_tile
+from anyshard.quant.gpu.unpacking import BLOCK, BLOCKS, COLUMNS, PANEL, in_channel_order, load_tile, panels_at
 
 
 @triton.jit
 def _sum_blocks(
-    rounded: tl.tensor, row: tl.tensor, is_own: tl.tensor, codes: tl.tensor, scales: tl.tensor, expert: tl.tensor,
-    first_channel: tl.tensor, start: tl.tensor, stop: tl.tensor,
-    n: tl.tensor, blocks: tl.tensor, group_blocks: tl.tensor,
-    BITS: tl.constexpr, ZERO: tl.constexpr, HALF_GROUPS: tl.constexpr, CHANNELS: tl.constexpr, BLOCKS: tl.constexpr,
+    rounded: tl.tensor, row: tl.tensor, is_own: tl.tensor, codes: tl.tensor, scales: tl.tensor,
+    start: tl.tensor, stop: tl.tensor, blocks: tl.tensor, FORM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The products over blocks `start` to `stop`, of shape (channels, rows)."""
-    sums = tl.zeros((CHANNELS, row.shape[0]), tl.float32)
-    inputs = rounded + row[None, :].to(tl.int64) * blocks * BLOCK
+    """The products of some panels over blocks `start` to `stop`, of shape (channels, rows)."""
+    sums = tl.zeros((codes.shape[0] * PANEL, row.shape[0]), tl.float32)
+    inputs = rounded + row[None, :].to(tl.int64) * tl.cdiv(blocks, BLOCKS) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     for block in range(start, stop, BLOCKS):
-        column = tl.arange(0, BLOCKS * BLOCK)[:, None] + block * BLOCK
-        x = tl.load(inputs + column, is_own[None, :] & (column < blocks * BLOCK), 0)
-        weights = load_tile(
-            codes, scales, expert, first_channel, block, n, blocks, group_blocks,
-            BITS, ZERO, HALF_GROUPS, CHANNELS, BLOCKS, tl.float16,
-        )  # fmt: skip
-        sums = tl.dot(weights, x, sums)
-    return sums
+        x = tl.load(inputs + block * BLOCK, is_own[None, :], 0)
+        sums = tl.dot(load_tile(codes, scales, block, blocks, FORM, tl.float16), x, sums)
+    return in_channel_order(sums)
 
 
 @triton.jit
@@ -45,9 +38,8 @@ def _store(
 @triton.jit(do_not_specialize=["rows", "tiles"], do_not_specialize_on_alignment=["bias"])
 def multiply_tiles(
     workspace: tl.tensor, codes: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, tiles: tl.tensor, n: tl.tensor, blocks: tl.tensor, group_blocks: tl.tensor,
-    BITS: tl.constexpr, ZERO: tl.constexpr, HALF_GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, CHANNELS: tl.constexpr, BLOCKS: tl.constexpr, SPLITS: tl.constexpr,
+    rows: tl.tensor, tiles: tl.tensor, n: tl.tensor, blocks: tl.tensor, FORM: tl.constexpr,
+    ROWS: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Axis 0 of the grid has the tiles of the output, and axis 1 splits the columns among SPLITS programs."""
     tile, split, row_tiles = tl.program_id(0), tl.program_id(1), tl.cdiv(rows, ROWS)
@@ -55,10 +47,8 @@ def multiply_tiles(
     rounded, row_scales, counters, partial_sums = divide_workspace(workspace, rows, blocks, tiles)
     share = tl.cdiv(blocks, BLOCKS * SPLITS) * BLOCKS
     start, stop = split * share, tl.minimum((split + 1) * share, blocks)
-    sums = _sum_blocks(
-        rounded, row, row < rows, codes, scales, 0, first_channel, start, stop, n, blocks, group_blocks,
-        BITS, ZERO, HALF_GROUPS, CHANNELS, BLOCKS,
-    )  # fmt: skip
+    codes, scales = panels_at(codes, scales, 0, first_channel, n, blocks, FORM, CHANNELS)
+    sums = _sum_blocks(rounded, row, row < rows, codes, scales, start, stop, blocks, FORM)
     if SPLITS > 1:
         # The last program to finish adds up the parts, always in one order.
         offsets = tl.arange(0, ROWS)[None, :] * CHANNELS + tl.arange(0, CHANNELS)[:, None]
@@ -77,9 +67,7 @@ def multiply_tiles(
 def multiply_expert_tiles(
     workspace: tl.tensor, codes: tl.tensor, scales: tl.tensor, experts: tl.tensor, out: tl.tensor,
     rows: tl.tensor, tiles: tl.tensor, expert_count: tl.tensor,
-    n: tl.tensor, blocks: tl.tensor, group_blocks: tl.tensor,
-    BITS: tl.constexpr, ZERO: tl.constexpr, HALF_GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, CHANNELS: tl.constexpr, BLOCKS: tl.constexpr,
+    n: tl.tensor, blocks: tl.tensor, FORM: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Axis 0 of the grid has the tiles of the output. The programs along axis 1 share a tile's runs of one expert."""
     tile, row_tiles = tl.program_id(0), tl.cdiv(rows, ROWS)
@@ -91,8 +79,6 @@ def multiply_expert_tiles(
     for own_run in range(tl.program_id(1), tl.max(run) + 1, tl.num_programs(1)):
         is_own = (run == own_run) & (row < rows)
         expert = tl.minimum(tl.max(tl.where(is_own & (chosen > 0), chosen, 0)), expert_count - 1)
-        sums = _sum_blocks(
-            rounded, row, is_own, codes, scales, expert, first_channel, 0, blocks, n, blocks, group_blocks,
-            BITS, ZERO, HALF_GROUPS, CHANNELS, BLOCKS,
-        )  # fmt: skip
+        own_codes, own_scales = panels_at(codes, scales, expert, first_channel, n, blocks, FORM, CHANNELS)
+        sums = _sum_blocks(rounded, row, is_own, own_codes, own_scales, 0, blocks, blocks, FORM)
         _store(sums, row_scales, None, out, first_channel + tl.arange(0, CHANNELS), row, is_own, n)

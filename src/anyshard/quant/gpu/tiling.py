@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from anyshard.spec.quant_format import HALF_BLOCK, LONG_BITS, QuantFormat
+from anyshard.spec.quant_format import BLOCK, QuantFormat
+from anyshard.spec.schemes import TRELLIS, WIDE_GROUP
 
+_STEP_BLOCKS = WIDE_GROUP // BLOCK
 _FEW_ROWS = 64
 _PROGRAMS_EACH = 3  # on one multiprocessor
 _MOST_SPLITS = 8
@@ -28,7 +30,6 @@ def gpu_of(device: torch.device) -> Gpu:
 class Tiling(NamedTuple):
     rows: int
     channels: int
-    blocks: int  # of each step along the columns
     splits: int  # the programs that share a tile's columns
     warps: int
     stages: int  # the steps whose loads are under way at once
@@ -37,18 +38,19 @@ class Tiling(NamedTuple):
 def choose_tiling(quant_format: QuantFormat, rows: int, gpu: Gpu) -> Tiling:
     """A few rows are bound by memory, so the columns are split until every multiprocessor has loads under way."""
     if rows > _FEW_ROWS:
-        tile = Tiling(256 if rows > 128 and gpu.capability == 9 else 128, 128, 4, 1, 8, 3)
-        return tile if _shared_bytes(tile, quant_format) <= gpu.shared_bytes else tile._replace(rows=128, blocks=2)
-    tile = Tiling(max(16, triton.next_power_of_2(rows)), 64, 4, 1, 4, 4)
-    if _shared_bytes(tile, quant_format) > gpu.shared_bytes:
-        tile = tile._replace(stages=3)
+        tile = Tiling(256 if rows > 128 and gpu.capability == 9 else 128, 128, 1, 8, 3)
+    else:
+        tile = Tiling(max(16, triton.next_power_of_2(rows)), 64, 1, 4, 4)
+    while tile.stages > 2 and _shared_bytes(tile, quant_format) > gpu.shared_bytes:
+        tile = tile._replace(stages=tile.stages - 1)
+    if rows > _FEW_ROWS:
+        return tile
     wanted = triton.cdiv(_PROGRAMS_EACH * gpu.multiprocessors, triton.cdiv(quant_format.n, tile.channels))
-    worthwhile = quant_format.blocks // (tile.blocks * tile.stages)
+    worthwhile = quant_format.blocks // (_STEP_BLOCKS * tile.stages)
     return tile._replace(splits=triton.next_power_of_2(max(1, min(wanted, worthwhile, _MOST_SPLITS))))
 
 
 def _shared_bytes(tile: Tiling, quant_format: QuantFormat) -> int:
-    """A bound. For each block of a stage, a row takes 64 bytes, and a channel its codes, scales and zero points."""
-    loads = {8: 2, LONG_BITS: 4}.get(quant_format.bits, quant_format.bits.bit_count())  # of 4 words, however narrow
-    grid = 2 * (1 + quant_format.zero_point) * (1 + (quant_format.group_size == HALF_BLOCK))
-    return tile.stages * tile.blocks * (64 * tile.rows + (16 * loads + grid) * tile.channels)
+    """A bound. For each block of a stage, a row takes 64 bytes, and a channel its words and up to four scales."""
+    words = quant_format.bits + 3 * (quant_format.scheme == TRELLIS)  # some are the block before's
+    return _STEP_BLOCKS * (tile.stages * 64 * tile.rows + (tile.stages - 1) * (4 * words + 8) * tile.channels)
