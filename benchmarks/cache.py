@@ -1,6 +1,5 @@
 """What the native decoder's cache loses: KL divergence from float32, beside the same weights with a float cache."""
 
-import statistics
 from collections.abc import Callable
 
 import torch
@@ -32,7 +31,7 @@ def row(name: str, bits: int) -> list[str]:
     spec, weights = native_spec(model, formats_in(model)), ModuleWeights(model, 0, [1])
     decoder = Decoder(spec, weights, kernel_set(), SingleProcess().run_native)
     ways = logits_of(model), native_logits(decoder, 16), native_logits(decoder, 8)
-    floats, *rounded = (statistics.mean(judge.divergences(way).values()) for way in ways)
+    floats, *rounded = (judge.divergences(way).mean for way in ways)
     return [f"{name}, {bits} bits", f"{floats:.4f}", *(f"{each - floats:+.4f}" for each in rounded)]
 
 

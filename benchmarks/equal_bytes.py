@@ -19,8 +19,7 @@ def compare(model: str) -> list[str]:
 
     def divergence(widths: Widths) -> float:
         loaded = load_model(partial(ModelFolder, model), None, widths, None, None)
-        found = judge.divergences(logits_of(loaded.model))
-        return sum(found.values()) / len(found)
+        return judge.divergences(logits_of(loaded.model)).mean
 
     pairs = [(divergence(Widths(bits)), divergence(Widths(bits, 128))) for bits in WIDTHS]
     return [f"{own:.3g} / {other:.3g} = {own / other:.2f}" for own, other in pairs]
@@ -28,5 +27,7 @@ def compare(model: str) -> list[str]:
 
 if __name__ == "__main__":
     torch.set_num_threads(2)
-    rows = [[case.model.rpartition("/")[2], *compare(case.model)] for case in CASES.values()]
+    rows = [
+        [model.rpartition("/")[2], *compare(model)] for model in dict.fromkeys(each.model for each in CASES.values())
+    ]
     print_table(["KL", *(f"{bits} bits" for bits in WIDTHS)], rows)

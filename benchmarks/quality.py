@@ -1,6 +1,6 @@
 """What quantizing loses, for its bytes, beside llama.cpp's types.
 
-python -m benchmarks.quality 135M | 1700M | gpt2 | granite
+python -m benchmarks.quality 135M | 1700M | 1700M-IQ2_M | gpt2 | granite
 """
 
 import re
@@ -10,6 +10,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from statistics import mean
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ import torch
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.hf.pretrained import load_model
 from anyshard.spec.widths import Widths
-from benchmarks.divergence import Judge, logits_of
+from benchmarks.divergence import TOKENS, Divergences, Judge, logits_of
 from benchmarks.timing import print_table
 
 
@@ -25,11 +26,14 @@ class Case(NamedTuple):
     model: str
     ours: list[str]  # options of `anyshard quantize`. A peer's type after --size stands for its bytes.
     peers: tuple[str, ...] = ()
+    tokens: int = TOKENS
 
 
+_SMALL, _LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+_TYPES = ("IQ2_M", "IQ3_XXS", "IQ4_XS", "Q4_K_M")
 CASES = {
     "135M": Case(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        _SMALL,
         [
             *(f"--bits {bits}" for bits in (2, 3, 4, 5, 6, 8)),
             "--size IQ4_NL",
@@ -38,18 +42,9 @@ CASES = {
         ],
         ("Q4_0", "IQ4_NL", "Q5_0", "Q8_0"),
     ),
-    "1700M": Case(
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-        [
-            "--bits 3",
-            "--bits 4 --group-size 64",
-            "--bits 4",
-            "--size Q4_K_M",
-            "--bits 4 --group-size 64 --calibrate",
-            "--size Q4_K_M --calibrate",
-        ],
-        ("Q3_K_M", "IQ4_XS", "Q4_K_M"),
-    ),
+    "1700M": Case(_LARGE, ["--bits 4", *(f"--size {name}" for name in _TYPES)], _TYPES, 4 * TOKENS),
+    # Each takes a quarter of an hour.
+    **{f"1700M-{name}": Case(_LARGE, [f"--size {name} --calibrate"], (name,), 4 * TOKENS) for name in _TYPES},
     "gpt2": Case("openai-community/gpt2", ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
     "granite": Case("ibm-granite/granite-3.1-1b-a400m-instruct", ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
 }
@@ -69,28 +64,31 @@ def run_quantize(arguments: list[str]) -> tuple[float, int]:
     return time.perf_counter() - start, peak
 
 
-def cells(nbytes: int, divergences: dict[str, float]) -> list[str]:
-    mean = sum(divergences.values()) / len(divergences)
-    return [f"{nbytes / 1e6:.1f}", *(f"{each:.3g}" for each in (mean, *divergences.values()))]
+def cells(nbytes: int, found: Divergences, peer: Divergences | None = None) -> list[str]:
+    means = [found.mean, *map(mean, found.whole.values()), found.windows(is_whole=False).mean()]
+    ratios = [found.over(peer, is_whole) if peer else "" for is_whole in (True, False)]
+    return [f"{nbytes / 1e6:.1f}", *(f"{each:.3g}" for each in means), *ratios]
 
 
 def main(case: Case) -> None:
     torch.set_num_threads(2)
-    judge, peers, rows = Judge(case.model), {}, []
+    judge, peers, rows = Judge(case.model, case.tokens), {}, []
     if case.peers:
         from benchmarks.quality_peer import peer_result
 
-        peers = {file_type: peer_result(case.model, file_type, judge) for file_type in case.peers}
+        peers = {file_type: peer_result(file_type, judge) for file_type in case.peers}
     for options in case.ours:
         arguments = [str(peers[word][0]) if word in peers else word for word in options.split()]
         with tempfile.TemporaryDirectory() as folder:
             seconds, peak = run_quantize([case.model, *arguments, "-o", folder])
             loaded = load_model(partial(ModelFolder, folder), None, Widths(), None, None)
-        quality = cells(loaded.stored_bytes, judge.divergences(logits_of(loaded.model)))
+        peer = next((peers[word][1] for word in options.split() if word in peers), None)
+        quality = cells(loaded.stored_bytes, judge.divergences(logits_of(loaded.model)), peer)
         rows.append([f"`{options}`", *quality, f"{seconds:.0f}", f"{peak / 1e6:.0f}"])
         print(rows[-1], file=sys.stderr)
     rows += [[f"llama.cpp {file_type}", *cells(*result), "", ""] for file_type, result in peers.items()]
-    print_table(["Quantized with", "MB", "KL", "On prose", "On code", "Seconds", "Peak MB"], rows)
+    losses = ["KL", "On prose", "On code", "After the first token", "Over the peer's", "The same, after it"]
+    print_table(["Quantized with", "MB", *losses, "Seconds", "Peak MB"], rows)
 
 
 if __name__ == "__main__":
