@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from anyshard._buffers import allocate, fingerprint
+from anyshard._buffers import allocate, fingerprint, release_freed_memory
 from anyshard._progress import Checklist, Progress, no_progress
 from anyshard.convert.formats.sources import WeightInfo, WeightSource
 from anyshard.convert.threads import one_thread_each
@@ -21,6 +21,7 @@ from anyshard.quant import BLOCK, PANEL, PackedWeight, QuantFormat, encode
 
 _SLAB_WEIGHTS = 1 << 21
 _MOST_SLABS_AT_ONCE = 8
+_BYTES_BETWEEN_RELEASES = 128 << 20
 
 
 class Recipe(NamedTuple):
@@ -38,7 +39,7 @@ class WeightReader:
         """`names` gives the source's name for each of the model's. By default they are the same."""
         self._source = source
         self.names = {name: name for name in source.weights} if names is None else dict(names)
-        self._unread = Checklist(no_progress, "", {})
+        self._unread, self._bytes_read = Checklist(no_progress, "", {}), 0
 
     def info(self, name: str) -> WeightInfo:
         return self._source.weights[self.names[name]]
@@ -170,6 +171,10 @@ class WeightReader:
     def _read(self, name: str, box: Box) -> Tensor:
         result = allocate(tuple(map(total, box)), self.info(name).dtype)
         self._read_into(name, box, result)
+        self._bytes_read += result.nbytes
+        if self._bytes_read > _BYTES_BETWEEN_RELEASES:  # or the freed slabs may add up to a model's size
+            self._bytes_read = 0
+            release_freed_memory()
         return result
 
     def _read_into(self, name: str, box: Box, out: Tensor) -> None:
