@@ -231,6 +231,7 @@ void Channel::all_reduce(const char* label, SumType type, std::span<char> data) 
 
 void Channel::all_to_all(const char* label, std::span<const char> data, std::span<char> result,
                          std::span<const Route> routes) {
+  require(std::ssize(routes) == size_, "all_to_all needs one route for each rank");
   std::vector<int64_t> starts{0};
   for (const Route& route : routes) {
     require(is_size(route.received), "a route has an impossible size");
