@@ -46,7 +46,8 @@ def quality() -> None:
     tables = page.tables("quality")
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.8), layout="constrained")
     for plot, (variant, title) in zip(axes, {"135M": "SmolLM2-135M", "1700M": "SmolLM2-1.7B"}.items()):
-        points = {row["Quantized with"]: (float(row["MB"]), float(row["KL"])) for row in tables[variant]}
+        rows = [row for name, table in tables.items() if name.startswith(variant) for row in table]
+        points = {row["Quantized with"]: (float(row["MB"]), float(row["KL"])) for row in rows}
         for label, (pattern, style, colour) in QUALITY_SERIES.items():
             if series := sorted(point for name, point in points.items() if re.fullmatch(pattern, name)):
                 plot.semilogy(*zip(*series), style, color=colour, label=label, markersize=5)

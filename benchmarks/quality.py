@@ -1,6 +1,6 @@
 """What quantizing loses, for its bytes, beside llama.cpp's types.
 
-python -m benchmarks.quality 135M | 1700M | 1700M-IQ2_M | gpt2 | granite
+python -m benchmarks.quality 135M | 1700M | 1700M_IQ2_M | gpt2 | granite
 """
 
 import re
@@ -44,7 +44,7 @@ CASES = {
     ),
     "1700M": Case(_LARGE, ["--bits 4", *(f"--size {name}" for name in _TYPES)], _TYPES, 4 * TOKENS),
     # Each takes a quarter of an hour.
-    **{f"1700M-{name}": Case(_LARGE, [f"--size {name} --calibrate"], (name,), 4 * TOKENS) for name in _TYPES},
+    **{f"1700M_{name}": Case(_LARGE, [f"--size {name} --calibrate"], (name,), 4 * TOKENS) for name in _TYPES},
     "gpt2": Case("openai-community/gpt2", ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
     "granite": Case("ibm-granite/granite-3.1-1b-a400m-instruct", ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
 }
