@@ -18,6 +18,7 @@ import torch
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.hf.pretrained import load_model
 from anyshard.spec.widths import Widths
+from benchmarks.contenders import MODELS
 from benchmarks.divergence import TOKENS, Divergences, Judge, logits_of
 from benchmarks.timing import print_table
 
@@ -29,11 +30,10 @@ class Case(NamedTuple):
     tokens: int = TOKENS
 
 
-_SMALL, _LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 _TYPES = ("IQ2_M", "IQ3_XXS", "IQ4_XS", "Q4_K_M")
 CASES = {
     "135M": Case(
-        _SMALL,
+        MODELS["135M"],
         [
             *(f"--bits {bits}" for bits in (2, 3, 4, 5, 6, 8)),
             "--size IQ4_NL",
@@ -42,11 +42,11 @@ CASES = {
         ],
         ("Q4_0", "IQ4_NL", "Q5_0", "Q8_0"),
     ),
-    "1700M": Case(_LARGE, ["--bits 4", *(f"--size {name}" for name in _TYPES)], _TYPES, 4 * TOKENS),
-    # Each takes a quarter of an hour.
-    **{f"1700M_{name}": Case(_LARGE, [f"--size {name} --calibrate"], (name,), 4 * TOKENS) for name in _TYPES},
+    "1700M": Case(MODELS["1.7B"], ["--bits 4", *(f"--size {name}" for name in _TYPES)], _TYPES, 4 * TOKENS),
+    # Calibrating is slow, so each of these can be run alone.
+    **{f"1700M_{name}": Case(MODELS["1.7B"], [f"--size {name} --calibrate"], (name,), 4 * TOKENS) for name in _TYPES},
     "gpt2": Case("openai-community/gpt2", ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
-    "granite": Case("ibm-granite/granite-3.1-1b-a400m-instruct", ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
+    "granite": Case(MODELS["Granite"], ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
 }
 
 

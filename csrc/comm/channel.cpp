@@ -15,7 +15,6 @@
 #include <stdexcept>
 #include <string>
 #include <system_error>
-#include <vector>
 
 #include "bfloat16.h"
 #include "checks.h"
@@ -232,11 +231,12 @@ void Channel::all_reduce(const char* label, SumType type, std::span<char> data) 
 void Channel::all_to_all(const char* label, std::span<const char> data, std::span<char> result,
                          std::span<const Route> routes) {
   require(std::ssize(routes) == size_, "all_to_all needs one route for each rank");
-  std::vector<int64_t> starts{0};
-  for (const Route& route : routes) {
-    require(is_size(route.received), "a route has an impossible size");
-    starts.push_back(starts.back() + route.received);
-    require(starts.back() <= std::ssize(result), "a route reaches past its buffer");
+  int64_t starts[kMaxRanks], end = 0;
+  for (int peer = 0; peer < size_; ++peer) {
+    require(is_size(routes[peer].received), "a route has an impossible size");
+    starts[peer] = end;
+    end += routes[peer].received;
+    require(end <= std::ssize(result), "a route reaches past its buffer");
   }
   all_to_all(label, data, routes, [&](int peer, int64_t offset, std::span<const char> piece) {
     std::ranges::copy(piece, result.data() + starts[peer] + offset);

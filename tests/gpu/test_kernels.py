@@ -34,10 +34,16 @@ def assert_rows_near(found, expected, within=ERROR):
 def check_product(weight, x, bias=None, within=ERROR):
     expected = x.double() @ op.dequantize(weight).double().T + (0 if bias is None else bias.double())
     arguments = x.to(DEVICE), moved(weight, DEVICE), None if bias is None else bias.to(DEVICE)
-    first = gpu.multiply(*arguments)
-    assert first.dtype is x.dtype
-    assert DEVICE == "cpu" or first.equal(gpu.multiply(*arguments))  # the second call skips Triton's look-up
+    first, second = gpu.multiply(*arguments), gpu.multiply(*arguments)  # the second skips Triton's look-up
+    assert first.dtype is x.dtype and first.equal(second)
     assert_rows_near(first, expected, within)
+
+
+def check_grouped_product(weights, x, rows, experts):
+    each = [op.dequantize(weights.expert(index)).double() for index in range(len(weights.codes))]
+    products = x.double() @ torch.stack(each).mT
+    found = gpu.multiply_grouped(x.to(DEVICE), moved(weights, DEVICE), rows.to(DEVICE), experts.to(DEVICE))
+    assert_rows_near(found, products[experts, rows])
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
@@ -126,17 +132,13 @@ def test_each_row_is_that_of_its_expert(pairs, is_sorted):
     weights, x = random_weight(70, 150, experts=5, rotated=True, permuted=True), torch.randn(9, 150)
     rows, experts = torch.randint(9, (pairs,)), torch.randint(1, 5, (pairs,))
     experts = experts.sort().values if is_sorted else experts
-    products = torch.stack([x.double() @ op.dequantize(weights.expert(index)).double().T for index in range(5)])
-    found = gpu.multiply_grouped(x.to(DEVICE), moved(weights, DEVICE), rows.to(DEVICE), experts.to(DEVICE))
-    assert_rows_near(found, products[experts, rows])
+    check_grouped_product(weights, x, rows, experts)
 
 
 def test_a_stack_in_wide_groups():
     weights, x = random_weight(20, 256, ("trellis", 3), experts=3), torch.randn(2, 256)
     rows, experts = torch.tensor([[1, 0, 1], [0, 2, 2]])
-    products = torch.stack([x.double() @ op.dequantize(weights.expert(index)).double().T for index in range(3)])
-    found = gpu.multiply_grouped(x.to(DEVICE), moved(weights, DEVICE), rows.to(DEVICE), experts.to(DEVICE))
-    assert_rows_near(found, products[experts, rows])
+    check_grouped_product(weights, x, rows, experts)
 
 
 def test_the_largest_sums_of_a_wide_group_fit_in_float16():

@@ -16,7 +16,7 @@ import anyshard as ash
 from tests.integrations.test_peft import adapted, logits, trained
 from tests.marks import slow_cases
 from tests.paths import DATA
-from tests.ranks import on
+from tests.ranks import on, saved_for_all
 from tests.tiny import tiny_mixture, tiny_model
 
 
@@ -236,12 +236,9 @@ def test_qlora_resumes_on_the_base_weights_that_it_began_with(tmp_path):
 
 @on(2)
 @pytest.mark.parametrize("way", ["split", "sharded"])
-def test_qlora_resumes_on_them_on_several_ranks(way, tmp_path):
-    mesh = ash.init()
-    if mesh.get_rank() == 0:
-        tiny_model(heads=4, kv_heads=2, width=16, intermediate_size=192).save_pretrained(tmp_path / "base")
-    torch.distributed.barrier()
-    spread = {"mesh": mesh, "shares": (1, 2)} if way == "split" else {"options": {"shard": True}}
+def test_qlora_resumes_on_its_base_weights_on_several_ranks(way, tmp_path):
+    saved_for_all(tiny_model(heads=4, kv_heads=2, width=16, intermediate_size=192), tmp_path / "base")
+    spread = {"mesh": ash.init(), "shares": (1, 2)} if way == "split" else {"options": {"shard": True}}
     expected = qlora(tmp_path, None, 4, group_size=32, **spread)
     assert_close(qlora(tmp_path, tmp_path / "run" / "checkpoint-2", 4, **spread), expected)
 

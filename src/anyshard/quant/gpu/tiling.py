@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from anyshard.spec.quant_format import BLOCK, QuantFormat
-from anyshard.spec.schemes import TRELLIS, WIDE_GROUP
+from anyshard.quant.gpu.unpacking import BLOCKS
+from anyshard.spec.quant_format import QuantFormat
+from anyshard.spec.schemes import TRELLIS
 
-_STEP_BLOCKS = WIDE_GROUP // BLOCK
 _FEW_ROWS = 64
 _PROGRAMS_EACH = 3  # on one multiprocessor
 _MOST_SPLITS = 8
@@ -46,11 +46,11 @@ def choose_tiling(quant_format: QuantFormat, rows: int, gpu: Gpu) -> Tiling:
     if rows > _FEW_ROWS:
         return tile
     wanted = triton.cdiv(_PROGRAMS_EACH * gpu.multiprocessors, triton.cdiv(quant_format.n, tile.channels))
-    worthwhile = quant_format.blocks // (_STEP_BLOCKS * tile.stages)
+    worthwhile = quant_format.blocks // (BLOCKS.value * tile.stages)
     return tile._replace(splits=triton.next_power_of_2(max(1, min(wanted, worthwhile, _MOST_SPLITS))))
 
 
 def _shared_bytes(tile: Tiling, quant_format: QuantFormat) -> int:
     """A bound. For each block of a stage, a row takes 64 bytes, and a channel its words and up to four scales."""
     words = quant_format.bits + 3 * (quant_format.scheme == TRELLIS)  # some are the block before's
-    return _STEP_BLOCKS * (tile.stages * 64 * tile.rows + (tile.stages - 1) * (4 * words + 8) * tile.channels)
+    return BLOCKS.value * (tile.stages * 64 * tile.rows + (tile.stages - 1) * (4 * words + 8) * tile.channels)
