@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from anyshard._kernels import kernel_sets
-from anyshard.quant import ErrorFeedback, feedback, op, quantize_weights
+from anyshard.quant import ErrorFeedback, InputMoments, feedback, op, quantize_weights
 from anyshard.spec.widths import format_for
 from tests.quant.layers import relative_error
 
@@ -29,17 +29,18 @@ def test_outputs_on_other_inputs_lose_much_less(n, k, group_size, bits):
     torch.manual_seed(0)
     weight, (seen, unseen) = torch.randn(n, k), correlated_inputs(8000, k).chunk(2)
     plain = rounded_alone(weight, seen, bits, group_size)
-    fitted = ErrorFeedback(seen, plain.column_scales, plain.format).encode(weight, None)
+    fitted = ErrorFeedback(InputMoments(seen), plain.column_scales, plain.format).encode(weight)
     errors = [relative_error(unseen @ op.dequantize(each).T, unseen @ weight.T) for each in (fitted, plain)]
     assert errors[0] < 0.6 * errors[1]
 
 
-def test_it_makes_up_for_inputs_that_are_off():
+@pytest.mark.parametrize("channels", [1, 1000], ids=["each channel by the rows", "moments first"])
+def test_it_makes_up_for_inputs_that_are_off(channels):
     torch.manual_seed(0)
     weight, x = torch.randn(20, 64), torch.randn(4000, 64)
     found = x @ (torch.eye(64) + 0.02 * torch.randn(64, 64))
-    plain, missing = rounded_alone(weight, found, 8), (x - found) @ weight.T
-    aimed = ErrorFeedback(found, plain.column_scales, plain.format).encode(weight, missing)
+    plain = rounded_alone(weight, found, 8)
+    aimed = ErrorFeedback(InputMoments(found, x, channels), plain.column_scales, plain.format).encode(weight)
     errors = [relative_error(found @ op.dequantize(each).T, x @ weight.T) for each in (aimed, plain)]
     assert errors[0] < 0.8 * errors[1]
 
@@ -50,7 +51,7 @@ def test_inputs_that_say_little_do_no_harm(x, group_size):
     torch.manual_seed(0)
     weight = torch.randn(20, 64)
     plain = rounded_alone(weight, x, 5, group_size)
-    fitted = ErrorFeedback(x, plain.column_scales, plain.format).encode(weight, None)
+    fitted = ErrorFeedback(InputMoments(x), plain.column_scales, plain.format).encode(weight)
     assert relative_error(op.dequantize(fitted), weight) < 2 * relative_error(op.dequantize(plain), weight)
 
 
@@ -61,5 +62,5 @@ def test_every_kernel_picks_the_same_codes(group_size, monkeypatch):
     plain = rounded_alone(weight, x, 3, group_size)
     for kernel_set in kernel_sets().values():
         monkeypatch.setattr(feedback, "kernel_set", lambda kernel_set=kernel_set: kernel_set)
-        results.append(ErrorFeedback(x, plain.column_scales, plain.format).encode(weight, None).codes)
+        results.append(ErrorFeedback(InputMoments(x), plain.column_scales, plain.format).encode(weight).codes)
     assert all(codes.equal(results[0]) for codes in results)

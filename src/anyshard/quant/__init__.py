@@ -10,7 +10,7 @@ from anyshard.quant.column_scales import (
     sample_rows,
     shared_column_scales,
 )
-from anyshard.quant.feedback import ErrorFeedback
+from anyshard.quant.feedback import ErrorFeedback, InputMoments
 from anyshard.quant.format import PackedWeight, is_finite
 from anyshard.quant.kinds import is_linear, is_plain_embedding, is_transposed, linear_shape
 from anyshard.quant.layers import (

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from anyshard._buffers import allocate
 from anyshard._kernels import kernel_set
 from anyshard.quant.codec import from_sequence, to_sequence
 from anyshard.quant.format import PackedWeight
@@ -27,23 +28,45 @@ _AIM = 0.5
 # How many larger and smaller scales to try for a group of up to this width. A wider one costs more, and gets fewer.
 _TRIALS, _TRIAL_WIDTH = 16, 64
 _TRELLIS_TRIALS = 3  # each of which searches many sequences already
-_BAND = 512  # rows of the moments that are computed at a time
+_BAND = 512  # rows that are computed at a time
+
+
+class InputMoments:
+    """The second moments of a layer's inputs, and how those differ from the float model's."""
+
+    def __init__(self, inputs: Tensor, originals: Tensor | None = None, channels: int = 0) -> None:
+        """Takes float32 rows. `channels` is about how many will be quantized, and affects only the speed."""
+        self.rows, columns = inputs.shape
+        self.squares = _second_moments(inputs)
+        self._inputs, self._originals, self._of_differences = inputs, originals, None
+        if originals is not None and columns * (self.rows + channels) < 2 * self.rows * channels:
+            self._of_differences = (originals - inputs).T @ inputs
+
+    def of_missing_outputs(self, weight: Tensor) -> Tensor | None:
+        """The moments of the inputs with what each channel's outputs lack, as (channels, columns)."""
+        if self._originals is None:
+            return None
+        if self._of_differences is not None:
+            return weight @ self._of_differences
+        bands = zip(self._originals.split(_BAND), self._inputs.split(_BAND))
+        return torch.cat([(originals - inputs) @ weight.T for originals, inputs in bands]).T @ self._inputs
 
 
 class ErrorFeedback:
     """What some inputs say about how a layer's errors can cancel."""
 
-    def __init__(self, inputs: Tensor, column_scales: Tensor, settings: QuantFormat) -> None:
-        """`inputs` are float32 rows."""
+    def __init__(self, inputs: InputMoments, column_scales: Tensor, settings: QuantFormat) -> None:
         self._inputs, self._column_scales = inputs, column_scales
-        self._format = settings.sized(0, inputs.shape[1])
-        moments = self._rotate_inputs(self._rotate_inputs(_second_moments(inputs)).T)
+        columns = len(inputs.squares)
+        self._format = settings.sized(0, columns)
+        moments = self._rotate_inputs(self._rotate_inputs(inputs.squares).T)
         of_blocks = moments.diagonal().view(-1, BLOCK).mean(1).repeat_interleave(BLOCK)
         of_blocks += _LEAST_DAMPING * of_blocks.mean() + torch.finfo(torch.float32).tiny  # a block may be silent
-        moments.diagonal().add_(of_blocks * (_LEAST_DAMPING + _DAMPING_BY_COLUMNS * inputs.shape[1] / len(inputs)))
+        moments.diagonal().add_(of_blocks * (_LEAST_DAMPING + _DAMPING_BY_COLUMNS * columns / inputs.rows))
         # Cholesky's factor is lower triangular, so U is that of the columns in reverse.
         moments = moments.flip(0, 1)
-        factor = torch.linalg.cholesky(moments).flip(0, 1)
+        moments = torch.linalg.cholesky(moments)  # a step at a time, so that two copies at most exist
+        factor = moments.flip(0, 1)
         self._costs = factor.diagonal().square()
         self._shares = factor.div_(factor.diagonal().clone())
 
@@ -54,20 +77,24 @@ class ErrorFeedback:
             matrix = hadamard(torch.eye(values.shape[-1])) / (values.shape[-1] if inverts else 1)
             return values @ (to_sequence(matrix) if self._format.scheme == TRELLIS else matrix)
 
-        blocks = functional.pad(rows, (0, factors.numel() - rows.shape[1])).contiguous().unflatten(1, factors.shape)
-        return by_rotation(transform, blocks * factors, self._format).flatten(1)
+        rotated = allocate((len(rows), factors.numel()), torch.float32)
+        for band, out in zip(rows.split(_BAND), rotated.split(_BAND)):
+            blocks = functional.pad(band, (0, out.shape[1] - band.shape[1])).contiguous().unflatten(1, factors.shape)
+            out.copy_(by_rotation(transform, blocks * factors, self._format).flatten(1))
+        return rotated
 
     def _rotate_inputs(self, rows: Tensor) -> Tensor:
         return self._rotate(rows, as_floats(self._column_scales))
 
-    def encode(self, weight: Tensor, missing: Tensor | None) -> PackedWeight:
-        """Quantizes some channels. `missing` is what their outputs on the inputs lack, if those inputs are off."""
+    def encode(self, weight: Tensor) -> PackedWeight:
+        """Quantizes some channels."""
         n, k = weight.shape
         weights = self._rotate(weight, 1 / as_floats(self._column_scales), inverts=True)
         weights = functional.pad(weights, (0, 0, 0, -n % PANEL)).T.contiguous()
         targets = weights.clone()
+        missing = self._inputs.of_missing_outputs(weight)
         if missing is not None:  # the least-squares correction, as a shift of each column's term
-            pull = self._rotate_inputs(missing.T @ self._inputs).T
+            pull = self._rotate_inputs(missing).T
             pull = torch.linalg.solve_triangular(self._shares, pull, upper=True, unitriangular=True)
             targets[:, :n] += _AIM * pull / self._costs[:, None]
         codes, scales = self._round(weights, targets)
@@ -104,7 +131,7 @@ class ErrorFeedback:
 def _second_moments(rows: Tensor) -> Tensor:
     """`rows.T @ rows`, in about half the time."""
     k = rows.shape[1]
-    moments = torch.empty(k, k)
+    moments = allocate((k, k), torch.float32)
     for start in range(0, k, _BAND):
         band = rows[:, start : start + _BAND].T @ rows[:, start:]
         moments[start : start + _BAND, start:] = band

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from anyshard._buffers import fingerprint
+from anyshard._buffers import allocate, fingerprint
 from anyshard._progress import Checklist, Progress
 from anyshard.convert.calibration.streaming import StreamedModel
 from anyshard.convert.calibration.workspace import Workspace
@@ -22,6 +22,7 @@ from anyshard.models.survey import Survey, parent_of
 from anyshard.quant import (
     PANEL,
     ErrorFeedback,
+    InputMoments,
     PackedWeight,
     choose_column_scales,
     column_scales_in,
@@ -72,16 +73,18 @@ class _PairedRun:
         self._tied = {name for name in survey.linears if len(survey.names_of_weight(name)) > 1}
         costs = {name: each.size for name, each in matrices.items() if name not in self._tied}
         self._column_scales: dict[int, Tensor] = {}  # by their default ones, which matrices with one input may share
+        self._last_moments: dict[int, InputMoments] = {}
         self._checklist = Checklist(progress, "calibrating", costs)
 
     def product(self, name: str, expert: int | None, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         if self._is_paired(name, expert, x):
-            original, inputs = rows.chunk(2)
-            output = rows.new_empty(len(rows), self._streamed.matrices[name].outputs)
+            originals, inputs = rows.chunk(2)
+            layer = linear_from_packed(self._packed(name, expert, inputs, originals))
+            output = allocate((len(rows), self._streamed.matrices[name].outputs), rows.dtype)
             expected, found = output.chunk(2)
-            expected.copy_(self._streamed.multiply(name, expert, original))
-            found.copy_(linear_from_packed(self._packed(name, expert, inputs, expected))(inputs))
+            self._streamed.multiply_into(name, expert, originals, expected)
+            found.copy_(layer(inputs))
         else:
             self._packed(name, expert, rows, None)
             output = self._streamed.multiply(name, expert, rows)
@@ -101,13 +104,13 @@ class _PairedRun:
             return spec is not None and not spec.takes_all_pairs
         return x.shape[:2] == (self._batch, self._tokens) or x.shape[:-1] == (self._batch * self._tokens,)
 
-    def _packed(self, name: str, expert: int | None, inputs: Tensor, expected: Tensor | None) -> PackedWeight:
-        """The quantized weight. `expected` has the float model's outputs for these inputs, where they are known."""
+    def _packed(self, name: str, expert: int | None, inputs: Tensor, originals: Tensor | None) -> PackedWeight:
+        """The quantized weight. `originals` has the float model's inputs, where they are known."""
         recipe, packed = self._recipes[name], self._workspace.load_weight(name, expert)
         if packed is None:
             if name in self._tied or not recipe.format.rotated or len(inputs) < _LEAST_ROWS:
                 return self._streamed.packed(name, expert, recipe)
-            packed = self._quantize(name, expert, inputs, expected)
+            packed = self._quantize(name, expert, inputs, originals)
             self._workspace.save_weight(name, expert, packed)
         if expert is None and packed.column_scales is not None:
             self._column_scales[self._default_scales(name)] = packed.column_scales
@@ -116,9 +119,18 @@ class _PairedRun:
     def _default_scales(self, name: str) -> int:
         return fingerprint([cast(Tensor, self._recipes[name].column_scales)])
 
-    def _quantize(self, name: str, expert: int | None, inputs: Tensor, expected: Tensor | None) -> PackedWeight:
+    def _moments(self, inputs: Tensor, originals: Tensor | None, channels: int) -> InputMoments:
+        """Matrices that read one input come one after another, and share its moments."""
+        key = fingerprint([inputs] if originals is None else [inputs, originals])
+        if key not in self._last_moments:
+            self._last_moments.clear()
+            self._last_moments[key] = InputMoments(inputs, originals, channels)
+        return self._last_moments[key]
+
+    def _quantize(self, name: str, expert: int | None, inputs: Tensor, originals: Tensor | None) -> PackedWeight:
         matrix, settings = self._streamed.matrices[name], self._recipes[name].format
-        input_squares = column_squares(inputs) / len(inputs)
+        moments = self._moments(inputs, originals, matrix.outputs)
+        input_squares = moments.squares.diagonal() / len(inputs)
         if not input_squares.isfinite().all():
             raise ValueError(f"the input of {name} holds NaN or infinity on the calibration text")
         quant_format = settings.sized(matrix.outputs, matrix.inputs)
@@ -126,11 +138,10 @@ class _PairedRun:
         if column_scales is None:
             sums = torch.stack([*map(column_squares, self._streamed.slabs(name, expert))]).sum(0)
             column_scales = column_scales_in(quant_format, choose_column_scales(input_squares, sums / matrix.outputs))
-        feedback, parts = ErrorFeedback(inputs, column_scales, settings), []
+        feedback, parts = ErrorFeedback(moments, column_scales, settings), []
         step = PANEL * max(1, _SLAB_VALUES // (PANEL * max(inputs.shape)))
         for start in range(0, matrix.outputs, step):
             weight = self._streamed.rows(name, expert, range(start, min(start + step, matrix.outputs))).float()
-            missing = None if expected is None else expected[:, start : start + step] - inputs @ weight.T
-            parts.append(feedback.encode(weight, missing))
+            parts.append(feedback.encode(weight))
         codes, scales = torch.cat([each.codes for each in parts]), torch.cat([each.scales for each in parts])
         return PackedWeight(quant_format, codes, scales, column_scales)

@@ -113,6 +113,13 @@ class StreamedModel:
         """The float product. Its backward pass reads the weight again."""
         return _StreamedProduct.apply(x, partial(self.float_slabs, name, expert))
 
+    def multiply_into(self, name: str, expert: int | None, rows: Tensor, out: Tensor) -> None:
+        """The same outside autograd, with no copy of a large result."""
+        start = 0
+        for slab in self.float_slabs(name, expert):
+            torch.mm(rows, slab.T, out=out.narrow(1, start, len(slab)))
+            start += len(slab)
+
     def _look_up(self, name: str, embedding: Any, input: Tensor) -> Tensor:
         ids, places = input.unique(return_inverse=True)
         if len(ids) and not 0 <= ids[0] <= ids[-1] < embedding.num_embeddings:
