@@ -100,6 +100,20 @@ def test_other_kinds_of_layers_calibrate(run, model_type, tmp_path):
     assert errors[0] != errors[1] and errors[0] < 1.5 * errors[1]
 
 
+def test_an_output_layer_that_is_tied_to_the_embedding_is_calibrated(run, tmp_path):
+    dense = random_model("gpt2")
+    with torch.no_grad():  # so that the layer's inputs lie mostly along one direction
+        dense.transformer.ln_f.bias.normal_(std=10)
+    dense.save_pretrained(tmp_path / "float")
+    assert run("quantize", tmp_path / "float", *CALIBRATE, "-o", tmp_path / "small")[0] == 0
+    default, calibrated = ash.from_pretrained(tmp_path / "float", bits=3), ash.from_pretrained(tmp_path / "small")
+    ids = torch.arange(5, 45)[None]
+    x, rows = dense.transformer(ids).last_hidden_state, dense.transformer.wte(ids)
+    logits = [relative_error(x @ each.lm_head.dequantize().T, dense.lm_head(x)) for each in (calibrated, default)]
+    embeddings = [relative_error(each.transformer.wte(ids), rows) for each in (calibrated, default)]
+    assert logits[0] < 0.6 * logits[1] and embeddings[0] < 1.3 * embeddings[1]
+
+
 @pytest.mark.slow
 def test_a_killed_calibration_resumes_and_gives_the_same_files(run, folder, tmp_path):
     output, command = tmp_path / "resumed", ["quantize", folder, *CALIBRATE, "-o"]

@@ -13,21 +13,24 @@ from torch.nn import functional
 from anyshard._buffers import allocate
 from anyshard._kernels import kernel_set
 from anyshard.quant.codec import from_sequence, to_sequence
+from anyshard.quant.column_scales import choose_column_scales
 from anyshard.quant.format import PackedWeight
 from anyshard.quant.packing import pack, to_panels, to_rows
 from anyshard.quant.rotation import as_floats, by_rotation, hadamard
 from anyshard.spec.quant_format import BLOCK, PANEL, QuantFormat, native_format
 from anyshard.spec.schemes import TRELLIS
 
-# Damping is added to the moments' diagonal, as a part of each block's mean. With few rows for each column, the
-# moments fit the sample far better than they would other inputs, and need more of it.
+# Damping is added to each column's mean square, as a part of it. With few rows for each column, the moments between
+# columns fit the sample far better than they would other inputs, and need more of it.
 _LEAST_DAMPING = 0.01
-_DAMPING_BY_COLUMNS = 2.0  # times the number of columns over that of rows
+_DAMPING_BY_COLUMNS = 3.0  # times the number of columns over that of rows
+_QUIET = 0.1  # of a typical column's mean square, which each is damped as if it also had
 # How much of what is missing from the outputs to make up for. All of it would fit the sample's chance errors too.
 _AIM = 0.5
 # How many larger and smaller scales to try for a group of up to this width. A wider one costs more, and gets fewer.
 _TRIALS, _TRIAL_WIDTH = 16, 64
 _TRELLIS_TRIALS = 3  # each of which searches many sequences already
+_TINY = torch.finfo(torch.float32).tiny
 _BAND = 512  # rows that are computed at a time
 
 
@@ -36,11 +39,18 @@ class InputMoments:
 
     def __init__(self, inputs: Tensor, originals: Tensor | None = None, channels: int = 0) -> None:
         """Takes float32 rows. `channels` is about how many will be quantized, and affects only the speed."""
-        self.rows, columns = inputs.shape
-        self.squares = _second_moments(inputs)
+        rows, columns = inputs.shape
+        self.damped = _second_moments(inputs)
+        self.mean_squares = self.damped.diagonal() / rows
+        diagonal, damping = self.damped.diagonal(), _LEAST_DAMPING + _DAMPING_BY_COLUMNS * columns / rows
+        diagonal += damping * (diagonal + _QUIET * diagonal.median())
         self._inputs, self._originals, self._of_differences = inputs, originals, None
-        if originals is not None and columns * (self.rows + channels) < 2 * self.rows * channels:
+        if originals is not None and columns * (rows + channels) < 2 * rows * channels:
             self._of_differences = (originals - inputs).T @ inputs
+
+    def column_scales(self, weight_squares: Tensor) -> Tensor:
+        """They follow the inputs' sizes less than they would with no feedback, which favours large inputs itself."""
+        return choose_column_scales(self.mean_squares.sqrt(), weight_squares)
 
     def of_missing_outputs(self, weight: Tensor) -> Tensor | None:
         """The moments of the inputs with what each channel's outputs lack, as (channels, columns)."""
@@ -57,12 +67,11 @@ class ErrorFeedback:
 
     def __init__(self, inputs: InputMoments, column_scales: Tensor, settings: QuantFormat) -> None:
         self._inputs, self._column_scales = inputs, column_scales
-        columns = len(inputs.squares)
-        self._format = settings.sized(0, columns)
-        moments = self._rotate_inputs(self._rotate_inputs(inputs.squares).T)
+        self._format = settings.sized(0, len(inputs.damped))
+        moments = self._rotate_inputs(self._rotate_inputs(inputs.damped).T)
+        # Columns may be silent, or padding.
         of_blocks = moments.diagonal().view(-1, BLOCK).mean(1).repeat_interleave(BLOCK)
-        of_blocks += _LEAST_DAMPING * of_blocks.mean() + torch.finfo(torch.float32).tiny  # a block may be silent
-        moments.diagonal().add_(of_blocks * (_LEAST_DAMPING + _DAMPING_BY_COLUMNS * columns / inputs.rows))
+        moments.diagonal().add_(_LEAST_DAMPING * (of_blocks + _LEAST_DAMPING * of_blocks.mean()) + _TINY)
         # Cholesky's factor is lower triangular, so U is that of the columns in reverse.
         moments = moments.flip(0, 1)
         moments = torch.linalg.cholesky(moments)  # a step at a time, so that two copies at most exist

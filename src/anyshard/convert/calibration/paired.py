@@ -5,6 +5,7 @@ quantized ones. So each matrix sees the inputs that it will have once the model 
 float model, and can make up for some of the error that the matrices before it have made.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, cast
@@ -18,13 +19,13 @@ from anyshard.convert.calibration.streaming import StreamedModel
 from anyshard.convert.calibration.workspace import Workspace
 from anyshard.convert.formats.reader import Recipe
 from anyshard.models.experts import experts_spec
-from anyshard.models.survey import Survey, parent_of
+from anyshard.models.matrices import first_users
+from anyshard.models.survey import parent_of
 from anyshard.quant import (
     PANEL,
     ErrorFeedback,
     InputMoments,
     PackedWeight,
-    choose_column_scales,
     column_scales_in,
     column_squares,
     linear_from_packed,
@@ -68,9 +69,10 @@ class _PairedRun:
         self._streamed, self._recipes, self._workspace = streamed, recipes, workspace
         self._batch, self._tokens = 2 * len(ids), ids.shape[1]
         skeleton, matrices = streamed.skeleton, streamed.matrices
-        # Feedback fits a weight to one layer's inputs, and makes it worse for any other use.
-        survey = Survey(skeleton)
-        self._tied = {name for name in survey.linears if len(survey.names_of_weight(name)) > 1}
+        # Feedback fits a weight to one layer's inputs, and makes it worse for another's. An embedding loses little.
+        users = first_users(skeleton, matrices)
+        counts = Counter(users.values())
+        self._tied = {name for name, first in users.items() if counts[first] > 1}
         costs = {name: each.size for name, each in matrices.items() if name not in self._tied}
         self._column_scales: dict[int, Tensor] = {}  # by their default ones, which matrices with one input may share
         self._last_moments: dict[int, InputMoments] = {}
@@ -130,14 +132,13 @@ class _PairedRun:
     def _quantize(self, name: str, expert: int | None, inputs: Tensor, originals: Tensor | None) -> PackedWeight:
         matrix, settings = self._streamed.matrices[name], self._recipes[name].format
         moments = self._moments(inputs, originals, matrix.outputs)
-        input_squares = moments.squares.diagonal() / len(inputs)
-        if not input_squares.isfinite().all():
+        if not moments.mean_squares.isfinite().all():
             raise ValueError(f"the input of {name} holds NaN or infinity on the calibration text")
         quant_format = settings.sized(matrix.outputs, matrix.inputs)
         column_scales = self._column_scales.get(self._default_scales(name)) if expert is None else None
         if column_scales is None:
             sums = torch.stack([*map(column_squares, self._streamed.slabs(name, expert))]).sum(0)
-            column_scales = column_scales_in(quant_format, choose_column_scales(input_squares, sums / matrix.outputs))
+            column_scales = column_scales_in(quant_format, moments.column_scales(sums / matrix.outputs))
         feedback, parts = ErrorFeedback(moments, column_scales, settings), []
         step = PANEL * max(1, _SLAB_VALUES // (PANEL * max(inputs.shape)))
         for start in range(0, matrix.outputs, step):
