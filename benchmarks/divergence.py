@@ -14,6 +14,7 @@ from anyshard.quality.evaluation import Scores, default_texts, windows
 
 WINDOW = 512
 TOKENS = 2048  # of prose, and as many of code, unless a benchmark asks for more
+LONG_TOKENS = 8192  # with which a ratio's standard error is about 2%
 
 
 @dataclass

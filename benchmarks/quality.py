@@ -19,7 +19,7 @@ from anyshard.convert.formats.folder import ModelFolder
 from anyshard.hf.pretrained import load_model
 from anyshard.spec.widths import Widths
 from benchmarks.contenders import MODELS
-from benchmarks.divergence import TOKENS, Divergences, Judge, logits_of
+from benchmarks.divergence import LONG_TOKENS, Divergences, Judge, logits_of
 from benchmarks.timing import print_table
 
 
@@ -27,7 +27,6 @@ class Case(NamedTuple):
     model: str
     ours: list[str]  # options of `anyshard quantize`. A peer's type after --size stands for its bytes.
     peers: tuple[str, ...] = ()
-    tokens: int = TOKENS
 
 
 _TYPES = ("IQ2_M", "IQ3_XXS", "IQ4_XS", "Q4_K_M")
@@ -42,9 +41,9 @@ CASES = {
         ],
         ("Q4_0", "IQ4_NL", "Q5_0", "Q8_0"),
     ),
-    "1700M": Case(MODELS["1.7B"], ["--bits 4", *(f"--size {name}" for name in _TYPES)], _TYPES, 4 * TOKENS),
+    "1700M": Case(MODELS["1.7B"], ["--bits 4", *(f"--size {name}" for name in _TYPES)], _TYPES),
     # Calibrating is slow, so each of these can be run alone.
-    **{f"1700M_{name}": Case(MODELS["1.7B"], [f"--size {name} --calibrate"], (name,), 4 * TOKENS) for name in _TYPES},
+    **{f"1700M_{name}": Case(MODELS["1.7B"], [f"--size {name} --calibrate"], (name,)) for name in _TYPES},
     "gpt2": Case("openai-community/gpt2", ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
     "granite": Case(MODELS["Granite"], ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
 }
@@ -72,7 +71,7 @@ def cells(nbytes: int, found: Divergences, peer: Divergences | None = None) -> l
 
 def main(case: Case) -> None:
     torch.set_num_threads(2)
-    judge, peers, rows = Judge(case.model, case.tokens), {}, []
+    judge, peers, rows = Judge(case.model, LONG_TOKENS), {}, []
     if case.peers:
         from benchmarks.quality_peer import peer_result
 
