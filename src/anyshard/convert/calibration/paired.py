@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from anyshard._buffers import allocate, fingerprint
+from anyshard._buffers import allocate, fingerprint, release_freed_memory
 from anyshard._progress import Checklist, Progress
 from anyshard.convert.calibration.streaming import StreamedModel
 from anyshard.convert.calibration.workspace import Workspace
@@ -112,8 +112,10 @@ class _PairedRun:
         if packed is None:
             if name in self._tied or not recipe.format.rotated or len(inputs) < _LEAST_ROWS:
                 return self._streamed.packed(name, expert, recipe)
+            release_freed_memory()  # the model's activations and the feedback's slabs seldom reuse each other's
             packed = self._quantize(name, expert, inputs, originals)
             self._workspace.save_weight(name, expert, packed)
+            release_freed_memory()
         if expert is None and packed.column_scales is not None:
             self._column_scales[self._default_scales(name)] = packed.column_scales
         return packed
