@@ -197,14 +197,15 @@ void access_slots(Cache& cache, int64_t layer, const std::vector<int64_t>& page_
   };
   const auto keys = floats_of(key_buffer), values = floats_of(value_buffer);
   const std::vector<char*> pages = pages_for(cache, page_numbers, first_slot, tokens);
+  static const Kernels& kernels = *supported_kernels().front().second;  // all write the same bits
   for (int64_t head = 0, at = 0; head < kv_heads; ++head) {
     for (int64_t slot = first_slot; slot < first_slot + tokens; ++slot, at += head_dim) {
       const Slot place{head_dim, shape.format(layer), pages[slot / kTileTokens] + shape.tile_offset(layer, head),
                        slot % kTileTokens};
       if constexpr (IntoCache) {
-        place.write(keys + at, values + at);
+        kernels.write_slot(place, keys + at, values + at);
       } else {
-        place.read(keys + at, values + at);
+        read_slot(place, keys + at, values + at);
       }
     }
   }

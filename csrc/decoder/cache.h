@@ -38,19 +38,7 @@ class CacheShape {
   std::vector<int64_t> offsets_{0};  // of each layer, and after the last the size of a page
 };
 
-// Scales a vector to the length kCodeLength, and rounds it. Returns what one code stands for.
-float round_to_length(const float* x, int64_t count, int16_t* codes);
-
-// One token's place in a tile.
-struct Slot {
-  int64_t head_dim;
-  TileFormat format;
-  char* tile;
-  int64_t token;
-
-  void write(const float* key, const float* value) const;
-  void read(float* key, float* value) const;
-};
+void read_slot(const Slot& slot, float* key, float* value);
 
 // Owns the pages, which never move. One takes no memory until it is written.
 class Cache {

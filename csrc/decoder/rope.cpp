@@ -18,14 +18,9 @@ RopeTable::RopeTable(const KernelSet& kernel_set, const Rope& rope, std::span<co
   });
 }
 
-void RopeTable::rotate(int64_t row, float* head) const {
+void RopeTable::rotate(const Kernels& kernels, int64_t row, float* head) const {
   const int64_t half = table_.width() / 2;
-  const float* own = table_[row];
-  for (int64_t i = 0; i < half; ++i) {
-    const float a = head[i], b = head[half + i], cos = own[i], sin = own[half + i];
-    head[i] = a * cos - b * sin;
-    head[half + i] = b * cos + a * sin;
-  }
+  kernels.apply_rope(table_[row], table_[row] + half, half, head);
 }
 
 }  // namespace anyshard

@@ -19,7 +19,7 @@ class RopeTable {
  public:
   RopeTable(const KernelSet& kernel_set, const Rope& rope, std::span<const int64_t> positions);
 
-  void rotate(int64_t row, float* head) const;
+  void rotate(const Kernels& kernels, int64_t row, float* head) const;
 
  private:
   Rows table_;  // in each row the cosines, then the sines

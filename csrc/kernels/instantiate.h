@@ -2,6 +2,7 @@
 //
 //   kTileRows, kTileVectors   the register tile
 //   kWideTileRows, kWideTileVectors   that for wide groups
+//   kWideStreamRows           the most rows for which wide groups are read where they are stored
 //   kStreams                  how many parts of a weight a thread should read at once
 //   kSumLimit                 the largest value that a lane of `dot`'s sum can hold
 //   kDotBits                  the widest unsigned code that `dot` takes
@@ -21,6 +22,7 @@
 #pragma once
 
 #include "attention/attend.h"
+#include "attention/heads.h"
 #include "elementwise.h"
 #include "matmul/activations.h"
 #include "matmul/decode.h"
@@ -33,10 +35,29 @@
 namespace anyshard {
 namespace {
 
-constexpr Kernels kKernels = {tiling_of,    quantize_tile, multiply,     rotate_panel,       fit_panel,
-                              encode_panel, pack_panel,    decode_panel, dequantize_channel, feed_back_panel,
-                              attend,       merge,         activate,     normalize,          add_scaled,
-                              soft_cap,     exponentiate,  find_largest, multiply_wide};
+template <bool HasWinograd = false>
+constexpr Kernels kKernels = {tiling_of<HasWinograd>,
+                              quantize_tile<HasWinograd>,
+                              multiply<HasWinograd>,
+                              rotate_panel,
+                              fit_panel,
+                              encode_panel,
+                              pack_panel,
+                              decode_panel,
+                              dequantize_channel,
+                              feed_back_panel,
+                              apply_rope,
+                              round_query,
+                              write_slot,
+                              attend,
+                              merge,
+                              activate,
+                              normalize,
+                              add_scaled,
+                              soft_cap,
+                              exponentiate,
+                              find_largest,
+                              multiply_wide};
 
 }  // namespace
 }  // namespace anyshard

@@ -14,7 +14,7 @@
 
 namespace anyshard {
 
-extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot, kNeonI8mm;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kAvx512Winograd, kNeonDot, kNeonI8mm;
 
 namespace {
 
@@ -231,6 +231,8 @@ std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
 #if defined(ANYSHARD_HAS_AVX512_VNNI)
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")) {
     found.emplace_back("avx512_vnni", &kAvx512Vnni);
+    // Intel's cores have no pipe to spare for its additions.
+    found.emplace(__builtin_cpu_is("amd") ? found.begin() : found.end(), "avx512_winograd", &kAvx512Winograd);
   }
 #endif
 #if defined(ANYSHARD_HAS_AVX_VNNI)

@@ -11,6 +11,7 @@ namespace anyshard {
 // How an instruction set divides a product.
 struct Tiling {
   int64_t tile_rows, band_rows, tasks_per_band;
+  bool is_winograd = false;
 };
 
 // out[m][n] = x[m][k] * weight^T + bias
@@ -101,12 +102,18 @@ struct PartialAttention {
   float* sums;
 };
 
+// The keys and values of one KV head of one sequence.
+struct CachedHead {
+  const char* const* pages;  // one for each 64 slots
+  int64_t page_count;
+  int64_t tile_offset;  // of the head's tile in each page
+};
+
 // Queries that read the same KV head of the same sequence.
 struct Attention {
   TileFormat format;
-  const char* const* pages;  // one for each 64 slots
-  int64_t page_count;
-  int64_t tile_offset;       // of the head's tile in each page
+  CachedHead head;
+  CachedHead next_head;      // whose first span this thread is likely to take after this head's last
   const uint64_t* unmasked;  // a bit for each slot, or null if none is masked
   float softcap;             // 0 for none
   int64_t count;
@@ -147,6 +154,12 @@ struct Kernels {
   // The k floats that one channel stands for. The weight has no lead, and is not permuted.
   void (*dequantize_channel)(const PackedWeight&, int64_t channel, float* out);
   void (*feed_back_panel)(const Feedback&, int64_t panel);
+  // Rotates the two halves of the head's first `2 * half` features.
+  void (*apply_rope)(const float* cosines, const float* sines, int64_t half, float* head);
+  // Scales a query to the length kCodeLength, and rounds it to `width` codes. Returns what one code stands for.
+  float (*round_query)(const float* query, int64_t head_dim, int64_t width, int16_t* codes);
+  // Tokens share words, so only one thread at a time may write to a tile.
+  void (*write_slot)(const Slot&, const float* key, const float* value);
   void (*attend)(const Attention&, int64_t span);
   void (*merge)(const PartialAttention& into, const PartialAttention& next, int64_t width);
   // out = activation(x) * factors. Null factors count as ones.

@@ -42,6 +42,11 @@ ANYSHARD_INLINE inline Floats to_floats(Ints x) { return __builtin_convertvector
 ANYSHARD_INLINE inline Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
 ANYSHARD_INLINE inline Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
+// Magnitudes order as their bits do, with NaN as the largest. This takes the bits of the largest one.
+ANYSHARD_INLINE inline float finite_or_nan(uint32_t bits) {
+  return bits < 0x7f800000 ? load<float>(&bits) : __builtin_nanf("");
+}
+
 using FourFloats = float __attribute__((vector_size(16)));
 using FourWords = uint32_t __attribute__((vector_size(16)));
 
@@ -51,24 +56,39 @@ constexpr auto kLarger = [](auto a, auto b) ANYSHARD_INLINE { return a > b ? a :
 // Combines each lane with the one half a vector away, until four are left.
 template <class Four, class Vector, class Combine>
 ANYSHARD_INLINE inline Four fold_to(Vector v, const Combine& combine) {
-  Four parts[kLanes / 4];
+  constexpr int kParts = sizeof(Vector) / sizeof(Four);
+  Four parts[kParts];
   store(parts, v);
-  for (int half = kLanes / 8; half > 0; half /= 2) {
+  for (int half = kParts / 2; half > 0; half /= 2) {
     for (int i = 0; i < half; ++i) parts[i] = combine(parts[i], parts[i + half]);
   }
   return parts[0];
 }
 
 // The same, until one is left.
-template <class Combine>
-ANYSHARD_INLINE inline float fold(Floats v, const Combine& combine) {
-  const FourFloats four = fold_to<FourFloats>(v, combine);
-  const FourFloats two = combine(four, FourFloats{four[2], four[3], four[0], four[1]});
-  return combine(two, FourFloats{two[1], two[0], two[3], two[2]})[0];
+template <class Four, class Vector, class Combine>
+ANYSHARD_INLINE inline auto fold(Vector v, const Combine& combine) {
+  const Four four = fold_to<Four>(v, combine);
+  const Four two = combine(four, Four{four[2], four[3], four[0], four[1]});
+  return combine(two, Four{two[1], two[0], two[3], two[2]})[0];
 }
 
-ANYSHARD_INLINE inline float lane_sum(Floats v) { return fold(v, kAdd); }
-ANYSHARD_INLINE inline float lane_max(Floats v) { return fold(v, kLarger); }
+ANYSHARD_INLINE inline FourFloats pair_sums(FourFloats a, FourFloats b) {
+  return FourFloats{a[0], a[2], b[0], b[2]} + FourFloats{a[1], a[3], b[1], b[3]};
+}
+
+ANYSHARD_INLINE inline float lane_sum(Floats v) { return fold<FourFloats>(v, kAdd); }
+ANYSHARD_INLINE inline uint32_t lane_sum(Words v) { return fold<FourWords>(v, kAdd); }
+ANYSHARD_INLINE inline float lane_max(Floats v) { return fold<FourFloats>(v, kLarger); }
+
+// The `lane_sum` of each of four vectors, in fewer instructions.
+ANYSHARD_INLINE inline FourFloats lane_sums(const Floats (&vectors)[4]) {
+  const auto halves = [&](int i) ANYSHARD_INLINE {
+    const FourFloats a = fold_to<FourFloats>(vectors[i], kAdd), b = fold_to<FourFloats>(vectors[i + 1], kAdd);
+    return FourFloats{a[0], a[1], b[0], b[1]} + FourFloats{a[2], a[3], b[2], b[3]};
+  };
+  return pair_sums(halves(0), halves(2));
+}
 
 // Adds up an array in 16 running sums, whatever the vectors' width, so that all CPUs get the same bits.
 struct OrderedSum {
@@ -88,8 +108,6 @@ struct OrderedSum {
   ANYSHARD_INLINE float result() { return lane_sum(lanes()); }
 };
 
-constexpr int kPrefetchBytes = 4096;
-
 ANYSHARD_INLINE inline void prefetch(const void* address, int64_t ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + ahead));
 }
@@ -105,6 +123,9 @@ ANYSHARD_INLINE inline Floats round_within(Floats x, Floats low, Floats high) {
   x = x < high ? x : high;
   return (x + kNoFraction) - kNoFraction;
 }
+
+// The nearest whole number in two's complement, for magnitudes below 2^22. Others give any bits.
+ANYSHARD_INLINE inline Words nearest_whole(Floats x) { return (Words)(x + kNoFraction) - (Words)splat(kNoFraction); }
 
 template <int Value>
 struct Constant {

@@ -20,7 +20,7 @@ float wide_dot(const float* x, const uint16_t* weights, int64_t k) {
                        ANYSHARD_INLINE { sum = multiply_add(load<Floats>(values), widened<IsBfloat16>(halves), sum); };
   int64_t i = 0;
   for (; i + kSums * kLanes <= k; i += kSums * kLanes) {
-    prefetch(weights + i, kPrefetchBytes);
+    prefetch(weights + i, 4096);
     unroll<kSums>([&](auto s) ANYSHARD_INLINE { add(sums[s], x + i + s * kLanes, weights + i + s * kLanes); });
   }
   for (; i + kLanes <= k; i += kLanes) add(sums[0], x + i, weights + i);

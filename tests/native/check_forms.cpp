@@ -72,10 +72,14 @@ void add_to(uint64_t& digest, std::span<const float> values) {
   for (const float value : values) digest = digest * 0x100000001b3 + std::bit_cast<uint32_t>(value);
 }
 
-// Inputs that rounding leaves as they are, once they have been rotated: small whole numbers, and 127 in each block.
+// Inputs that rounding leaves as they are, once they have been rotated: small whole numbers, and the largest code in
+// each block.
 std::vector<float> exact_inputs(const Format& f, int64_t m, std::vector<float>& rotated, std::mt19937& random) {
   rotated.resize(m * f.k);
-  for (int64_t i = 0; i < m * f.k; ++i) rotated[i] = i % kBlock == 5 ? 127 : static_cast<int>(random() % 41) - 20;
+  const int largest = is_bounded(f) ? kBoundedCode : 127;
+  for (int64_t i = 0; i < m * f.k; ++i) {
+    rotated[i] = i % 16 == 5 ? (random() % 2 ? largest : -largest) : static_cast<int>(random() % 31) - 15;
+  }
   if (!is_wide(f)) return rotated;
   std::vector<float> x(m * f.k);
   for (int64_t i = 0; i < m * f.k; ++i) {
@@ -165,8 +169,8 @@ uint64_t check_forms(const KernelSet& kernel_set) {
     bool is_right = form.levels != Levels::kTrellis || (trellis_is_right(kernel_set, form, 128, digest, random) &&
                                                         trellis_is_right(kernel_set, form, 64, digest, random));
     // Each number of rows that a tile can have, several chunks, and several bands.
-    for (const int64_t m : {1, 2, 3, 4, 5, 6, 7, 9, 11, 13, 15, 16, 17, 21, 25, 140}) {
-      const int64_t n = m == 1 || m == 7 ? 70 : 17, k = m == 9 ? 1088 : m < 7 ? 320 : 64;
+    for (const int64_t m : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 21, 25, 140, 270}) {
+      const int64_t n = m == 1 || m == 7 ? 70 : 17, k = m == 9 || m == 14 ? 1088 : m < 7 ? 320 : 64;
       is_right = is_right && form_is_right(kernel_set, form, m, n, k, digest, random);
     }
     if (!is_right) {

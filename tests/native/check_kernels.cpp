@@ -264,20 +264,21 @@ bool attention_is_right(const Kernels& kernels, int64_t head_dim, int64_t count,
   }
   for (int64_t token = 0; token < tokens; ++token) {
     const Slot slot{head_dim, format, tiles[token / kTileTokens].data(), token % kTileTokens};
-    slot.write(&keys[token * head_dim], &values[token * head_dim]);
-    slot.read(&keys[token * head_dim], &values[token * head_dim]);
+    kernels.write_slot(slot, &keys[token * head_dim], &values[token * head_dim]);
+    read_slot(slot, &keys[token * head_dim], &values[token * head_dim]);
   }
   std::vector<int16_t> codes(count * width);
   std::vector<Query> ranges;
   const int64_t window = 1 + random() % 400;
   for (int64_t q = 0, end = tokens - count + 1; q < count; ++q, ++end) {
-    const float scale = round_to_length(&queries[q * head_dim], head_dim, &codes[q * width]) / 4;
+    const float scale = kernels.round_query(&queries[q * head_dim], head_dim, width, &codes[q * width]) / 4;
     ranges.push_back({scale, std::max<int64_t>(0, end - window), end});
   }
   std::vector<WeightTotal> totals(count);
   std::vector<float> sums(count * width);
+  const CachedHead head{addresses.data(), pages, 0};
   const Attention attention{
-      format, addresses.data(), pages, 0, nullptr, 0, count, ranges.data(), codes.data(), {totals.data(), sums.data()}};
+      format, head, head, nullptr, 0, count, ranges.data(), codes.data(), {totals.data(), sums.data()}};
   for (int64_t span = 0; span * kSpanTiles < pages; ++span) kernels.attend(attention, span);
 
   for (int64_t q = 0; q < count; ++q) {

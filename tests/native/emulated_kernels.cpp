@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kTileRows = 6, kTileVectors = 2;
 constexpr int kWideTileRows = 6, kWideTileVectors = 4;
-constexpr int kStreams = 1;
+constexpr int kStreams = 1, kWideStreamRows = 12;
 constexpr int kSumLimit = INT32_MAX, kDotBits = 8;
 
 // Adds the products of the narrow numbers that each lane holds.
@@ -74,5 +74,5 @@ __attribute__((noinline)) Floats load_halves(const uint16_t* from) {
 #include "kernels/instantiate.h"
 
 namespace anyshard {
-extern const Kernels kEmulated = kKernels;
+extern const Kernels kEmulated = kKernels<true>;
 }

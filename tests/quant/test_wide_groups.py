@@ -69,7 +69,7 @@ def check(layer, x):
 @pytest.mark.parametrize(("method", "bits"), FORMS)
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    m=st.sampled_from([0, 1, 2, 3, 4, 5, 6, 7, 9, 13, 150]),
+    m=st.sampled_from([0, 1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 14, 150, 530]),
     n=st.sampled_from([0, 1, 16, 17, 70, 130]),
     k=st.sampled_from([0, 1, 33, 64, 65, 128, 200, 576, 1100]),
     bias=st.booleans(),
@@ -116,7 +116,7 @@ def test_the_bits_depend_on_neither_the_rows_nor_the_kernel(method, bits, monkey
             monkeypatch.setattr(module, "kernel_set", lambda kernel_set=kernel_set: kernel_set)
         layer = ash.QuantizedLinear.from_linear(linear, bits, method=method).requires_grad_(False)
         states.append(layer.state_dict())
-        assert all(torch.cat([layer(part) for part in x.split(rows)]).equal(layer(x)) for rows in (1, 2, 3, 5, 11))
+        assert all(torch.cat([layer(part) for part in x.split(rows)]).equal(layer(x)) for rows in (1, 2, 3, 5, 11, 15))
         results += [layer(x)] * (name != "portable")
     assert all(each.equal(results[0]) for each in results)
     for state in states:

@@ -67,9 +67,10 @@ class BatchAttention {
   void run(const AttentionBlock& attention, const Rows& qkv, Rows& out);
 
  private:
-  struct Token {
+  // The new tokens of a sequence that lie in one page.
+  struct PageRun {
     const Segment* segment;
-    int64_t slot;
+    int64_t first_row, first_slot, count;
   };
 
   // Up to kMaxQueries queries of one sequence that read one KV head.
@@ -84,16 +85,17 @@ class BatchAttention {
     int64_t block, first_span, end_span, result;
   };
 
-  // Where a query comes from, and where its result goes.
+  // Where a query's result goes.
   struct Place {
-    int64_t row, head, out_row;
+    int64_t head, out_row;
   };
 
   void plan_blocks(bool outputs_only);
   void plan_tasks();
   void prepare_head(int64_t row, const std::optional<Norm>& norm, float* head) const;
-  void cache_keys_and_values(const Rows& qkv) const;
-  void round_queries(const Rows& qkv);
+  void round_heads(const Rows& qkv, const PageRun& run, int64_t kv_head);
+  std::pair<int64_t, int64_t> query_heads_of(int64_t kv_head) const;
+  CachedHead cached_head(const QueryBlock& block) const;
   void attend(const Task& task) const;
   void finish(int64_t block, const Rows& out) const;
   PartialAttention result(int64_t row) const { return {totals_[row], sums_[row]}; }
@@ -101,12 +103,13 @@ class BatchAttention {
   const StepContext& step_;
   const KernelSet& kernel_set_;
   const Batch& batch_;
-  std::vector<Token> tokens_;
+  std::vector<PageRun> runs_;
 
   int64_t layer_ = 0;
   const AttentionBlock* attention_ = nullptr;
   std::vector<Place> places_;
   std::vector<Query> queries_;
+  Matrix<int64_t> first_queries_;  // of each row for each KV head, or -1 if the row needs no result
   std::vector<QueryBlock> blocks_;
   std::vector<Task> tasks_;
   std::vector<int64_t> first_tasks_;  // of each block, and after the last the number of tasks
@@ -146,8 +149,13 @@ void AttentionBlock::run(StepContext& step) const {
 
 BatchAttention::BatchAttention(const StepContext& step)
     : step_(step), kernel_set_(step.kernel_set), batch_(step.batch) {
+  int64_t row = 0;
   for (const Segment& segment : batch_.segments) {
-    for (int64_t i = 0; i < segment.count; ++i) tokens_.push_back({&segment, segment.first_slot + i});
+    for (int64_t slot = segment.first_slot, end = slot + segment.count; slot < end;) {
+      const int64_t count = least(end - slot, kTileTokens - slot % kTileTokens);
+      runs_.push_back({&segment, row, slot, count});
+      row += count, slot += count;
+    }
   }
 }
 
@@ -159,10 +167,12 @@ void BatchAttention::run(const AttentionBlock& attention, const Rows& qkv, Rows&
   for (const Segment& segment : batch_.segments) out_rows += outputs_only ? segment.outputs : segment.count;
   out.resize(out_rows, attention_->heads.query_count * attention_->heads.head_dim);
 
-  cache_keys_and_values(qkv);
   plan_blocks(outputs_only);
   plan_tasks();
-  round_queries(qkv);
+  // A task has a tile to itself, and a thread has the rows that it has just projected.
+  const int64_t kv_heads = attention_->heads.kv_count;
+  kernel_set_.run(std::ssize(runs_) * kv_heads, ceil_div(8 * std::ssize(runs_) + 1, qkv.count() + 1),
+                  [&](int64_t task) { round_heads(qkv, runs_[task / kv_heads], task % kv_heads); });
   if (tasks_.size() == blocks_.size()) {
     kernel_set_.run(std::ssize(tasks_), 1, [&](int64_t task) {
       attend(tasks_[task]);
@@ -176,21 +186,35 @@ void BatchAttention::run(const AttentionBlock& attention, const Rows& qkv, Rows&
 
 void BatchAttention::prepare_head(int64_t row, const std::optional<Norm>& norm, float* head) const {
   if (norm) kernel_set_.kernels->normalize(*norm, head, head);
-  if (const auto index = attention_->rope) step_.rope_tables[*index].rotate(row, head);
+  if (const auto index = attention_->rope) step_.rope_tables[*index].rotate(*kernel_set_.kernels, row, head);
 }
 
-void BatchAttention::cache_keys_and_values(const Rows& qkv) const {
+std::pair<int64_t, int64_t> BatchAttention::query_heads_of(int64_t kv_head) const {
   const HeadCounts& heads = attention_->heads;
-  // A head's tokens are neighbours, so that two threads seldom write to one tile.
-  kernel_set_.run(heads.kv_count * qkv.count(), 8, [&](int64_t task) {
-    const int64_t head = task / qkv.count(), row = task % qkv.count();
-    float* key = qkv[row] + (heads.query_count + head) * heads.head_dim;
+  return {std::max<int64_t>(0, kv_head * heads.queries_per_kv - heads.first),
+          least(heads.query_count, (kv_head + 1) * heads.queries_per_kv - heads.first)};
+}
+
+// Caches the keys and values, and rounds the queries that read them.
+void BatchAttention::round_heads(const Rows& qkv, const PageRun& run, int64_t kv_head) {
+  const HeadCounts& heads = attention_->heads;
+  const Kernels& kernels = *kernel_set_.kernels;
+  const TileFormat format = batch_.cache->format(layer_);
+  char* tile = run.segment->pages[run.first_slot / kTileTokens] + batch_.cache->tile_offset(layer_, kv_head);
+  const auto [first_head, end_head] = query_heads_of(kv_head);
+  for (int64_t i = 0, row = run.first_row; i < run.count; ++i, ++row) {
+    float* key = qkv[row] + (heads.query_count + kv_head) * heads.head_dim;
     prepare_head(row, attention_->key_norm, key);
-    const auto [segment, slot] = tokens_[row];
-    char* tile = segment->pages[slot / kTileTokens] + batch_.cache->tile_offset(layer_, head);
-    Slot{heads.head_dim, batch_.cache->format(layer_), tile, slot % kTileTokens}.write(
-        key, key + heads.kv_count * heads.head_dim);
-  });
+    kernels.write_slot({heads.head_dim, format, tile, run.first_slot % kTileTokens + i}, key,
+                       key + heads.kv_count * heads.head_dim);
+    int64_t query = first_queries_[row][kv_head];
+    for (int64_t head = first_head; query >= 0 && head < end_head; ++head, ++query) {
+      float* own = qkv[row] + head * heads.head_dim;
+      prepare_head(row, attention_->query_norm, own);
+      const float step = kernels.round_query(own, heads.head_dim, format.width, query_codes_[query]);
+      queries_[query].scale = step * (attention_->scaling * kLog2E);
+    }
+  }
 }
 
 void BatchAttention::plan_blocks(bool outputs_only) {
@@ -198,18 +222,20 @@ void BatchAttention::plan_blocks(bool outputs_only) {
   places_.clear();
   queries_.clear();
   blocks_.clear();
+  first_queries_.resize(batch_.rows(), heads.kv_count);
+  std::fill(first_queries_[0], first_queries_[batch_.rows()], -1);
   int64_t end_row = 0, out_row = 0;
   for (const Segment& segment : batch_.segments) {
     const int64_t count = outputs_only ? segment.outputs : segment.count;
     end_row += segment.count;
     for (int64_t kv_head = 0; kv_head < heads.kv_count; ++kv_head) {
-      const int64_t first_head = std::max<int64_t>(0, kv_head * heads.queries_per_kv - heads.first);
-      const int64_t end_head = least(heads.query_count, (kv_head + 1) * heads.queries_per_kv - heads.first);
+      const auto [first_head, end_head] = query_heads_of(kv_head);
       const int64_t first_query = std::ssize(queries_);
       for (int64_t i = 0; i < count; ++i) {
-        const int64_t row = end_row - count + i, end = tokens_[row].slot + 1;
+        const int64_t end = segment.first_slot + segment.count - count + i + 1;
+        first_queries_[end_row - count + i][kv_head] = std::ssize(queries_);
         for (int64_t head = first_head; head < end_head; ++head) {
-          places_.push_back({row, head, out_row + i});
+          places_.push_back({head, out_row + i});
           queries_.push_back({.scale = 0, .begin = end - least(end, attention_->window.value_or(end)), .end = end});
         }
       }
@@ -222,6 +248,7 @@ void BatchAttention::plan_blocks(bool outputs_only) {
     }
     out_row += count;
   }
+  query_codes_.resize(std::ssize(queries_), batch_.cache->format(layer_).width);
 }
 
 // Merging one span into an empty result only copies it, so the bits do not depend on the tasks.
@@ -243,15 +270,9 @@ void BatchAttention::plan_tasks() {
   sums_.resize(results, batch_.cache->format(layer_).width);
 }
 
-void BatchAttention::round_queries(const Rows& qkv) {
-  const int64_t head_dim = attention_->heads.head_dim;
-  query_codes_.resize(std::ssize(queries_), batch_.cache->format(layer_).width);
-  kernel_set_.run(std::ssize(queries_), 32, [&](int64_t query) {
-    float* head = qkv[places_[query].row] + places_[query].head * head_dim;
-    prepare_head(places_[query].row, attention_->query_norm, head);
-    queries_[query].scale = round_to_length(head, head_dim, query_codes_[query]) * (attention_->scaling * kLog2E);
-    std::fill(query_codes_[query] + head_dim, query_codes_[query + 1], 0);
-  });
+CachedHead BatchAttention::cached_head(const QueryBlock& block) const {
+  const std::vector<char*>& pages = block.segment->pages;
+  return {pages.data(), std::ssize(pages), batch_.cache->tile_offset(layer_, block.kv_head)};
 }
 
 void BatchAttention::attend(const Task& task) const {
@@ -260,9 +281,8 @@ void BatchAttention::attend(const Task& task) const {
   std::fill(sums_[task.result], sums_[task.result + block.count], 0.0f);
   const Segment& segment = *block.segment;
   const Attention attention{.format = batch_.cache->format(layer_),
-                            .pages = segment.pages.data(),
-                            .page_count = std::ssize(segment.pages),
-                            .tile_offset = batch_.cache->tile_offset(layer_, block.kv_head),
+                            .head = cached_head(block),
+                            .next_head = cached_head(blocks_[least(task.block + 1, std::ssize(blocks_) - 1)]),
                             .unmasked = segment.unmasked.empty() ? nullptr : segment.unmasked.data(),
                             .softcap = attention_->softcap * kLog2E,
                             .count = block.count,

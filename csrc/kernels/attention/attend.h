@@ -90,9 +90,9 @@ void merge(const PartialAttention& into, const PartialAttention& next, int64_t w
 
 // The work of some queries on one span.
 template <class Code>
-class Span {
+class SpanAttention {
  public:
-  Span(const Attention& attention, int64_t index) : a_(attention), first_tile_(index * kSpanTiles) {
+  SpanAttention(const Attention& attention, int64_t index) : a_(attention), first_tile_(index * kSpanTiles) {
     for (int tile = 0; tile < kSpanTiles; ++tile) {
       uint64_t seen_by_any = 0;
       for (int64_t q = 0; q < a_.count; ++q) seen_by_any |= visible_[q][tile] = visible_tokens(a_.queries[q], tile);
@@ -102,16 +102,14 @@ class Span {
 
   void run() {
     if (tile_count_ == 0) return;
-    const Upcoming values = upcoming(first_tile_, values_offset(a_.format));
+    const Upcoming values = upcoming(a_.head, first_tile_, values_offset(a_.format));
     for (int i = 0; i < tile_count_; ++i) score(tiles_[i], values, i);
-    // After a head's last span, this thread is likely to take the first of the next head.
     const bool is_last = (first_tile_ + kSpanTiles) * kTileTokens >= a_.queries[a_.count - 1].end;
-    const Upcoming keys = is_last ? upcoming(0, tile_bytes(a_.format)) : upcoming(first_tile_ + kSpanTiles, 0);
+    const Upcoming keys = is_last ? upcoming(a_.next_head, 0, 0) : upcoming(a_.head, first_tile_ + kSpanTiles, 0);
     for (const char* tile : keys.tiles) {
       for (int64_t at = key_scales_offset(a_.format); at < tile_bytes(a_.format); at += 64) prefetch_far(tile, at);
     }
-    for (int64_t q = 0; q < a_.count; ++q) weigh(q);
-    for (int64_t q = 0; q < a_.count; ++q) __builtin_memset(sums_ + q * width(), 0, width() * sizeof(float));
+    weigh();
     for (int i = 0; i < tile_count_; ++i) add_values(tiles_[i], keys, i);
     for (int64_t q = 0; q < a_.count; ++q) {
       merge({a_.result.weights + q, a_.result.sums + q * width()}, {totals_ + q, sums_ + q * width()}, width());
@@ -120,12 +118,12 @@ class Span {
 
  private:
   int64_t width() const { return a_.format.width; }
-  const char* address(int64_t tile) const { return a_.pages[first_tile_ + tile] + a_.tile_offset; }
+  const char* address(int64_t tile) const { return a_.head.pages[first_tile_ + tile] + a_.head.tile_offset; }
 
-  Upcoming upcoming(int64_t first_page, int64_t offset) const {
+  static Upcoming upcoming(const CachedHead& head, int64_t first_page, int64_t offset) {
     Upcoming result{};
     for (int i = 0; i < kSpanTiles; ++i) {
-      result.tiles[i] = a_.pages[least(first_page + i, a_.page_count - 1)] + a_.tile_offset + offset;
+      result.tiles[i] = head.pages[least(first_page + i, head.page_count - 1)] + head.tile_offset + offset;
     }
     return result;
   }
@@ -166,47 +164,66 @@ class Span {
     });
   }
 
+  // Turns the scores into the codes of the weights, which take in the values' scales. Each step ends in a long chain
+  // of instructions, so it runs for all queries, which the CPU overlaps.
+  __attribute__((noinline)) void weigh() {
+    for (int64_t q = 0; q < a_.count; ++q) totals_[q].largest = finish_scores(q);
+    for (int64_t q = 0; q < a_.count; ++q) exponentiate_scores(q);
+    for (int64_t q = 0; q < a_.count; ++q) choose_steps(q);
+    for (int64_t q = 0; q < a_.count; ++q) {
+      for (int i = 0; i < tile_count_; ++i) round_weights(q, tiles_[i]);
+    }
+  }
+
   // Caps and masks a query's scores, and returns the largest.
-  float finish_scores(int64_t q) {
+  ANYSHARD_INLINE float finish_scores(int64_t q) {
     Floats largest = splat(-kInfinity);
     for (int i = 0; i < tile_count_; ++i) {
       Floats(&scores)[kTokenVectors] = scores_[q][tiles_[i]];
       for (int v = 0; a_.softcap != 0 && v < kTokenVectors; ++v) scores[v] = soft_capped(scores[v], a_.softcap);
       hide(scores, visible_[q][tiles_[i]], -kInfinity);
-      for (const Floats score : scores) largest = score > largest ? score : largest;
+      Floats own = splat(-kInfinity);
+      for (const Floats score : scores) own = kLarger(score, own);
+      largest = kLarger(own, largest);
     }
     return lane_max(largest);
   }
 
-  // Turns a query's scores into the codes of its weights, which take in the values' scales.
-  __attribute__((noinline)) void weigh(int64_t q) {
-    const float largest = finish_scores(q), shift = largest == -kInfinity ? 0 : largest;
+  ANYSHARD_INLINE void exponentiate_scores(int64_t q) {
+    for (Floats& squares : lane_sums_[q].squares) squares = Floats{};
+    const float shift = totals_[q].largest == -kInfinity ? 0 : totals_[q].largest;
     OrderedSum total;
-    float lengths[kSpanTiles];
     for (int i = 0; i < tile_count_; ++i) {
-      const char* scales = address(tiles_[i]) + value_scales_offset(a_.format);
+      const int tile = tiles_[i];
+      const char* scales = address(tile) + value_scales_offset(a_.format);
       Floats weights[kTokenVectors];
+      unroll<kTokenVectors>([&](auto v) ANYSHARD_INLINE { weights[v] = power_of_two(scores_[q][tile][v] - shift); });
       unroll<kTokenVectors>([&](auto v) ANYSHARD_INLINE {
-        const Floats weight = power_of_two(scores_[q][tiles_[i]][v] - shift);
-        total.add(v, weight);
-        weights[v] = weight * load<Floats>(scales + v * sizeof(Floats));
+        total.add(v, weights[v]);
+        weights[v] *= load<Floats>(scales + v * sizeof(Floats));
       });
-      hide(weights, visible_[q][tiles_[i]], 0);
+      hide(weights, visible_[q][tile], 0);
       OrderedSum squares;
       unroll<kTokenVectors>([&](auto v) ANYSHARD_INLINE {
         squares.add(v, weights[v] * weights[v]);
-        scores_[q][tiles_[i]][v] = weights[v];
+        scores_[q][tile][v] = weights[v];
       });
-      constexpr float kLeastSquare = 1e-34f;  // so that squares which underflow cannot make a code too large
-      lengths[i] = __builtin_sqrtf(squares.result() + kLeastSquare);
+      lane_sums_[q].squares[tile] = squares.lanes();
     }
-    totals_[q] = {largest, total.result()};
-    for (int i = 0; i < tile_count_; ++i) round_weights(q, tiles_[i], lengths[i]);
+    lane_sums_[q].total = total.lanes();
   }
 
-  ANYSHARD_INLINE void round_weights(int64_t q, int tile, float length) {
-    steps_[q][tile] = length * (1 / kCodeLength);
-    const Floats factor = splat(kCodeLength / length);
+  ANYSHARD_INLINE void choose_steps(int64_t q) {
+    constexpr float kLeastSquare = 1e-34f;  // so that squares which underflow cannot make a code too large
+    totals_[q].total = lane_sum(lane_sums_[q].total);
+    FourFloats lengths = lane_sums(lane_sums_[q].squares) + kLeastSquare;
+    for (int tile = 0; tile < kSpanTiles; ++tile) lengths[tile] = __builtin_sqrtf(lengths[tile]);
+    store(steps_[q], lengths * (1 / kCodeLength));
+    store(factors_[q], kCodeLength / lengths);
+  }
+
+  ANYSHARD_INLINE void round_weights(int64_t q, int tile) {
+    const Floats factor = splat(factors_[q][tile]);
     // The low bits of each sum are the nearest whole number.
     const auto code = [&](int v) { return (Words)multiply_add(scores_[q][tile][v], factor, splat(kNoFraction)); };
     for (int v = 0; v < kTokenVectors / 2; ++v) {
@@ -226,7 +243,8 @@ class Span {
         unroll<rows>([&](auto r) ANYSHARD_INLINE {
           unroll<kTileVectors>([&](auto v) ANYSHARD_INLINE {
             float* sum = sums_ + (first + r) * width() + strip * kStripLanes + v * kLanes;
-            store(sum, multiply_add(to_floats(dots[r][v]), splat(steps_[first + r][tile]), load<Floats>(sum)));
+            const Floats earlier = part == 0 ? Floats{} : load<Floats>(sum);
+            store(sum, multiply_add(to_floats(dots[r][v]), splat(steps_[first + r][tile]), earlier));
           });
         });
       }
@@ -237,7 +255,10 @@ class Span {
   const int64_t first_tile_;
   int tiles_[kSpanTiles], tile_count_ = 0;  // those that any query sees
   uint64_t visible_[kMaxQueries][kSpanTiles];
-  float steps_[kMaxQueries][kSpanTiles];
+  struct {
+    Floats total, squares[kSpanTiles];
+  } lane_sums_[kMaxQueries];  // of the weights, before and after they take in the values' scales
+  float steps_[kMaxQueries][kSpanTiles], factors_[kMaxQueries][kSpanTiles];  // from codes to weights, and back
   WeightTotal totals_[kMaxQueries];
   Floats scores_[kMaxQueries][kSpanTiles][kTokenVectors];
   Words weight_codes_[kMaxQueries][kSpanTiles][kTokenVectors / 2];
@@ -246,9 +267,9 @@ class Span {
 
 void attend(const Attention& attention, int64_t span) {
   if (attention.format.bits == 16) {
-    Span<int16_t>(attention, span).run();
+    SpanAttention<int16_t>(attention, span).run();
   } else {
-    Span<int8_t>(attention, span).run();
+    SpanAttention<int8_t>(attention, span).run();
   }
 }
 

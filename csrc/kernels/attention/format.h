@@ -25,6 +25,14 @@ struct TileFormat {
   int bits;
 };
 
+// One token's place in a tile.
+struct Slot {
+  int64_t head_dim;
+  TileFormat format;
+  char* tile;
+  int64_t token;
+};
+
 namespace {
 
 constexpr int largest_value_code(int bits) { return bits == 16 ? 8191 : 127; }
@@ -33,6 +41,14 @@ constexpr int64_t values_offset(const TileFormat& f) { return kTileTokens * f.wi
 constexpr int64_t key_scales_offset(const TileFormat& f) { return 2 * values_offset(f); }
 constexpr int64_t value_scales_offset(const TileFormat& f) { return key_scales_offset(f) + 4 * kTileTokens; }
 constexpr int64_t tile_bytes(const TileFormat& f) { return value_scales_offset(f) + 4 * kTileTokens; }
+
+inline float& key_scale(const Slot& slot) {
+  return reinterpret_cast<float*>(slot.tile + key_scales_offset(slot.format))[slot.token];
+}
+
+inline float& value_scale(const Slot& slot) {
+  return reinterpret_cast<float*>(slot.tile + value_scales_offset(slot.format))[slot.token];
+}
 
 // Where a feature of a token lies among the tile's key codes.
 constexpr int64_t key_index(const TileFormat& f, int64_t token, int64_t feature) {

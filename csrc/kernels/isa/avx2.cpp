@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kTileRows = 4, kTileVectors = 2;
 constexpr int kWideTileRows = 4, kWideTileVectors = 2;
-constexpr int kStreams = 3;
+constexpr int kStreams = 3, kWideStreamRows = kTileRows;
 constexpr int kSumLimit = INT16_MAX, kDotBits = 7;
 
 ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
@@ -29,5 +29,5 @@ ANYSHARD_INLINE inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
 #include "kernels/instantiate.h"
 
 namespace anyshard {
-extern const Kernels kAvx2 = kKernels;
+extern const Kernels kAvx2 = kKernels<>;
 }

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kTileRows = 6, kTileVectors = 2;
 constexpr int kWideTileRows = 6, kWideTileVectors = 4;
-constexpr int kStreams = 1;
+constexpr int kStreams = 1, kWideStreamRows = 12;
 constexpr int kSumLimit = INT32_MAX, kDotBits = 8;
 
 ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
@@ -56,5 +56,5 @@ ANYSHARD_INLINE inline Floats load_halves(const uint16_t* from) {
 #include "kernels/instantiate.h"
 
 namespace anyshard {
-extern const Kernels kAvx512Vnni = kKernels;
+extern const Kernels kAvx512Vnni = kKernels<>, kAvx512Winograd = kKernels<true>;
 }

@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kTileRows = 6, kTileVectors = 2;
 constexpr int kWideTileRows = 6, kWideTileVectors = 2;
-constexpr int kStreams = 1;
+constexpr int kStreams = 1, kWideStreamRows = kTileRows;
 constexpr int kSumLimit = INT32_MAX, kDotBits = 8;
 
 ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
@@ -27,5 +27,5 @@ ANYSHARD_INLINE inline Ints dot_pairs(Ints sum, Ints a, Ints b) {
 #include "kernels/instantiate.h"
 
 namespace anyshard {
-extern const Kernels kAvxVnni = kKernels;
+extern const Kernels kAvxVnni = kKernels<>;
 }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kTileRows = 4, kTileVectors = 4;
 constexpr int kWideTileRows = 6, kWideTileVectors = 4;
-constexpr int kStreams = 1;
+constexpr int kStreams = 1, kWideStreamRows = kTileRows;
 constexpr int kSumLimit = INT32_MAX;
 
 ANYSHARD_INLINE inline Ints widen(Ints sum) { return sum; }

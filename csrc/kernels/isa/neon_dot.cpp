@@ -16,5 +16,5 @@ ANYSHARD_INLINE inline Ints dot(Ints sum, Words codes, Ints quad) {
 #include "kernels/instantiate.h"
 
 namespace anyshard {
-extern const Kernels kNeonDot = kKernels;
+extern const Kernels kNeonDot = kKernels<>;
 }

@@ -22,5 +22,5 @@ ANYSHARD_INLINE inline Ints dot_matrix(Ints sum, Words codes, const int8_t* firs
 #include "kernels/instantiate.h"
 
 namespace anyshard {
-extern const Kernels kNeonI8mm = kKernels;
+extern const Kernels kNeonI8mm = kKernels<>;
 }

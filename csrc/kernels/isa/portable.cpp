@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kTileRows = 2, kTileVectors = 4;
 constexpr int kWideTileRows = 2, kWideTileVectors = 4;
-constexpr int kStreams = 1;
+constexpr int kStreams = 1, kWideStreamRows = kTileRows;
 constexpr int kSumLimit = INT16_MAX, kDotBits = 7;
 
 using Shorts = int16_t __attribute__((vector_size(16)));
@@ -67,5 +67,5 @@ ANYSHARD_INLINE inline Floats load_halves(const uint16_t* from) {
 #include "kernels/instantiate.h"
 
 namespace anyshard {
-extern const Kernels kPortable = kKernels;
+extern const Kernels kPortable = kKernels<>;
 }

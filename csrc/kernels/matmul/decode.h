@@ -62,7 +62,7 @@ void dequantize_channel(const PackedWeight& weight, int64_t channel, float* out)
     float* own = reinterpret_cast<float*>(values);
     for (int64_t block = 0; block < count; ++block) {
       decoded.read(block, [&](int column, Floats all) { own[block * kBlock + column] = all[lane]; });
-      if (weight.column_scales) rotate_along(values[block]);
+      if (weight.column_scales) rotate_along<1>(values + block);
     }
     if (is_wide(f)) rotate_blocks(own, count, kBlockVectors);
     for (int64_t i = 0, column = first * kBlock; i < columns; ++i, ++column) {

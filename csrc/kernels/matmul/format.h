@@ -121,7 +121,9 @@ struct ActivationBlock {
     // For the block, or for each half: its sum, times minus the zero when all groups share one, else times minus one.
     float offsets[2];
     // In a wide group: where an integer sum that begins at this block starts, so that it ends with the zero taken off.
-    int32_t start;
+    struct {
+      int32_t plain, winograd;
+    } starts;
   };
 };
 
@@ -155,6 +157,8 @@ constexpr int64_t group_count(const Format& f) {
 // AVX2 sums the first two columns of each quad in one int16, and the last two in another. For levels of up to 6 bits,
 // a wide group's activations are rounded so that no such sum of this many blocks can overflow, on any CPU.
 constexpr int kBoundedBlocks = 2;
+// Their codes also stop here, so that a code plus a level is a byte (winograd.h).
+constexpr int kBoundedCode = 96;
 constexpr bool is_bounded(const Form& f) { return is_wide(f) && f.level_bits <= kTrellisLevelBits; }
 
 }  // namespace

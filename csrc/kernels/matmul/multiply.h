@@ -9,18 +9,20 @@
 
 #include "bfloat16.h"
 #include "tile.h"
+#include "winograd.h"
 
 namespace anyshard {
 namespace {
 
-constexpr int kStreamRows = kTileRows;
-constexpr int kBandTiles = ceil_div(128, kWideTileRows);
+// A band's activations should stay in the second cache, which is larger on CPUs with AVX-512.
+constexpr int kShortBandRows = 132, kBandRows = (kLanes == 16 ? 2 : 1) * kShortBandRows;
 static_assert(kWideTileRows >= kTileRows && kWideTileVectors >= kTileVectors);
 
 // A tile that needs one set of sums, and not two, has room for more.
 constexpr bool has_wide_tile(const Form& f) { return is_wide(f) && (kHasShortSums ? is_bounded(f) : parts_of(f) == 1); }
 constexpr int tile_rows(const Form& f) { return has_wide_tile(f) ? kWideTileRows : kTileRows; }
 constexpr int tile_vectors(const Form& f) { return has_wide_tile(f) ? kWideTileVectors : kTileVectors; }
+constexpr int stream_rows(const Form& f) { return has_wide_tile(f) ? kWideStreamRows : kTileRows; }
 constexpr int chunk_blocks(const Form& f) { return Chunk::kVectors / (parts_of(f) * kQuads * tile_vectors(f)); }
 
 // Many forms have the same arithmetic once they are unpacked, and so share their tiles.
@@ -46,8 +48,7 @@ Strip strip_at(const PackedWeight& weight, int64_t first_channel, int vectors) {
 // Adds all blocks of several strips, whose totals follow each other.
 template <Form F, int Rows>
 void add_streams(const Format& f, const Strip* strips, int count, const ActivationBlock* x, Floats* __restrict totals) {
-  // A CPU that is served best by one sequential stream gets a panel at a time.
-  constexpr int vectors = kStreams == 1 && Rows == 1 ? kPanelVectors : kTileVectors;
+  constexpr int vectors = kPanelVectors;  // a panel's bytes are one sequence, which is fetched ahead
   const Table table(f);
   const int64_t blocks = f.blocks, group_blocks = f.group_blocks;
   for (int v = 0; v < kTileVectors; v += vectors) {
@@ -89,9 +90,9 @@ struct NextChunk {
   }
 };
 
-template <Form F, int Rows>
-void add_chunk(const Chunk& chunk, int64_t blocks, const ActivationBlock* x, NextChunk& next_chunk,
-               Floats* __restrict totals) {
+template <Form F, int Rows, template <int, int> class Sums = ChunkSums>
+__attribute__((noinline)) void add_chunk(const Chunk& chunk, int64_t blocks, const ActivationBlock* x,
+                                         NextChunk& next_chunk, Floats* __restrict totals) {
   constexpr int vectors = tile_vectors(F);
   Unpacked<F, vectors> weights{chunk};
   NextChunk next = next_chunk;
@@ -99,7 +100,7 @@ void add_chunk(const Chunk& chunk, int64_t blocks, const ActivationBlock* x, Nex
     if (block % kWideBlocks == 0) next.fetch<vectors / kPanelVectors>();
     // No registers are left for these totals, and the compiler would copy them to the stack.
     if constexpr (is_wide(F)) asm("" : "+r"(totals));
-    Tile<F, Rows, vectors, vectors, ChunkSums<Rows, vectors>>::add(weights, block, blocks, 0, x, totals);
+    Tile<F, Rows, vectors, vectors, Sums<Rows, vectors>>::add(weights, block, blocks, 0, x, totals);
   }
   next_chunk.fetched = next.fetched;
 }
@@ -107,7 +108,7 @@ void add_chunk(const Chunk& chunk, int64_t blocks, const ActivationBlock* x, Nex
 // What is compiled for one form. The arrays have an entry for each number of rows.
 struct FormKernels {
   decltype(&unpack<kForms[0]>) unpack_vector;
-  decltype(&add_streams<kForms[0], 1>) streams[kStreamRows];
+  decltype(&add_streams<kForms[0], 1>) streams[kWideStreamRows];
   decltype(&add_chunk<kForms[0], 1>) tiles[kWideTileRows];
 };
 
@@ -118,8 +119,9 @@ constexpr FormKernels kernels_of(std::integer_sequence<int, Few...>, std::intege
 
 template <int... Index>
 const FormKernels& form_kernels(int index, std::integer_sequence<int, Index...>) {
-  static constexpr FormKernels all[] = {kernels_of<kForms[Index]>(
-      std::make_integer_sequence<int, kStreamRows>{}, std::make_integer_sequence<int, tile_rows(kForms[Index])>{})...};
+  static constexpr FormKernels all[] = {
+      kernels_of<kForms[Index]>(std::make_integer_sequence<int, stream_rows(kForms[Index])>{},
+                                std::make_integer_sequence<int, tile_rows(kForms[Index])>{})...};
   return all[index];
 }
 
@@ -127,12 +129,17 @@ const FormKernels& form_kernels(const Format& f) {
   return form_kernels(f.form_index, std::make_integer_sequence<int, kFormCount>{});
 }
 
+template <bool HasWinograd>
 Tiling tiling_of(const Matmul& p) {
   const Format& f = p.weight.format;
-  if (p.m <= kStreamRows) return {kStreamRows, kStreamRows, ceil_div(f.n, kStreams * kTileVectors * kLanes)};
+  if (const int few = stream_rows(f); p.m <= few) return {few, few, ceil_div(f.n, kStreams * kTileVectors * kLanes)};
+  const bool is_winograd = HasWinograd && is_bounded(f);
   // As even as can be, so that the last tile or band is not a small one.
-  const int64_t rows = ceil_div(p.m, ceil_div(p.m, tile_rows(f))), tiles = ceil_div(p.m, rows);
-  return {rows, rows * ceil_div(tiles, ceil_div(tiles, kBandTiles)), ceil_div(f.n, tile_vectors(f) * kLanes)};
+  const int64_t rows = ceil_div(p.m, ceil_div(p.m, is_winograd ? kWinogradRows : tile_rows(f)));
+  // Threads that have a band each keep their rows in their own caches, so long bands come at least in twos.
+  const int64_t tiles = ceil_div(p.m, rows),
+                bands = ceil_div(tiles, (p.m > kBandRows ? kBandRows : kShortBandRows) / rows);
+  return {rows, rows * ceil_div(tiles, bands), ceil_div(f.n, tile_vectors(f) * kLanes), is_winograd};
 }
 
 // The totals of a strip's channels, as [row][vector].
@@ -173,7 +180,7 @@ void multiply_few_rows(const Matmul& p, int64_t task) {
     return Totals<kTileVectors>{p, (task + s * p.tiling.tasks_per_band) * kTileVectors * kLanes};
   };
   Strip strips[kStreams];
-  Floats totals[kStreams * kStreamRows * kTileVectors];
+  Floats totals[kStreams * kWideStreamRows * kTileVectors];
   int count = 0;
   do {
     strips[count] = strip_at(p.weight, strip_of(count).first_channel, kTileVectors);
@@ -205,25 +212,32 @@ NextChunk chunk_after(const Format& f, const Strip& strip, int64_t begin, int64_
           bytes, bytes ? ceil_div(bytes, tiles * ceil_div(end - begin, kWideBlocks)) : 0};
 }
 
-template <int Vectors>
+template <int Vectors, bool IsWinograd = false>
 void multiply_band(const Matmul& p, int64_t band, int64_t task) {
   const Format& f = p.weight.format;
   const int64_t first_row = band * p.tiling.band_rows, rows = least(p.tiling.band_rows, p.m - first_row);
   const Totals<Vectors> output{p, task * Vectors * kLanes};
   const Strip strip = strip_at(p.weight, output.first_channel, Vectors);
-  const FormKernels& kernels = form_kernels(f);
-  Floats totals[kBandTiles * kWideTileRows * Vectors];
+  Floats totals[kBandRows * Vectors];
   Chunk chunk;
   int64_t begin = 0;
   do {
     const int64_t end = least(begin + chunk_blocks(f), f.blocks);
     fill_chunk(f, strip, begin, end, chunk);
+    if constexpr (IsWinograd) prepare_for_winograd(chunk, end - begin);
     NextChunk next = chunk_after(f, strip, begin, end, ceil_div(rows, p.tiling.tile_rows));
     for (int64_t row = 0; row < rows; row += p.tiling.tile_rows) {
       const int64_t count = least(p.tiling.tile_rows, rows - row);
       const ActivationBlock* x = p.activations + (first_row + row) * f.blocks + begin * count;
       if (begin == 0) output.start(count, totals + row * Vectors);
-      kernels.tiles[count - 1](chunk, end - begin, x, next, totals + row * Vectors);
+      if constexpr (IsWinograd) {
+        constexpr Form kForm = unpacked_form({kTrellisLevelBits, Grid::kScale, Span::kWideGroup});
+        specialize<kWinogradRows>(count, [&](auto own) ANYSHARD_INLINE {
+          add_chunk<kForm, own, WinogradSums>(chunk, end - begin, x, next, totals + row * Vectors);
+        });
+      } else {
+        form_kernels(f).tiles[count - 1](chunk, end - begin, x, next, totals + row * Vectors);
+      }
       // Now, so that the next tile runs while these stores miss the cache.
       if (end == f.blocks) output.finish(first_row + row, count, totals + row * Vectors);
     }
@@ -231,8 +245,12 @@ void multiply_band(const Matmul& p, int64_t band, int64_t task) {
   } while (begin < f.blocks);
 }
 
+template <bool HasWinograd>
 void multiply(const Matmul& p, int64_t band, int64_t task) {
-  if (p.m <= kStreamRows) return multiply_few_rows(p, task);
+  if (p.m <= stream_rows(p.weight.format)) return multiply_few_rows(p, task);
+  if constexpr (HasWinograd) {
+    if (p.tiling.is_winograd) return multiply_band<kWideTileVectors, true>(p, band, task);
+  }
   (has_wide_tile(p.weight.format) ? multiply_band<kWideTileVectors> : multiply_band<kTileVectors>)(p, band, task);
 }
 

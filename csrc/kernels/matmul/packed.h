@@ -9,7 +9,7 @@ namespace {
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr uint32_t kEachByte = 0x01010101u;
 // How far ahead a weight is fetched. Several streams share what the cache can have under way.
-constexpr int kStreamBytes = kStreams == 1 ? kPrefetchBytes : 1024;
+constexpr int kStreamBytes = kStreams == 1 ? 8192 : 1024;
 
 // Where a channel's codes and scales start. Those of the rest of its panel lie beside them.
 struct Channels {

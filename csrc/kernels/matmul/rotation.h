@@ -31,12 +31,15 @@ ANYSHARD_INLINE inline Floats butterfly(Floats v, std::integer_sequence<int, Lan
 
 constexpr int kBlockVectors = kBlock / kLanes;
 
-// Transforms 32 consecutive values.
-ANYSHARD_INLINE inline void rotate_along(Floats (&values)[kBlockVectors]) {
+// Transforms each of some blocks. A stage waits for the one before, so it runs for all of them.
+template <int Blocks>
+ANYSHARD_INLINE inline void rotate_along(Floats (*values)[kBlockVectors]) {
   unroll<__builtin_ctz(kLanes)>([&](auto stage) ANYSHARD_INLINE {
-    for (Floats& v : values) v = butterfly<1 << stage>(v, std::make_integer_sequence<int, kLanes>{});
+    unroll<Blocks>([&](auto i) ANYSHARD_INLINE {
+      for (Floats& v : values[i]) v = butterfly<1 << stage>(v, std::make_integer_sequence<int, kLanes>{});
+    });
   });
-  rotate_across(values);
+  unroll<Blocks>([&](auto i) ANYSHARD_INLINE { rotate_across(values[i]); });
 }
 
 // The last stages for a wide group, whose blocks have each been transformed. A block is `vectors` long.

@@ -22,8 +22,9 @@ template <int Rows, int Vectors>
 struct RowSums {
   Ints at[Rows][Vectors] = {};
 
-  ANYSHARD_INLINE void start(const ActivationBlock* x) {
-    for_each_sum<Rows, Vectors>([&](int r, int v) ANYSHARD_INLINE { at[r][v] = Ints{} + x[r].start; });
+  template <class Weights>
+  ANYSHARD_INLINE void start(const Weights&, int64_t, const ActivationBlock* x) {
+    for_each_sum<Rows, Vectors>([&](int r, int v) ANYSHARD_INLINE { at[r][v] = Ints{} + x[r].starts.plain; });
   }
 
   template <int First, int Count, int Part, class Weights>
@@ -63,9 +64,10 @@ struct ChunkSums {
 
   static constexpr int second_row(int pair) { return least(2 * pair + 1, Rows - 1); }
 
-  ANYSHARD_INLINE void start(const ActivationBlock* x) {
+  template <class Weights>
+  ANYSHARD_INLINE void start(const Weights&, int64_t, const ActivationBlock* x) {
     for_each_sum<kPairs, 2 * Vectors>([&](int pair, int i) ANYSHARD_INLINE {
-      const int32_t first = x[2 * pair].start, second = x[second_row(pair)].start;
+      const int32_t first = x[2 * pair].starts.plain, second = x[second_row(pair)].starts.plain;
       at[pair][i] = Ints{first, second, first, second};
     });
   }

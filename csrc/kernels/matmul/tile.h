@@ -78,7 +78,7 @@ struct Tile {
       // These sums wrap around on their way, and end within range.
       const auto add_run = [&](int64_t first) ANYSHARD_INLINE {
         Sums sums;
-        sums.start(x + first * Rows);
+        sums.start(weights, first, x + first * Rows);
         for (int64_t block = first; block < first + kBoundedBlocks; ++block) {
           weights.fetch_ahead(block);
           sums.template add_quads<0, kQuads, 0>(weights, block, x + block * Rows);
@@ -92,7 +92,7 @@ struct Tile {
         for (int64_t first = begin; first < end; first += kBoundedBlocks) add_run(first);
       }
     } else {
-      dots.start(x + begin * Rows);
+      dots.start(weights, begin, x + begin * Rows);
       ANYSHARD_LOOP
       for (int64_t block = begin; block < end; ++block) {
         weights.fetch_ahead(block);

@@ -19,7 +19,7 @@ from anyshard.spec.schemes import TRELLIS, UNIFORM
 # Weights are converted this many at a time, so that the float copy stays in cache.
 _WEIGHTS_AT_A_TIME = 1 << 19
 # As for `is_bounded` in csrc/kernels/matmul/format.h.
-_BOUNDED_LEVEL_BITS, _BOUNDED_COLUMNS = 6, 64
+_BOUNDED_LEVEL_BITS, _BOUNDED_COLUMNS, _BOUNDED_CODE = 6, 64, 96
 
 
 def encode(weight: Tensor, out: PackedWeight) -> None:
@@ -148,8 +148,9 @@ def round_inputs(blocks: Tensor, quant_format: QuantFormat) -> Tensor:
     """Rounds such floats as the kernels do."""
 
     def rounded(values: Tensor) -> Tensor:
-        step = values.abs().amax(-1, keepdim=True) / 127
-        if quant_format.is_wide and quant_format.level_bits <= _BOUNDED_LEVEL_BITS:
+        is_bounded = quant_format.is_wide and quant_format.level_bits <= _BOUNDED_LEVEL_BITS
+        step = values.abs().amax(-1, keepdim=True) / (_BOUNDED_CODE if is_bounded else 127)
+        if is_bounded:
             runs = values.abs().unflatten(-1, (values.shape[-1] // _BOUNDED_COLUMNS, _BOUNDED_COLUMNS // 4, 2, 2))
             # Half of a run's columns meet in one int16, and rounding adds up to a half to each.
             most = torch.iinfo(torch.int16).max // quant_format.shared_zero - _BOUNDED_COLUMNS // 4 - 1
