@@ -23,14 +23,14 @@ struct PairRows {
   int64_t pairs;
 };
 
-// The keys or the values of the tiles that come next. They are fetched side by side, which memory serves fastest.
+// Pieces of the keys or the values that come next. They are fetched side by side, which memory serves fastest.
 struct Upcoming {
-  const char* tiles[kSpanTiles];
+  const char* pieces[kSpanTiles];
   int64_t fetched;  // bytes of each
 
   template <int Bytes>
-  ANYSHARD_INLINE void fetch(int tile) const {
-    for (int line = 0; line < Bytes; line += 64) prefetch_far(tiles[tile], fetched + line);
+  ANYSHARD_INLINE void fetch(int piece) const {
+    for (int line = 0; line < Bytes; line += 64) prefetch_far(pieces[piece], fetched + line);
   }
 };
 
@@ -102,15 +102,20 @@ class SpanAttention {
 
   void run() {
     if (tile_count_ == 0) return;
-    const Upcoming values = upcoming(a_.head, first_tile_, values_offset(a_.format));
-    for (int i = 0; i < tile_count_; ++i) score(tiles_[i], values, i);
     const bool is_last = (first_tile_ + kSpanTiles) * kTileTokens >= a_.queries[a_.count - 1].end;
-    const Upcoming keys = is_last ? upcoming(a_.next_head, 0, 0) : upcoming(a_.head, first_tile_ + kSpanTiles, 0);
-    for (const char* tile : keys.tiles) {
+    const CachedHead& next = is_last ? a_.next_head : a_.head;
+    const char *values[kSpanTiles], *next_keys[kSpanTiles];
+    for (int i = 0; i < kSpanTiles; ++i) {
+      values[i] = address(tiles_[least(i, tile_count_ - 1)]) + values_offset(a_.format);
+      const int64_t page = (is_last ? 0 : first_tile_ + kSpanTiles) + i;
+      next_keys[i] = next.pages[least(page, next.page_count - 1)] + next.tile_offset;
+    }
+    for (int i = 0; i < tile_count_; ++i) score(tiles_[i], part_of(values, i));
+    for (const char* tile : next_keys) {
       for (int64_t at = key_scales_offset(a_.format); at < tile_bytes(a_.format); at += 64) prefetch_far(tile, at);
     }
     weigh();
-    for (int i = 0; i < tile_count_; ++i) add_values(tiles_[i], keys, i);
+    for (int i = 0; i < tile_count_; ++i) add_values(tiles_[i], part_of(next_keys, i), i == 0);
     for (int64_t q = 0; q < a_.count; ++q) {
       merge({a_.result.weights + q, a_.result.sums + q * width()}, {totals_ + q, sums_ + q * width()}, width());
     }
@@ -120,16 +125,15 @@ class SpanAttention {
   int64_t width() const { return a_.format.width; }
   const char* address(int64_t tile) const { return a_.head.pages[first_tile_ + tile] + a_.head.tile_offset; }
 
-  static Upcoming upcoming(const CachedHead& head, int64_t first_page, int64_t offset) {
+  // What the work on one tile fetches. All of them together fetch as many tiles as there are, each in four pieces.
+  Upcoming part_of(const char* const* tiles, int part) const {
     Upcoming result{};
-    for (int i = 0; i < kSpanTiles; ++i) {
-      result.tiles[i] = head.pages[least(first_page + i, head.page_count - 1)] + head.tile_offset + offset;
+    for (int stream = 0; stream < kSpanTiles; ++stream) {
+      const int piece = stream * tile_count_ + part;
+      result.pieces[stream] = tiles[piece / kSpanTiles] + piece % kSpanTiles * values_offset(a_.format) / kSpanTiles;
     }
     return result;
   }
-
-  // Each of a span's tiles fetches a part of what comes next.
-  int64_t start_of_part(int part) const { return part * values_offset(a_.format) / kSpanTiles; }
 
   uint64_t visible_tokens(const Query& query, int tile) const {
     const int64_t page = first_tile_ + tile;
@@ -144,11 +148,11 @@ class SpanAttention {
     }
   }
 
-  __attribute__((noinline)) void score(int tile, Upcoming next, int part) {
+  __attribute__((noinline)) void score(int tile, Upcoming next) {
     const char* keys = address(tile);
     const float* scales = reinterpret_cast<const float*>(keys + key_scales_offset(a_.format));
     for_each_register_tile([&](int64_t first, auto rows) ANYSHARD_INLINE {
-      next.fetched = start_of_part(part);
+      next.fetched = 0;
       const PairRows queries{reinterpret_cast<const char*>(a_.query_codes + first * width()), 2 * width(), width() / 2};
       for (int strip = 0; strip < kTileTokens / kStripLanes; ++strip) {
         Ints sums[rows][kTileVectors] = {};
@@ -231,10 +235,10 @@ class SpanAttention {
     }
   }
 
-  __attribute__((noinline)) void add_values(int tile, Upcoming next, int part) {
+  __attribute__((noinline)) void add_values(int tile, Upcoming next, bool is_first) {
     const char* values = address(tile) + values_offset(a_.format);
     for_each_register_tile([&](int64_t first, auto rows) ANYSHARD_INLINE {
-      next.fetched = start_of_part(part);
+      next.fetched = 0;
       const PairRows weights{reinterpret_cast<const char*>(weight_codes_[first][tile]), sizeof weight_codes_[0],
                              kTileTokens / 2};
       for (int64_t strip = 0; strip < width() / kStripLanes; ++strip) {
@@ -243,7 +247,7 @@ class SpanAttention {
         unroll<rows>([&](auto r) ANYSHARD_INLINE {
           unroll<kTileVectors>([&](auto v) ANYSHARD_INLINE {
             float* sum = sums_ + (first + r) * width() + strip * kStripLanes + v * kLanes;
-            const Floats earlier = part == 0 ? Floats{} : load<Floats>(sum);
+            const Floats earlier = is_first ? Floats{} : load<Floats>(sum);
             store(sum, multiply_add(to_floats(dots[r][v]), splat(steps_[first + r][tile]), earlier));
           });
         });
