@@ -7,7 +7,7 @@ import torch
 from anyshard.convert.formats.folder import ModelFolder
 from anyshard.hf.pretrained import load_model
 from anyshard.spec.widths import Widths
-from benchmarks.divergence import Judge, logits_of
+from benchmarks.divergence import LONG_TOKENS, Divergences, Judge, logits_of
 from benchmarks.quality import CASES
 from benchmarks.timing import print_table
 
@@ -15,14 +15,14 @@ WIDTHS = (2, 3, 4)
 
 
 def compare(model: str) -> list[str]:
-    judge = Judge(model)
+    judge = Judge(model, LONG_TOKENS)
 
-    def divergence(widths: Widths) -> float:
+    def divergence(widths: Widths) -> Divergences:
         loaded = load_model(partial(ModelFolder, model), None, widths, None, None)
-        return judge.divergences(logits_of(loaded.model)).mean
+        return judge.divergences(logits_of(loaded.model))
 
     pairs = [(divergence(Widths(bits)), divergence(Widths(bits, 128))) for bits in WIDTHS]
-    return [f"{own:.3g} / {other:.3g} = {own / other:.2f}" for own, other in pairs]
+    return [f"{own.mean:.3g} / {other.mean:.3g} = {own.over(other)}" for own, other in pairs]
 
 
 if __name__ == "__main__":

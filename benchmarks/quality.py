@@ -1,6 +1,6 @@
 """What quantizing loses, for its bytes, beside llama.cpp's types.
 
-python -m benchmarks.quality 135M | 1700M | 1700M_IQ2_M | gpt2 | granite
+python -m benchmarks.quality 135M | 1700M | 1700M_calibrated | gpt2 | granite
 """
 
 import re
@@ -42,8 +42,8 @@ CASES = {
         ("Q4_0", "IQ4_NL", "Q5_0", "Q8_0"),
     ),
     "1700M": Case(MODELS["1.7B"], ["--bits 4", *(f"--size {name}" for name in _TYPES)], _TYPES),
-    # Calibrating is slow, so each of these can be run alone.
-    **{f"1700M_{name}": Case(MODELS["1.7B"], [f"--size {name} --calibrate"], (name,)) for name in _TYPES},
+    # Just below those types' bytes. It takes long enough without running the peer again.
+    "1700M_calibrated": Case(MODELS["1.7B"], [f"--size {mb}MB --calibrate" for mb in (612.9, 678.2, 938.5, 1053.7)]),
     "gpt2": Case("openai-community/gpt2", ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
     "granite": Case(MODELS["Granite"], ["--bits 4", "--bits 8", "--bits 4 --calibrate"]),
 }
@@ -87,7 +87,9 @@ def main(case: Case) -> None:
         print(rows[-1], file=sys.stderr)
     rows += [[f"llama.cpp {file_type}", *cells(*result), "", ""] for file_type, result in peers.items()]
     losses = ["KL", "On prose", "On code", "After the first token", "Over the peer's", "The same, after it"]
-    print_table(["Quantized with", "MB", *losses, "Seconds", "Peak MB"], rows)
+    columns = zip(["Quantized with", "MB", *losses, "Seconds", "Peak MB"], *rows, strict=True)
+    header, *rows = zip(*(column for column in columns if any(column[1:])))
+    print_table(header, rows)
 
 
 if __name__ == "__main__":
