@@ -18,6 +18,7 @@
 //   multiply_add(a, b, c)     a * b + c
 //   load_halves(from)         fp16 to float
 //
+// One whose `dot` takes bytes and sums in 32 bits may build a second table, with Winograd's inner product.
 // One that defines ANYSHARD_MATRIX_DOT has `dot_matrix` too, for 2 channels by 2 rows by 8 columns.
 #pragma once
 

@@ -20,13 +20,14 @@ from tests.paths import ROOT
 OTHER = "aarch64" if platform.machine() == "x86_64" else "x86_64"
 # Two CPUs for qemu: one with the architecture's SIMD kernels, and one without.
 NEWER_CPU, OLDER_CPU = ("max", "cortex-a53") if OTHER == "aarch64" else ("Haswell", "Nehalem")
-BEST_KERNELS = next(iter(kernel_sets()))
+# The kernel sets of this CPU's best instruction set. AVX-512's file has two, and is named for the plain one.
+BEST_KERNELS = sorted(name for name in kernel_sets() if name.startswith("avx512")) or [next(iter(kernel_sets()))]
 _SANITIZERS = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
 _SANITIZERS += " --param asan-instrumentation-with-call-threshold=0"
 _MODULE = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind.cmake_dir()}"]
 _OPTIONS = {
     # Each instruction set takes minutes under the sanitizers, and all share one template.
-    "sanitized": [f"-DCMAKE_CXX_FLAGS={_SANITIZERS}", f"-DANYSHARD_ONLY_ISA={BEST_KERNELS}", *_MODULE],
+    "sanitized": [f"-DCMAKE_CXX_FLAGS={_SANITIZERS}", f"-DANYSHARD_ONLY_ISA={BEST_KERNELS[0]}", *_MODULE],
     "clang": ["-DCMAKE_CXX_COMPILER=clang++", "-DCMAKE_CXX_FLAGS=-O0", *_MODULE],
     "emulated": ["-DANYSHARD_MODULE=OFF", "-DANYSHARD_EMULATED_KERNELS=ON", "-DCMAKE_CXX_FLAGS=-Og"],
     "other": [

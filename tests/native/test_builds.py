@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 @pytest.mark.build("sanitized")
 def test_under_address_and_undefined_behaviour_sanitizers():
-    assert set(digests("sanitized")) == {BEST_KERNELS, "portable"}
+    assert set(digests("sanitized")) == {*BEST_KERNELS, "portable"}
 
 
 WITH_MODULE = """
