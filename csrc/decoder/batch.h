@@ -8,7 +8,8 @@
 
 namespace anyshard {
 
-// The new tokens of one sequence. A token's slot is its index in the sequence's pages.
+// The new tokens of one sequence. A token's slot is its index in the sequence's pages. Tokens share words of a page,
+// so no two segments of a step may write to the same one.
 struct Segment {
   std::vector<char*> pages;
   std::vector<uint64_t> unmasked;  // a bit for each slot of each page, or none if no token is masked

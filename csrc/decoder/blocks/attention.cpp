@@ -95,7 +95,7 @@ class BatchAttention {
   void prepare_head(int64_t row, const std::optional<Norm>& norm, float* head) const;
   void round_heads(const Rows& qkv, const PageRun& run, int64_t kv_head);
   std::pair<int64_t, int64_t> query_heads_of(int64_t kv_head) const;
-  CachedHead cached_head(const QueryBlock& block) const;
+  CachedHead cached_head(const QueryBlock& block, int64_t first_span) const;
   void attend(const Task& task) const;
   void finish(int64_t block, const Rows& out) const;
   PartialAttention result(int64_t row) const { return {totals_[row], sums_[row]}; }
@@ -270,8 +270,8 @@ void BatchAttention::plan_tasks() {
   sums_.resize(results, batch_.cache->format(layer_).width);
 }
 
-CachedHead BatchAttention::cached_head(const QueryBlock& block) const {
-  const std::vector<char*>& pages = block.segment->pages;
+CachedHead BatchAttention::cached_head(const QueryBlock& block, int64_t first_span) const {
+  const auto pages = std::span(block.segment->pages).subspan(first_span * kSpanTiles);
   return {pages.data(), std::ssize(pages), batch_.cache->tile_offset(layer_, block.kv_head)};
 }
 
@@ -280,9 +280,10 @@ void BatchAttention::attend(const Task& task) const {
   std::fill_n(totals_[task.result], block.count, WeightTotal{});
   std::fill(sums_[task.result], sums_[task.result + block.count], 0.0f);
   const Segment& segment = *block.segment;
+  const QueryBlock& next = blocks_[least(task.block + 1, std::ssize(blocks_) - 1)];
   const Attention attention{.format = batch_.cache->format(layer_),
-                            .head = cached_head(block),
-                            .next_head = cached_head(blocks_[least(task.block + 1, std::ssize(blocks_) - 1)]),
+                            .head = cached_head(block, 0),
+                            .next_head = cached_head(next, next.first_span),
                             .unmasked = segment.unmasked.empty() ? nullptr : segment.unmasked.data(),
                             .softcap = attention_->softcap * kLog2E,
                             .count = block.count,

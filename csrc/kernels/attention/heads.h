@@ -84,7 +84,10 @@ ANYSHARD_INLINE inline float round_key(const Head& key, int16_t* codes) {
   constexpr float kRoundingSlack = 32;  // more than rounding can add to a length
   const float ratio = key.length() / (kCodeLength + kRoundingSlack);
   const uint32_t next_power = (load<uint32_t>(&ratio) & 0x7f800000) + 0x00800000;
-  if (!(ratio < kInfinity)) return key.round_into(0, 0, codes), __builtin_nanf("");
+  if (!(ratio < kInfinity)) {
+    __builtin_memset(codes, 0, kMaxHeadDim * sizeof *codes);
+    return __builtin_nanf("");
+  }
   float scale = load<float>(&next_power);
   while (key.round_into(scale, 1, codes) > kCodeLength * kCodeLength) scale *= 2;
   return scale;

@@ -67,8 +67,8 @@ ANYSHARD_INLINE inline void round_block(const float* x, float scale, float zero,
   out.offsets[1] = -zero * static_cast<float>(second_half) * scale;
 }
 
-// The same for a wide group, as four floats' bits, of which the largest is the scale. Where short sums must not
-// overflow, it also bounds the codes that each one meets.
+// The bits of four floats, of which the largest is a wide group's scale. Where short sums must not overflow, that also
+// bounds the codes that each one meets.
 template <int Blocks>
 ANYSHARD_INLINE inline FourWords scale_candidates(const float* x, const Form& f) {
   constexpr int kVectors = kBoundedBlocks * kBlockVectors, kTerms = kBoundedBlocks * kBlock / 2;

@@ -36,7 +36,7 @@ ANYSHARD_INLINE inline Words activation_terms(const Words (&block)[Count]) {
 }
 
 // Biases the levels of a chunk's first vectors. Each group's `Scales::second` gets the bits of -sum(w0 * w1).
-void prepare_for_winograd(Chunk& chunk, int64_t blocks) {
+inline void prepare_for_winograd(Chunk& chunk, int64_t blocks) {
   for (int64_t first = 0; first < blocks; first += kWideBlocks) {
     Ints sums[kHalfQuads][kWinogradVectors] = {};
     for (int64_t block = first; block < least(first + kWideBlocks, blocks); ++block) {
@@ -49,7 +49,9 @@ void prepare_for_winograd(Chunk& chunk, int64_t blocks) {
       });
     }
     for (int v = 0; v < kWinogradVectors; ++v) {
-      chunk.scales[first * kWideTileVectors + v].second = (Floats)(-sums[0][v] - sums[1][v] - sums[2][v] - sums[3][v]);
+      Ints total{};
+      for (const auto& own : sums) total -= own[v];
+      chunk.scales[first * kWideTileVectors + v].second = (Floats)total;
     }
   }
 }
